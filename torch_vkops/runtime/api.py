@@ -1,0 +1,52 @@
+"""Helpers for calling the `vulkan` binding's raw library, which is several times quicker than its wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import vulkan as vk
+from vulkan import ffi
+
+from torch_vkops.errors import AllocationError, VulkanError
+
+Handle = Any  # a cffi pointer
+
+_OUT_OF_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_TOO_MANY_OBJECTS)
+
+
+def check(result: int, call: str) -> None:
+    if result < 0:
+        kind = AllocationError if result in _OUT_OF_MEMORY else VulkanError
+        raise kind(f"{call} failed with {ffi.string(ffi.cast('VkResult', result))}")
+
+
+def create(kind: str, function: Callable[..., int], owner: Handle, info: Any) -> Handle:
+    """Calls a function of the form `vkCreateX(owner, &info, allocator, &handle)`."""
+    handle = ffi.new(f"{kind}*")
+    check(function(owner, ffi.addressof(info), ffi.NULL, handle), f"creating a {kind}")
+    return handle[0]
+
+
+def listed(kind: str, function: Callable[..., int | None], *arguments: Any, s_type: int | None = None) -> Any:
+    """Calls a function of the form `vkGetX(..., &count, array)` twice, and returns the array."""
+    count = ffi.new("uint32_t*")
+    check(function(*arguments, count, ffi.NULL) or 0, f"listing {kind}")
+    items = ffi.new(f"{kind}[]", count[0])
+    if s_type is not None:
+        for item in items:
+            item.sType = s_type
+    check(function(*arguments, count, items) or 0, f"listing {kind}")
+    return items
+
+
+def chain(*structs: Any) -> Any:
+    """Links structs through `pNext` and returns a pointer to the first. The caller keeps them alive."""
+    following = ffi.NULL
+    for struct in reversed(structs):
+        pointer = struct if ffi.typeof(struct).kind == "array" else ffi.addressof(struct)
+        ffi.cast("VkBaseOutStructure*", pointer).pNext = ffi.cast("VkBaseOutStructure*", following)
+        following = pointer
+    return following
+
+
+def text(characters: Any) -> str:
+    return ffi.string(characters).decode(errors="replace")

@@ -1,0 +1,102 @@
+"""An open device with its allocator, stream, staging and pipelines."""
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+from torch_vkops import config
+from torch_vkops.errors import AllocationError, VulkanError
+from torch_vkops.runtime import blocks
+from torch_vkops.runtime.adapters import Adapter
+from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
+from torch_vkops.runtime.loader import Instance
+from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
+from torch_vkops.runtime.pipelines import Pipelines
+from torch_vkops.runtime.staging import Staging
+from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.timestamps import Timestamps
+
+
+class Context:
+    """Hold `lock` to use `allocator`, `stream`, `staging` or timestamps; the methods here take it themselves."""
+
+    def __init__(self, instance: Instance, adapter: Adapter) -> None:
+        self.adapter, self.limits = adapter, adapter.limits
+        self.lock = threading.RLock()
+        self._physical = physical = instance.devices[adapter.index]
+        self._device = physical.open(adapter.limits)
+        cache = config.cache_dir() / f"pipelines-{adapter.cache_id}.bin"
+        self.pipelines = Pipelines(self._device, cache, instance.raise_reports)
+        assert physical.family is not None
+        self.stream = Stream(self._device, physical.family, self.pipelines.layout, instance.raise_reports)
+        self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
+        host = self._allocator(HOST_CACHED, HOST_COHERENT)
+        self.staging = Staging(self.stream, functools.partial(host.allocate, exact=True))
+        # Shaders point a load here when it falls outside its tensor. It has a block of its own, outside the statistics.
+        self.zeros = self._allocator(DEVICE_LOCAL).allocate(ALIGNMENT, exact=True)
+        self.staging.upload(
+            self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
+        )
+        atexit.register(self._finish, os.getpid())
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Empties the cache and tries again before it raises `AllocationError`."""
+        with self.lock:
+            if nbytes <= self.adapter.max_allocation:
+                with contextlib.suppress(AllocationError):
+                    return self.allocator.allocate(nbytes)
+                self.empty_cache()
+                with contextlib.suppress(AllocationError):
+                    return self.allocator.allocate(nbytes, exact=True)
+            raise AllocationError(
+                f"Vulkan is out of memory: tried to allocate {nbytes:,} bytes on {self.adapter.name}, which has "
+                f"{self.adapter.total_memory:,} and allows {self.adapter.max_allocation:,} in one piece; "
+                f"{self.allocator.allocated:,} are allocated and {self.allocator.reserved:,} reserved."
+            )
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.stream.synchronize()
+
+    def empty_cache(self) -> None:
+        with self.lock:
+            self.allocator.release(self.stream.wait)
+
+    def timestamps(self) -> Timestamps:
+        period = self._physical.properties.limits.timestampPeriod
+        return Timestamps(self._device, self.stream, self._physical.timestamp_bits, period)
+
+    def time_us(self, bodies: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+        """The device time of one call of each body, from `repeats` calls that do not overlap, all in one batch."""
+        with self.lock:
+            clock = self.timestamps()
+            self.stream.flush()
+            self.stream.held = True
+            try:
+                clock.mark()
+                for body in bodies:
+                    for repeat in range(repeats):
+                        if repeat:
+                            self.stream.barrier()
+                        body()
+                    clock.mark()
+            finally:
+                self.stream.held = False
+                moments = clock.take()
+        return [(moments[i + 1] - moments[i]) / repeats for i in range(len(bodies))]
+
+    def _allocator(self, *preferences: int) -> Allocator:
+        device, types = self._device, self._physical.memory_types
+        return Allocator(
+            lambda size: blocks.create(device, types, size, preferences), functools.partial(blocks.destroy, device)
+        )
+
+    def _finish(self, pid: int) -> None:
+        """Drivers crash if they are unloaded while they work. The rest is left to the operating system."""
+        if os.getpid() == pid:
+            with contextlib.suppress(VulkanError):
+                self.synchronize()
+                self.pipelines.save()

@@ -1,0 +1,165 @@
+"""Asks a physical device what it offers, and opens it with the features that our shaders use."""
+
+import hashlib
+import os
+from typing import Any
+
+import vulkan as vk
+from vulkan import ffi, lib
+
+from torch_vkops.runtime import api
+from torch_vkops.runtime.adapters import Adapter, Fragment, Limits
+
+_KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
+_COOPMAT = "VK_KHR_cooperative_matrix"
+_BFLOAT16 = "VK_KHR_shader_bfloat16"
+# VK_KHR_shader_bfloat16 is newer than the binding's headers. This is its sType and its component type.
+_BFLOAT16_ENUM = 1000141000
+_BFLOAT16_TYPE, _BFLOAT16_MATRIX = 4, 6  # words of its feature struct
+
+DEVICE_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+HOST_COHERENT = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+HOST_CACHED = HOST_COHERENT | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+
+
+class _Features:
+    """The feature structs that concern us, for asking and for enabling."""
+
+    def __init__(self, vulkan13: bool, coopmat: bool, bfloat16: bool) -> None:
+        self.core = vk.VkPhysicalDeviceFeatures2()
+        self.v11 = vk.VkPhysicalDeviceVulkan11Features()
+        self.v12 = vk.VkPhysicalDeviceVulkan12Features()
+        self.v13 = vk.VkPhysicalDeviceVulkan13Features()
+        self.coopmat = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
+        self.bfloat16 = ffi.new("uint32_t[8]", [_BFLOAT16_ENUM])
+        optional = [self.v13] * vulkan13 + [self.coopmat] * coopmat + [self.bfloat16] * bfloat16
+        self.head = api.chain(self.core, self.v11, self.v12, *optional)
+
+
+class PhysicalDevice:
+    def __init__(self, instance: api.Handle, handle: api.Handle) -> None:
+        self._instance, self.handle = instance, handle
+        self.properties = ffi.new("VkPhysicalDeviceProperties*")
+        lib.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
+        lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self.memory_types = [self.memory.memoryTypes[i].propertyFlags for i in range(self.memory.memoryTypeCount)]
+        offered = api.listed("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, handle, ffi.NULL)
+        self._extensions = {api.text(e.extensionName) for e in offered}
+        families = api.listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
+        self.family = next((i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+        self.timestamp_bits = 0 if self.family is None else families[self.family].timestampValidBits
+
+    def describe(self, index: int, disabled: frozenset[str]) -> Adapter:
+        packed = self.properties.apiVersion
+        version = (packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF)
+        name, kind = api.text(self.properties.deviceName), _KINDS.get(self.properties.deviceType, "other")
+        if version < (1, 2):
+            return Adapter(index, name, kind, "unknown", version, unusable="needs Vulkan 1.2")
+        features = _Features(version >= (1, 3), _COOPMAT in self._extensions, _BFLOAT16 in self._extensions)
+        lib.vkGetPhysicalDeviceFeatures2(self.handle, features.head)
+        v12 = self._query(vk.VkPhysicalDeviceVulkan12Properties())
+        driver = f"{api.text(v12.driverName)} {api.text(v12.driverInfo)}"
+        if not features.v12.bufferDeviceAddress or self.family is None:
+            return Adapter(index, name, kind, driver, version, unusable="needs buffer device addresses and compute")
+        heaps = [self.memory.memoryHeaps[i] for i in range(self.memory.memoryHeapCount)]
+        shared = DEVICE_LOCAL | HOST_CACHED
+        unified = kind != "discrete" and any(flags & shared == shared for flags in self.memory_types)
+        identity = f"{name} {driver} {self.properties.driverVersion} {list(self.properties.pipelineCacheUUID)}"
+        return Adapter(
+            index,
+            name,
+            kind,
+            driver,
+            version,
+            total_memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            max_allocation=self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize,
+            unified_memory=unified and "unified_memory" not in disabled,
+            limits=self._limits(kind, features, v12, disabled),
+            cache_id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        )
+
+    def open(self, limits: Limits) -> api.Handle:
+        bfloat16 = limits.bfloat16_fragment is not None
+        coopmat = bfloat16 or limits.float16_fragment is not None
+        features = _Features(coopmat, coopmat, bfloat16)
+        features.v12.bufferDeviceAddress = features.v12.timelineSemaphore = True
+        features.core.features.shaderInt64 = limits.int64
+        features.core.features.shaderInt16 = limits.float16
+        features.v11.storageBuffer16BitAccess = features.v12.shaderFloat16 = limits.float16
+        features.v12.vulkanMemoryModel = features.v12.vulkanMemoryModelDeviceScope = coopmat
+        features.v13.subgroupSizeControl = features.v13.computeFullSubgroups = True
+        features.coopmat.cooperativeMatrix = True
+        features.bfloat16[_BFLOAT16_TYPE] = features.bfloat16[_BFLOAT16_MATRIX] = True
+        required = sorted(self._extensions & {"VK_KHR_portability_subset"})
+        # The binding copies a struct in a list, and frees what it points to unless we hold the original.
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
+        info = vk.VkDeviceCreateInfo(
+            pNext=features.head,
+            pQueueCreateInfos=[queue],
+            ppEnabledExtensionNames=required + [_COOPMAT] * coopmat + [_BFLOAT16] * bfloat16,
+        )
+        return api.create("VkDevice", lib.vkCreateDevice, self.handle, info)
+
+    def _query(self, struct: Any) -> Any:
+        head = vk.VkPhysicalDeviceProperties2()
+        lib.vkGetPhysicalDeviceProperties2(self.handle, api.chain(head, struct))
+        return struct
+
+    def _limits(self, kind: str, features: _Features, v12: Any, disabled: frozenset[str]) -> Limits:
+        core, native = features.core.features, self.properties.limits
+        float16 = bool(features.v12.shaderFloat16 and features.v11.storageBuffer16BitAccess and core.shaderInt16)
+        float16 = float16 and "float16" not in disabled
+        int64 = bool(core.shaderInt64) and "int64" not in disabled
+        subgroup_size = 0 if "subgroups" in disabled else self._subgroup_size(features)
+        memory_model = features.v12.vulkanMemoryModel and features.v12.vulkanMemoryModelDeviceScope
+        coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
+        coopmat = coopmat and float16 and int64 and subgroup_size
+        bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
+        independent = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE != v12.roundingModeIndependence
+        return Limits(
+            max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
+            max_groups=native.maxComputeWorkGroupCount[0],
+            shared_bytes=native.maxComputeSharedMemorySize,
+            compute_units=self._compute_units(kind),
+            subgroup_size=subgroup_size,
+            float16=float16,
+            int64=int64,
+            float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
+            bfloat16_fragment=self._fragment(_BFLOAT16_ENUM) if bfloat16 else None,
+            preserves_nan=bool(v12.shaderSignedZeroInfNanPreserveFloat32),
+            rounds_float16_to_even=bool(v12.shaderRoundingModeRTEFloat16) and independent,
+        )
+
+    def _subgroup_size(self, features: _Features) -> int:
+        """The size that a pipeline can insist on: the nearest to 32, which matrix units are built around."""
+        if not (features.v13.subgroupSizeControl and features.v13.computeFullSubgroups):
+            return 0
+        v13 = self._query(vk.VkPhysicalDeviceVulkan13Properties())
+        if not v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+            return 0
+        return max(v13.minSubgroupSize, min(32, v13.maxSubgroupSize))
+
+    def _fragment(self, component: int) -> Fragment | None:
+        """The largest subgroup-wide product of this type with fp32 sums."""
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self._instance, name.encode()))
+        s_type = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
+        offered = api.listed("VkCooperativeMatrixPropertiesKHR", function, self.handle, s_type=s_type)
+        shapes = [
+            (p.MSize, p.NSize, p.KSize)
+            for p in offered
+            if p.AType == p.BType == component
+            and p.CType == p.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+            and p.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and {p.MSize, p.NSize, p.KSize} <= {8, 16}
+        ]
+        return max(shapes, default=None)
+
+    def _compute_units(self, kind: str) -> int:
+        """Multiprocessors. Core Vulkan does not tell, so this is a guess unless a vendor extension does."""
+        if "VK_NV_shader_sm_builtins" in self._extensions:
+            return self._query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount
+        if "VK_AMD_shader_core_properties2" in self._extensions:
+            return self._query(vk.VkPhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount
+        return {"discrete": 32, "software": min(os.cpu_count() or 1, 8)}.get(kind, 8)

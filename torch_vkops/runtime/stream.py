@@ -1,0 +1,195 @@
+"""The asynchronous command stream: records launches, places barriers and submits in batches.
+
+Commands between two barriers share an *epoch* and may overlap. A launch starts a new epoch only if it
+touches a buffer that this epoch wrote, or writes one that this epoch read. A batch signals a timeline
+semaphore with its last epoch, so an epoch also tells the host how long to wait.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import vulkan as vk
+from vulkan import ffi, lib
+
+from torch_vkops.errors import VulkanError
+from torch_vkops.runtime import api
+from torch_vkops.runtime.allocator import Buffer
+
+_BATCH_LAUNCHES = 32
+_BATCH_BYTES = 64 << 20  # this much traffic takes longer than a submit, so the device should start on it
+_MAX_IN_FLIGHT = 64
+_SPIN_SECONDS = 300e-6  # sleeping in the driver adds about 30 microseconds to a wait
+_WAIT_SLICE_NS = 100_000_000  # Python sees Ctrl-C between slices
+
+_COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+_DEVICE_STAGES = _COMPUTE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_SHADER_ACCESS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+_TRANSFER_ACCESS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+_BETWEEN_LAUNCHES = vk.VkMemoryBarrier(srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS)
+_BETWEEN_ANYTHING = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    dstAccessMask=_SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT,
+)
+_NO_OTHERS = (0, ffi.NULL, 0, ffi.NULL)
+_LAUNCH_BARRIER = (_COMPUTE, _COMPUTE, 0, 1, ffi.addressof(_BETWEEN_LAUNCHES), *_NO_OTHERS)
+_ALL_STAGES = _DEVICE_STAGES | vk.VK_PIPELINE_STAGE_HOST_BIT
+_FULL_BARRIER = (_DEVICE_STAGES, _ALL_STAGES, 0, 1, ffi.addressof(_BETWEEN_ANYTHING), *_NO_OTHERS)
+_BEGIN = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+_BIND_POINT, _STAGE = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
+
+
+class Stream:
+    """Not thread-safe: the context's lock guards it."""
+
+    def __init__(self, device: api.Handle, family: int, layout: api.Handle, validate: Callable[[], None]) -> None:
+        self._device, self._layout, self._validate = device, layout, validate
+        queue = ffi.new("VkQueue*")
+        lib.vkGetDeviceQueue(device, family, 0, queue)
+        self._queue = queue[0]
+        resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
+        pool_info = vk.VkCommandPoolCreateInfo(flags=resettable, queueFamilyIndex=family)
+        self._pool = api.create("VkCommandPool", lib.vkCreateCommandPool, device, pool_info)
+        timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
+        semaphore_info = vk.VkSemaphoreCreateInfo(pNext=timeline)
+        self._semaphore = api.create("VkSemaphore", lib.vkCreateSemaphore, device, semaphore_info)
+        self._signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=[0])
+        self._submit = vk.VkSubmitInfo(
+            pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
+        )
+        self._await = vk.VkSemaphoreWaitInfo(pSemaphores=[self._semaphore], pValues=[0])
+        self._counter = ffi.new("uint64_t*")
+        self._region = ffi.new("VkBufferCopy*")
+        self._open: api.Handle | None = None
+        self._in_flight: deque[tuple[int, api.Handle]] = deque()
+        self._launches = self._bytes = self._submitted = self._finished = 0
+        self._failure = ""
+        self.epoch = 1
+        self.submits = self.barriers = 0
+        self.held = False  # while set, only `flush` and `wait` submit
+
+    def commands(self) -> api.Handle:
+        """The command buffer being recorded."""
+        if self._open is None:
+            if self._failure:
+                raise VulkanError(self._failure)
+            commands = self._idle_commands()
+            api.check(lib.vkBeginCommandBuffer(commands, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
+            self._open = commands
+        return self._open
+
+    def launch(
+        self,
+        pipeline: api.Handle,
+        arguments: bytes,
+        groups: tuple[int, int],
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+    ) -> None:
+        commands = self._open or self.commands()
+        epoch = self.epoch
+        for buffer in reads:
+            if buffer.written == epoch:
+                self.barrier()
+                break
+        else:
+            for buffer in writes:
+                if buffer.used == epoch:
+                    self.barrier()
+                    break
+        epoch = self.epoch
+        for buffer in reads:
+            buffer.used = epoch
+        for buffer in writes:
+            buffer.used = buffer.written = epoch
+            buffer.packed = None
+        lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline)
+        lib.vkCmdPushConstants(commands, self._layout, _STAGE, 0, len(arguments), arguments)
+        lib.vkCmdDispatch(commands, groups[0], groups[1], 1)
+        self._launches += 1
+
+    def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, nbytes: int) -> None:
+        """A transfer. It has a full barrier on each side, which lets launches use the cheaper kind."""
+        self.barrier(full=True)
+        region = self._region
+        region.srcOffset, region.dstOffset = source.offset + source_offset, target.offset + target_offset
+        region.size = nbytes
+        source.used = target.used = target.written = self.epoch
+        target.packed = None
+        lib.vkCmdCopyBuffer(self._open, source.block.handle, target.block.handle, 1, region)
+        self.barrier(full=True)
+        self._launches += 1
+
+    def barrier(self, full: bool = False) -> None:
+        lib.vkCmdPipelineBarrier(self._open or self.commands(), *(_FULL_BARRIER if full else _LAUNCH_BARRIER))
+        self.epoch += 1
+        self.barriers += 1
+
+    def recorded(self, nbytes: int) -> None:
+        """Ends an operation that moves about `nbytes`, and submits if the batch is now worth it."""
+        self._bytes += nbytes
+        if (self._launches >= _BATCH_LAUNCHES or self._bytes >= _BATCH_BYTES) and not self.held:
+            self.flush()
+
+    def flush(self) -> None:
+        commands = self._open
+        if commands is None:
+            return
+        last = self.epoch
+        self.barrier(full=True)
+        self._submit.pCommandBuffers[0] = commands
+        self._signal.pSignalSemaphoreValues[0] = last
+        self._open, self._launches, self._bytes = None, 0, 0
+        # A batch that is dropped part-way would leave tensors unwritten and waits endless.
+        self._failure = "a batch of Vulkan work was interrupted while it was being submitted; restart the process"
+        self._check(lib.vkEndCommandBuffer(commands), "vkEndCommandBuffer")
+        self._check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submit), ffi.NULL), "vkQueueSubmit")
+        self._submitted, self._failure = last, ""
+        self._in_flight.append((last, commands))
+        self.submits += 1
+        self._validate()
+
+    def wait(self, epoch: int) -> None:
+        """Returns when the commands of `epoch` have finished and the host can see their writes."""
+        if epoch <= self._finished:
+            return
+        if self._failure:
+            raise VulkanError(self._failure)
+        if epoch > self._submitted:
+            self.flush()
+        epoch = min(epoch, self._submitted)
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while self._poll() < epoch:
+            if time.perf_counter() > deadline:
+                self._await.pValues[0] = epoch
+                result = lib.vkWaitSemaphores(self._device, ffi.addressof(self._await), _WAIT_SLICE_NS)
+                self._check(result, "vkWaitSemaphores")
+        self._validate()
+
+    def synchronize(self) -> None:
+        self.wait(self.epoch)
+
+    def _poll(self) -> int:
+        self._check(lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, self._counter), "waiting")
+        self._finished = min(self._counter[0], self._submitted)
+        return self._finished
+
+    def _idle_commands(self) -> api.Handle:
+        if len(self._in_flight) >= _MAX_IN_FLIGHT:
+            self.wait(self._in_flight[0][0])
+        if self._in_flight and (self._in_flight[0][0] <= self._finished or self._in_flight[0][0] <= self._poll()):
+            return self._in_flight.popleft()[1]
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        commands = ffi.new("VkCommandBuffer*")
+        api.check(lib.vkAllocateCommandBuffers(self._device, ffi.addressof(info), commands), "allocating commands")
+        return commands[0]
+
+    def _check(self, result: int, call: str) -> None:
+        """After a failed submit or wait nothing on the device can be trusted, so every later call fails too."""
+        if result < 0:
+            try:
+                api.check(result, call)
+            except VulkanError as error:
+                self._failure = f"the Vulkan device is lost and its tensors with it ({error}); restart the process"
+                self._open = None
+                raise VulkanError(self._failure) from None
