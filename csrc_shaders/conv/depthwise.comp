@@ -1,0 +1,100 @@
+// Depthwise convolution of dense NHWC or NCHW, with weights from depthwise_pack.comp. An invocation takes VECTOR
+// channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps;
+// within a block each input is loaded once, AHEAD rows before it is used.
+#version 460
+#include "include/common.glsl"
+#include "include/activation.glsl"
+#include "conv/window.glsl"
+
+layout(constant_id = 1) const int TYPE = FLOAT32;
+layout(constant_id = 2) const int CHANNELS = 1;  // of the input
+layout(constant_id = 3) const int MULTIPLIER = 1;
+layout(constant_id = 4) const bool PLANAR = false;  // NCHW
+layout(constant_id = 5) const bool BIAS = false;
+layout(constant_id = 6) const int VECTOR = 1;  // 1, 2 or 4; 1 if PLANAR
+layout(constant_id = 7) const int TILE_H = 1;
+layout(constant_id = 8) const int TILE_W = 1;
+layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
+layout(constant_id = 10) const int BLOCK_W = 1;  // 1 or KERNEL_W
+layout(constant_id = 11) const int AHEAD = 1;
+layout(constant_id = 12) const int MODE = 0;
+
+layout(push_constant) uniform Arguments {
+  Source source, weight, bias, zeros;
+  Target target;
+  Divisor tiles_x, tiles_y;
+  uint count;
+  int height, width, out_height, out_width;
+};
+
+const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS * MULTIPLIER;
+const int SPAN_H = (TILE_H - 1) * STRIDE_H + (BLOCK_H - 1) * DILATION_H + 1;
+const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
+const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
+const int IN_STEP = PLANAR ? 1 : CHANNELS, OUT_STEP = PLANAR ? 1 : OUTPUTS;
+const bool ONE_BLOCK = BLOCK_H == KERNEL_H && BLOCK_W == KERNEL_W;
+
+vec4 sums[TILE_H * TILE_W];
+uvec4 inputs[SPAN_H * SPAN_W];
+int in_start, out_start, out_x, out_y;
+
+void load_row(int row, int top, int left) {
+  bool row_inside = uint(top + row) < uint(height);
+  Address at = advance(Address(source), in_start + ((top + row) * width + left) * IN_STEP, SIZE);
+  UNROLLED(x, SPAN_W) {
+    bool inside = row_inside && uint(left + x) < uint(width);
+    if (MODE == 0) inputs[row * SPAN_W + x] = inside ? load(advance(at, x * IN_STEP, SIZE), READ * SIZE) : uvec4(0);
+    else inputs[row * SPAN_W + x] = load(inside ? advance(at, x * IN_STEP, SIZE) : Address(zeros), READ * SIZE);
+  }
+}
+
+void store_row(int y) {
+  Address at = advance(Address(target), out_start + ((out_y + y) * out_width + out_x) * OUT_STEP, SIZE);
+  UNROLLED(x, TILE_W) {
+    uvec4 bits = pack(activate(sums[y * TILE_W + x]), vec4(0), TYPE);
+    if (out_y + y < out_height && out_x + x < out_width) store(advance(at, x * OUT_STEP, SIZE), VECTOR * SIZE, bits);
+  }
+}
+
+void add_block(Address taps_at, int top, int left) {
+  UNROLLED(row, AHEAD < SPAN_H ? AHEAD : SPAN_H) load_row(row, top, left);
+  vec4 taps[BLOCK_H * BLOCK_W];
+  UNROLLED(t, BLOCK_H * BLOCK_W)
+    taps[t] = unpack4(load(advance(taps_at, t / BLOCK_W * KERNEL_W + t % BLOCK_W, 4 * SIZE), VECTOR * SIZE), 0, TYPE);
+  UNROLLED(row, SPAN_H) {
+    if (row + AHEAD < SPAN_H) load_row(row + AHEAD, top, left);
+    UNROLLED(ky, BLOCK_H) {
+      int below = row - ky * DILATION_H, y = below / STRIDE_H;
+      if (below >= 0 && y * STRIDE_H == below && y < TILE_H) {
+        UNROLLED(x, TILE_W) UNROLLED(kx, BLOCK_W) {
+          vec4 values = unpack4(inputs[row * SPAN_W + x * STRIDE_W + kx * DILATION_W], 0, TYPE);
+          sums[y * TILE_W + x] += taps[ky * BLOCK_W + kx] * (READ == 1 ? values.xxxx : values);
+        }
+        if (ONE_BLOCK && ky == BLOCK_H - 1) store_row(y);
+      }
+    }
+  }
+}
+
+void main() {
+  uint rest = item_index();
+  if (rest >= count) return;
+  int channel = PLANAR ? 0 : split(rest, OUTPUTS / VECTOR) * VECTOR;
+  out_x = split(rest, tiles_x) * TILE_W;
+  out_y = split(rest, tiles_y) * TILE_H;
+  if (PLANAR) channel = split(rest, OUTPUTS);
+  in_start = int(rest) * CHANNELS * height * width + channel / MULTIPLIER * (PLANAR ? height * width : 1);
+  out_start = int(rest) * OUTPUTS * out_height * out_width + channel * (PLANAR ? out_height * out_width : 1);
+
+  vec4 first = BIAS ? unpack4(load(advance(Address(bias), channel, SIZE), VECTOR * SIZE), 0, TYPE) : vec4(0);
+  UNROLLED(i, TILE_H * TILE_W) sums[i] = first;
+  Address taps_at = advance(Address(weight), (channel >> 2) * KERNEL_H * KERNEL_W * 4 + (channel & 3), SIZE);
+  int top = out_y * STRIDE_H - PADDING_H, left = out_x * STRIDE_W - PADDING_W;
+  if (ONE_BLOCK) {
+    add_block(taps_at, top, left);
+    return;
+  }
+  [[dont_unroll]] for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap += BLOCK_W)
+    add_block(advance(taps_at, tap, 4 * SIZE), top + tap / KERNEL_W * DILATION_H, left + tap % KERNEL_W * DILATION_W);
+  UNROLLED(y, TILE_H) store_row(y);
+}

@@ -1,0 +1,9 @@
+// A convolution's window. These belong to the layer; batch and image size are push constants.
+layout(constant_id = 70) const int KERNEL_H = 1;
+layout(constant_id = 71) const int KERNEL_W = 1;
+layout(constant_id = 72) const int STRIDE_H = 1;
+layout(constant_id = 73) const int STRIDE_W = 1;
+layout(constant_id = 74) const int PADDING_H = 0;
+layout(constant_id = 75) const int PADDING_W = 0;
+layout(constant_id = 76) const int DILATION_H = 1;
+layout(constant_id = 77) const int DILATION_W = 1;

@@ -1,0 +1,23 @@
+// Writes one bit pattern all over a strided tensor. Dimensions are as in copy.comp.
+#version 460
+#include "include/common.glsl"
+
+layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 2) const int RANK = 1;
+layout(constant_id = 3) const int VECTOR = 1;
+
+layout(push_constant) uniform Arguments {
+  Target target;
+  uvec4 pattern;
+  Divisor sizes[6];
+  int target_strides[6];
+  uint count;
+};
+
+void main() {
+  uint rest = item_index();
+  if (rest >= count) return;
+  int to = 0;
+  UNROLLED(dim, RANK) to += (dim == RANK - 1 ? int(rest) : split(rest, sizes[dim])) * target_strides[dim];
+  store(advance(Address(target), to, SIZE), VECTOR * SIZE, pattern);
+}

@@ -1,0 +1,35 @@
+// Adds the SPLITS partial results of a product in a fixed order, and applies the epilogue.
+// Element i of the dense result has the bias (i / bias_run) % biases.
+#version 460
+#include "include/common.glsl"
+
+layout(constant_id = 1) const int SPLITS = 2;
+const int LOADS = SPLITS < 16 ? SPLITS : 16;  // in flight
+
+layout(push_constant) uniform Arguments {
+  Source partials, bias, residual;
+  Target target;
+  Divisor bias_run, biases;
+  uint count;  // vectors
+  float alpha, beta;
+};
+
+#include "gemm/epilogue.glsl"
+
+void main() {
+  uint index = item_index();
+  if (index >= count) return;
+  int at = int(index) * OUT_VECTOR;
+  uint rest = uint(at);
+  if (BIAS == BIAS_BY_ROW) split(rest, bias_run);
+  uvec4 own_biases = load_bias(split(rest, biases));
+  vec4 sums = vec4(0);
+  for (int first = 0; first < SPLITS; first += LOADS) {
+    UNROLLED(i, LOADS) {
+      Address from = advance(Address(partials), min(first + i, SPLITS - 1) * int(count) * OUT_VECTOR + at, 4);
+      vec4 some = uintBitsToFloat(load(from, OUT_VECTOR * 4));
+      sums += first + i < SPLITS ? some : vec4(0);
+    }
+  }
+  store_results(at, true, vec4[](sums, vec4(0)), own_biases);
+}

@@ -1,0 +1,95 @@
+// The loader of one operand; core.glsl includes it once for each. A tile is a number of lines that are adjacent in
+// memory, cut into chunks; a chunk is filled by one or more loads. Rows past the end repeat the last one, since
+// their results are dropped. Loads past k or in the padding read `zeros`, so that no load needs a branch.
+#define KIND OPERAND(kind)
+#define VECTOR OPERAND(vector)
+#define ALONG OPERAND(along)
+#define CHUNK OPERAND(chunk)
+#define LINE OPERAND(line)
+#define CHUNKS OPERAND(chunks)
+#define SHARE OPERAND(share)
+#define PIECES OPERAND(pieces)
+
+const int KIND = IS_B ? B_KIND : A_KIND, VECTOR = IS_B ? B_VECTOR : A_VECTOR;
+const int OPERAND(rows) = IS_B ? TILE_N : TILE_M;
+const bool ALONG = KIND % 2 == 0;
+const int CHUNK = CHUNK_OF(VECTOR), PIECES = CHUNK / VECTOR;
+const int LINE = (ALONG ? TILE_K : OPERAND(rows)) / CHUNK;  // chunks a line
+const int CHUNKS = OPERAND(rows) * TILE_K / CHUNK, SHARE = (CHUNKS + THREADS - 1) / THREADS;
+
+Address OPERAND(base);
+int OPERAND(starts)[SHARE * PIECES], OPERAND(depth_stride);
+ivec2 OPERAND(corners)[SHARE * PIECES];  // of each pixel's window
+uint OPERAND(outside)[SHARE * PIECES];  // bits 0 to 15: rows of the window in the padding; 16 to 31: columns
+uvec4 OPERAND(held)[SHARE];
+
+// The row and depth in the tile of a load. The first form lets the driver see what an invocation's chunks share.
+uvec2 OPERAND(place)(int i, int piece) {
+  uvec2 at = uvec2(self / LINE + i * (THREADS / LINE), self % LINE);
+  if (THREADS % LINE != 0) at = uvec2((self + i * THREADS) / LINE, (self + i * THREADS) % LINE);
+  if ((i + 1) * THREADS > CHUNKS) at.x = min(at.x, uint(CHUNKS / LINE - 1));
+  at.y = at.y * CHUNK + piece * VECTOR;
+  return ALONG ? at : at.yx;
+}
+
+void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
+  OPERAND(base) = base;
+  OPERAND(depth_stride) = ALONG ? 1 : KIND == NCHW ? height * width : pitch;
+  UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
+    int j = i * PIECES + piece;
+    uint row = min(uint(first_row) + OPERAND(place)(i, piece).x, ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR);
+    if (KIND < NHWC) {
+      OPERAND(starts)[j] = int(row) * (ALONG ? pitch : 1);
+      continue;
+    }
+    uint pixel = uint(split(row, out_area));
+    int left = split(pixel, out_width) * STRIDE_W - PADDING_W, top = int(pixel) * STRIDE_H - PADDING_H;
+    OPERAND(starts)[j] = int(row) * CHANNELS * height * width + (top * width + left) * (ALONG ? CHANNELS : 1);
+    OPERAND(corners)[j] = ivec2(top, left);
+    uint outside = 0u;
+    UNROLLED(y, MASKED ? KERNEL_H : 0) outside |= uint(top + y * DILATION_H) < uint(height) ? 0u : 1u << y;
+    UNROLLED(x, MASKED ? KERNEL_W : 0) outside |= uint(left + x * DILATION_W) < uint(width) ? 0u : 0x10000u << x;
+    OPERAND(outside)[j] = outside;
+  }
+}
+
+void OPERAND(fetch)(uint first) {
+  UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
+    int j = i * PIECES + piece;
+    uint depth = OPERAND(place)(i, piece).y;
+    bool valid = !K_TAIL || first + depth < uint(k);
+    int offset = int(first) * OPERAND(depth_stride);
+    if (KIND >= NHWC) {
+      uint y = ONE_TAP_A_STEP ? first : first + depth;
+      int channel = split(y, GROUP_CHANNELS), x = split(y, KERNEL_W);
+      if (!ONE_TAP_A_STEP) depth = 0u;
+      ivec2 tap = ivec2(int(y) * DILATION_H, x * DILATION_W);
+      offset = (tap.x * width + tap.y) * (ALONG ? CHANNELS : 1) + channel * OPERAND(depth_stride);
+      bool inside = MASKED ? (OPERAND(outside)[j] & (1u << (y & 15u) | 0x10000u << x)) == 0u
+                           : all(lessThan(uvec2(OPERAND(corners)[j] + tap), uvec2(height, width)));
+      valid = valid && (!PADDED || inside);
+    }
+    Address at = advance(OPERAND(base), OPERAND(starts)[j] + int(depth) * OPERAND(depth_stride) + offset, SIZE);
+    uvec4 bits = load(valid ? at : Address(zeros), VECTOR * SIZE);
+    if (piece == 0) OPERAND(held)[i] = bits;
+    else set_item(OPERAND(held)[i], piece, VECTOR * SIZE, bits);
+  }
+}
+
+void OPERAND(stash)(int stage) {
+  UNROLLED(i, SHARE) {
+    uvec2 at = OPERAND(place)(i, 0);
+    if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) put(IS_B, stage, at.x, at.y, OPERAND(held)[i]);
+  }
+}
+
+#undef OPERAND
+#undef IS_B
+#undef KIND
+#undef VECTOR
+#undef ALONG
+#undef CHUNK
+#undef LINE
+#undef CHUNKS
+#undef SHARE
+#undef PIECES

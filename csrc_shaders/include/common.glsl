@@ -1,0 +1,19 @@
+// The start of every shader. The PORTABLE build uses 32-bit types alone.
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+#if !PORTABLE
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 0) const int THREADS = 128;
+
+#define UNROLLED(i, count) [[unroll]] for (int i = 0; i < (count); i++)
+
+#include "include/index.glsl"
+#include "include/memory.glsl"
+#include "include/types.glsl"

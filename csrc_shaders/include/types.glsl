@@ -1,0 +1,61 @@
+// Element types, chosen by specialization constants, and conversion between floating types and fp32.
+
+// A type code is a kind plus a size in bytes; kernels/operand.py has the same table.
+const int FLOAT = 0x000, BRAIN = 0x100, SIGNED = 0x200, UNSIGNED = 0x300, BOOL = 0x400;
+const int FLOAT32 = FLOAT + 4, FLOAT16 = FLOAT + 2, BFLOAT16 = BRAIN + 2;
+#define SIZE_OF(type) ((type) & 0xFF)
+#define KIND_OF(type) ((type) & 0xF00)
+#define IS_FLOATING(type) ((type) < SIGNED)
+
+#define INFINITY uintBitsToFloat(0x7F800000u)
+#define NOT_A_NUMBER uintBitsToFloat(0x7FC00000u)
+
+// Tests the bits, since a driver may assume that no float is NaN.
+bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
+
+uint shift_to_even(uint bits, int by) { return bits + (1u << by - 1) - 1u + (bits >> by & 1u) >> by; }
+
+uint round_to_bfloat16(float x) { return is_nan(x) ? 0x7FC0u : shift_to_even(floatBitsToUint(x), 16); }
+
+// Vulkan lets packHalf2x16 round towards zero and flush small values; this rounds as PyTorch does.
+uint round_to_float16(float x) {
+  uint size = floatBitsToUint(x) & 0x7FFFFFFFu;
+  uint normal = min(shift_to_even(size - 0x38000000u, 13), 0x7C00u);
+  uint small = shift_to_even(size & 0x7FFFFFu | 0x800000u, clamp(126 - int(size >> 23), 14, 25));
+  return floatBitsToUint(x) >> 16 & 0x8000u | (is_nan(x) ? 0x7E00u : size < 0x38800000u ? small : normal);
+}
+
+uint pack_pair(float low, float high, int type) {
+  if (type == BFLOAT16) return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
+#if PORTABLE
+  return round_to_float16(low) | round_to_float16(high) << 16;
+#else
+  return packFloat2x16(f16vec2(low, high));
+#endif
+}
+
+// Element `lane` of a loaded vector.
+float unpack(uvec4 bits, int lane, int type) {
+  if (type == FLOAT32) return uintBitsToFloat(bits[lane & 3]);
+  uint word = bits[lane / 2 & 3];
+  if (type == BFLOAT16) return uintBitsToFloat(lane % 2 == 0 ? word << 16 : word & 0xFFFF0000u);
+#if PORTABLE
+  return unpackHalf2x16(word)[lane & 1];
+#else
+  return float(unpackFloat2x16(word)[lane & 1]);
+#endif
+}
+
+// Elements 4 * part to 4 * part + 3.
+vec4 unpack4(uvec4 bits, int part, int type) {
+  vec4 values;
+  UNROLLED(i, 4) values[i] = unpack(bits, 4 * part + i, type);
+  return values;
+}
+
+// A vector to store. `more` holds elements 4 to 7, which only 16-bit types have room for.
+uvec4 pack(vec4 values, vec4 more, int type) {
+  if (type == FLOAT32) return floatBitsToUint(values);
+  return uvec4(pack_pair(values.x, values.y, type), pack_pair(values.z, values.w, type),
+               pack_pair(more.x, more.y, type), pack_pair(more.z, more.w, type));
+}

@@ -1,0 +1,36 @@
+// Prefix sums across the LANES invocations of a walk, which lie SPACING apart in the workgroup.
+// It uses shared memory and no subgroup operation, so every device adds in the same order.
+// The includer defines PARTS, the number of independent sums, and SPACING.
+
+const int WORDS = INTEGER ? 2 : 1;
+shared uint exchange[LANES == 1 ? 1 : 2 * PARTS * WORDS * THREADS];
+
+// Replaces each part by the sum of the earlier lanes' parts. Every invocation of the workgroup must call it.
+void scan_lanes(int lane, inout Sum parts[PARTS], out Sum totals[PARTS]) {
+  if (LANES == 1) {
+    UNROLLED(p, PARTS) {
+      totals[p] = parts[p];
+      parts[p] = Sum(0);
+    }
+    return;
+  }
+  int self = int(gl_LocalInvocationID.x);
+#define SLOT(p, thread) (((round & 1) * PARTS + (p)) * WORDS * THREADS + (thread))
+#define READ(p, thread) Sum(exchange[SLOT(p, thread)], INTEGER ? exchange[SLOT(p, thread) + (WORDS - 1) * THREADS] : 0u)
+  UNROLLED(round, findMSB(LANES) + 1) {
+    UNROLLED(p, PARTS) UNROLLED(word, WORDS) exchange[SLOT(p, self) + word * THREADS] = parts[p][word];
+    barrier();
+    int distance = 1 << round;
+    UNROLLED(p, PARTS) {
+      if (distance < LANES) {
+        Sum earlier = READ(p, lane >= distance ? self - distance * SPACING : self);
+        parts[p] = lane >= distance ? add(earlier, parts[p]) : parts[p];
+      } else {
+        Sum earlier = READ(p, lane > 0 ? self - SPACING : self);
+        parts[p] = lane > 0 ? earlier : Sum(0);
+        totals[p] = READ(p, self + (LANES - 1 - lane) * SPACING);
+      }
+    }
+  }
+  barrier();
+}

@@ -1,0 +1,64 @@
+// Sums along rows, for inner equal to 1. Adjacent lanes load adjacent vectors. Vectors are aligned in memory,
+// so with RAGGED a row's first and last may reach into its neighbours, whose elements are left out.
+#version 460
+#include "include/common.glsl"
+#include "scan/common.glsl"
+
+layout(constant_id = 8) const bool RAGGED = false;  // length is no multiple of VECTOR
+
+const int PARTS = RUNNING ? LOADS : 1, SPACING = 1;
+#include "scan/lanes.glsl"
+
+void main() {
+  int lane = int(gl_LocalInvocationID.x % uint(LANES));
+  uint walk = group_index() * uint(THREADS / LANES) + gl_LocalInvocationID.x / uint(LANES);
+  bool live = walk < count;
+  uint rest = live ? walk : 0u;
+  int segment = split(rest, segments), start = int(rest) * length;
+  uint skipped = RAGGED ? uint(start % VECTOR) : 0u, end = live ? skipped + uint(length) : 0u;
+  start -= int(skipped);
+  Address from = advance(Address(source), start, FROM_SIZE), to = advance(Address(target), start, TO_SIZE);
+#define INSIDE(at, v) (RAGGED ? (at) + (v) >= skipped && (at) + (v) < end : (at) < end)
+
+  Sum carried = SEEDED && live && segment > 0 ? seed(int(walk) - 1) : Sum(0), parts[PARTS], totals[PARTS];
+  for (int step = 0; step < steps; step++) {
+    uint first = uint(((segment * steps + step) * LOADS * LANES + lane) * VECTOR);
+    uvec4 bits[LOADS];
+    UNROLLED(i, LOADS) {
+      uint at = first + i * LANES * VECTOR;
+      bits[i] = load(advance(from, at < end ? int(at) : 0, FROM_SIZE), VECTOR * FROM_SIZE);
+    }
+    Sum sums[LOADS * VECTOR];
+    UNROLLED(i, LOADS) {
+      Sum sum;
+      UNROLLED(v, VECTOR) {
+        Sum x = INSIDE(first + i * LANES * VECTOR, v) ? term(bits[i], v) : Sum(0);
+        sums[i * VECTOR + v] = sum = v == 0 ? x : add(sum, x);
+      }
+      parts[i % PARTS] = RUNNING || i == 0 ? sum : add(parts[0], sum);
+    }
+    if (!RUNNING) {
+      carried = add(carried, parts[0]);
+      continue;
+    }
+    scan_lanes(lane, parts, totals);
+    Sum passed = Sum(0);
+    UNROLLED(i, PARTS) {
+      uint at = first + i * LANES * VECTOR;
+      Sum before = add(carried, add(passed, parts[i]));
+      passed = add(passed, totals[i]);
+      uvec4 packed = uvec4(0);
+      UNROLLED(v, VECTOR) set_item(packed, v, TO_SIZE, result(add(before, sums[i * VECTOR + v])));
+      if (INSIDE(at, 0) && INSIDE(at, VECTOR - 1)) store(advance(to, int(at), TO_SIZE), VECTOR * TO_SIZE, packed);
+      else if (RAGGED) {
+        UNROLLED(v, VECTOR) if (INSIDE(at, v)) store(advance(to, int(at) + v, TO_SIZE), TO_SIZE, item_of(packed, v, TO_SIZE));
+      }
+    }
+    carried = add(carried, passed);
+  }
+  if (!RUNNING) {
+    parts[0] = carried;
+    scan_lanes(lane, parts, totals);
+    if (live && lane == 0) store(advance(Address(target), int(walk), TO_SIZE), TO_SIZE, result(totals[0]));
+  }
+}

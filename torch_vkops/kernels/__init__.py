@@ -1,0 +1,1 @@
+"""The compiled shaders, their reflected interfaces, and plans: launches as plain data."""

@@ -1,0 +1,33 @@
+"""The SPIR-V that ships in the package, by the name of its source file."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch_vkops.kernels import spirv
+from torch_vkops.runtime.adapters import Limits
+
+FOLDER = Path(__file__).parent / "spv"
+
+
+@dataclass(frozen=True)
+class Shader:
+    code: bytes
+    interface: spirv.Interface
+
+
+@functools.cache
+def shader(name: str, limits: Limits) -> Shader:
+    """The build of a shader that suits a device."""
+    code = (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
+    controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
+    if limits.rounds_float16_to_even and not limits.portable:
+        controls.append(spirv.ROUND_TO_EVEN_16)
+    return Shader(spirv.with_float_controls(code, controls), spirv.reflect(code))
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Changes whenever a shader does."""
+    return hashlib.sha256((FOLDER / "manifest.json").read_bytes()).hexdigest()[:16]

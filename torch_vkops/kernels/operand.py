@@ -1,0 +1,88 @@
+"""A tensor as a plan sees it: a layout in one of the plan's buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+MAX_INDEX = 2**31 - 1
+VECTOR_BYTES = 16
+
+# The type codes of include/types.glsl: a kind, plus the size in bytes.
+_FLOAT, _BRAIN, _SIGNED, _UNSIGNED, _BOOL = (kind << 8 for kind in range(5))
+_KINDS = {
+    _FLOAT: (torch.float32, torch.float16),
+    _BRAIN: (torch.bfloat16,),
+    _SIGNED: (torch.int8, torch.int16, torch.int32, torch.int64),
+    _UNSIGNED: (torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    _BOOL: (torch.bool,),
+}
+TYPE_CODES = {dtype: kind | dtype.itemsize for kind, dtypes in _KINDS.items() for dtype in dtypes}
+FLOATS = _KINDS[_FLOAT] + _KINDS[_BRAIN]
+
+
+def opaque_code(dtype: torch.dtype) -> int:
+    """A type code that is good for moving elements of any dtype unchanged."""
+    return _UNSIGNED | dtype.itemsize
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides with no gaps. `order` lists the dimensions from slowest to fastest."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from the first to the last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+@dataclass(frozen=True)
+class Operand:
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int = 0  # the slot's address modulo VECTOR_BYTES
+    offset: int = 0  # bytes from the slot's address
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def code(self) -> int:
+        return TYPE_CODES[self.dtype]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions from slowest to fastest in memory."""
+        return tuple(sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim]))
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether it has no gaps or overlap with its dimensions in `order`; by default, whether it is contiguous."""
+        wanted = dense_strides(self.shape, order)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+    def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> Operand:
+        """Another layout of the same memory, starting `skip` elements in."""
+        strides = dense_strides(shape) if strides is None else tuple(strides)
+        return replace(self, shape=tuple(shape), strides=strides, offset=self.offset + skip * self.itemsize)
+
+    def permute(self, *dims: int) -> Operand:
+        return self.view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
+
+    def vector(self, *counts: int, most: int = VECTOR_BYTES) -> int:
+        """The most elements in one aligned access, such that each of `counts` is a whole number of accesses."""
+        start = (self.misalignment + self.offset) // self.itemsize
+        return math.gcd(VECTOR_BYTES // self.itemsize, most, start, *counts)

@@ -1,0 +1,140 @@
+"""Plans: what an operator launches for given layouts and device limits. Making one needs no device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from torch_vkops.kernels.operand import MAX_INDEX, Operand, dense_strides, extent
+from torch_vkops.runtime.adapters import Limits
+
+T = TypeVar("T")
+
+
+class NoShader(Exception):
+    """Raised by a plan for valid arguments that no shader takes. The operator then falls back to the CPU."""
+
+
+class Pointer(NamedTuple):
+    slot: int
+    offset: int = 0
+
+
+ZEROS = Pointer(-1)  # at least 16 zero bytes, which the runtime provides
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Constants and arguments carry the names that the shader gives them."""
+
+    shader: str
+    groups: tuple[int, int]
+    constants: tuple[tuple[str, int], ...]
+    arguments: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Scratch memory; or, with `packing`, a rearranged copy of slot `source` that lasts until that is written."""
+
+    nbytes: int
+    source: int = 0
+    packing: Plan | None = None  # its slots are the source and the copy
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its slots are the operands that it was made for, followed by its temporaries."""
+
+    launches: tuple[Launch, ...]
+    temporaries: tuple[Temporary, ...]
+    traffic: int  # bytes in the operands
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def power_of_two(least: int) -> int:
+    """The smallest power of two that is not below `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def divisor(value: int) -> tuple[int, int]:
+    """The `Divisor` of include/index.glsl: a value, and the multiplier that divides by it."""
+    return value, (power_of_two(value) - value << 32) // value + 1
+
+
+def check_indexable(what: str, count: int) -> None:
+    if count > MAX_INDEX:
+        raise RuntimeError(f"{what} spans {count:,} elements; the limit on Vulkan is {MAX_INDEX:,}")
+
+
+def _argument(value: Any) -> Any:
+    return ZEROS if value is None else Pointer(value.slot, value.offset) if isinstance(value, Operand) else value
+
+
+class Planner:
+    """Collects the launches and temporaries of one plan."""
+
+    def __init__(self, limits: Limits, operands: Sequence[Operand], choice: int = 0) -> None:
+        self.limits = limits
+        self.threads = min(256, limits.max_invocations)  # a workgroup size that suits kernels bound by memory
+        self.rivals = 1
+        self._operands, self._choice = operands, choice
+        self._launches: list[Launch] = []
+        self._temporaries: list[Temporary] = []
+        for operand in operands:
+            check_indexable(
+                f"a tensor of shape {operand.shape}", max(operand.numel, extent(operand.shape, operand.strides))
+            )
+
+    def choose(self, options: Sequence[T]) -> T:
+        """The first option, unless the tuner is trying or has found another. At most once in a plan."""
+        self.rivals = len(options)
+        return options[self._choice]
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Operand:
+        check_indexable(f"an intermediate result of shape {tuple(shape)}", math.prod(shape))
+        slot = len(self._operands) + len(self._temporaries)
+        self._temporaries.append(Temporary(math.prod(shape) * dtype.itemsize))
+        return Operand(slot, tuple(shape), dense_strides(shape, order), dtype)
+
+    def packed(
+        self, weight: Operand, shape: Sequence[int], pack: Callable[[Planner, Operand, Operand], None]
+    ) -> Operand:
+        """A contiguous tensor that `pack(planner, result, weight)` fills, once for each state of the weight."""
+        result = self.scratch(shape, weight.dtype)
+        source, target = replace(weight, slot=0), replace(result, slot=1)
+        inner = Planner(self.limits, (source, target))
+        pack(inner, target, source)
+        self._temporaries[-1] = replace(self._temporaries[-1], source=weight.slot, packing=inner.finish())
+        return result
+
+    def launch(self, shader: str, groups: int, **named: Any) -> None:
+        """Names in capitals are specialization constants, and the others are push constants.
+
+        An absent operand, None, points at zeros. Groups beyond one axis of the grid fold into a second,
+        so a shader may get a few more than `groups`.
+        """
+        rows = ceil_div(groups, self.limits.max_groups)
+        constants = tuple((name, int(value)) for name, value in named.items() if name.isupper())
+        arguments = tuple((name, _argument(value)) for name, value in named.items() if not name.isupper())
+        self._launches.append(Launch(shader, (ceil_div(groups, rows), rows), constants, arguments))
+
+    def launch_each(self, shader: str, count: int, threads: int = 0, **named: Any) -> None:
+        """Launches one invocation for each of `count` items."""
+        threads = threads or self.threads
+        self.launch(shader, ceil_div(count, threads), THREADS=threads, count=count, **named)
+
+    def finish(self) -> Plan:
+        traffic = sum(operand.numel * operand.itemsize for operand in self._operands)
+        return Plan(tuple(self._launches), tuple(self._temporaries), traffic)
