@@ -1,0 +1,12 @@
+"""PyTorch's own operators on the device: those that map to ours, and the CPU fallback for the rest."""
+
+import torch
+
+from torch_vkops import fallback
+from torch_vkops.aten import convolution, copying, memory, products, reductions
+from torch_vkops.backend.registration import KEY
+
+__all__ = ["convolution", "copying", "memory", "products", "reductions"]
+
+_everything_else = torch.library.Library("_", "IMPL")
+_everything_else.fallback(fallback.run, KEY)

@@ -1,0 +1,43 @@
+"""`F.conv2d` and `F.conv1d`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from torch_vkops import fallback
+from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.backend import dispatch
+from torch_vkops.ops.conv2d import conv2d
+
+aten = torch.ops.aten
+
+
+# Tracing must see our operator: torch's fake kernel would call a channels_last result contiguous.
+@overrides(aten.convolution.default, dispatch.autograd_kernel(aten.convolution.default))
+def convolution(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> torch.Tensor:
+    if not transposed and weight.dim() == 4:
+        return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
+    if not transposed and weight.dim() == input.dim() == 3:
+        input, weight = input.contiguous().unsqueeze(2), weight.contiguous().unsqueeze(2)
+        return conv2d.overload(input, weight, bias, (1, *stride), (0, *padding), (1, *dilation), groups).squeeze(2)
+    arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    if dispatch.is_traced(input):
+        with dispatch.below_autograd():
+            return aten.convolution.default(*arguments)
+    return fallback.run(aten.convolution.default, *arguments)
+
+
+# torch would send these to kernels that only raise, so the general fallback never sees them.
+implements(aten.convolution_overrideable.default)(convolution)
+implements(aten.convolution_backward.default)(functools.partial(fallback.run, aten.convolution_backward.default))

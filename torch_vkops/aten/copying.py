@@ -1,0 +1,152 @@
+"""Copies, casts and fills: on the device, and between it and other devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_vkops import fallback, runtime
+from torch_vkops.aten.registry import implements
+from torch_vkops.backend import dispatch, tensors, transfer
+from torch_vkops.kernels.operand import extent
+from torch_vkops.kernels.plan import NoShader, Planner
+from torch_vkops.ops import strided
+from torch_vkops.program import PLANS_KEPT, Layout, Program, layout_at
+
+aten = torch.ops.aten
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _program(plan: Callable[..., None], layouts: tuple[Layout, ...], *more: Any) -> Program:
+    operands = [layout.operand(slot) for slot, layout in enumerate(layouts)]
+    planner = Planner(runtime.context().limits, operands)
+    plan(planner, *operands, *more)
+    return Program(planner.finish())
+
+
+def _run(plan: Callable[..., None], operands: tuple[torch.Tensor, ...], *more: Any) -> None:
+    places = [tensors.locate(tensor) for tensor in operands]
+    layouts = tuple(layout_at(tensor, place[1]) for tensor, place in zip(operands, places, strict=True))
+    _program(plan, layouts, *more).run(places)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    operand = layout_at(tensor, 0).operand(0)
+    return operand.is_dense(operand.order)
+
+
+def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether equal values have equal bytes at equal offsets, in two tensors of one shape."""
+    strides = a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+    return strides and a.dtype == b.dtype and _lazy_bits(a) == _lazy_bits(b)
+
+
+def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A dense tensor that is otherwise as like `tensor` as can be."""
+    result = torch.empty_like(tensor, device=device)
+    dispatch.copy_lazy_bits(result, tensor)
+    return result
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    (a_buffer, a_start), (b_buffer, b_start) = tensors.locate(a), tensors.locate(b)
+    return (
+        a_buffer is b_buffer
+        and a_start < b_start + extent(b.shape, b.stride()) * b.itemsize
+        and b_start < a_start + extent(a.shape, a.stride()) * a.itemsize
+    )
+
+
+def _within(target: torch.Tensor, source: torch.Tensor) -> None:
+    try:
+        if _lazy_bits(target) != _lazy_bits(source):
+            raise NoShader("no shader resolves a conjugate or negative view")
+        if _overlap(target, source):
+            source = _dense_copy(source)
+        _run(strided.copy, (target, source))
+    except NoShader as reason:
+        fallback.report("aten::copy_", str(reason))
+        _upload(target, _on_host(source))
+
+
+def _dense_copy(source: torch.Tensor) -> torch.Tensor:
+    result = _like(source, source.device)
+    _run(strided.copy, (result, source))
+    return result
+
+
+def _on_host(source: torch.Tensor) -> torch.Tensor:
+    host = _like(source, "cpu")
+    _download(host, source)
+    return host
+
+
+# A transfer that also changes dtype or strides does that on the host, as CUDA's does.
+def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
+    landing = target if _is_dense(target) else _like(target, target.device)
+    if not (source.is_cpu and _same_bytes(landing, source)):
+        source = _like(landing, "cpu").copy_(source)
+    transfer.upload(landing, source)
+    if landing is not target:
+        _run(strided.copy, (target, landing))
+
+
+def _download(target: torch.Tensor, source: torch.Tensor) -> None:
+    source = source if _is_dense(source) else _dense_copy(source)
+    if target.is_cpu and _same_bytes(target, source):
+        transfer.download(target, source)
+    else:
+        target.copy_(_on_host(source))
+
+
+# Not `_copy_from`: torch's own `copy_` sends Vulkan tensors to a C++ back end that stock wheels do not have.
+@implements(aten.copy_.default)
+def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return fill_(target, source)
+    if source.shape != target.shape:
+        source = source.expand(target.shape)
+    if target.numel() == 0:
+        return target
+    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
+        raise RuntimeError("copy_: several elements of the target share one memory location; clone() it first")
+    with torch.no_grad():
+        if not tensors.is_ours(source):
+            _upload(target, source)
+        elif tensors.is_ours(target):
+            _within(target, source)
+        else:
+            _download(target, source)
+    return target
+
+
+@implements(aten.fill_.Scalar)
+def fill_(target: torch.Tensor, value: Any) -> torch.Tensor:
+    element = torch.empty(1, dtype=target.dtype, device="cpu").fill_(value)  # converts, or refuses, as the CPU does
+    if target.numel():
+        _run(strided.fill, (target,), bytes(element.view(torch.uint8).tolist()))
+    return target
+
+
+@implements(aten.fill_.Tensor)
+def fill_with_tensor(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if value.dim() != 0:
+        raise RuntimeError(f"fill_: value must have no dimensions, but has shape {tuple(value.shape)}")
+    return copy_(target, value) if tensors.is_ours(value) else fill_(target, value.item())
+
+
+@implements(aten.zero_.default)
+def zero_(target: torch.Tensor) -> torch.Tensor:
+    return fill_(target, 0)
+
+
+@implements(aten._local_scalar_dense.default)
+def item(tensor: torch.Tensor) -> Any:
+    return _on_host(tensor).item()

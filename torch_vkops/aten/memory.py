@@ -1,0 +1,90 @@
+"""Allocation, views and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.aten.registry import implements
+from torch_vkops.backend import dispatch, tensors
+from torch_vkops.backend.registration import check_device
+from torch_vkops.kernels.operand import dense_strides, extent
+
+aten = torch.ops.aten
+
+# These change or read only a tensor's metadata, so torch's CPU kernels serve.
+for _operator in (
+    aten.as_strided.default,
+    aten.view.default,
+    aten._reshape_alias.default,
+    aten.unfold.default,
+    aten.view_as_real.default,
+    aten.view_as_complex.default,
+    aten.is_set_to.default,
+    aten.set_.source_Storage,
+    aten.set_.source_Tensor,
+):
+    implements(_operator)(dispatch.cpu_kernel(_operator))
+
+
+def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
+    if memory_format in (None, torch.contiguous_format):
+        return dense_strides(size)
+    return torch.empty(size, device="meta", memory_format=memory_format).stride()
+
+
+def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"size {tuple(size)} and stride {tuple(stride)} must be equally long and not negative")
+
+
+@implements(aten.empty_strided.default)
+def empty_strided(
+    size: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+) -> torch.Tensor:
+    check_device(device)
+    _check_layout(size, stride)
+    if pin_memory:
+        raise RuntimeError("pin_memory is for CPU tensors alone")
+    return tensors.empty(size, stride, dtype or torch.get_default_dtype())
+
+
+@implements(aten.empty.memory_format)
+def empty(size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any) -> torch.Tensor:
+    return empty_strided(size, _strides(size, memory_format), **options)
+
+
+@implements(aten.set_.source_Storage_storage_offset)
+def set_(
+    tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    """Our storages cannot grow, so a layout that does not fit gets a longer copy. Older views keep the old one."""
+    stride = stride or dense_strides(size)
+    _check_layout(size, stride)
+    needed = (offset + extent(size, stride)) * tensor.itemsize
+    storage = storage if isinstance(storage, torch.UntypedStorage) else dispatch.untyped(storage)
+    if 0 not in size and needed > storage.nbytes():
+        longer = tensors.empty((needed,), (1,), torch.uint8)
+        longer[: storage.nbytes()].copy_(longer.new_empty(0).set_(storage))
+        storage = longer.untyped_storage()
+    tensors.set_storage(tensor, storage, offset, size, stride)
+    return tensor
+
+
+@implements(aten.set_.default)
+def set_empty(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.set_(tensor.new_empty(0))
+
+
+@implements(aten.resize_.default)
+def resize_(
+    tensor: torch.Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
+    if memory_format is None and tuple(size) == tensor.shape:
+        return tensor
+    return set_(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, _strides(size, memory_format))

@@ -1,0 +1,87 @@
+"""Plain `torch.Tensor`s whose storage is a Vulkan buffer."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.backend import dispatch
+from torch_vkops.backend.registration import DEVICE, STAND_BY
+from torch_vkops.errors import AllocationError
+from torch_vkops.kernels.operand import extent
+from torch_vkops.runtime.allocator import Buffer
+
+_C: Any = torch._C
+_storage_at = _C._construct_storage_from_data_pointer
+set_storage = dispatch.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+# torch tells storages apart by address. These are never valid on the host, so C++ code that mistakes
+# one for CPU memory fails on every driver, and not only where device addresses are not host addresses.
+_TAG_BASE, _TAG_STEP, _TAGS = 1 << 60, 1 << 36, 100_000_000
+_serial = itertools.count()
+
+
+def allocate(nbytes: int) -> Buffer:
+    try:
+        return runtime.context().allocate(nbytes)
+    except AllocationError as error:
+        raise torch.OutOfMemoryError(str(error)) from None
+
+
+def new_storage(buffer: Buffer, nbytes: int) -> torch.UntypedStorage:
+    """torch keeps this Python object, and so the buffer, alive as long as any tensor uses the storage."""
+    storage = _storage_at(_TAG_BASE + next(_serial) % _TAGS * _TAG_STEP, DEVICE, nbytes)
+    storage.buffer = buffer
+    storage.clone = functools.partial(_clone_storage, buffer, nbytes)  # for deepcopy; torch's needs a C++ allocator
+    return storage
+
+
+def _clone_storage(buffer: Buffer, nbytes: int) -> torch.UntypedStorage:
+    return wrap(buffer, nbytes, (nbytes,), (1,), torch.uint8).clone().untyped_storage()
+
+
+class _Seed(torch.Tensor):
+    """The only way to get a tensor with the Vulkan dispatch key from Python is as a wrapper subclass."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+@functools.cache
+def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
+    with torch.inference_mode(inference), _C._DisableTorchDispatch():
+        if STAND_BY:
+            return _C._acc.create_empty_tensor((0,), dtype)
+        return torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=DEVICE).data
+
+
+def wrap(buffer: Buffer, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    tensor = _template(dtype, torch.is_inference_mode_enabled()).data  # a new tensor with its own version counter
+    set_storage(tensor, new_storage(buffer, nbytes), 0, shape, strides)
+    return tensor
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    nbytes = extent(shape, strides) * dtype.itemsize
+    return wrap(allocate(nbytes), nbytes, shape, strides, dtype)
+
+
+def is_ours(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == DEVICE
+
+
+def locate(tensor: torch.Tensor) -> tuple[Buffer, int]:
+    """The buffer of one of our tensors, and the offset in bytes of its first element."""
+    try:
+        return tensor.untyped_storage().buffer, tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined, return-value]
+    except AttributeError:
+        raise RuntimeError(
+            f"torch rebuilt a {DEVICE} tensor from its address, as plain pickle does, and that cannot work. "
+            "Use torch.save, or move the tensor to the CPU first."
+        ) from None

@@ -1,0 +1,93 @@
+"""Runs work meant for Vulkan on the CPU, and reports that it did."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_vkops import config
+from torch_vkops.backend import dispatch
+from torch_vkops.backend.registration import DEVICE, NAME
+from torch_vkops.backend.tensors import is_ours
+from torch_vkops.errors import FallbackError, FallbackWarning
+
+counters: dict[int, Counter[str]] = {}  # one for each open profile
+_warned: set[str] = set()
+
+# Arguments that torch keeps on the CPU whatever the device of the others.
+_HOST_ARGUMENTS = {"indices", "lengths", "batch_sizes", "input_lengths", "target_lengths"}
+
+
+def _report(name: str, reason: str, once_for: str) -> None:
+    policy = config.fallback()
+    if policy == "error":
+        raise FallbackError(f"VKOPS_FALLBACK is 'error', and {name} would run on the CPU: {reason}")
+    for counter in list(counters.values()):
+        counter[name] += 1
+    if policy == "warn" and once_for not in _warned:
+        _warned.add(once_for)
+        message = f"{name} runs on the CPU: {reason}\nVKOPS_FALLBACK=allow silences this, and =error forbids it."
+        warnings.warn(message, FallbackWarning, stacklevel=4)
+
+
+def report(name: str, reason: str) -> None:
+    """Call before the work is done: it raises if `VKOPS_FALLBACK` is `error`."""
+    _report(name, f"{reason}.", once_for=name)
+
+
+def report_no_device(name: str, reason: str) -> None:
+    """As `report`, with one warning for all operators."""
+    _report(name, reason, once_for="")
+
+
+def on_cpu(name: str, reason: str, function: Callable[..., Any], *args: Any) -> Any:
+    """For a function that writes to none of its arguments."""
+    report(name, reason)
+    return dispatch.map_tensors(lambda t: t.to(DEVICE), function(*dispatch.map_tensors(torch.Tensor.cpu, args)))
+
+
+def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
+    """Any operator, by its schema: arguments that it writes are copied back."""
+    schema = dispatch.schema(operator)
+    named = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
+    written = {p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write}
+    if "batch_norm" in schema.name and named.get("training"):
+        written |= {"running_mean", "running_var"}  # its schema does not admit to this
+    report(schema.name, "it has no shader")
+    originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def to_host(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [to_host(name, item) for item in value]
+        if isinstance(value, torch.device) and value.type == NAME:
+            return torch.device("cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        if not is_ours(value):
+            if name in written or not (value.is_cpu and (value.dim() == 0 or name in _HOST_ARGUMENTS)):
+                raise RuntimeError(
+                    f"{schema.name} expected all tensors on one device, but {name} is on {value.device} "
+                    f"and others are on {DEVICE}"
+                )
+            return value
+        host = value.cpu()
+        if name in written:
+            originals[id(host)] = (host, value)
+        return host
+
+    hosted = {name: to_host(name, value) for name, value in named.items()}
+    # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.
+    unwrapped = any(
+        isinstance(p.type, torch.TensorType) and isinstance(named.get(p.name), int | float | complex)
+        for p in schema.arguments
+    )
+    values = list(hosted.values())
+    call = operator.overloadpacket if unwrapped else operator
+    result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
+    for host, original in originals.values():
+        if original.shape != host.shape:
+            original.resize_(host.shape)
+        original.copy_(host)
+    return dispatch.map_tensors(lambda t: originals[id(t)][1] if id(t) in originals else t.to(DEVICE), result)

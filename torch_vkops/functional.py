@@ -1,0 +1,172 @@
+"""Drop-in, autograd-free replacements for PyTorch functions.
+
+Tensors on `vulkan` stay there. Tensors on another device are uploaded, and the result comes back to that device.
+Where there is no usable Vulkan device, the CPU reference runs, with one warning.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torch_vkops import fallback, ops, runtime
+from torch_vkops.aten.registry import write_out
+from torch_vkops.backend.registration import DEVICE
+from torch_vkops.errors import NoDeviceError
+from torch_vkops.library import Operator, warn_no_gradient
+
+__all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
+
+_Size = int | Sequence[int]
+
+
+def _without_gradient(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        warn_no_gradient()
+        return value.detach()
+    return value
+
+
+def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not isinstance(args[0], torch.Tensor) or args[0].device == DEVICE or args[0].is_meta:
+        return operator.overload(*args, **kwargs)
+    home, args = args[0].device, tuple(map(_without_gradient, args))
+    layout = operator.check_anywhere(*args, **kwargs)
+    try:
+        runtime.adapter()
+        device = DEVICE
+    except NoDeviceError as reason:
+        fallback.report_no_device(f"vkops::{operator.name}", str(reason))
+        device = torch.device("cpu")
+    result = operator.overload(*(a.to(device) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+    # An upload closes a view's gaps, which can change the memory format that PyTorch's rules give.
+    return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
+
+
+def _pair(value: _Size) -> list[int]:
+    return list(value) if isinstance(value, Sequence) else [value, value]
+
+
+def _convolve(
+    operator: Operator,
+    kernel_dims: slice,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: _Size,
+    padding: _Size | str,
+    dilation: _Size,
+    *more: Any,
+) -> torch.Tensor:
+    """Adds the argument forms that the operators lack: an unbatched input, and padding by name."""
+    input = _without_gradient(input)
+    unbatched = input.dim() == 3
+    if unbatched:
+        input = input.unsqueeze(0)
+    stride, dilation = _pair(stride), _pair(dilation)
+    if padding == "valid":
+        padding = 0
+    elif padding == "same":
+        if any(step != 1 for step in stride):
+            raise RuntimeError(f"{operator.name}: padding='same' needs a stride of 1, but got {tuple(stride)}")
+        ops.window.check_rank(operator.name, input=input, weight=weight)
+        span = ops.window.window(operator.name, weight.shape[kernel_dims], stride, [0], dilation).span
+        padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
+        if any(extra):  # as in PyTorch, the odd row and column go at the end
+            operator.check_anywhere(input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
+            input = F.pad(input, (0, extra[1], 0, extra[0]))
+    elif isinstance(padding, str):
+        raise RuntimeError(f"{operator.name}: padding must be 'same', 'valid' or integers, but got {padding!r}")
+    result = _call(operator, input, weight, bias, stride, _pair(padding), dilation, *more)
+    return result.squeeze(0) if unbatched else result
+
+
+def local_response_norm(
+    input: torch.Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> torch.Tensor:
+    """As `torch.nn.functional.local_response_norm`."""
+    return _call(ops.local_response_norm.local_response_norm, input, size, alpha, beta, k)
+
+
+def conv2d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: _Size = 1,
+    padding: _Size | str = 0,
+    dilation: _Size = 1,
+    groups: int = 1,
+    *,
+    activation: str = "none",
+) -> torch.Tensor:
+    """As `torch.nn.functional.conv2d`, followed by "relu", "relu1" (a clamp to [-1, 1]) or "relu6" if asked."""
+    return _convolve(ops.conv2d.conv2d, slice(2, 4), input, weight, bias, stride, padding, dilation, groups, activation)
+
+
+def prepack_depthwise_weight(weight: torch.Tensor) -> torch.Tensor:
+    """Turns (O, 1, KH, KW) into the (ceil(O / 4), KH, KW, 4) that `depthwise_conv2d` takes."""
+    return _call(ops.depthwise.prepack_depthwise_weight, weight)
+
+
+def depthwise_conv2d(
+    input: torch.Tensor,
+    packed_weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: _Size = 1,
+    padding: _Size | str = 0,
+    dilation: _Size = 1,
+    multiplier: int = 1,
+    activation: str = "none",
+) -> torch.Tensor:
+    """`conv2d` with one group for each input channel, and `multiplier` output channels a group."""
+    operator = ops.depthwise.depthwise_conv2d
+    return _convolve(
+        operator, slice(1, 3), input, packed_weight, bias, stride, padding, dilation, multiplier, activation
+    )
+
+
+def _reduce(
+    operator: Operator, input: torch.Tensor, *args: Any, dtype: torch.dtype | None, out: torch.Tensor | None
+) -> torch.Tensor:
+    if out is None:
+        return _call(operator, input, *args, dtype=dtype)
+    return write_out(out, _call(operator, input, *args, dtype=dtype or out.dtype))
+
+
+def _either(name: str, value: Any, alias: str, other: Any) -> Any:
+    """PyTorch also takes NumPy's names for some arguments."""
+    if value is not None and other is not None:
+        raise TypeError(f"got both {name} and its alias {alias}")
+    return other if value is None else value
+
+
+def cumsum(
+    input: torch.Tensor,
+    dim: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    axis: int | None = None,
+) -> torch.Tensor:
+    """As `torch.cumsum`."""
+    dim = _either("dim", dim, "axis", axis)
+    if dim is None:
+        raise TypeError("cumsum: the argument dim is missing")
+    return _reduce(ops.cumsum.cumsum, input, dim, dtype=dtype, out=out)
+
+
+def sum(
+    input: torch.Tensor,
+    dim: _Size | None = None,
+    keepdim: bool | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    axis: _Size | None = None,
+    keepdims: bool | None = None,
+) -> torch.Tensor:
+    """As `torch.sum`."""
+    dim, keepdim = _either("dim", dim, "axis", axis), _either("keepdim", keepdim, "keepdims", keepdims)
+    dims = dim if dim is None or isinstance(dim, Sequence) else [dim]
+    return _reduce(ops.sum.sum, input, dims, keepdim or False, dtype=dtype, out=out)
