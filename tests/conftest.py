@@ -1,0 +1,32 @@
+"""Settings for every test. Nothing here opens a device."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "vkops", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("vkops")
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    """Keeps the user's caches out of it. Collection may open the device, so a fixture would be too late."""
+    folder = os.environ["VKOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="vkops-tests-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # runs after the device has saved its pipelines
+    hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder, "hypothesis"))
+    if hasattr(config, "workerinput"):  # pytest-xdist already has a process for each core
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_seeded(monkeypatch):
+    """A test that expects a CPU fallback has to allow it."""
+    monkeypatch.setenv("VKOPS_FALLBACK", "error")
+    torch.manual_seed(0)
