@@ -1,0 +1,228 @@
+"""What is timed: each suite's cases, and the figures that sum them up."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from torch_vkops import functional as V
+
+Function = Callable[..., torch.Tensor]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`ours` must give the result of `reference`. Each of `peers` is timed on the peer device."""
+
+    name: str
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    ours: Function
+    reference: Function
+    peers: dict[str, Function]
+    tags: frozenset[str] = field(default_factory=frozenset)
+    channels_last: bool = False
+    scale: float = 1.0  # of the first input's random values
+    flops: int = 0
+    host_to_host: bool = False
+
+
+class Target(NamedTuple):
+    """`statistic` of `column` over the cases that have `tag` should be at least `least`."""
+
+    statistic: str  # "mean" is geometric
+    column: str
+    least: float
+    tag: str = ""
+
+
+class Suite(NamedTuple):
+    cases: Callable[[int], Iterator[Case]]  # takes the number that batch sizes are divided by
+    targets: tuple[Target, ...]
+
+
+class Layer(NamedTuple):
+    image: int
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int = 1
+    padding: int | None = None  # half the kernel by default
+    groups: int = 1
+
+
+RESNET50 = [
+    Layer(224, 3, 64, 7, 2),
+    Layer(56, 64, 64, 1),
+    Layer(56, 64, 64, 3),
+    Layer(56, 64, 256, 1),
+    Layer(56, 256, 64, 1),
+]
+for _image, _width in ((28, 128), (14, 256), (7, 512)):
+    RESNET50 += [
+        Layer(2 * _image, 2 * _width, _width, 1),
+        Layer(2 * _image, _width, _width, 3, 2),
+        Layer(2 * _image, 2 * _width, 4 * _width, 1, 2),
+        Layer(_image, _width, 4 * _width, 1),
+        Layer(_image, 4 * _width, _width, 1),
+        Layer(_image, _width, _width, 3),
+    ]
+ALEXNET = [
+    Layer(224, 3, 64, 11, 4, 2),
+    Layer(27, 64, 192, 5),
+    Layer(13, 192, 384, 3),
+    Layer(13, 384, 256, 3),
+    Layer(13, 256, 256, 3),
+]
+# MobileNetV2's, then EfficientNet-B0's first plain 5x5 and ConvNeXt's first 7x7.
+DEPTHWISE = [
+    Layer(image, channels, channels, kernel, stride, groups=channels)
+    for image, channels, kernel, stride in (
+        *((112, 32, 3, 1), (112, 96, 3, 2), (56, 144, 3, 1), (56, 144, 3, 2), (28, 192, 3, 1), (28, 192, 3, 2)),
+        *((14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1), (28, 240, 5, 1), (56, 96, 7, 1)),
+    )
+]
+_NAMES = {torch.float32: "fp32", torch.float16: "fp16"}
+
+
+def _shrunk(shape: Shape, shrink: int) -> Shape:
+    return max(1, shape[0] // shrink), *shape[1:]
+
+
+def _size(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def _lrn(shape: Shape, dtype: torch.dtype, channels_last: bool, host_to_host: bool = False) -> Case:
+    tag = f"{_NAMES[dtype]} {'NHWC' if channels_last else 'NCHW'}"
+    ours, theirs = (functools.partial(module.local_response_norm, size=5) for module in (V, F))
+    # PyTorch's own function refuses 4-D fp16 on the CPU.
+    peer = theirs if torch.cuda.is_available() else lambda x: theirs(x.float()).to(dtype)
+    return Case(
+        f"LRN {_size(shape)} {tag}",
+        (shape,),
+        dtype,
+        ours,
+        theirs,
+        {"torch": peer},
+        frozenset({tag}),
+        channels_last,
+        30.0,
+        host_to_host=host_to_host,
+    )
+
+
+def _convolution(layer: Layer, batch: int, dtype: torch.dtype, activation: str, host_to_host: bool = False) -> Case:
+    padding = layer.kernel // 2 if layer.padding is None else layer.padding
+    options = {"stride": layer.stride, "padding": padding, "groups": layer.groups}
+    weight = (layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel)
+    out = (layer.image + 2 * padding - layer.kernel) // layer.stride + 1
+    after = {"none": lambda y: y, "relu": torch.relu_, "relu6": functools.partial(F.relu6, inplace=True)}[activation]
+
+    def whole(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return after(F.conv2d(x, w, b, **options))
+
+    tag = f"{_NAMES[dtype]} batch {batch}"
+    peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}
+    return Case(
+        f"{layer.image}² {layer.inputs}>{layer.outputs} {layer.kernel}x{layer.kernel}/{layer.stride} {tag}",
+        ((batch, layer.inputs, layer.image, layer.image), weight, weight[:1]),
+        dtype,
+        functools.partial(V.conv2d, activation=activation, **options),
+        whole,
+        peers | {"torch": whole},
+        frozenset({tag}),
+        channels_last=dtype == torch.float16,
+        scale=math.prod(weight[1:]) ** -0.5,
+        flops=2 * batch * out * out * math.prod(weight),
+        host_to_host=host_to_host,
+    )
+
+
+def lrn(shrink: int) -> Iterator[Case]:
+    for shape in ((128, 96, 55, 55), (128, 256, 27, 27)):
+        for dtype in _NAMES:
+            for channels_last in (False, True):
+                yield _lrn(_shrunk(shape, shrink), dtype, channels_last)
+
+
+def scan(shrink: int) -> Iterator[Case]:
+    for name in ("cumsum", "sum"):
+        for whole in ((64, 256, 56, 56), (4096, 16384), (2**26,)):
+            shape = _shrunk(whole, shrink)
+            for dim in range(len(shape)):
+                ours, theirs = (functools.partial(getattr(module, name), dim=dim) for module in (V, torch))
+                yield Case(f"{name} {_size(shape)} dim {dim}", (shape,), torch.float32, ours, theirs, {"torch": theirs})
+
+
+def depthwise(shrink: int) -> Iterator[Case]:
+    for layer in DEPTHWISE:
+        yield _convolution(layer, max(1, 128 // shrink), torch.float16, "relu6")
+
+
+def dropin(shrink: int) -> Iterator[Case]:
+    yield _lrn(_shrunk((128, 96, 55, 55), shrink), torch.float32, channels_last=False, host_to_host=True)
+    for layer in ALEXNET:
+        yield _convolution(layer, max(1, 64 // shrink), torch.float32, "none", host_to_host=True)
+
+
+def conv(shrink: int) -> Iterator[Case]:
+    batch = max(1, 64 // shrink)
+    for size, dtype in dict.fromkeys(((batch, torch.float16), (1, torch.float16), (batch, torch.float32))):
+        for layer in RESNET50 + ALEXNET:
+            yield _convolution(layer, size, dtype, "relu")
+
+
+def matmul(shrink: int) -> Iterator[Case]:
+    for m, k, n, dtype in (
+        (4096, 4096, 4096, torch.float16),
+        (12608, 768, 3072, torch.float16),
+        (4096, 4096, 4096, torch.float32),
+        (1, 9216, 4096, torch.float16),
+    ):
+        tag, rows = "one row" if m == 1 else _NAMES[dtype], max(1, m // shrink)
+        for form, function, weight in (("mm", torch.mm, (k, n)), ("linear", F.linear, (n, k))):
+            yield Case(
+                f"{form} {rows}x{k} by {k}x{n} {_NAMES[dtype]}",
+                ((rows, k), weight),
+                dtype,
+                function,
+                function,
+                {"torch": function},
+                frozenset({tag}),
+                scale=k**-0.5,
+                flops=2 * rows * k * n,
+            )
+
+
+SUITES = {
+    "lrn": Suite(
+        lrn, (Target("mean", "copy", 0.7), Target("least", "copy", 0.8, "fp32 NCHW"), Target("least", "torch", 5))
+    ),
+    "scan": Suite(scan, (Target("mean", "copy", 0.75), Target("least", "copy", 0.5), Target("mean", "torch", 1.3))),
+    "depthwise": Suite(depthwise, (Target("mean", "bare", 1.0),)),
+    "dropin": Suite(dropin, (Target("mean", "torch", 1.0),)),
+    "conv": Suite(
+        conv,
+        (
+            Target("mean", "bare", 0.6, "fp16 batch 64"),
+            Target("mean", "torch", 1.2, "fp16 batch 64"),
+            Target("least", "bare", 0.3, "fp16 batch 64"),
+            Target("mean", "bare", 0.8, "fp16 batch 1"),
+            Target("mean", "bare", 0.6, "fp32 batch 64"),
+        ),
+    ),
+    "matmul": Suite(
+        matmul,
+        (
+            Target("mean", "torch", 0.45, "fp16"),
+            Target("mean", "torch", 0.65, "fp32"),
+            Target("mean", "torch", 0.9, "one row"),
+        ),
+    ),
+}

@@ -1,0 +1,71 @@
+"""Medians of device time and wall time, in microseconds, for us and for the peer."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from torch_vkops import runtime
+
+Body = Callable[[], object]
+
+_ROUNDS = 7
+_ROUND_US = 4000  # repeats fill about this long, up to a limit
+_MOST_REPEATS = 20
+
+
+def peer_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _median(round_us: Callable[[], float]) -> float:
+    """One round warms up. Rounds that take over a second are not repeated much."""
+    rounds = _ROUNDS if round_us() < 1e6 else 1
+    return statistics.median(round_us() for _ in range(rounds))
+
+
+def _repeats(once_us: float) -> int:
+    return max(1, min(_MOST_REPEATS, round(_ROUND_US / max(once_us, 1))))
+
+
+def wall_us(body: Body) -> float:
+    """For a body that returns only when its work is done."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        body()
+        return (time.perf_counter() - start) * 1e6
+
+    body()
+    return _median(once)
+
+
+def vulkan_us(body: Body) -> float:
+    """From timestamps around calls that run one after the other, as they would in a CUDA stream."""
+    context = runtime.context()
+    body()
+    repeats = _repeats(context.time_us([body], 1)[0])
+    return _median(lambda: context.time_us([body], repeats)[0])
+
+
+def peer_us(body: Body) -> float:
+    """From a replayed CUDA graph, which leaves out the host as timestamps do; without CUDA, wall time."""
+    if peer_device().type == "cpu":
+        return wall_us(body)
+
+    def elapsed_us(work: Body) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    for _ in range(3):
+        body()
+    repeats, graph = _repeats(elapsed_us(body)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            body()
+    return _median(lambda: elapsed_us(graph.replay) / repeats)
