@@ -13,7 +13,7 @@ hypothesis.settings.register_profile(
     "vkops", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("vkops")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("oracles", "support")
 
 
 def pytest_configure(config):

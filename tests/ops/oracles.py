@@ -1,0 +1,104 @@
+"""What each operator means, in terms of PyTorch alone, and the one check that holds a result to it."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_same_layout, assert_within_bound, call, guarded
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "relu1": F.hardtanh,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardswish": F.hardswish,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def conv2d(input, weight, bias=None, *, activation="none", residual=None, **window):
+    sums = F.conv2d(input, weight, bias, **window)
+    return ACTIVATIONS[activation](sums if residual is None else sums.add_(residual))
+
+
+def prepack_depthwise_weight(weight):
+    packed = weight.new_zeros(-(-len(weight) // 4), *weight.shape[2:], 4)
+    for channel, taps in enumerate(weight):
+        packed[channel // 4, :, :, channel % 4] = taps[0]
+    return packed
+
+
+def depthwise_conv2d(input, packed, bias=None, *, multiplier=1, **options):
+    channels = input.shape[1]
+    weight = torch.stack([packed[o // 4, None, :, :, o % 4] for o in range(channels * multiplier)]).contiguous()
+    return conv2d(input, weight, bias, groups=channels, **options)
+
+
+def matmul(a, b, bias=None, residual=None, *, alpha=1.0, beta=1.0, activation="none"):
+    sums = alpha * (a @ b)
+    for term in (bias, residual):
+        if term is not None:
+            sums += beta * term
+    return ACTIVATIONS[activation](sums)
+
+
+ORACLES = {
+    "local_response_norm": F.local_response_norm,
+    "conv2d": conv2d,
+    "_conv2d_fused": conv2d,
+    "prepack_depthwise_weight": prepack_depthwise_weight,
+    "depthwise_conv2d": depthwise_conv2d,
+    "cumsum": torch.cumsum,
+    "sum": torch.sum,
+    "_matmul": matmul,
+}
+
+
+def _evaluate(oracle, convert, args, kwargs):
+    def converted(value):
+        return convert(value) if isinstance(value, torch.Tensor) else value
+
+    return oracle(*map(converted, args), **{name: converted(value) for name, value in kwargs.items()})
+
+
+def _as_float32(tensor):
+    """For its layout, which `float` would change if it has gaps."""
+    return torch.ones(tensor.untyped_storage().nbytes() // tensor.itemsize).as_strided(tensor.shape, tensor.stride())
+
+
+def assert_right(result, oracle, *args, **kwargs):
+    """`result` has the values, dtype and layout of `oracle(*args, **kwargs)`, for arguments on the CPU."""
+    dtype = kwargs.get("dtype") or args[0].dtype
+    if not dtype.is_floating_point or oracle is prepack_depthwise_weight:
+        torch.testing.assert_close(result.cpu(), expected := oracle(*args, **kwargs), rtol=0, atol=0)
+        assert_same_layout(result, expected)
+        return
+    kwargs.pop("dtype", None)
+    assert result.dtype == dtype
+    assert_same_layout(result, _evaluate(oracle, _as_float32, args, kwargs))
+    exact = _evaluate(oracle, lambda t: t.to(dtype).double(), args, kwargs)
+    if oracle is F.local_response_norm:
+        terms = exact.abs()
+    else:
+        linear = {
+            name: abs(v) if name in ("alpha", "beta") else v for name, v in kwargs.items() if name != "activation"
+        }
+        terms = _evaluate(oracle, lambda t: t.to(dtype).double().abs(), args, linear)
+    assert_within_bound(result, exact, terms)
+
+
+def check_function(function, oracle, *args, device=DEVICE, **kwargs):
+    """Runs `function` on `device` in poisoned, guarded memory, checks its result, and returns that on the CPU."""
+    with guarded() if device == DEVICE else contextlib.nullcontext():
+        result = call(function, device, *args, **kwargs)
+    assert result.device == torch.device(device)
+    assert_right(result, oracle, *args, **kwargs)
+    return result.cpu()
+
+
+def check(name, *args, **kwargs):
+    """As `check_function`, for an operator in `torch.ops.vkops`."""
+    return check_function(getattr(torch.ops.vkops, name), ORACLES[name], *args, **kwargs)

@@ -1,0 +1,62 @@
+"""The checks that every operator gets from its samples."""
+
+import pytest
+import torch
+from oracles import ORACLES, check
+from samples import CASES, TYPICAL
+from support import DEVICE, assert_same_layout, call, label, moved
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from torch_vkops.library import OPERATORS
+
+devices = pytest.mark.parametrize("device", ["cpu", DEVICE], ids=label)
+typical = [case for cases in TYPICAL.values() for case in cases]
+
+
+def test_every_operator_has_samples_and_an_oracle():
+    assert OPERATORS.keys() == TYPICAL.keys() == ORACLES.keys()
+
+
+@devices
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_pytorch(case, device):
+    args, kwargs = case.make()
+    check(case.operator, *args, device=device, **kwargs)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_fake_kernel_predicts_the_result(name):
+    operator = getattr(torch.ops.vkops, name)
+    for case in (case for case in CASES if case.operator == name):
+        args, kwargs = case.make()
+        real = operator(*args, **kwargs)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            fake = operator(*args, **kwargs)
+        assert fake.dtype == real.dtype, case
+        assert_same_layout(fake, real)
+
+
+@devices
+@pytest.mark.parametrize("case", [case for case in typical if case.dtype == torch.float32], ids=str)
+def test_opcheck(case, device, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # opcheck compares tensors with operators that have no shader
+    args, kwargs = case.make()
+    args, kwargs = tuple(moved(a, device) for a in args), {name: moved(a, device) for name, a in kwargs.items()}
+    results = torch.library.opcheck(OPERATORS[case.operator].overload, args, kwargs)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@devices
+@pytest.mark.parametrize("case", typical, ids=str)
+def test_leaves_its_arguments_alone(case, device):
+    args, kwargs = case.make()
+    copies = [a.clone().to(device) if isinstance(a, torch.Tensor) else a for a in args]
+    call(getattr(torch.ops.vkops, case.operator), device, *copies, **kwargs)
+    torch.testing.assert_close(copies, args, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("case", typical + [case for case in CASES if case.name.startswith(("deep", "long"))], ids=str)
+def test_gives_the_same_bits_on_every_run(case):
+    args, kwargs = case.make()
+    results = [call(getattr(torch.ops.vkops, case.operator), DEVICE, *args, **kwargs) for _ in range(4)]
+    assert len({result.cpu().flatten().view(torch.uint8).numpy().tobytes() for result in results}) == 1
