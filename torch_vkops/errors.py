@@ -1,5 +1,8 @@
 """Exceptions and warnings. Bad arguments raise the built-in types that PyTorch raises for them."""
 
+import inspect
+import warnings
+
 
 class VulkanError(RuntimeError):
     """A Vulkan call failed, or the validation layer reported a fault."""
@@ -19,3 +22,11 @@ class FallbackError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """Work meant for Vulkan ran on the CPU."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Blames the nearest caller outside this package and torch, however deep the dispatch in between."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_vkops"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,6 +1,5 @@
 """Runs work meant for Vulkan on the CPU, and reports that it did."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +8,9 @@ import torch
 
 from torch_vkops import config
 from torch_vkops.backend import dispatch
-from torch_vkops.backend.registration import DEVICE, NAME
+from torch_vkops.backend.registration import DEVICE, NAME, check_device
 from torch_vkops.backend.tensors import is_ours
-from torch_vkops.errors import FallbackError, FallbackWarning
+from torch_vkops.errors import FallbackError, FallbackWarning, warn
 
 counters: dict[int, Counter[str]] = {}  # one for each open profile
 _warned: set[str] = set()
@@ -29,7 +28,7 @@ def _report(name: str, reason: str, once_for: str) -> None:
     if policy == "warn" and once_for not in _warned:
         _warned.add(once_for)
         message = f"{name} runs on the CPU: {reason}\nVKOPS_FALLBACK=allow silences this, and =error forbids it."
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warn(message, FallbackWarning)
 
 
 def report(name: str, reason: str) -> None:
@@ -48,6 +47,21 @@ def on_cpu(name: str, reason: str, function: Callable[..., Any], *args: Any) -> 
     return dispatch.map_tensors(lambda t: t.to(DEVICE), function(*dispatch.map_tensors(torch.Tensor.cpu, args)))
 
 
+def _check_devices(operator: str, name: str, value: Any, written: bool) -> None:
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_devices(operator, name, item, written)
+    elif isinstance(value, torch.device) and value.type == NAME:
+        check_device(value)
+    elif isinstance(value, torch.Tensor) and not is_ours(value):
+        stays_on_host = value.is_cpu and (value.dim() == 0 or name in _HOST_ARGUMENTS)
+        if written or not stays_on_host:
+            raise RuntimeError(
+                f"{operator} expected all tensors on one device, but {name} is on {value.device} "
+                f"and others are on {DEVICE}"
+            )
+
+
 def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
     """Any operator, by its schema: arguments that it writes are copied back."""
     schema = dispatch.schema(operator)
@@ -55,6 +69,8 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
     written = {p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write}
     if "batch_norm" in schema.name and named.get("training"):
         written |= {"running_mean", "running_var"}  # its schema does not admit to this
+    for name, value in named.items():
+        _check_devices(schema.name, name, value, name in written)
     report(schema.name, "it has no shader")
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -63,14 +79,7 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
             return [to_host(name, item) for item in value]
         if isinstance(value, torch.device) and value.type == NAME:
             return torch.device("cpu")
-        if not isinstance(value, torch.Tensor):
-            return value
         if not is_ours(value):
-            if name in written or not (value.is_cpu and (value.dim() == 0 or name in _HOST_ARGUMENTS)):
-                raise RuntimeError(
-                    f"{schema.name} expected all tensors on one device, but {name} is on {value.device} "
-                    f"and others are on {DEVICE}"
-                )
             return value
         host = value.cpu()
         if name in written:
@@ -88,6 +97,6 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
     result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
     for host, original in originals.values():
         if original.shape != host.shape:
-            original.resize_(host.shape)
+            original.resize_(host.shape).as_strided_(host.shape, host.stride())
         original.copy_(host)
     return dispatch.map_tensors(lambda t: originals[id(t)][1] if id(t) in originals else t.to(DEVICE), result)

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY
+from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY, check_device
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -66,6 +66,7 @@ def _save_and_load() -> None:
     def restore(storage: Any, location: str) -> Any:
         if location.partition(":")[0] not in ("vulkan", NAME):
             return None
+        check_device(location)
         return tensors.new_storage(tensors.allocate(storage.nbytes()), storage.nbytes()).copy_(storage)
 
     torch.serialization.register_package(15, tag, restore)

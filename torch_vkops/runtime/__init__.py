@@ -8,16 +8,15 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import warnings
 from typing import TYPE_CHECKING
 
 from torch_vkops import config
-from torch_vkops.errors import NoDeviceError, VulkanError
+from torch_vkops.errors import NoDeviceError, VulkanError, warn
 from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, choose
 
 if TYPE_CHECKING:
-    from torch_vkops.runtime.logical import Context
     from torch_vkops.runtime.loader import Instance
+    from torch_vkops.runtime.logical import Context
 
 _lock = threading.RLock()
 _instance: Instance | None = None
@@ -81,10 +80,9 @@ def context() -> Context:
             from torch_vkops.runtime.logical import Context
 
             if chosen.kind == "software" and not config.device():
-                warnings.warn(
+                warn(
                     f"torch_vkops found no GPU and uses the software driver {chosen.name}, which is slow. "
-                    "Run `python -m torch_vkops info` for help, or set VKOPS_DEVICE to choose it silently.",
-                    stacklevel=2,
+                    "Run `python -m torch_vkops info` for help, or set VKOPS_DEVICE to choose it silently."
                 )
             _context = Context(owner, chosen)
         return _context

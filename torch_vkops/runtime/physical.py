@@ -116,7 +116,7 @@ class PhysicalDevice:
         coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
         coopmat = coopmat and float16 and int64 and subgroup_size
         bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
-        independent = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE != v12.roundingModeIndependence
+        independent = v12.roundingModeIndependence != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
         return Limits(
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
