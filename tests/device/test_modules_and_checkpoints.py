@@ -1,0 +1,89 @@
+"""Modules on the device, deep copies, and `torch.save`."""
+
+import copy
+import pickle
+
+import isolation
+import pytest
+import torch
+import torch.nn.functional as F
+from checkpoints import RELEASED, WEIGHT, check_checkpoint, checkpoint, saved, tied_model
+from device_checks import CASTABLE, DEVICE, assert_same_bits, noise
+
+import torch_vkops.functional as V
+
+
+@torch.no_grad()
+def test_moving_a_module_keeps_its_parameters_and_their_ties():
+    model, x = tied_model(), torch.randn(3, 4)
+    weight, expected = model[0].weight, model(x)
+    model.to(DEVICE)
+    assert model[0].weight is model[1].weight is weight
+    assert weight.device == model.steps.device == DEVICE
+    torch.testing.assert_close(model(x.to(DEVICE)).cpu(), expected)
+    assert model.half()[1].weight is weight and weight.dtype == torch.float16
+    assert model.cpu()[1].weight is weight and weight.is_cpu
+    assert (weight + 1).is_cpu
+
+
+@torch.no_grad()
+def test_loading_a_state_dict_changes_what_a_convolution_computes():
+    convolution, other = (torch.nn.Conv2d(4, 4, 3, groups=4) for _ in range(2))
+    x = torch.randn(1, 4, 5, 5)
+    convolution.to(DEVICE)(x.to(DEVICE))
+    convolution.load_state_dict(other.state_dict())
+    torch.testing.assert_close(convolution(x.to(DEVICE)).cpu(), other(x))
+
+
+def test_a_deep_copy_is_independent_and_keeps_sharing():
+    original = checkpoint(DEVICE)
+    duplicate = copy.deepcopy(original)
+    original["base"].zero_()
+    check_checkpoint(duplicate, DEVICE)
+
+
+def test_a_deep_copy_of_a_module_keeps_ties():
+    model = tied_model().to(DEVICE)
+    duplicate = copy.deepcopy(model)
+    assert duplicate[0].weight is duplicate[1].weight is not model[0].weight
+    assert torch.equal(duplicate[0].weight.cpu(), model[0].weight.cpu())
+
+
+def test_save_and_load():
+    check_checkpoint(torch.load(saved(checkpoint(DEVICE))), DEVICE)
+    check_checkpoint(torch.load(saved(checkpoint(DEVICE)), map_location="cpu"), "cpu")
+    check_checkpoint(torch.load(saved(checkpoint("cpu")), map_location=DEVICE), DEVICE)
+
+
+def test_every_dtype_and_an_empty_tensor_are_saved():
+    tensors = [noise((5,), dtype) for dtype in [*CASTABLE, torch.float64, torch.complex64]] + [torch.empty(0, 2)]
+    for actual, expected in zip(torch.load(saved([x.to(DEVICE) for x in tensors])), tensors, strict=True):
+        assert actual.device == DEVICE
+        assert_same_bits(actual, expected)
+
+
+def test_loading_onto_a_second_device_is_refused():
+    with pytest.raises(RuntimeError, match="VKOPS_DEVICE"):
+        torch.load(saved(torch.ones(2)), map_location="vulkan:1")
+
+
+def test_a_released_checkpoint_opens_and_its_packed_weight_works():
+    loaded = torch.load(RELEASED)
+    check_checkpoint(loaded, DEVICE)
+    x = torch.randn(1, 6, 5, 5)
+    torch.testing.assert_close(V.depthwise_conv2d(x.to(DEVICE), loaded["packed"]).cpu(), F.conv2d(x, WEIGHT, groups=6))
+
+
+def test_a_checkpoint_opens_without_this_package(tmp_path):
+    torch.save(checkpoint(DEVICE), tmp_path / "new.pt")
+    script = (
+        "import sys; sys.modules['torch_vkops'] = None; import torch\n"
+        "for path in sys.argv[1:]: print(torch.load(path, map_location='cpu')['view'].tolist())"
+    )
+    output = isolation.python("-c", script, tmp_path / "new.pt", RELEASED).stdout
+    assert output.splitlines() == [str(checkpoint("cpu")["view"].tolist())] * 2
+
+
+def test_plain_pickle_says_what_to_use():
+    with pytest.raises(RuntimeError, match=r"torch\.save"):
+        pickle.dumps(torch.ones(2, device=DEVICE))

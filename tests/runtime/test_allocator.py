@@ -1,0 +1,101 @@
+"""The allocator, over blocks that no device backs."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Block
+
+MIB = 1 << 20
+
+
+class Driver:
+    def __init__(self):
+        self.blocks, self.events = [], []
+        self._addresses = itertools.count(1 << 40, 1 << 40)
+        self.allocator = Allocator(self.create, self.destroy)
+
+    def create(self, size):
+        self.blocks.append(Block(size, next(self._addresses)))
+        return self.blocks[-1]
+
+    def destroy(self, block):
+        self.blocks.remove(block)
+        self.events.append("destroy")
+
+    def release(self):
+        self.allocator.release(self.events.append)
+
+
+@pytest.fixture
+def driver():
+    return Driver()
+
+
+def test_a_block_is_split_into_aligned_buffers(driver):
+    buffers = [driver.allocator.allocate(size) for size in (0, 1, ALIGNMENT + 1, 5)]
+    assert [buffer.offset // ALIGNMENT for buffer in buffers] == [0, 1, 2, 4]
+    assert [buffer.address - buffer.offset for buffer in buffers] == [driver.blocks[0].address] * 4
+    assert (driver.allocator.allocated, driver.allocator.reserved) == (5 * ALIGNMENT, driver.blocks[0].size)
+
+
+def test_small_buffers_do_not_pin_large_blocks(driver):
+    large, small = driver.allocator.allocate(2 * MIB), driver.allocator.allocate(16)
+    assert large.block is not small.block
+
+
+def test_the_smallest_gap_that_fits_is_used(driver):
+    buffers = [driver.allocator.allocate(count * ALIGNMENT) for count in (4, 1, 2, 1)]
+    gap = buffers[2].address
+    del buffers[2], buffers[0]
+    assert driver.allocator.allocate(2 * ALIGNMENT).address == gap
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_free_neighbours_join_and_pass_on_their_last_use(driver, order):
+    buffers = {index: driver.allocator.allocate(ALIGNMENT) for index in range(4)}
+    for index, epoch in enumerate([5, 9, 7, 99]):
+        buffers[index].used = buffers[index].written = epoch
+    for index in order:
+        del buffers[index]
+    joined = driver.allocator.allocate(3 * ALIGNMENT)
+    assert (joined.offset, joined.used, joined.written) == (0, 9, 0)
+
+
+def test_both_halves_of_a_split_inherit_the_last_use(driver):
+    driver.allocator.allocate(2 * ALIGNMENT).used = 4
+    halves = [driver.allocator.allocate(ALIGNMENT) for _ in range(2)]
+    assert [half.used for half in halves] == [4, 4]
+
+
+def test_release_waits_for_free_blocks_and_keeps_the_others(driver):
+    kept = driver.allocator.allocate(1)
+    driver.allocator.allocate(40 * MIB).used = 12
+    driver.release()
+    assert driver.events == [12, "destroy"]
+    assert driver.blocks == [kept.block] and driver.allocator.reserved == kept.block.size
+    assert driver.allocator.peak == 40 * MIB + ALIGNMENT
+
+
+def test_an_exact_block_has_no_slack(driver):
+    assert driver.allocator.allocate(3 * MIB, exact=True).block.size == 3 * MIB
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 300, 5000, MIB - 300, MIB, 7 * MIB, 33 * MIB]), st.integers(0, 7))))
+def test_live_buffers_never_overlap_and_reuse_is_ordered(steps):
+    driver, live, history = Driver(), {}, []
+    for epoch, (size, slot) in enumerate(steps, 1):
+        live.pop(slot, None)
+        buffer = live[slot] = driver.allocator.allocate(size)
+        assert buffer.offset + size <= buffer.block.size
+        earlier = {used for start, end, used in history if start < buffer.address + size and buffer.address < end}
+        assert not earlier & {other.used for other in live.values() if other is not buffer}
+        assert buffer.used >= max(earlier, default=0)
+        buffer.used = epoch
+        history.append((buffer.address, buffer.address + size, epoch))
+        del buffer
+    live.clear()
+    driver.release()
+    assert (driver.blocks, driver.allocator.allocated, driver.allocator.reserved) == ([], 0, 0)
