@@ -78,7 +78,7 @@ def set_(
 
 @implements(aten.set_.default)
 def set_empty(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.set_(tensor.new_empty(0))
+    return tensor.set_(tensor.new_empty(0).untyped_storage())
 
 
 @implements(aten.resize_.default)

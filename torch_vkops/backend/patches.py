@@ -52,9 +52,9 @@ def _give_fake_tensors_an_index() -> None:
         return DEVICE if isinstance(value, str | torch.device) and str(value) == NAME else value
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return original(cls, *map(indexed, args), **{name: indexed(value) for name, value in kwargs.items()})  # type: ignore[arg-type]
+        return original(cls, *map(indexed, args), **{name: indexed(value) for name, value in kwargs.items()})
 
-    FakeTensor.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment]
+    FakeTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def _save_and_load() -> None:

@@ -49,7 +49,7 @@ class _Seed(torch.Tensor):
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
 
