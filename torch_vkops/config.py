@@ -38,3 +38,9 @@ def validate() -> bool:
 
 def cache_dir() -> Path:
     return Path(_text("VKOPS_CACHE_DIR") or platformdirs.user_cache_dir("torch_vkops", appauthor=False)).expanduser()
+
+
+def check() -> None:
+    """Raises `ValueError` for a bad value now, and not when the setting is first needed."""
+    for read in (fallback, disabled, validate):
+        read()
