@@ -60,6 +60,9 @@ def _convolve(
     *more: Any,
 ) -> torch.Tensor:
     """Adds the argument forms that the operators lack: an unbatched input, and padding by name."""
+    for name, tensor in (("input", input), ("weight", weight)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{operator.name}: {name} must be a tensor, but got {type(tensor).__name__}")
     input = _without_gradient(input)
     unbatched = input.dim() == 3
     if unbatched:

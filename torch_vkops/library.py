@@ -13,7 +13,7 @@ import torch
 from torch_vkops import fallback, runtime, tuning
 from torch_vkops.backend import dispatch, module, tensors
 from torch_vkops.backend.registration import DEVICE, KEY
-from torch_vkops.kernels.operand import extent
+from torch_vkops.kernels.operand import Operand, extent
 from torch_vkops.kernels.plan import NoShader, Plan, Planner
 from torch_vkops.program import PLANS_KEPT, Layout, Program, layout_at
 from torch_vkops.runtime.adapters import Limits
@@ -96,7 +96,8 @@ class Operator:
 
     def plans(self, signature: Signature, limits: Limits, rivals: bool = False) -> list[Plan]:
         """The plan that runs untuned, followed, if `rivals`, by the others that the tuner may choose."""
-        operands, arguments = [], list(signature)
+        operands: list[Operand] = []
+        arguments = list(signature)
         for index, layout in enumerate(signature):
             if isinstance(layout, Layout):
                 arguments[index] = layout.operand(len(operands))

@@ -29,8 +29,8 @@ def convolution(
     if not transposed and weight.dim() == 4:
         return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
     if not transposed and weight.dim() == input.dim() == 3:
-        input, weight = input.contiguous().unsqueeze(2), weight.contiguous().unsqueeze(2)
-        return conv2d.overload(input, weight, bias, (1, *stride), (0, *padding), (1, *dilation), groups).squeeze(2)
+        window = (1, *stride), (0, *padding), (1, *dilation)
+        return conv2d.overload(input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups).squeeze(2).contiguous()
     arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     if dispatch.is_traced(input):
         with dispatch.below_autograd():

@@ -34,7 +34,10 @@ def _add_product(
     if a.dtype not in FLOATS:  # its factors may be complex, or integers that no float holds
         return fallback.run(getattr(aten, name).default, input, a, b, beta=beta, alpha=alpha)
     _check_rank(name, rank, mat1=a, mat2=b)
-    bias, residual = input, None
+    if alpha.imag or beta.imag:
+        raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
+    bias: torch.Tensor | None = input
+    residual = None
     if input.shape != b.shape[-1:]:
         bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
         if input.numel() == input.shape[-1:].numel() == b.shape[-1]:
@@ -42,7 +45,7 @@ def _add_product(
     if beta == 0:  # the input is ignored, NaN included, but it must still fit
         matmul.check(a, b, bias, residual)
         bias = residual = None
-    return matmul.on_vulkan(a, b, bias, residual, float(alpha), float(beta))
+    return matmul.on_vulkan(a, b, bias, residual, float(alpha.real), float(beta.real))
 
 
 def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ def check(input: torch.Tensor, dim: Sequence[int] | None, keepdim: bool, dtype: 
 
 
 def reference(input: torch.Tensor, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None) -> torch.Tensor:
-    return activation.widened(input.to(checks.sum_dtype(input, dtype))).sum(dim and list(dim), keepdim)
+    return activation.widened(input.to(checks.sum_dtype(input, dtype))).sum(list(dim or ()), keepdim)
 
 
 def plan(
