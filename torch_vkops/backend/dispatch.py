@@ -31,7 +31,7 @@ def composite_kernel(operator: Overload) -> Callable[..., Any]:
 
 def autograd_kernel(operator: Overload) -> Callable[..., Any]:
     """torch's generated autograd kernel, which is the same for every back end."""
-    return functools.partial(operator._op_dk, _C.DispatchKey.AutogradCPU)
+    return functools.partial(operator._op_dk, _C.DispatchKey.Autograd)
 
 
 def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
