@@ -44,7 +44,7 @@ def fingerprint(name: str, source: Path, flags: list[str]) -> str:
 
 class BuildShaders(Command):
     description = "compile the GLSL shaders with shaderc's glslc"
-    user_options: ClassVar = [
+    user_options: ClassVar[list[tuple[str, str | None, str]]] = [
         ("check", None, "compile nothing; fail if the SPIR-V is stale"),
         ("glslc=", None, "the compiler to use [default: glslc on PATH]"),
     ]
