@@ -5,6 +5,7 @@ Where there is no usable Vulkan device, the CPU reference runs, with one warning
 """
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -132,6 +133,8 @@ def depthwise_conv2d(
 def _reduce(
     operator: Operator, input: torch.Tensor, *args: Any, dtype: torch.dtype | None, out: torch.Tensor | None
 ) -> torch.Tensor:
+    if isinstance(dtype, type):  # such as `float`
+        dtype = torch.empty((), dtype=dtype, device="meta").dtype
     if out is None:
         return _call(operator, input, *args, dtype=dtype)
     return write_out(out, _call(operator, input, *args, dtype=dtype or out.dtype))
@@ -156,7 +159,7 @@ def cumsum(
     dim = _either("dim", dim, "axis", axis)
     if dim is None:
         raise TypeError("cumsum: the argument dim is missing")
-    return _reduce(ops.cumsum.cumsum, input, dim, dtype=dtype, out=out)
+    return _reduce(ops.cumsum.cumsum, input, index(dim), dtype=dtype, out=out)
 
 
 def sum(

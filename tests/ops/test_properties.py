@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from oracles import check
 from samples import T
-from support import FLOATS, INTEGERS, label, plain_path
+from support import FLOATS, INTEGERS, assert_same_layout, call, label, plain_path
 
 # Shrinking would make hundreds of pipelines.
 few = settings(max_examples=20, phases=[Phase.generate])
@@ -112,3 +113,19 @@ def test_sums(dtypes, data):
     dims = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
     check("sum", x, dims, data.draw(st.booleans()))
     check("cumsum", x, dims[0])
+
+
+@st.composite
+def permuted(draw, shape):
+    order = draw(st.sampled_from([(0, 1, 2, 3), (0, 2, 3, 1)]) | st.permutations(range(4)))
+    return torch.empty_permuted(shape, order).fill_(1)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_conv2d_chooses_the_memory_format_as_pytorch_does(data):
+    """Sizes of 1 make strides ambiguous. This needs no pipeline."""
+    batch, inputs, outputs, height, width = (data.draw(st.sampled_from([4, 1])) for _ in range(5))
+    kernel = data.draw(st.sampled_from([3, 1]))
+    x, w = data.draw(permuted((batch, inputs, height, width))), data.draw(permuted((outputs, inputs, kernel, kernel)))
+    assert_same_layout(call(torch.ops.vkops.conv2d, "meta", x, w, padding=1), F.conv2d(x, w, padding=1))

@@ -96,6 +96,14 @@ def test_argument_forms(name, args, kwargs, device):
     check_function(getattr(V, name), ORACLES[name], *args, device=device, **kwargs)
 
 
+@devices
+@pytest.mark.parametrize("name", ["sum", "cumsum"])
+def test_dim_may_be_a_tensor_and_dtype_a_python_type(name, device):
+    x = random(5, 64, dtype=torch.int16)
+    result = getattr(V, name)(x.to(device), torch.tensor(1), dtype=int)
+    assert_right(result, ORACLES[name], x, 1, dtype=torch.int64)
+
+
 def test_conv2d_takes_every_argument_by_position_or_by_name():
     named = {"input": random(1, 4, 9, 9), "weight": random(4, 2, 2, 2), "bias": random(4)}
     named |= {"stride": 3, "padding": 1, "dilation": 2, "groups": 2}
