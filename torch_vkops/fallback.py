@@ -99,4 +99,10 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
         if original.shape != host.shape:
             original.resize_(host.shape).as_strided_(host.shape, host.stride())
         original.copy_(host)
-    return dispatch.map_tensors(lambda t: originals[id(t)][1] if id(t) in originals else t.to(DEVICE), result)
+
+    def to_device(value: torch.Tensor) -> torch.Tensor:
+        if value.is_quantized:  # moving one would come back here, to allocate it
+            raise NotImplementedError(f"{schema.name} gives a quantized tensor, which {DEVICE} cannot hold")
+        return originals[id(value)][1] if id(value) in originals else value.to(DEVICE)
+
+    return dispatch.map_tensors(to_device, result)

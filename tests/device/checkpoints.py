@@ -32,9 +32,9 @@ def check_checkpoint(loaded, device):
     assert loaded["view"].untyped_storage().data_ptr() == loaded["base"].untyped_storage().data_ptr()
 
 
-def saved(value):
+def saved(value, **options):
     file = io.BytesIO()
-    torch.save(value, file)
+    torch.save(value, file, **options)
     return io.BytesIO(file.getvalue())
 
 

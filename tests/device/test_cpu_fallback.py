@@ -89,6 +89,12 @@ def test_in_place_and_out_return_their_argument():
     assert torch.lgamma(x, out=out) is out
 
 
+@pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
+def test_quantized_tensors_are_refused():
+    with pytest.raises(NotImplementedError, match="quantized tensor"):
+        torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.quint8).to(DEVICE)
+
+
 def test_random_numbers_follow_the_cpus_seed():
     torch.manual_seed(3)
     expected = torch.randn(5)

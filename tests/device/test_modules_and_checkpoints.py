@@ -87,3 +87,9 @@ def test_a_checkpoint_opens_without_this_package(tmp_path):
 def test_plain_pickle_says_what_to_use():
     with pytest.raises(RuntimeError, match=r"torch\.save"):
         pickle.dumps(torch.ones(2, device=DEVICE))
+
+
+def test_the_old_checkpoint_format_says_to_load_on_the_cpu():
+    file = saved(torch.ones(2), _use_new_zipfile_serialization=False)
+    with pytest.raises(RuntimeError, match="load on the CPU"):
+        torch.load(file, map_location=DEVICE)

@@ -101,3 +101,10 @@ def test_inference_tensors_and_ordinary_ones_alternate():
 def test_round_trip_from_cuda():
     x = torch.randn(5, 7, device="cuda").t()
     assert torch.equal(x.to(DEVICE).to("cuda"), x)
+
+
+def test_the_device_can_be_torchs_default():
+    with DEVICE:
+        x = torch.full((2, 3), 2.0)
+        assert x.device == DEVICE and x.t().sum(1).tolist() == [4, 4, 4]
+        assert "2., 2." in repr(x)
