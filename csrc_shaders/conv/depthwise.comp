@@ -17,10 +17,9 @@ layout(constant_id = 8) const int TILE_W = 1;
 layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
 layout(constant_id = 10) const int BLOCK_W = 1;  // 1 or KERNEL_W
 layout(constant_id = 11) const int AHEAD = 1;
-layout(constant_id = 12) const int MODE = 0;
 
 layout(push_constant) uniform Arguments {
-  Source source, weight, bias, zeros;
+  Source source, weight, bias;
   Target target;
   Divisor tiles_x, tiles_y;
   uint count;
@@ -43,8 +42,7 @@ void load_row(int row, int top, int left) {
   Address at = advance(Address(source), in_start + ((top + row) * width + left) * IN_STEP, SIZE);
   UNROLLED(x, SPAN_W) {
     bool inside = row_inside && uint(left + x) < uint(width);
-    if (MODE == 0) inputs[row * SPAN_W + x] = inside ? load(advance(at, x * IN_STEP, SIZE), READ * SIZE) : uvec4(0);
-    else inputs[row * SPAN_W + x] = load(inside ? advance(at, x * IN_STEP, SIZE) : Address(zeros), READ * SIZE);
+    inputs[row * SPAN_W + x] = inside ? load(advance(at, x * IN_STEP, SIZE), READ * SIZE) : uvec4(0);
   }
 }
 

@@ -1,21 +1,25 @@
 // The core on matrix units, for the 16-bit type ELEMENT with fp32 sums. Tiles keep their operand's orientation in
 // shared memory. A subgroup owns OWN_M x OWN_N sums; SLICES subgroups share those, each taking part of TILE_K.
+//
+// NVIDIA keeps an array of fragments in registers only if every loop over it has a specialization constant for its
+// bound and no barrier or further such loop within. Otherwise it is ten times slower, so some loops are written out.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
 #include "include/common.glsl"
 
 #define CHUNK_OF(vector) 8
-const int STRIP = 8;
 #include "gemm/core.glsl"
 
-layout(constant_id = 20) const int OWN_M = 32;
-layout(constant_id = 21) const int OWN_N = 32;  // OWN_N / STRIP divides SUBGROUP
+layout(constant_id = 20) const int OWN_M = 32;  // at most seven fragments
+layout(constant_id = 21) const int OWN_N = 32;  // a power of two
 layout(constant_id = 22) const int SLICES = 1;
 layout(constant_id = 23) const int SUBGROUP = 32;
 layout(constant_id = 24) const int FRAGMENT_M = 16;
 layout(constant_id = 25) const int FRAGMENT_N = 16;
 layout(constant_id = 26) const int FRAGMENT_K = 16;
+layout(constant_id = 27) const bool EARLY = false;  // fetch as soon as the registers are free, for short steps
+layout(constant_id = 28) const bool REPEAT = false;  // there are fewer workgroups than jobs
 
 #define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
@@ -23,84 +27,114 @@ layout(constant_id = 26) const int FRAGMENT_K = 16;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N;  // fragments a subgroup
-// Lines have a spare chunk, against bank conflicts.
-const int A_PITCH = a_line + 1, B_PITCH = b_line + 1, SUMS_PITCH = OWN_N / 4 + 1;
-const int B_START = a_chunks / a_line * A_PITCH, STAGE = B_START + b_chunks / b_line * B_PITCH;
+// A subgroup's fragments. DEEP, along k, is 2 or 4.
+const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = TILE_K / SLICES / FRAGMENT_K;
+// A fragment's rows lie an odd number of chunks apart, against bank conflicts. To spend few spare chunks on that,
+// an operand that is adjacent along k has the same row of all its fragments in one line.
+const int A_LINES = a_along ? FRAGMENT_M : TILE_K, A_PITCH = a_chunks / A_LINES | 1;
+const int B_LINES = b_along ? FRAGMENT_N : TILE_K, B_PITCH = b_chunks / B_LINES | 1;
+const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
+// Results leave in bands of FRAGMENT_M x BAND_N, halved where whole ones would need more room than the operands.
+// Their rows have two spare chunks, against bank conflicts.
+const int WHOLE_BANDS = THREADS / SUBGROUP * FRAGMENT_M * (OWN_N / 4 + 2), HALF_N = ACROSS > 1 ? OWN_N / 2 : OWN_N;
+const int BAND_N = WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N, SUMS_PITCH = BAND_N / 4 + 2;
 const int BAND = FRAGMENT_M * SUMS_PITCH, BANDS = THREADS / SUBGROUP * BAND;
 
-shared uvec4 tiles[STAGES * STAGE > BANDS ? STAGES * STAGE : BANDS];
+shared uvec4 tiles[OPERANDS > BANDS ? OPERANDS : BANDS];
 Sums sums[DOWN * ACROSS];
+Left left[2 * DOWN];  // one depth loads while the other multiplies
+Right right[2 * ACROSS];
 uint own_row, own_column, slice;
 
+#include "gemm/bands.glsl"
+
 uint chunk_at(bool is_b, uint row, uint depth) {
-  uint pitch = is_b ? B_PITCH : A_PITCH;
-  return (is_b ? b_along : a_along) ? row * pitch + depth / 8 : depth * pitch + row / 8;
+  uint pitch = is_b ? B_PITCH : A_PITCH, lines = is_b ? B_LINES : A_LINES;
+  if (is_b ? b_along : a_along) return row % lines * pitch + row / lines * (TILE_K / 8) + depth / 8;
+  return depth * pitch + row / 8;
 }
 
-void put(bool is_b, int stage, uint row, uint depth, uvec4 chunk) {
-  tiles[stage * STAGE + (is_b ? B_START : 0) + chunk_at(is_b, row, depth)] = chunk;
+void put(bool is_b, uint row, uint depth, uvec4 chunk) {
+  tiles[(is_b ? B_START : 0) + chunk_at(is_b, row, depth)] = chunk;
 }
 
-void multiply(int stage) {
-  uint first = slice * (TILE_K / SLICES);
-  uint a_at = stage * STAGE + chunk_at(false, own_row, first);
-  uint b_at = stage * STAGE + B_START + chunk_at(true, own_column, first);
-  UNROLLED(step, TILE_K / SLICES / FRAGMENT_K) {
-    Left left[DOWN];
-    UNROLLED(i, DOWN) {
-      uint at = a_at + chunk_at(false, i * FRAGMENT_M, step * FRAGMENT_K);
-      if (a_along) coopMatLoad(left[i], tiles, at, A_PITCH, BY_ROWS);
-      else coopMatLoad(left[i], tiles, at, A_PITCH, BY_COLUMNS);
-    }
-    UNROLLED(j, ACROSS) {
-      Right right;
-      uint at = b_at + chunk_at(true, j * FRAGMENT_N, step * FRAGMENT_K);
-      if (b_along) coopMatLoad(right, tiles, at, B_PITCH, BY_COLUMNS);
-      else coopMatLoad(right, tiles, at, B_PITCH, BY_ROWS);
-      UNROLLED(i, DOWN) sums[i * ACROSS + j] = coopMatMulAdd(left[i], right, sums[i * ACROSS + j]);
-    }
+void load_fragments(int depth) {
+  uint first = slice * DEEP * FRAGMENT_K;
+  uint a_at = chunk_at(false, own_row, first), b_at = B_START + chunk_at(true, own_column, first);
+  UNROLLED(j, ACROSS) {
+    uint at = b_at + chunk_at(true, j * FRAGMENT_N, depth * FRAGMENT_K);
+    if (b_along) coopMatLoad(right[depth % 2 * ACROSS + j], tiles, at, B_PITCH, BY_COLUMNS);
+    else coopMatLoad(right[depth % 2 * ACROSS + j], tiles, at, B_PITCH, BY_ROWS);
   }
-}
-
-void share_bands() {
-  if (SLICES == 1) subgroupBarrier();
-  else barrier();
-}
-
-// A fragment's layout is opaque, so each band of FRAGMENT_M rows goes through shared memory to become strips.
-void store_all() {
-  const int STRIPS = OWN_N / STRIP, ROWS_A_PASS = SLICES * SUBGROUP / STRIPS;
-  uint lane = self % (SLICES * SUBGROUP), strip = lane % STRIPS;
-  locate_strip(int(own_column + strip * STRIP));
-  if (STAGES > 1) barrier();
   UNROLLED(i, DOWN) {
-    UNROLLED(j, ACROSS) coopMatStore(sums[i * ACROSS + j], tiles, gl_SubgroupID * BAND + j * FRAGMENT_N / 4, SUMS_PITCH, BY_ROWS);
-    share_bands();
-    UNROLLED(pass, (FRAGMENT_M + ROWS_A_PASS - 1) / ROWS_A_PASS) {
-      uint row = lane / STRIPS + pass * ROWS_A_PASS;
-      if (ROWS_A_PASS <= FRAGMENT_M || row < FRAGMENT_M) {
-        uint at = (gl_SubgroupID - slice) * BAND + row * SUMS_PITCH + 2 * strip;
-        vec4 total[2];
-        UNROLLED(s, SLICES) UNROLLED(part, 2) {
-          vec4 some = uintBitsToFloat(tiles[at + s * BAND + part]);
-          total[part] = s == 0 ? some : total[part] + some;
-        }
-        store_strip(int(own_row + row) + i * FRAGMENT_M, total);
-      }
-    }
-    if (i + 1 < DOWN) share_bands();
+    uint at = a_at + chunk_at(false, i * FRAGMENT_M, depth * FRAGMENT_K);
+    if (a_along) coopMatLoad(left[depth % 2 * DOWN + i], tiles, at, A_PITCH, BY_ROWS);
+    else coopMatLoad(left[depth % 2 * DOWN + i], tiles, at, A_PITCH, BY_COLUMNS);
   }
 }
 
+void multiply_half(int depth, int which) {
+  UNROLLED(i, DOWN * ACROSS) if (2 * i / (DOWN * ACROSS) == which)
+    sums[i] = coopMatMulAdd(left[depth % 2 * DOWN + i / ACROSS], right[depth % 2 * ACROSS + i % ACROSS], sums[i]);
+}
+
+void multiply(int depth) {
+  if (depth + 1 < DEEP) load_fragments(depth + 1);
+  multiply_half(depth, 0);
+  multiply_half(depth, 1);
+}
+
+// After this nobody reads the tiles any more, and the fragments of the last depth are still to be multiplied.
+void multiply_all_but_last() {
+  multiply(0);
+  if (DEEP > 2) {
+    multiply(1);
+    multiply(2);
+  }
+  barrier();
+}
+
+// There is room for one tile only. Each step holds back its last depth, to multiply while that tile is replaced.
+void accumulate(uint step, uint last) {
+  UNROLLED(i, DOWN * ACROSS) sums[i] = Sums(0.0);
+  stash();
+  barrier();
+  load_fragments(0);
+  if (EARLY) fetch(min(step + 1, last));
+  [[dont_unroll]] while (step++ < last) {
+    if (!EARLY) fetch(step);
+    multiply_all_but_last();
+    stash();
+    if (EARLY) fetch(min(step + 1, last));
+    multiply_half(DEEP - 1, 0);
+    barrier();
+    load_fragments(0);
+    multiply_half(DEEP - 1, 1);
+  }
+  multiply_all_but_last();
+}
+
+// Every branch here is taken by the whole workgroup or by none of it.
 void main() {
   self = gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
-  if (!locate()) return;  // the whole workgroup, or none of it
-  uint rest = gl_SubgroupID;
+  uint rest = gl_SubgroupID, index = group_index();
   slice = uint(split(rest, SLICES));
   own_column = uint(split(rest, TILE_N / OWN_N) * OWN_N);
   own_row = rest * OWN_M;
-  UNROLLED(i, DOWN * ACROSS) sums[i] = Sums(0.0);
-  accumulate();
-  store_all();
+  Job job = job_at(index);
+  if (job.batch >= batches) return;
+  start(job);
+  [[dont_unroll]] do {
+    accumulate(job.step, job.last);
+    Job done = job;
+    locate_bands(done, 0);
+    if (REPEAT) {  // the next job's first loads travel while this one is stored
+      index += gl_NumWorkGroups.x * gl_NumWorkGroups.y;
+      job = job_at(index);
+      start(job);
+    }
+    multiply(DEEP - 1);
+    store_bands(done);
+    if (REPEAT) barrier();
+  } while (REPEAT && job.batch < batches);
 }

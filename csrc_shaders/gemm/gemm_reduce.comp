@@ -31,5 +31,5 @@ void main() {
       sums += first + i < SPLITS ? some : vec4(0);
     }
   }
-  store_results(at, true, vec4[](sums, vec4(0)), own_biases);
+  store_results(at, true, sums, own_biases);
 }

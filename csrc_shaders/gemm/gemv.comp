@@ -53,6 +53,6 @@ void main() {
   }
   if (live && lane == 0) {
     UNROLLED(i, OWN)
-      store_sums(batch * n + column + i, true, vec4[](vec4(sums[i]), vec4(0)), load_bias(column + i), part, batches * n);
+      store_sums(batch * n + column + i, true, vec4(sums[i]), load_bias(column + i), part, batches * n);
   }
 }

@@ -25,7 +25,10 @@ uvec4 OPERAND(held)[SHARE];
 
 // The row and depth in the tile of a load. The first form lets the driver see what an invocation's chunks share.
 uvec2 OPERAND(place)(int i, int piece) {
-  uvec2 at = uvec2(self / LINE + i * (THREADS / LINE), self % LINE);
+  uint line = self / LINE;
+  // Eight neighbours store 16 bytes each at once. With short lines, these are the lines whose banks differ.
+  if (CHUNK == 8 && LINE < 8 && THREADS % (8 * LINE) == 0) line = line & ~7u | line * LINE % 8 | self / 8 % LINE;
+  uvec2 at = uvec2(line + i * (THREADS / LINE), self % LINE);
   if (THREADS % LINE != 0) at = uvec2((self + i * THREADS) / LINE, (self + i * THREADS) % LINE);
   if ((i + 1) * THREADS > CHUNKS) at.x = min(at.x, uint(CHUNKS / LINE - 1));
   at.y = at.y * CHUNK + piece * VECTOR;
@@ -76,10 +79,10 @@ void OPERAND(fetch)(uint first) {
   }
 }
 
-void OPERAND(stash)(int stage) {
+void OPERAND(stash)() {
   UNROLLED(i, SHARE) {
     uvec2 at = OPERAND(place)(i, 0);
-    if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) put(IS_B, stage, at.x, at.y, OPERAND(held)[i]);
+    if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) put(IS_B, at.x, at.y, OPERAND(held)[i]);
   }
 }
 

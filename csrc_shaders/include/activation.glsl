@@ -3,7 +3,7 @@ layout(constant_id = 90) const int ACTIVATION = 0;
 
 const int RELU = 1, RELU1 = 2, RELU6 = 3, SILU = 4, GELU = 5, GELU_TANH = 6, HARDSWISH = 7, SIGMOID = 8;
 
-float bounded(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+float bounded(float x, float low, float high) { return x <= low ? low : x > high ? high : x; }
 
 // The bound keeps exp finite; beyond it the result is below the smallest normal float.
 float sigmoid(float x) { return x < -87.0 ? 0.0 : 1.0 / (1.0 + exp(-x)); }
@@ -17,7 +17,7 @@ float normal_cdf(float x) {
 }
 
 float activate(float x) {
-  if (ACTIVATION == RELU) return x < 0.0 ? 0.0 : x;
+  if (ACTIVATION == RELU) return x <= 0.0 ? 0.0 : x;
   if (ACTIVATION == RELU1) return bounded(x, -1.0, 1.0);
   if (ACTIVATION == RELU6) return bounded(x, 0.0, 6.0);
   if (ACTIVATION == SILU) return x * sigmoid(x);

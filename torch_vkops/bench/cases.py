@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +87,7 @@ DEPTHWISE = [
         *((14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1), (28, 240, 5, 1), (56, 96, 7, 1)),
     )
 ]
+_IN_PLACE: dict[str, Function] = {"none": lambda y: y, "relu": torch.relu_, "relu6": lambda y: F.relu6(y, inplace=True)}
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16"}
 
 
@@ -119,13 +120,12 @@ def _lrn(shape: Shape, dtype: torch.dtype, channels_last: bool, host_to_host: bo
 
 def _convolution(layer: Layer, batch: int, dtype: torch.dtype, activation: str, host_to_host: bool = False) -> Case:
     padding = layer.kernel // 2 if layer.padding is None else layer.padding
-    options = {"stride": layer.stride, "padding": padding, "groups": layer.groups}
+    options: dict[str, Any] = {"stride": layer.stride, "padding": padding, "groups": layer.groups}
     weight = (layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel)
     out = (layer.image + 2 * padding - layer.kernel) // layer.stride + 1
-    after = {"none": lambda y: y, "relu": torch.relu_, "relu6": functools.partial(F.relu6, inplace=True)}[activation]
 
     def whole(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return after(F.conv2d(x, w, b, **options))
+        return _IN_PLACE[activation](F.conv2d(x, w, b, **options))
 
     tag = f"{_NAMES[dtype]} batch {batch}"
     peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}

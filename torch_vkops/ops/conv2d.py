@@ -130,7 +130,7 @@ def plan(
 ) -> None:
     checks.needs_shader(input.dtype)
     window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
-    if groups == input.shape[1] and residual is None:
+    if groups == input.shape[1] and residual is None and window.kernel[0] * window.kernel[1] <= depthwise.MOST_TAPS:
         packed = planner.packed(weight, depthwise.packed_shape(weight.shape), depthwise.plan_prepack)
         depthwise.launch(planner, result, input, packed, bias, window, activation)
         return

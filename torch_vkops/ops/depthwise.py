@@ -1,5 +1,6 @@
 """Depthwise convolution, and the packing of its weights."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops.kernels.operand import Operand
-from torch_vkops.kernels.plan import Planner, ceil_div, check_indexable, divisor
+from torch_vkops.kernels.plan import NoShader, Planner, ceil_div, check_indexable, divisor, round_up
 from torch_vkops.library import Operator
 from torch_vkops.ops import activation as activations
 from torch_vkops.ops import checks, strided
@@ -16,6 +17,7 @@ from torch_vkops.ops import window as windows
 from torch_vkops.ops.window import CHANNELS_LAST, Pair, Window
 
 _NAME = "depthwise_conv2d"
+MOST_TAPS = 16384  # one invocation adds them all, and lavapipe cuts its loops short at 65,535 turns
 
 
 def packed_shape(shape: Sequence[int]) -> tuple[int, int, int, int]:
@@ -70,8 +72,8 @@ def check(
     channels = input.shape[1] * multiplier
     if packed_weight.shape[0] != (channels + 3) // 4 or packed_weight.shape[3] != 4:
         raise RuntimeError(
-            f"{_NAME}: packed_weight must be ({(channels + 3) // 4}, KH, KW, 4) for {input.shape[1]} input channels and "
-            f"multiplier {multiplier}, but is {tuple(packed_weight.shape)}. prepack_depthwise_weight makes it."
+            f"{_NAME}: packed_weight must be ({(channels + 3) // 4}, KH, KW, 4) for {input.shape[1]} input channels "
+            f"and multiplier {multiplier}, but is {tuple(packed_weight.shape)}. prepack_depthwise_weight makes it."
         )
     window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
     return windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
@@ -101,24 +103,29 @@ def reference(
 class Patch(NamedTuple):
     """An invocation's share of the work; conv/depthwise.comp explains the parts."""
 
-    threads: int
     vector: int
     tile: Pair
     block: Pair
     ahead: int
-    mode: int = 0
 
 
-def _patch(window: Window, image: Sequence[int], vector: int, planar: bool) -> Patch:
-    """Neighbouring outputs share inputs only if the window is compact, and its taps have to fit in registers."""
-    compact = [window.dilation[i] <= 2 and window.stride[i] <= 2 and window.kernel[i] <= 11 for i in range(2)]
-    whole = all(compact) and math.prod(window.kernel) * vector <= 50
-    block = window.kernel if whole else (1, window.kernel[1] if compact[1] else 1)
-    if whole:
-        tile = (min(7, image[0]), 1 if planar else 2)
-    else:
-        tile = (2, 4 if compact[1] and not planar else 1) if compact[0] else (1, 1)
-    return Patch(128, vector, tile, block, 3)
+def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, load: int) -> Patch:
+    """`load` is the number of outputs for each compute unit.
+
+    Neighbouring outputs share inputs only if the window is compact. Taps and inputs have to fit in registers:
+    on a patch of much over 100 inputs, NVIDIA's compiler stops unrolling and the kernel is ten times slower.
+    """
+    compact = [window.stride[i] <= 2 and window.span[i] <= 11 for i in range(2)]
+    if not all(compact) or max(window.span) > 7:
+        wide = compact[1] and not planar
+        return Patch(vector, (2, 4 if wide else 1), (1, window.kernel[1] if compact[1] else 1), 1)
+    small, unit_stride = max(window.span) <= 3, window.stride == (1, 1)
+    if planar:  # neighbouring invocations take neighbouring columns
+        return Patch(1, (7 if unit_stride else 2, 1), window.kernel, 3)
+    if not unit_stride or load < 16384:
+        return Patch(vector if small else min(vector, 2), (2, 2), window.kernel, 1)
+    height, width = (min((7, 4) if small else (4,), key=functools.partial(round_up, size)) for size in image)
+    return Patch(min(vector, 2), (height, width), window.kernel, 3 if small else 1)
 
 
 def launch(
@@ -131,6 +138,8 @@ def launch(
     activation: str,
 ) -> None:
     checks.needs_shader(input.dtype)
+    if math.prod(window.kernel) > MOST_TAPS:
+        raise NoShader(f"its shader takes kernels of at most {MOST_TAPS:,} taps")
     batch, outputs, *image = result.shape
     channels, multiplier = input.shape[1], outputs // input.shape[1]
     planar = not result.is_dense(CHANNELS_LAST) or outputs == 1
@@ -140,12 +149,12 @@ def launch(
     check_indexable("the input with its padding", source.numel + 2 * window.padding[1] * channels)
     vector = source.vector(channels, most=4) if multiplier == 1 else math.gcd(multiplier, 4)
     vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
-    patch = _patch(window, image, vector, planar)
+    patch = _patch(window, image, vector, planar, result.numel // planner.limits.compute_units)
     tiles_y, tiles_x = map(ceil_div, image, patch.tile)
     planner.launch_each(
         "depthwise",
         batch * tiles_y * tiles_x * outputs // patch.vector,
-        patch.threads,
+        128,
         TYPE=input.code,
         CHANNELS=channels,
         MULTIPLIER=multiplier,
@@ -158,11 +167,9 @@ def launch(
         BLOCK_H=patch.block[0],
         BLOCK_W=patch.block[1],
         AHEAD=patch.ahead,
-        MODE=patch.mode,
         source=source,
         weight=packed,
         bias=bias,
-        zeros=None,
         target=result,
         tiles_x=divisor(tiles_x),
         tiles_y=divisor(tiles_y),

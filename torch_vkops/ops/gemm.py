@@ -112,24 +112,25 @@ def tiled(
     limits = planner.limits
     shape = fragment(limits, result.dtype)
     tile, splits = planner.choose(tiles.ranked(problem, limits, shape))
-    shader, widest, lanes, own = "gemm_plain", 4, 1, {}
+    groups = problem.tiles(tile) * splits
+    shader, widest, own = "gemm_plain", 4, {}
     if shape:
-        shader, widest, lanes = _COOPERATIVE[result.dtype], 8, limits.subgroup_size
-        own = dict(
-            zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), shape, strict=True), SLICES=tile.slices, SUBGROUP=lanes
-        )
+        shader, widest = _COOPERATIVE[result.dtype], 8
+        jobs = tiles.jobs_a_group(problem, tile, splits, limits, shape)
+        groups = ceil_div(groups, jobs)
+        own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
+        own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "REPEAT": jobs > 1}
 
     def launch(**arguments: Any) -> None:
         planner.launch(
             shader,
-            ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) * splits * problem.batches,
-            THREADS=tile.threads(lanes),
+            groups,
+            THREADS=tiles.threads(tile, limits, shape),
             TILE_M=tile.m,
             TILE_N=tile.n,
             TILE_K=tile.k,
             OWN_M=tile.own_m,
             OWN_N=tile.own_n,
-            STAGES=tile.stages,
             A_KIND=a.kind,
             B_KIND=b.kind,
             A_VECTOR=min(a.vector, widest),
@@ -153,7 +154,7 @@ def tiled(
             **arguments,
         )
 
-    _finish(planner, result, problem, epilogue, image, splits, widest, launch)
+    _finish(planner, result, problem, epilogue, image, splits, 4, launch)
 
 
 class Team(NamedTuple):

@@ -42,17 +42,23 @@ def _walk(planner: Planner, walks: int, items: int, columns: int, running: bool)
     threads, units = planner.threads, planner.limits.compute_units
     if columns:
         loads = min(8, power_of_two(items))
-        busy = power_of_two(ceil_div(units * 256, walks))
-        short = power_of_two(ceil_div(items, loads * _MOST_STEPS))
-        lanes = min(max(busy, short), power_of_two(ceil_div(items, loads)), threads // min(8, power_of_two(columns)))
+        covering = power_of_two(ceil_div(items, loads))
+        busy = power_of_two(ceil_div(units * 512, walks))
+        # A running sum is fastest in one step, where no load waits behind a store.
+        wanted = covering if running else max(busy, covering // _MOST_STEPS)
+        lanes = min(wanted, covering, threads // min(8, power_of_two(columns)))
+        if running and covering > lanes:
+            lanes = min(lanes, max(busy // 2, covering // _MOST_STEPS, 1))
     else:
-        loads = min(4, ceil_div(power_of_two(items), 8))
+        loads = min(4, ceil_div(power_of_two(items), 8 if running else 4))
         lanes = min(threads, power_of_two(ceil_div(items, loads)))
     steps, groups = ceil_div(items, lanes * loads), ceil_div(walks * lanes, threads)
     # Segments cost a running sum a second reading of the input, so it takes them only on a mostly idle device.
-    if steps > _MOST_STEPS or (steps > 4 and groups < (units // 2 if running else 2 * units)):
-        steps = min(ceil_div(steps * groups, 16 * units), _MOST_STEPS, steps)
-    return Walk(threads, lanes, loads, steps)
+    if steps <= _MOST_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
+        return Walk(threads, lanes, loads, steps)
+    if running:
+        return Walk(threads, min(32, threads // min(8, power_of_two(columns))), loads, 1)
+    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), _MOST_STEPS, steps))
 
 
 def plan(planner: Planner, target: Operand, source: Operand, shape: tuple[int, int, int], running: bool) -> None:

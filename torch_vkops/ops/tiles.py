@@ -6,13 +6,15 @@ from typing import NamedTuple
 from torch_vkops.kernels.plan import ceil_div
 from torch_vkops.runtime.adapters import Fragment, Limits
 
-_RIVALS = 24
+_RIVALS = 16
 _DEEPEST = 16384  # terms in one sequential chain of additions
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SHALLOW = 1024  # up to this k, starting a workgroup is a noticeable part of a job
+_MOST_JOBS = 16
 
 
 class Tile(NamedTuple):
-    """The specialization constants of gemm/core.glsl and its two multiplies."""
+    """The specialization constants of gemm/core.glsl. Those with defaults are for gemm/cooperative.glsl."""
 
     m: int
     n: int
@@ -20,11 +22,13 @@ class Tile(NamedTuple):
     own_m: int
     own_n: int
     slices: int = 1
-    stages: int = 1
+    early: bool = False
+    repeat: bool = False
 
-    def threads(self, subgroup_size: int) -> int:
-        """`subgroup_size` is 1 for the plain multiply."""
-        return self.m // self.own_m * (self.n // self.own_n) * self.slices * subgroup_size
+    @property
+    def owners(self) -> int:
+        """Invocations on the plain path, and subgroups on matrix units."""
+        return self.m // self.own_m * (self.n // self.own_n) * self.slices
 
 
 class Problem(NamedTuple):
@@ -33,54 +37,119 @@ class Problem(NamedTuple):
     k: int
     batches: int
 
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n) * self.batches
 
-# For fragments of 16 x 16; they scale with the device's.
+
+# For fragments of 16 x 16; they shrink with the device's. Sizes that are no power of two fill the last wave.
 _COOPERATIVE = [
-    Tile(128, 128, 64, 64, 64),
-    Tile(128, 64, 64, 64, 32),
+    Tile(224, 128, 64, 112, 32, repeat=True),
+    Tile(192, 128, 64, 48, 64, repeat=True),
+    Tile(192, 128, 64, 48, 64, early=True),
+    Tile(128, 192, 64, 32, 64, repeat=True),
+    Tile(128, 256, 32, 64, 64, early=True, repeat=True),
+    Tile(256, 128, 32, 64, 64, early=True, repeat=True),
+    Tile(128, 128, 32, 64, 64, early=True, repeat=True),
+    Tile(256, 64, 32, 64, 64, repeat=True),
+    Tile(96, 128, 64, 48, 64, slices=2, early=True),
+    Tile(96, 64, 64, 48, 32),
+    Tile(128, 64, 32, 32, 64),
+    Tile(64, 128, 32, 32, 64),
+    Tile(128, 32, 32, 32, 32),
     Tile(64, 64, 64, 32, 32),
-    Tile(32, 32, 64, 32, 32, 4),
-    Tile(32, 16, 32, 16, 16),
+    Tile(64, 32, 64, 16, 32),
+    Tile(32, 32, 256, 16, 32, slices=4),
+    Tile(16, 32, 256, 16, 32, slices=8),
+    Tile(16, 16, 512, 16, 16, slices=8),
 ]
 _PLAIN = [
-    Tile(128, 128, 16, 8, 8, 1, 2),
+    Tile(128, 128, 16, 8, 8),
+    Tile(64, 128, 16, 8, 8),
+    Tile(128, 64, 16, 8, 8),
     Tile(64, 64, 16, 8, 4),
-    Tile(32, 32, 16, 4, 4),
+    Tile(128, 16, 16, 4, 4),
+    Tile(16, 128, 16, 4, 4),
+    Tile(32, 32, 32, 4, 4),
 ]
+
+
+def threads(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    return tile.owners * (limits.subgroup_size if fragment else 1)
 
 
 def shared_bytes(tile: Tile, fragment: Fragment | None) -> int:
     """For the worst orientation of the operands."""
     if fragment is None:
-        return tile.stages * tile.k * (tile.m + tile.n + 8) * 4
-    operands = sum(rows * tile.k + 8 * max(rows, tile.k) for rows in (tile.m, tile.n)) * 2
-    return max(tile.stages * operands, tile.threads(1) * fragment[0] * (tile.own_n + 4) * 4)
+        return tile.k * (tile.m + tile.n + 8) * 4
+    operands = 2 * tile.k * (tile.m + tile.n) + 32 * max(tile.k, 16)
+    return max(operands, tile.owners * fragment[0] * (max(tile.own_n // 2, fragment[1]) + 8) * 4)
+
+
+def _scaled(tile: Tile, fragment: Fragment) -> Tile:
+    m, n, k = fragment
+    return tile._replace(
+        m=tile.m * m // 16,
+        n=tile.n * n // 16,
+        k=tile.k * k // 16,
+        own_m=tile.own_m * m // 16,
+        own_n=tile.own_n * n // 16,
+    )
 
 
 @functools.cache
 def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
-    tiles, lanes = _PLAIN, 1
+    tiles = _PLAIN
     if fragment:
-        lanes, shrink = limits.subgroup_size, 16 // max(fragment)
-        tiles = [Tile(*(size // shrink for size in tile[:5]), tile.slices, tile.stages) for tile in _COOPERATIVE]
-        tiles = [tile for tile in tiles if lanes % (tile.own_n // 8) == 0]
-    fits = (t for t in tiles if t.threads(lanes) <= limits.max_invocations)
+        tiles = [_scaled(tile, fragment) for tile in _COOPERATIVE]
+        tiles = [tile for tile in tiles if tile.own_n <= 4 * tile.slices * limits.subgroup_size]  # a row of strips
+    fits = (tile for tile in tiles if threads(tile, limits, fragment) <= limits.max_invocations)
     return [tile for tile in fits if shared_bytes(tile, fragment) <= limits.shared_bytes]
 
 
-def estimate(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment | None) -> float:
-    groups = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) * problem.batches * splits
+def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    """Workgroups that a compute unit runs at once. NVIDIA gives them one workgroup's limit of shared memory in all."""
+    count = threads(tile, limits, fragment)
+    registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
+    return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), 65536 // (count * registers)))
+
+
+def jobs_a_group(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
+    if not tile.repeat or problem.k > _SHALLOW * splits:
+        return 1
+    waves = ceil_div(problem.tiles(tile) * splits, limits.compute_units * _resident(tile, limits, fragment))
+    return ceil_div(waves, ceil_div(waves, _MOST_JOBS))
+
+
+def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment | None) -> tuple[float, ...]:
+    """How much of each thing that takes time falls to the busiest compute unit."""
+    jobs = ceil_div(problem.tiles(tile) * splits, limits.compute_units)
+    waves = ceil_div(jobs, _resident(tile, limits, fragment))
     steps = ceil_div(ceil_div(problem.k, tile.k), splits)
-    step = tile.k * (tile.m * tile.n + 64 * (tile.m + tile.n))
-    return ceil_div(groups, limits.compute_units) * (steps + 2) * step * (1.3 if splits > 1 else 1)
+    depth = jobs * steps * tile.k
+    return (
+        depth * tile.m * tile.n / 1e6,
+        depth * (tile.m + tile.n) / 1e3,
+        depth * tile.owners // tile.slices * (tile.own_m + tile.own_n) / 1e3,
+        jobs * tile.m * tile.n * tile.slices / 1e3,
+        waves * steps,
+        waves,
+        splits > 1,
+        (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,
+    )
+
+
+_COOPERATIVE_COSTS = (0.4, 0.02, 0.01, 0.05, 0.2, 1.0, 2.0, 0.3)
+_PLAIN_COSTS = (4.0, 0.05, 0.01, 0.05, 0.2, 1.0, 2.0, 0.3)
 
 
 def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
     """Tiles, each with a number of parts to split k into, the most promising first."""
-    options = []
+    costs, least = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, ceil_div(problem.k, _DEEPEST)
+    estimates = {}
     for tile in available(limits, fragment):
-        steps, least = ceil_div(problem.k, tile.k), ceil_div(problem.k, _DEEPEST)
-        groups = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) * problem.batches
-        wanted = [least, *(splits for splits in _SPLITS if least < splits <= 8 * limits.compute_units // groups)]
-        options += [(tile, splits) for splits in sorted({ceil_div(steps, ceil_div(steps, s)) for s in wanted})]
-    return sorted(options, key=lambda option: estimate(problem, *option, limits, fragment))[:_RIVALS]
+        steps, most = ceil_div(problem.k, tile.k), 8 * limits.compute_units // problem.tiles(tile)
+        for wanted in (least, *(splits for splits in _SPLITS if least < splits <= most)):
+            splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
+            work = _work(problem, tile, splits, limits, fragment)
+            estimates[tile, splits] = sum(cost * amount for cost, amount in zip(costs, work, strict=True))
+    return sorted(estimates, key=estimates.__getitem__)[:_RIVALS]
