@@ -236,6 +236,8 @@ def test_sums_accept_exactly_what_pytorch_does(shape, dims, keepdim, source, dty
         ("conv2d", (X, W, None, [2], [1], [2])),
         ("conv2d", (X.long(), W.long())),
         ("local_response_norm", (X[:0], 0)),
+        ("local_response_norm", (X[:0].long(), 3)),
+        ("local_response_norm", (X.long(), 3)),
         ("sum", (ones(()), [-1], True)),
         ("cumsum", (ones(()), -1)),
     ],

@@ -17,8 +17,12 @@ _FLOAT32 = torch.finfo(torch.float32)
 def check(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> torch.Tensor:
     if input.dim() < 3:
         raise ValueError(f"local_response_norm: input must have 3 or more dimensions, but has {input.dim()}")
-    if size < 1 and input.numel() != 0:
+    if input.numel() == 0:  # PyTorch looks no further
+        return torch.empty_like(input)
+    if size < 1:
         raise RuntimeError(f"local_response_norm: size must be at least 1, but got {size}")
+    if input.dtype == torch.int64:  # the one integer type that PyTorch's pooling takes
+        return torch.empty_like(input, dtype=torch.get_default_dtype())
     if input.dtype not in (*FLOATS, torch.float64):
         raise NotImplementedError(f"local_response_norm: input must be of a real floating type, but is {input.dtype}")
     return torch.empty_like(input)
@@ -32,6 +36,8 @@ def _reach(size: int, channels: int) -> tuple[int, int]:
 def reference(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> torch.Tensor:
     if input.numel() == 0:
         return torch.empty_like(input)
+    if input.dtype == torch.int64:  # PyTorch truncates the mean of the squares
+        return F.local_response_norm(input.contiguous(), size, alpha, beta, k)
     x = activation.widened(input)
     before, after = _reach(size, x.shape[1])
     squares = F.pad(x.square().movedim(1, -1), (before, after)).unfold(-1, before + 1 + after, 1).sum(-1)
