@@ -82,7 +82,7 @@ def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
 
 @pytest.mark.parametrize(("dtype", "tile"), [param for param in tile_params() if param.values[1].repeat])
 def test_a_workgroup_that_takes_several_jobs(dtype, tile):
-    problem = tiles.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=2 * limits().compute_units + 1)
+    problem = tiles.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=4 * limits().compute_units + 1)
     assert tiles.jobs_a_group(problem, tile, 1, limits(), FRAGMENTS[dtype]) > 1
     a, b = (random(problem.batches, rows, problem.k, dtype=dtype) for rows in (problem.m, problem.n))
     with forced(tile, 1, dtype):
