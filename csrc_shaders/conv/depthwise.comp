@@ -1,6 +1,7 @@
 // Depthwise convolution of dense NHWC or NCHW, with weights from depthwise_pack.comp. An invocation takes VECTOR
 // channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps;
 // within a block each input is loaded once, AHEAD rows before it is used.
+// It also takes NHWC groups of a few INPUTS channels, whose windows follow one another in the weights.
 #version 460
 #include "include/common.glsl"
 #include "include/activation.glsl"
@@ -8,7 +9,7 @@
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int CHANNELS = 1;  // of the input
-layout(constant_id = 3) const int MULTIPLIER = 1;
+layout(constant_id = 3) const int MULTIPLIER = 1;  // outputs a group
 layout(constant_id = 4) const bool PLANAR = false;  // NCHW
 layout(constant_id = 5) const bool BIAS = false;
 layout(constant_id = 6) const int VECTOR = 1;  // 1, 2 or 4; 1 if PLANAR
@@ -17,6 +18,7 @@ layout(constant_id = 8) const int TILE_W = 1;
 layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
 layout(constant_id = 10) const int BLOCK_W = 1;  // 1 or KERNEL_W
 layout(constant_id = 11) const int AHEAD = 1;
+layout(constant_id = 12) const int INPUTS = 1;
 
 layout(push_constant) uniform Arguments {
   Source source, weight, bias;
@@ -26,12 +28,12 @@ layout(push_constant) uniform Arguments {
   int height, width, out_height, out_width;
 };
 
-const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS * MULTIPLIER;
+const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS / INPUTS * MULTIPLIER, TAPS = INPUTS * KERNEL_H * KERNEL_W;
 const int SPAN_H = (TILE_H - 1) * STRIDE_H + (BLOCK_H - 1) * DILATION_H + 1;
 const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
 const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
 const int IN_STEP = PLANAR ? 1 : CHANNELS, OUT_STEP = PLANAR ? 1 : OUTPUTS;
-const bool ONE_BLOCK = BLOCK_H == KERNEL_H && BLOCK_W == KERNEL_W;
+const bool ONE_BLOCK = BLOCK_H * BLOCK_W == TAPS;
 
 vec4 sums[TILE_H * TILE_W];
 uvec4 inputs[SPAN_H * SPAN_W];
@@ -81,18 +83,23 @@ void main() {
   out_x = split(rest, tiles_x) * TILE_W;
   out_y = split(rest, tiles_y) * TILE_H;
   if (PLANAR) channel = split(rest, OUTPUTS);
-  in_start = int(rest) * CHANNELS * height * width + channel / MULTIPLIER * (PLANAR ? height * width : 1);
+  in_start = int(rest) * CHANNELS * height * width + channel / MULTIPLIER * (PLANAR ? height * width : INPUTS);
   out_start = int(rest) * OUTPUTS * out_height * out_width + channel * (PLANAR ? out_height * out_width : 1);
 
   vec4 first = BIAS ? unpack4(load(advance(Address(bias), channel, SIZE), VECTOR * SIZE), 0, TYPE) : vec4(0);
   UNROLLED(i, TILE_H * TILE_W) sums[i] = first;
-  Address taps_at = advance(Address(weight), (channel >> 2) * KERNEL_H * KERNEL_W * 4 + (channel & 3), SIZE);
+  Address taps_at = advance(Address(weight), (channel >> 2) * TAPS * 4 + (channel & 3), SIZE);
   int top = out_y * STRIDE_H - PADDING_H, left = out_x * STRIDE_W - PADDING_W;
   if (ONE_BLOCK) {
     add_block(taps_at, top, left);
     return;
   }
-  [[dont_unroll]] for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap += BLOCK_W)
-    add_block(advance(taps_at, tap, 4 * SIZE), top + tap / KERNEL_W * DILATION_H, left + tap % KERNEL_W * DILATION_W);
+  int group_start = in_start;
+  [[dont_unroll]] for (int tap = 0; tap < TAPS; tap += BLOCK_H * BLOCK_W) {
+    uint within = uint(tap);
+    int x = split(within, KERNEL_W), y = split(within, KERNEL_H);
+    in_start = group_start + int(within);
+    add_block(advance(taps_at, tap, 4 * SIZE), top + y * DILATION_H, left + x * DILATION_W);
+  }
   UNROLLED(y, TILE_H) store_row(y);
 }

@@ -79,6 +79,16 @@ ALEXNET = [
     Layer(13, 384, 256, 3),
     Layer(13, 256, 256, 3),
 ]
+# Outside the targets: ResNeXt's groups, MobileNetV2's narrow layers, and channel counts that are no multiple of 8.
+AWKWARD = [
+    Layer(56, 128, 128, 3, groups=32),
+    Layer(28, 256, 256, 3, groups=32),
+    Layer(14, 512, 512, 3, groups=32),
+    Layer(224, 3, 32, 3, 2),
+    Layer(56, 24, 144, 1),
+    Layer(28, 58, 58, 1),
+    Layer(28, 100, 100, 3),
+]
 # MobileNetV2's, then EfficientNet-B0's first plain 5x5 and ConvNeXt's first 7x7.
 DEPTHWISE = [
     Layer(image, channels, channels, kernel, stride, groups=channels)
@@ -128,9 +138,10 @@ def _convolution(layer: Layer, batch: int, dtype: torch.dtype, activation: str, 
         return _IN_PLACE[activation](F.conv2d(x, w, b, **options))
 
     tag = f"{_NAMES[dtype]} batch {batch}"
+    groups = f" in {layer.groups} groups" if 1 < layer.groups < layer.inputs else ""
     peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}
     return Case(
-        f"{layer.image}² {layer.inputs}>{layer.outputs} {layer.kernel}x{layer.kernel}/{layer.stride} {tag}",
+        f"{layer.image}² {layer.inputs}>{layer.outputs} {layer.kernel}x{layer.kernel}/{layer.stride}{groups} {tag}",
         ((batch, layer.inputs, layer.image, layer.image), weight, weight[:1]),
         dtype,
         functools.partial(V.conv2d, activation=activation, **options),
@@ -176,6 +187,8 @@ def conv(shrink: int) -> Iterator[Case]:
     for size, dtype in dict.fromkeys(((batch, torch.float16), (1, torch.float16), (batch, torch.float32))):
         for layer in RESNET50 + ALEXNET:
             yield _convolution(layer, size, dtype, "relu")
+    for layer in AWKWARD:
+        yield _convolution(layer, max(1, 32 // shrink), torch.float16, "relu")
 
 
 def matmul(shrink: int) -> Iterator[Case]:

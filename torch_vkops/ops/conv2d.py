@@ -1,5 +1,6 @@
 """2-D convolution as an implicit matrix product, with a fused bias, residual and activation."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -130,11 +131,13 @@ def plan(
 ) -> None:
     checks.needs_shader(input.dtype)
     window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
-    if groups == input.shape[1] and residual is None and window.kernel[0] * window.kernel[1] <= depthwise.MOST_TAPS:
-        packed = planner.packed(weight, depthwise.packed_shape(weight.shape), depthwise.plan_prepack)
+    nhwc = result.is_dense(CHANNELS_LAST)
+    # A tile of one narrow group would read a few bytes of each pixel; the depthwise shader reads across groups.
+    narrow = nhwc and groups >= 4 and max(weight.shape[1], weight.shape[0] // groups) <= 8
+    if (narrow or groups == input.shape[1]) and residual is None and math.prod(weight.shape[1:]) <= depthwise.MOST_TAPS:
+        packed = planner.packed(weight, depthwise.packed_shape(weight.shape), depthwise.plan_pack_groups)
         depthwise.launch(planner, result, input, packed, bias, window, activation)
         return
-    nhwc = result.is_dense(CHANNELS_LAST)
     image, each = _image(planner, input, groups, window, nhwc)
     weights = _weights(planner, weight, groups, each)
     constants = window.constants(input.shape[2:]) | {"GROUP_CHANNELS": each, "CHANNELS": groups * each}

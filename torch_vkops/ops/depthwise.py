@@ -21,7 +21,7 @@ MOST_TAPS = 16384  # one invocation adds them all, and lavapipe cuts its loops s
 
 
 def packed_shape(shape: Sequence[int]) -> tuple[int, int, int, int]:
-    return (shape[0] + 3) // 4, shape[2], shape[3], 4
+    return (shape[0] + 3) // 4, shape[1] * shape[2], shape[3], 4
 
 
 def check_prepack(weight: torch.Tensor) -> torch.Tensor:
@@ -52,6 +52,14 @@ def plan_prepack(planner: Planner, result: Operand, weight: Operand) -> None:
         row_stride=strides[2],
         column_stride=strides[3],
     )
+
+
+def plan_pack_groups(planner: Planner, result: Operand, weight: Operand) -> None:
+    """As `plan_prepack` for any (O, I, KH, KW), taken as (O, 1, I * KH, KW)."""
+    outputs, inputs, height, width = weight.shape
+    if inputs > 1:
+        weight = strided.dense(planner, weight).view((outputs, 1, inputs * height, width))
+    plan_prepack(planner, result, weight)
 
 
 def check(
@@ -109,7 +117,7 @@ class Patch(NamedTuple):
     ahead: int
 
 
-def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, load: int) -> Patch:
+def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, grouped: bool, load: int) -> Patch:
     """`load` is the number of outputs for each compute unit.
 
     Neighbouring outputs share inputs only if the window is compact. Taps and inputs have to fit in registers:
@@ -124,6 +132,8 @@ def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, load
         return Patch(1, (7 if unit_stride else 2, 1), window.kernel, 3)
     if not unit_stride or load < 16384:
         return Patch(vector if small else min(vector, 2), (2, 2), window.kernel, 1)
+    if grouped and small:  # a wide vector is what saves loads here
+        return Patch(vector, (4, 4), window.kernel, 3)
     height, width = (min((7, 4) if small else (4,), key=functools.partial(round_up, size)) for size in image)
     return Patch(min(vector, 2), (height, width), window.kernel, 3 if small else 1)
 
@@ -141,15 +151,16 @@ def launch(
     if math.prod(window.kernel) > MOST_TAPS:
         raise NoShader(f"its shader takes kernels of at most {MOST_TAPS:,} taps")
     batch, outputs, *image = result.shape
-    channels, multiplier = input.shape[1], outputs // input.shape[1]
-    planar = not result.is_dense(CHANNELS_LAST) or outputs == 1
+    channels, inputs = input.shape[1], packed.shape[1] // window.kernel[0]
+    multiplier = outputs * inputs // channels
+    planar = not result.is_dense(CHANNELS_LAST) or channels == outputs == 1
     source = strided.dense(planner, input, None if planar else CHANNELS_LAST)
     packed, bias = strided.dense(planner, packed), bias and strided.dense(planner, bias)
     # The shader forms the address of each row's padding before it skips it.
     check_indexable("the input with its padding", source.numel + 2 * window.padding[1] * channels)
-    vector = source.vector(channels, most=4) if multiplier == 1 else math.gcd(multiplier, 4)
+    vector = source.vector(channels, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
     vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
-    patch = _patch(window, image, vector, planar, result.numel // planner.limits.compute_units)
+    patch = _patch(window, image, vector, planar, inputs > 1, result.numel // planner.limits.compute_units)
     tiles_y, tiles_x = map(ceil_div, image, patch.tile)
     planner.launch_each(
         "depthwise",
@@ -158,6 +169,7 @@ def launch(
         TYPE=input.code,
         CHANNELS=channels,
         MULTIPLIER=multiplier,
+        INPUTS=inputs,
         PLANAR=planar,
         BIAS=bias is not None,
         ACTIVATION=activations.CODES[activation],

@@ -63,7 +63,6 @@ _COOPERATIVE = [
     Tile(16, 16, 512, 16, 16, slices=8),
 ]
 _PLAIN = [
-    Tile(128, 128, 16, 8, 8),
     Tile(64, 128, 16, 8, 8),
     Tile(128, 64, 16, 8, 8),
     Tile(64, 64, 16, 8, 4),
@@ -127,19 +126,19 @@ def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: F
     steps = ceil_div(ceil_div(problem.k, tile.k), splits)
     depth = jobs * steps * tile.k
     return (
-        depth * tile.m * tile.n / 1e6,
-        depth * (tile.m + tile.n) / 1e3,
-        depth * tile.owners // tile.slices * (tile.own_m + tile.own_n) / 1e3,
-        jobs * tile.m * tile.n * tile.slices / 1e3,
-        waves * steps,
-        waves,
-        splits > 1,
+        depth * tile.m * tile.n / 1e6,  # multiplying
+        depth * (tile.m + tile.n) / 1e3,  # loading
+        jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
+        waves * steps,  # waiting at each step
+        waves,  # starting workgroups
+        splits > 1,  # the launch that adds the parts, and its reading of them
         (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,
     )
 
 
-_COOPERATIVE_COSTS = (0.4, 0.02, 0.01, 0.05, 0.2, 1.0, 2.0, 0.3)
-_PLAIN_COSTS = (4.0, 0.05, 0.01, 0.05, 0.2, 1.0, 2.0, 0.3)
+# Microseconds for a unit of each term of `_work`, fitted to timings of every tile on an H200. Only their ratios matter.
+_COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6, 0.16)
+_PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
 
 
 def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
