@@ -28,8 +28,22 @@ void store_results(int at, bool wanted, vec4 sums, uvec4 biases) {
   if (wanted) store(advance(Address(target), at, SIZE), OUT_VECTOR * SIZE, pack(sums, vec4(0), TYPE));
 }
 
+// One long chain of fp32 additions drifts. With CHAINED, an fp32 target keeps the sum of the chains so far.
+layout(constant_id = 85) const bool CHAINED = false;
+bool chains_before = false, chains_after = false;
+layout(buffer_reference, buffer_reference_align = 4) buffer Kept { float sum; };
+layout(buffer_reference, buffer_reference_align = 16) buffer Kept4 { vec4 sums; };
+
 // The same, unless k is split: then the raw sums go to number `part` of several tensors of `total` elements.
 void store_sums(int at, bool wanted, vec4 sums, uvec4 biases, int part, int total) {
-  if (!PARTIAL) store_results(at, wanted, sums, biases);
-  else if (wanted) store(advance(Address(target), part * total + at, 4), OUT_VECTOR * 4, floatBitsToUint(sums));
+  Address raw = advance(Address(target), PARTIAL ? part * total + at : at, 4);
+  if (CHAINED && chains_before && wanted) {
+    if (OUT_VECTOR == 4) sums += Kept4(raw).sums;
+    else UNROLLED(i, OUT_VECTOR) sums[i] += Kept(advance(raw, i, 4)).sum;
+  }
+  if (!PARTIAL && !(CHAINED && chains_after)) store_results(at, wanted, sums, biases);
+  else if (wanted) {
+    if (OUT_VECTOR == 4) Kept4(raw).sums = sums;
+    else UNROLLED(i, OUT_VECTOR) Kept(advance(raw, i, 4)).sum = sums[i];
+  }
 }

@@ -8,6 +8,7 @@
 
 layout(constant_id = 20) const int OWN_M = 4;
 layout(constant_id = 21) const int OWN_N = 4;
+layout(constant_id = 22) const int CHAIN = 512;  // terms, if CHAINED
 
 const int DOWN = TILE_M / OWN_M, ACROSS = TILE_N / OWN_N;  // invocations
 // Operands that are turned round on their way in get a spare vector a line, against bank conflicts.
@@ -43,17 +44,22 @@ void main() {
   // Pairs of invocations read the same vector of each tile, which shared memory serves at twice the rate.
   own_row = self % 2 + self / (2 * ACROSS) * 2;
   own_column = self / 2 % ACROSS;
-  UNROLLED(i, OWN_M * OWN_N / 4) sums[i] = vec4(0);
   start(job);
   [[dont_unroll]] do {
-    stash();
-    barrier();
-    if (job.step < job.last) fetch(job.step + 1);
-    multiply();
-    barrier();
-  } while (++job.step <= job.last);
-  UNROLLED(j, OWN_N / 4) {
-    locate_strip(job, 4 * (int(own_column) + j * ACROSS));
-    UNROLLED(i, OWN_M) store_strip(job, 4 * (int(own_row) + i / 4 * DOWN) + i % 4, sums[i * (OWN_N / 4) + j]);
-  }
+    uint chain_last = CHAINED ? min(job.step + CHAIN / TILE_K - 1, job.last) : job.last;
+    UNROLLED(i, OWN_M * OWN_N / 4) sums[i] = vec4(0);
+    [[dont_unroll]] do {
+      stash();
+      barrier();
+      if (job.step < job.last) fetch(job.step + 1);
+      multiply();
+      barrier();
+    } while (++job.step <= chain_last);
+    chains_after = CHAINED && job.step <= job.last;
+    UNROLLED(j, OWN_N / 4) {
+      locate_strip(job, 4 * (int(own_column) + j * ACROSS));
+      UNROLLED(i, OWN_M) store_strip(job, 4 * (int(own_row) + i / 4 * DOWN) + i % 4, sums[i * (OWN_N / 4) + j]);
+    }
+    chains_before = true;
+  } while (chains_after);
 }

@@ -25,11 +25,13 @@ void main() {
   uvec4 own_biases = load_bias(split(rest, biases));
   vec4 sums = vec4(0);
   for (int first = 0; first < SPLITS; first += LOADS) {
+    vec4 recent = vec4(0);
     UNROLLED(i, LOADS) {
       Address from = advance(Address(partials), min(first + i, SPLITS - 1) * int(count) * OUT_VECTOR + at, 4);
       vec4 some = uintBitsToFloat(load(from, OUT_VECTOR * 4));
-      sums += first + i < SPLITS ? some : vec4(0);
+      recent += first + i < SPLITS ? some : vec4(0);
     }
+    sums += recent;
   }
   store_results(at, true, sums, own_biases);
 }

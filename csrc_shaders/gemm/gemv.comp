@@ -42,7 +42,10 @@ void main() {
       left[i] = load(depth < uint(k) ? advance(row, int(depth), SIZE) : Address(zeros), DEEP * SIZE);
       right[i] = load(depth < uint(k) ? advance(matrix, int(depth) * (ALONG ? 1 : b_pitch), SIZE) : Address(zeros), VECTOR * SIZE);
     }
-    UNROLLED(i, LOADS) UNROLLED(v, VECTOR) sums[v % OWN] += unpack(left[i], v % DEEP, TYPE) * unpack(right[i], v, TYPE);
+    float recent[OWN];  // added apart, to keep the long chain of additions short
+    UNROLLED(i, OWN) recent[i] = 0.0;
+    UNROLLED(i, LOADS) UNROLLED(v, VECTOR) recent[v % OWN] += unpack(left[i], v % DEEP, TYPE) * unpack(right[i], v, TYPE);
+    UNROLLED(i, OWN) sums[i] += recent[i];
   }
 
   UNROLLED(round, findMSB(LANES)) {

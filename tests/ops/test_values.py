@@ -120,6 +120,16 @@ def test_a_kernel_with_more_taps_than_some_drivers_loop(groups):
     check("conv2d", torch.rand(1, 2, 270, 271), torch.rand(2, 2 // groups, 270, 270), groups=groups)
 
 
+@pytest.mark.parametrize("rows", [1, 67, 256])
+def test_equal_terms_of_a_deep_fp32_product_do_not_drift(rows):
+    a = torch.linspace(0.1, 0.2, rows)[:, None].expand(rows, 4608).contiguous()
+    check("_matmul", a, torch.ones(4608, rows + 64), torch.ones(rows + 64), activation="relu")
+
+
+def test_equal_terms_of_a_deep_fp32_convolution_do_not_drift():
+    check("conv2d", torch.full((8, 512, 7, 7), 0.1), torch.ones(64, 512, 3, 3), padding=1)
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
 @pytest.mark.parametrize("rows", [1, 2])
 def test_every_term_of_a_very_deep_product_counts(rows, dtype):

@@ -13,6 +13,7 @@ from torch_vkops.ops.tiles import Problem
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _BY_COLUMN, _BY_ROW = 1, 2
+_CHAIN = 512  # fp32 terms that can be added in a row within 1e-5, even if they are all equal
 _COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_bf16"}
 
 
@@ -113,7 +114,9 @@ def tiled(
     shape = fragment(limits, result.dtype)
     tile, splits = planner.choose(tiles.ranked(problem, limits, shape))
     groups = problem.tiles(tile) * splits
-    shader, widest, own = "gemm_plain", 4, {}
+    # The last rounding of a 16-bit result hides the drift of a long chain.
+    chained = result.dtype == torch.float32 and problem.k > _CHAIN * splits
+    shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
         shader, widest = _COOPERATIVE[result.dtype], 8
         jobs = tiles.jobs_a_group(problem, tile, splits, limits, shape)

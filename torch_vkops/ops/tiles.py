@@ -7,7 +7,7 @@ from torch_vkops.kernels.plan import ceil_div
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _RIVALS = 16
-_DEEPEST = 16384  # terms in one sequential chain of additions
+_DEEPEST = 16384  # terms that one workgroup adds
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHALLOW = 1024  # up to this k, starting a workgroup is a noticeable part of a job
 _MOST_JOBS = 16
