@@ -62,6 +62,20 @@ def _check_devices(operator: str, name: str, value: Any, written: bool) -> None:
             )
 
 
+def _to_host(value: Any, originals: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    """Notes in `originals` each copy that it makes, with the tensor that it is of."""
+    if isinstance(value, list | tuple):
+        return [_to_host(item, originals) for item in value]
+    if isinstance(value, torch.device) and value.type == NAME:
+        return torch.device("cpu")
+    if not is_ours(value):
+        return value
+    host = value.cpu()
+    originals[id(host)] = (host, value)
+    return host
+
+
+@dispatch.untraced
 def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
     """Any operator, by its schema: arguments that it writes are copied back."""
     schema = dispatch.schema(operator)
@@ -73,20 +87,7 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
         _check_devices(schema.name, name, value, name in written)
     report(schema.name, "it has no shader")
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def to_host(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [to_host(name, item) for item in value]
-        if isinstance(value, torch.device) and value.type == NAME:
-            return torch.device("cpu")
-        if not is_ours(value):
-            return value
-        host = value.cpu()
-        if name in written:
-            originals[id(host)] = (host, value)
-        return host
-
-    hosted = {name: to_host(name, value) for name, value in named.items()}
+    hosted = {name: _to_host(value, originals if name in written else {}) for name, value in named.items()}
     # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.
     unwrapped = any(
         isinstance(p.type, torch.TensorType) and isinstance(named.get(p.name), int | float | complex)
@@ -94,7 +95,8 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
     )
     values = list(hosted.values())
     call = operator.overloadpacket if unwrapped else operator
-    result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
+    with dispatch.without_autocast():  # the CPU's autocast is not for tensors on our device
+        result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
     for host, original in originals.values():
         if original.shape != host.shape:
             original.resize_(host.shape).as_strided_(host.shape, host.stride())

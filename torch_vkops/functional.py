@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from torch_vkops import fallback, ops, runtime
 from torch_vkops.aten.registry import write_out
+from torch_vkops.backend import dispatch
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.library import Operator, warn_no_gradient
@@ -32,6 +33,12 @@ def _without_gradient(value: Any) -> Any:
 def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not isinstance(args[0], torch.Tensor) or args[0].device == DEVICE or args[0].is_meta:
         return operator.overload(*args, **kwargs)
+    return _round_trip(operator, *args, **kwargs)
+
+
+@dispatch.untraced
+def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    dispatch.break_graph()
     home, args = args[0].device, tuple(map(_without_gradient, args))
     layout = operator.check_anywhere(*args, **kwargs)
     try:
@@ -41,6 +48,8 @@ def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
         fallback.report_no_device(f"vkops::{operator.name}", str(reason))
         device = torch.device("cpu")
     result = operator.overload(*(a.to(device) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+    if result.stride() == layout.stride():
+        return result.to(home)
     # An upload closes a view's gaps, which can change the memory format that PyTorch's rules give.
     return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
 

@@ -68,10 +68,13 @@ class Operator:
         self._names = [parameter.name for parameter in parameters]
         self._defaults = [parameter.default_value for parameter in parameters]
         self._prepared = functools.lru_cache(PLANS_KEPT)(self._prepare)
-        _library.impl(self.name, self.on_vulkan, KEY)
-        _library.impl(self.name, self._on_cpu, "CPU")
-        _library.impl(self.name, self._on_other_device, "CompositeExplicitAutograd")
-        _library.impl(self.name, self._without_autograd, "Autograd")
+        for key, kernel in (
+            (KEY, self.on_vulkan),
+            ("CPU", self._on_cpu),
+            ("CompositeExplicitAutograd", self._on_other_device),
+            ("Autograd", self._without_autograd),
+        ):
+            _library.impl(self.name, dispatch.untraced(kernel), key)
         torch.library.register_fake(self.overload, self._on_fake, lib=_library)
         OPERATORS[self.name] = self
 
@@ -165,7 +168,8 @@ class Operator:
 
     def _on_cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         layout = self.check(*args, **kwargs)
-        result = self._reference(*self._complete(args, kwargs))
+        with dispatch.without_autocast():
+            result = self._reference(*self._complete(args, kwargs))
         if (result.stride(), result.dtype, result.storage_offset()) == (layout.strides, layout.dtype, 0):
             return result
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu").copy_(result)

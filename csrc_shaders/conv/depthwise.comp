@@ -34,6 +34,7 @@ const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
 const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
 const int IN_STEP = PLANAR ? 1 : CHANNELS, OUT_STEP = PLANAR ? 1 : OUTPUTS;
 const bool ONE_BLOCK = BLOCK_H * BLOCK_W == TAPS;
+const bool CHAINED = TAPS > 512;  // one chain of so many additions would drift
 
 vec4 sums[TILE_H * TILE_W];
 uvec4 inputs[SPAN_H * SPAN_W];
@@ -95,11 +96,18 @@ void main() {
     return;
   }
   int group_start = in_start;
+  vec4 earlier[TILE_H * TILE_W];
+  UNROLLED(i, TILE_H * TILE_W) earlier[i] = vec4(0);
   [[dont_unroll]] for (int tap = 0; tap < TAPS; tap += BLOCK_H * BLOCK_W) {
     uint within = uint(tap);
     int x = split(within, KERNEL_W), y = split(within, KERNEL_H);
     in_start = group_start + int(within);
     add_block(advance(taps_at, tap, 4 * SIZE), top + y * DILATION_H, left + x * DILATION_W);
+    if (CHAINED && tap / (BLOCK_H * BLOCK_W) % 32 == 31) UNROLLED(i, TILE_H * TILE_W) {
+      earlier[i] += sums[i];
+      sums[i] = vec4(0);
+    }
   }
+  if (CHAINED) UNROLLED(i, TILE_H * TILE_W) sums[i] += earlier[i];
   UNROLLED(y, TILE_H) store_row(y);
 }

@@ -16,6 +16,18 @@ uvec4 load_bias(int index) {
   return BIAS == 0 ? uvec4(0) : load(advance(Address(bias), index, SIZE), BIAS == BIAS_BY_ROW ? SIZE : OUT_VECTOR * SIZE);
 }
 
+// One long chain of fp32 additions drifts. With CHAINED, an fp32 target keeps the sum of the chains so far.
+// It is then read as well as written, so it goes through references that are not `restrict`.
+layout(constant_id = 85) const bool CHAINED = false;
+bool chains_before = false, chains_after = false;
+layout(buffer_reference, buffer_reference_align = 4) buffer Kept { float sum; };
+layout(buffer_reference, buffer_reference_align = 16) buffer Kept4 { vec4 sums; };
+
+void keep(Address at, vec4 sums) {
+  if (OUT_VECTOR == 4) Kept4(at).sums = sums;
+  else UNROLLED(i, OUT_VECTOR) Kept(advance(at, i, 4)).sum = sums[i];
+}
+
 // Finishes OUT_VECTOR adjacent results. `at` is a valid position even where nothing is `wanted`.
 void store_results(int at, bool wanted, vec4 sums, uvec4 biases) {
   uvec4 residuals = RESIDUAL ? load(advance(Address(residual), at, SIZE), OUT_VECTOR * SIZE) : uvec4(0);
@@ -25,14 +37,10 @@ void store_results(int at, bool wanted, vec4 sums, uvec4 biases) {
     if (RESIDUAL) x += beta * unpack(residuals, i, TYPE);
     sums[i] = activate(x);
   }
-  if (wanted) store(advance(Address(target), at, SIZE), OUT_VECTOR * SIZE, pack(sums, vec4(0), TYPE));
+  Address to = advance(Address(target), at, SIZE);
+  if (wanted && CHAINED) keep(to, sums);
+  else if (wanted) store(to, OUT_VECTOR * SIZE, pack(sums, vec4(0), TYPE));
 }
-
-// One long chain of fp32 additions drifts. With CHAINED, an fp32 target keeps the sum of the chains so far.
-layout(constant_id = 85) const bool CHAINED = false;
-bool chains_before = false, chains_after = false;
-layout(buffer_reference, buffer_reference_align = 4) buffer Kept { float sum; };
-layout(buffer_reference, buffer_reference_align = 16) buffer Kept4 { vec4 sums; };
 
 // The same, unless k is split: then the raw sums go to number `part` of several tensors of `total` elements.
 void store_sums(int at, bool wanted, vec4 sums, uvec4 biases, int part, int total) {
@@ -42,8 +50,5 @@ void store_sums(int at, bool wanted, vec4 sums, uvec4 biases, int part, int tota
     else UNROLLED(i, OUT_VECTOR) sums[i] += Kept(advance(raw, i, 4)).sum;
   }
   if (!PARTIAL && !(CHAINED && chains_after)) store_results(at, wanted, sums, biases);
-  else if (wanted) {
-    if (OUT_VECTOR == 4) Kept4(raw).sums = sums;
-    else UNROLLED(i, OUT_VECTOR) Kept(advance(raw, i, 4)).sum = sums[i];
-  }
+  else if (wanted) keep(raw, sums);
 }

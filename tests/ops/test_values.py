@@ -126,6 +126,15 @@ def test_equal_terms_of_a_deep_fp32_product_do_not_drift(rows):
     check("_matmul", a, torch.ones(4608, rows + 64), torch.ones(rows + 64), activation="relu")
 
 
+@pytest.mark.parametrize("kernel", [(51, 51), (100, 9)])
+def test_equal_terms_of_a_box_filter_do_not_drift(kernel):
+    check("conv2d", torch.full((1, 2, 101, 53), 0.1), torch.ones(2, 1, *kernel), torch.ones(2), groups=2)
+
+
+def test_a_stride_far_beyond_the_image():
+    check("conv2d", torch.randn(1, 1, 8, 8), torch.randn(1, 1, 3, 3), stride=100_000)
+
+
 def test_equal_terms_of_a_deep_fp32_convolution_do_not_drift():
     check("conv2d", torch.full((8, 512, 7, 7), 0.1), torch.ones(64, 512, 3, 3), padding=1)
 

@@ -117,3 +117,18 @@ def test_after_a_failed_submit_every_call_fails_and_none_hangs(context, monkeypa
     for call in (stream.flush, stream.synchronize, stream.barrier):
         with pytest.raises(torch_vkops.VulkanError, match=r"VK_ERROR_DEVICE_LOST.*restart"):
             call()
+
+
+@pytest.mark.parametrize("call", ["vkEndCommandBuffer", "vkQueueSubmit"])
+def test_an_interrupt_while_submitting_loses_nothing(call, monkeypatch):
+    def interrupt(result, name):
+        if name == call:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    x = torch.arange(8.0).to(torch_vkops.device())
+    first = x.cumsum(0)
+    monkeypatch.setattr(runtime.context().stream, "_check", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        first.cpu()
+    assert first.cumsum(0).tolist() == torch.arange(8.0).cumsum(0).cumsum(0).tolist()

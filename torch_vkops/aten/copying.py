@@ -106,24 +106,28 @@ def _download(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(_on_host(source))
 
 
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if source.size() != target.size():  # a lazy module's parameters refuse `shape`
+        source = source.expand(target.shape)
+    if target.numel() == 0:
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
+        raise RuntimeError("copy_: several elements of the target share one memory location; clone() it first")
+    if not tensors.is_ours(source):
+        _upload(target, source)
+    elif tensors.is_ours(target):
+        _within(target, source)
+    else:
+        _download(target, source)
+
+
 # Not `_copy_from`: torch's own `copy_` sends Vulkan tensors to a C++ back end that stock wheels do not have.
 @implements(aten.copy_.default)
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return fill_(target, source)
-    if source.shape != target.shape:
-        source = source.expand(target.shape)
-    if target.numel() == 0:
-        return target
-    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
-        raise RuntimeError("copy_: several elements of the target share one memory location; clone() it first")
-    with torch.no_grad():
-        if not tensors.is_ours(source):
-            _upload(target, source)
-        elif tensors.is_ours(target):
-            _within(target, source)
-        else:
-            _download(target, source)
+    with torch.no_grad(), dispatch.without_subclass_overrides():
+        _copy(target, source)
     return target
 
 

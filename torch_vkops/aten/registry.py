@@ -2,38 +2,39 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from torch_vkops.backend import dispatch, tensors
+from torch_vkops.backend.dispatch import Function
 from torch_vkops.backend.registration import AUTOGRAD_KEY, KEY
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _library = torch.library.Library("aten", "IMPL")
 
 
-def implements(operator: dispatch.Overload) -> Callable[[Kernel], Kernel]:
-    def register(kernel: Kernel) -> Kernel:
-        _library.impl(operator, kernel, KEY)
+def implements(operator: dispatch.Overload) -> Callable[[Function], Function]:
+    def register(kernel: Function) -> Function:
+        _library.impl(operator, dispatch.untraced(kernel), KEY)
         return kernel
 
     return register
 
 
-def overrides(operator: dispatch.Overload, stock: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
+def overrides(operator: dispatch.Overload, stock: Callable[..., Any]) -> Callable[[Function], Function]:
     """As `implements`, and also at the autograd key, so that tracing sees the operators that `kernel` calls.
 
     `stock` takes calls that need a gradient, and those of the other back ends that share that key.
     """
 
-    def register(kernel: Kernel) -> Kernel:
+    def register(kernel: Function) -> Function:
         def at_autograd(*args: Any) -> Any:
-            differentiated = torch.is_grad_enabled() and dispatch.any_requires_grad(*args)
+            differentiated = dispatch.in_forward_mode() or (
+                torch.is_grad_enabled() and dispatch.any_requires_grad(*args)
+            )
             return (stock if differentiated or not any(map(tensors.is_ours, args)) else kernel)(*args)
 
-        _library.impl(operator, at_autograd, AUTOGRAD_KEY)
+        _library.impl(operator, dispatch.untraced(at_autograd), AUTOGRAD_KEY)
         return implements(operator)(kernel)
 
     return register

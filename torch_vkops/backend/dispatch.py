@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _pytree
@@ -10,8 +10,11 @@ from torch.utils import _pytree
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Overload = Any  # such as torch.ops.aten.add.Tensor
 below_autograd = _C._AutoDispatchBelowAutograd
+without_autocast = _C._DisableAutocast
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 
@@ -48,3 +51,27 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether it is a subclass with its own dispatch, such as a fake tensor, and so has no buffer of ours."""
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as they do under `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def untraced(function: Function) -> Function:
+    """Keeps Dynamo out of a function and all that it calls. After a graph break it would compile our kernels.
+
+    Unlike `torch.compiler.disable`, this costs nothing a call and does not import Dynamo.
+    """
+    frames = _C._dynamo.eval_frame
+    if code := getattr(getattr(function, "func", function), "__code__", None):
+        frames.set_code_exec_strategy(
+            code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        )
+    return function
+
+
+def break_graph() -> None:
+    """Begins an `untraced` function that user code calls directly, and that Dynamo would otherwise inline."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()

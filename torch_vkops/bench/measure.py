@@ -63,7 +63,8 @@ def error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 def measure(case: Case, bandwidth: float, tune: bool) -> Row:
     theirs = inputs(case)
-    expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):  # it runs only once
+        expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock = timing.wall_us if case.host_to_host else timing.vulkan_us
     row = Row(case.name, sorted(case.tags), error=0.0)

@@ -126,7 +126,7 @@ def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, grou
     compact = [window.stride[i] <= 2 and window.span[i] <= 11 for i in range(2)]
     if not all(compact) or max(window.span) > 7:
         wide = compact[1] and not planar
-        return Patch(vector, (2, 4 if wide else 1), (1, window.kernel[1] if compact[1] else 1), 1)
+        return Patch(vector, (2 if compact[0] else 1, 4 if wide else 1), (1, window.kernel[1] if compact[1] else 1), 1)
     small, unit_stride = max(window.span) <= 3, window.stride == (1, 1)
     if planar:  # neighbouring invocations take neighbouring columns
         return Patch(1, (7 if unit_stride else 2, 1), window.kernel, 3)

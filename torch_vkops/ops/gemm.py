@@ -114,7 +114,7 @@ def tiled(
     shape = fragment(limits, result.dtype)
     tile, splits = planner.choose(tiles.ranked(problem, limits, shape))
     groups = problem.tiles(tile) * splits
-    # The last rounding of a 16-bit result hides the drift of a long chain.
+    # The result's memory keeps the sum between chains, so it has to be fp32.
     chained = result.dtype == torch.float32 and problem.k > _CHAIN * splits
     shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:

@@ -44,9 +44,9 @@ def reference(input: torch.Tensor, size: int, alpha: float, beta: float, k: floa
     return x / (k + alpha / size * squares.movedim(-1, 1)) ** beta
 
 
-def _chunk(channels: int, itemsize: int, vector: int, interleaved: bool) -> int:
+def _chunk(channels: int, vector: int, interleaved: bool) -> int:
     """Channels an invocation. In planes, several save reading neighbours twice; in a pixel, the cache does."""
-    return max(vector, 4) if interleaved else ceil_div(channels, ceil_div(channels, 8 if itemsize == 4 else 12))
+    return max(vector, 4) if interleaved else ceil_div(channels, ceil_div(channels, 12))
 
 
 def plan(planner: Planner, result: Operand, input: Operand, size: int, alpha: float, beta: float, k: float) -> None:
@@ -58,7 +58,7 @@ def plan(planner: Planner, result: Operand, input: Operand, size: int, alpha: fl
     before, after = _reach(size, channels)
     wide = before + after >= _WIDEST_IN_REGISTERS
     vector = source.vector(channels) if inner == 1 and not wide else 1
-    chunk = 1 if wide else _chunk(channels, input.itemsize, vector, inner == 1)
+    chunk = 1 if wide else _chunk(channels, vector, inner == 1)
     planner.launch_each(
         "lrn",
         input.numel // channels * ceil_div(channels, chunk),

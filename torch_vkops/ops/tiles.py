@@ -146,6 +146,8 @@ def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[
     costs, least = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, ceil_div(problem.k, _DEEPEST)
     estimates = {}
     for tile in available(limits, fragment):
+        if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
+            continue  # lavapipe takes up to a minute to compile these
         steps, most = ceil_div(problem.k, tile.k), 8 * limits.compute_units // problem.tiles(tile)
         for wanted in (least, *(splits for splits in _SPLITS if least < splits <= most)):
             splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty

@@ -27,6 +27,7 @@ class Limits:
     max_groups: int = 65535
     shared_bytes: int = 16384
     compute_units: int = 16
+    software: bool = False
     subgroup_size: int = 0  # 0 where a shader cannot rely on one size
     float16: bool = False
     int64: bool = False

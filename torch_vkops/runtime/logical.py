@@ -19,6 +19,8 @@ from torch_vkops.runtime.staging import Staging
 from torch_vkops.runtime.stream import Stream
 from torch_vkops.runtime.timestamps import Timestamps
 
+_SPARE_BYTES = 128 << 20
+
 
 class Context:
     """Hold `lock` to use `allocator`, `stream`, `staging` or timestamps; the methods here take it themselves."""
@@ -47,7 +49,12 @@ class Context:
         with self.lock:
             if nbytes <= self.adapter.max_allocation:
                 with contextlib.suppress(AllocationError):
-                    return self.allocator.allocate(nbytes)
+                    reserved = self.allocator.reserved
+                    buffer = self.allocator.allocate(nbytes)
+                    # Growing tensors leave ever larger blocks behind, and on shared memory no driver ever refuses.
+                    if self.allocator.reserved > max(reserved, 2 * self.allocator.peak + _SPARE_BYTES):
+                        self.empty_cache()
+                    return buffer
                 self.empty_cache()
                 with contextlib.suppress(AllocationError):
                     return self.allocator.allocate(nbytes, exact=True)

@@ -122,6 +122,7 @@ class PhysicalDevice:
             max_groups=native.maxComputeWorkGroupCount[0],
             shared_bytes=native.maxComputeSharedMemorySize,
             compute_units=self._compute_units(kind),
+            software=kind == "software",
             subgroup_size=subgroup_size,
             float16=float16,
             int64=int64,

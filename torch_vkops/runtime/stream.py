@@ -61,6 +61,9 @@ class Stream:
         self._counter = ffi.new("uint64_t*")
         self._region = ffi.new("VkBufferCopy*")
         self._open: api.Handle | None = None
+        self._closed: tuple[int, api.Handle, list[int]] | None = (
+            None  # its last epoch, and the results of submitting it
+        )
         self._in_flight: deque[tuple[int, api.Handle]] = deque()
         self._launches = self._bytes = self._submitted = self._finished = 0
         self._failure = ""
@@ -73,6 +76,7 @@ class Stream:
         if self._open is None:
             if self._failure:
                 raise VulkanError(self._failure)
+            self.flush()
             commands = self._idle_commands()
             api.check(lib.vkBeginCommandBuffer(commands, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
             self._open = commands
@@ -132,19 +136,24 @@ class Stream:
             self.flush()
 
     def flush(self) -> None:
-        commands = self._open
-        if commands is None:
+        """Submits the open batch. If Ctrl-C interrupts that, the next use of the stream finishes it."""
+        if self._open is not None:
+            last = self.epoch
+            self.barrier(full=True)
+            self._closed, self._open, self._launches, self._bytes = (last, self._open, []), None, 0, 0
+        if self._closed is None:
             return
-        last = self.epoch
-        self.barrier(full=True)
+        last, commands, results = self._closed
         self._submit.pCommandBuffers[0] = commands
         self._signal.pSignalSemaphoreValues[0] = last
-        self._open, self._launches, self._bytes = None, 0, 0
-        # A batch that is dropped part-way would leave tensors unwritten and waits endless.
-        self._failure = "a batch of Vulkan work was interrupted while it was being submitted; restart the process"
-        self._check(lib.vkEndCommandBuffer(commands), "vkEndCommandBuffer")
-        self._check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submit), ffi.NULL), "vkQueueSubmit")
-        self._submitted, self._failure = last, ""
+        # `extend` makes each call and notes its result in one step, which no signal handler can come between.
+        if not results:
+            results.extend(map(lib.vkEndCommandBuffer, [commands]))
+        self._check(results[0], "vkEndCommandBuffer")
+        if len(results) == 1:
+            results.extend(map(lib.vkQueueSubmit, [self._queue], [1], [ffi.addressof(self._submit)], [ffi.NULL]))
+        self._check(results[1], "vkQueueSubmit")
+        self._submitted, self._closed = last, None
         self._in_flight.append((last, commands))
         self.submits += 1
         self._validate()
