@@ -1,4 +1,4 @@
-// The tiled core of convolutions and matrix products: result[batch, m, n] = sum over k of A[batch, m, k] * B[batch, n, k].
+// The tiled core of convolutions and matrix products: result[b, m, n] = sum over k of A[b, m, k] * B[b, n, k].
 // A workgroup owns a TILE_M x TILE_N tile. Two loaders bring TILE_K of each operand to shared memory, and fetch the
 // next into registers while that is multiplied. The result is always adjacent along n, so the image of a
 // convolution is A for NHWC and B for NCHW. A convolution's groups are the batches, and its k is (y, x, channel).

@@ -13,7 +13,8 @@ const int SIZE = SIZE_OF(TYPE);
 
 // The bias of OUT_VECTOR adjacent results, from element `index` on.
 uvec4 load_bias(int index) {
-  return BIAS == 0 ? uvec4(0) : load(advance(Address(bias), index, SIZE), BIAS == BIAS_BY_ROW ? SIZE : OUT_VECTOR * SIZE);
+  if (BIAS == 0) return uvec4(0);
+  return load(advance(Address(bias), index, SIZE), BIAS == BIAS_BY_ROW ? SIZE : OUT_VECTOR * SIZE);
 }
 
 // One long chain of fp32 additions drifts. With CHAINED, an fp32 target keeps the sum of the chains so far.

@@ -39,12 +39,14 @@ void main() {
     uvec4 left[LOADS], right[LOADS];
     UNROLLED(i, LOADS) {
       uint depth = first + i * LANES * DEEP;
+      Address in_matrix = advance(matrix, int(depth) * (ALONG ? 1 : b_pitch), SIZE);
       left[i] = load(depth < uint(k) ? advance(row, int(depth), SIZE) : Address(zeros), DEEP * SIZE);
-      right[i] = load(depth < uint(k) ? advance(matrix, int(depth) * (ALONG ? 1 : b_pitch), SIZE) : Address(zeros), VECTOR * SIZE);
+      right[i] = load(depth < uint(k) ? in_matrix : Address(zeros), VECTOR * SIZE);
     }
     float recent[OWN];  // added apart, to keep the long chain of additions short
     UNROLLED(i, OWN) recent[i] = 0.0;
-    UNROLLED(i, LOADS) UNROLLED(v, VECTOR) recent[v % OWN] += unpack(left[i], v % DEEP, TYPE) * unpack(right[i], v, TYPE);
+    UNROLLED(i, LOADS) UNROLLED(v, VECTOR)
+      recent[v % OWN] += unpack(left[i], v % DEEP, TYPE) * unpack(right[i], v, TYPE);
     UNROLLED(i, OWN) sums[i] += recent[i];
   }
 

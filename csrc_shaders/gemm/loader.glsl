@@ -40,7 +40,8 @@ void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
   OPERAND(depth_stride) = ALONG ? 1 : KIND == NCHW ? height * width : pitch;
   UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
     int j = i * PIECES + piece;
-    uint row = min(uint(first_row) + OPERAND(place)(i, piece).x, ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR);
+    uint last = ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR;
+    uint row = min(uint(first_row) + OPERAND(place)(i, piece).x, last);
     if (KIND < NHWC) {
       OPERAND(starts)[j] = int(row) * (ALONG ? pitch : 1);
       continue;

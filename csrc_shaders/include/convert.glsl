@@ -42,14 +42,16 @@ uvec2 float_to_integer(float x) {
 }
 
 uvec4 narrow_float(float x, int type) {
-  return uvec4(type == FLOAT32 ? floatBitsToUint(x) : type == FLOAT16 ? round_to_float16(x) : round_to_bfloat16(x), 0, 0, 0);
+  uint bits = type == FLOAT32 ? floatBitsToUint(x) : type == FLOAT16 ? round_to_float16(x) : round_to_bfloat16(x);
+  return uvec4(bits, 0, 0, 0);
 }
 
 uvec4 convert(uvec4 item, int from, int to) {
   if (from == to) return item;
   if (!IS_FLOATING(from)) {
     uvec2 value = widen_integer(item, from);
-    return IS_FLOATING(to) ? narrow_float(integer_to_float(value, KIND_OF(from) == SIGNED), to) : narrow_integer(value, to);
+    if (IS_FLOATING(to)) return narrow_float(integer_to_float(value, KIND_OF(from) == SIGNED), to);
+    return narrow_integer(value, to);
   }
   if (KIND_OF(to) == BOOL) return narrow_integer(uvec2(item.x << 33 - 8 * SIZE_OF(from), 0), to);  // all but the sign
   float x = unpack(item, 0, from);

@@ -29,7 +29,8 @@ Sum add(Sum a, Sum b) {
 }
 
 Sum term(uvec4 bits, int lane) {
-  return INTEGER ? widen_integer(item_of(bits, lane, FROM_SIZE), FROM) : Sum(floatBitsToUint(unpack(bits, lane, FROM)), 0);
+  if (INTEGER) return widen_integer(item_of(bits, lane, FROM_SIZE), FROM);
+  return Sum(floatBitsToUint(unpack(bits, lane, FROM)), 0);
 }
 
 Sum seed(int index) { return load(advance(Address(seeds), index, SUM_SIZE), SUM_SIZE).xy; }

@@ -21,7 +21,8 @@ void main() {
   for (int step = 0; step < steps; step++) {
     uint first = uint(((segment * steps + step) * LANES + lane) * LOADS);
     uvec4 bits[LOADS];
-    UNROLLED(i, LOADS) bits[i] = load(advance(from, first + i < end ? int(first + i) * inner : 0, FROM_SIZE), VECTOR * FROM_SIZE);
+    UNROLLED(i, LOADS)
+      bits[i] = load(advance(from, first + i < end ? int(first + i) * inner : 0, FROM_SIZE), VECTOR * FROM_SIZE);
     Sum sums[LOADS * VECTOR];
     UNROLLED(i, LOADS) UNROLLED(v, VECTOR) {
       Sum x = first + i < end ? term(bits[i], v) : Sum(0);
@@ -40,7 +41,7 @@ void main() {
   }
   if (!RUNNING) {
     scan_lanes(lane, carried, totals);
-    UNROLLED(v, VECTOR)
-      if (live && lane == 0) store(advance(Address(target), int(walk) * VECTOR + v, TO_SIZE), TO_SIZE, result(totals[v]));
+    UNROLLED(v, VECTOR) if (live && lane == 0)
+      store(advance(Address(target), int(walk) * VECTOR + v, TO_SIZE), TO_SIZE, result(totals[v]));
   }
 }

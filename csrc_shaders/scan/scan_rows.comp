@@ -51,7 +51,8 @@ void main() {
       UNROLLED(v, VECTOR) set_item(packed, v, TO_SIZE, result(add(before, sums[i * VECTOR + v])));
       if (INSIDE(at, 0) && INSIDE(at, VECTOR - 1)) store(advance(to, int(at), TO_SIZE), VECTOR * TO_SIZE, packed);
       else if (RAGGED) {
-        UNROLLED(v, VECTOR) if (INSIDE(at, v)) store(advance(to, int(at) + v, TO_SIZE), TO_SIZE, item_of(packed, v, TO_SIZE));
+        UNROLLED(v, VECTOR) if (INSIDE(at, v))
+          store(advance(to, int(at) + v, TO_SIZE), TO_SIZE, item_of(packed, v, TO_SIZE));
       }
     }
     carried = add(carried, passed);

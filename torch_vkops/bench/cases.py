@@ -207,7 +207,7 @@ def matmul(shrink: int) -> Iterator[Case]:
                 function,
                 function,
                 {"torch": function},
-                frozenset({tag}),
+                frozenset({tag} if form == "mm" else ()),
                 scale=k**-0.5,
                 flops=2 * rows * k * n,
             )
@@ -233,9 +233,9 @@ SUITES = {
     "matmul": Suite(
         matmul,
         (
-            Target("mean", "torch", 0.45, "fp16"),
-            Target("mean", "torch", 0.65, "fp32"),
-            Target("mean", "torch", 0.9, "one row"),
+            Target("least", "torch", 0.45, "fp16"),
+            Target("least", "torch", 0.65, "fp32"),
+            Target("least", "torch", 0.9, "one row"),
         ),
     ),
 }

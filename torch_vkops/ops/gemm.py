@@ -181,6 +181,8 @@ def _teams(planner: Planner, sums: int, depth: int, along: bool) -> list[Team]:
             least = ceil_div(steps, 256)
             splits = max(least, min(steps // 4, busy // (sums * lanes), 32))
             teams += [Team(threads, lanes, loads, count) for count in dict.fromkeys((splits, least))]
+    if not along and depth >= 1024 and planner.limits.max_invocations >= 1024 and planner.limits.shared_bytes >= 32768:
+        teams.append(Team(1024, 128, 8, ceil_div(depth, 1024 * 256)))  # saves the launch that adds split parts
     return teams
 
 
