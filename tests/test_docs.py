@@ -1,0 +1,22 @@
+"""The Python samples in the README and the docs run, on shaders."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import torch_vkops
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{index}")
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", SAMPLES)
+def test_sample(code):
+    with torch_vkops.profile() as profile:
+        exec(code, {})
+    assert profile.kernels and not profile.fallbacks
