@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch_vkops import fallback, runtime, tuning
 from torch_vkops.backend import dispatch, module, tensors
 from torch_vkops.backend.registration import DEVICE, KEY
+from torch_vkops.errors import warn
 from torch_vkops.kernels.operand import Operand, extent
 from torch_vkops.kernels.plan import NoShader, Plan, Planner
 from torch_vkops.program import PLANS_KEPT, Layout, Program, layout_at
@@ -27,10 +27,9 @@ Signature = tuple[Any, ...]  # an operator's arguments, with a Layout for each t
 
 @functools.cache
 def warn_no_gradient() -> None:
-    warnings.warn(
+    warn(
         "torch_vkops operators are for inference: no gradient flows through them. "
-        "Run under torch.no_grad() or torch.inference_mode() to silence this.",
-        stacklevel=3,
+        "Run under torch.no_grad() or torch.inference_mode() to silence this."
     )
 
 

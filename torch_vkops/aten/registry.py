@@ -1,6 +1,5 @@
 """Registers kernels for PyTorch's operators on our device."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.dispatch import Function
 from torch_vkops.backend.registration import AUTOGRAD_KEY, KEY
+from torch_vkops.errors import warn
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -46,6 +46,6 @@ def write_out(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
         raise RuntimeError(f"out must be {result.dtype} on {result.device}, but is {out.dtype} on {out.device}")
     if out.shape != result.shape:
         if out.numel():
-            warnings.warn(f"out was resized from {tuple(out.shape)} to {tuple(result.shape)}", stacklevel=2)
+            warn(f"out was resized from {tuple(out.shape)} to {tuple(result.shape)}")
         out.resize_(result.shape)
     return out.copy_(result)

@@ -61,9 +61,8 @@ class Stream:
         self._counter = ffi.new("uint64_t*")
         self._region = ffi.new("VkBufferCopy*")
         self._open: api.Handle | None = None
-        self._closed: tuple[int, api.Handle, list[int]] | None = (
-            None  # its last epoch, and the results of submitting it
-        )
+        # A batch that is being submitted: its last epoch, its commands, and the results of the calls so far.
+        self._closed: tuple[int, api.Handle, list[int]] | None = None
         self._in_flight: deque[tuple[int, api.Handle]] = deque()
         self._launches = self._bytes = self._submitted = self._finished = 0
         self._failure = ""
