@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import torch_vkops
-from torch_vkops import library, runtime
+from torch_vkops import eager, runtime
 from torch_vkops.ops import gemm
 from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT
@@ -39,6 +39,8 @@ def random(*shape, dtype=torch.float32):
 
 def moved(value, device=DEVICE):
     """Unlike `to`, this keeps a view's strides and offset. Its gaps are poisoned."""
+    if isinstance(value, list):
+        return [moved(item, device) for item in value]
     if not isinstance(value, torch.Tensor) or value.device == torch.device(device):
         return value
     layout = value.shape, value.stride(), value.storage_offset()
@@ -93,9 +95,7 @@ def shaders():
     names += [kernel.name for kernel in profile.kernels]
 
 
-def forget_plans():
-    for operator in library.OPERATORS.values():
-        operator._prepared.cache_clear()
+forget_plans = eager.forget
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_vkops import config
-from torch_vkops.backend import dispatch
+from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
 from torch_vkops.backend.tensors import is_ours
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
@@ -20,6 +20,7 @@ _HOST_ARGUMENTS = {"indices", "lengths", "batch_sizes", "input_lengths", "target
 
 
 def _report(name: str, reason: str, once_for: str) -> None:
+    planning.refuse(reason.rstrip("."))
     policy = config.fallback()
     if policy == "error":
         raise FallbackError(f"VKOPS_FALLBACK is 'error', and {name} would run on the CPU: {reason}")
@@ -76,7 +77,13 @@ def _to_host(value: Any, originals: dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
 @dispatch.untraced
-def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
+def run(operator: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
+    """The kernel of every operator that has no other."""
+    return because("it has no shader", operator, *args, **kwargs)
+
+
+@dispatch.untraced
+def because(reason: str, operator: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
     """Any operator, by its schema: arguments that it writes are copied back."""
     schema = dispatch.schema(operator)
     named = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
@@ -85,7 +92,7 @@ def run(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
         written |= {"running_mean", "running_var"}  # its schema does not admit to this
     for name, value in named.items():
         _check_devices(schema.name, name, value, name in written)
-    report(schema.name, "it has no shader")
+    report(schema.name, reason)
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     hosted = {name: _to_host(value, originals if name in written else {}) for name, value in named.items()}
     # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torch_vkops import fallback, runtime, tuning
-from torch_vkops.backend import dispatch, module, tensors
+from torch_vkops import eager, fallback, launch
+from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import DEVICE, KEY
 from torch_vkops.errors import warn
-from torch_vkops.kernels.operand import Operand, extent
+from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import NoShader, Plan, Planner
-from torch_vkops.program import PLANS_KEPT, Layout, Program, layout_at
 from torch_vkops.runtime.adapters import Limits
-from torch_vkops.runtime.allocator import Buffer
 
 _library = torch.library.Library("vkops", "DEF")
 OPERATORS: dict[str, Operator] = {}
-
-Signature = tuple[Any, ...]  # an operator's arguments, with a Layout for each tensor and a tuple for each list
 
 
 @functools.cache
@@ -33,30 +28,41 @@ def warn_no_gradient() -> None:
     )
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_on_meta(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return value
 
 
-@dataclass
-class _Prepared:
-    """What is kept for a signature."""
+def _each(function: Callable[..., torch.Tensor], results: Any, *more: Any) -> Any:
+    return tuple(map(function, results, *more)) if isinstance(results, tuple) else function(results, *more)
 
-    result: Layout
-    nbytes: int
-    programs: dict[bool, Program] = field(default_factory=dict)  # by whether it is tuned
+
+def _on_device(like: torch.Tensor) -> torch.Tensor:
+    return tensors.empty(like.shape, like.stride(), like.dtype)
+
+
+def _laid_out(like: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if (result.stride(), result.dtype, result.storage_offset()) == (like.stride(), like.dtype, 0):
+        return result
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").copy_(result)
 
 
 class Operator:
     """`check(*arguments)` refuses bad arguments and returns an empty tensor like the result; it is the fake kernel.
     `reference(*arguments)` computes on the CPU. `plan(planner, result, *arguments)` gets an `Operand` for each
     tensor, and adds the launches that fill a result that is not empty. All three get every argument, by position.
+
+    Arguments may be lists of tensors, and the result a tuple of tensors.
     """
 
     def __init__(
         self,
         schema: str,
-        check: Callable[..., torch.Tensor],
-        reference: Callable[..., torch.Tensor],
+        check: Callable[..., Any],
+        reference: Callable[..., Any],
         plan: Callable[..., None],
     ) -> None:
         self.name = schema.partition("(")[0]
@@ -66,9 +72,8 @@ class Operator:
         parameters = dispatch.schema(self.overload).arguments
         self._names = [parameter.name for parameter in parameters]
         self._defaults = [parameter.default_value for parameter in parameters]
-        self._prepared = functools.lru_cache(PLANS_KEPT)(self._prepare)
         for key, kernel in (
-            (KEY, self.on_vulkan),
+            (KEY, eager.cached(dispatch.untraced(self._on_vulkan))),
             ("CPU", self._on_cpu),
             ("CompositeExplicitAutograd", self._on_other_device),
             ("Autograd", self._without_autograd),
@@ -77,66 +82,41 @@ class Operator:
         torch.library.register_fake(self.overload, self._on_fake, lib=_library)
         OPERATORS[self.name] = self
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.overload(*args, **kwargs)
+
     def check_anywhere(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """As `check`, for a user's arguments, whose types the dispatcher has yet to see. Returns a meta tensor."""
+        """As `check`, for a user's arguments, whose types the dispatcher has yet to see."""
         self._check_devices(self._complete(args, kwargs))
         return self.overload(*(_on_meta(a) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
 
-    def check(self, *args: Any, **kwargs: Any) -> Layout:
-        """Refuses what the operator would refuse, on any device, and returns the result's layout."""
+    def check(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuses what the operator would refuse, on any device, and returns its result as a meta tensor."""
         arguments = self._complete(args, kwargs)
         self._check_devices(arguments)
-        return self._prepared(self.signature(arguments)).result
+        return self._check(*map(_on_meta, arguments))
 
-    @staticmethod
-    def signature(arguments: Sequence[Any]) -> Signature:
-        """For tensors that start on a vector boundary."""
-        return tuple(
-            layout_at(a, 0) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a
-            for a in arguments
-        )
+    def plans(self, arguments: Sequence[Any], limits: Limits, rivals: bool = False) -> list[Plan]:
+        """As `launch.plans`. The result's tensors are the last operands."""
+        return launch.plans(self._fill, (*arguments, self.check(*arguments)), limits, rivals)
 
-    def plans(self, signature: Signature, limits: Limits, rivals: bool = False) -> list[Plan]:
-        """The plan that runs untuned, followed, if `rivals`, by the others that the tuner may choose."""
-        operands: list[Operand] = []
-        arguments = list(signature)
-        for index, layout in enumerate(signature):
-            if isinstance(layout, Layout):
-                arguments[index] = layout.operand(len(operands))
-                operands.append(arguments[index])
-        operands.append(result := self._prepared(signature).result.operand(len(operands)))
-        plans: list[Plan] = []
-        while True:
-            planner = Planner(limits, operands, choice=len(plans))
-            if result.numel:
-                self._plan(planner, result, *arguments)
-            plans.append(planner.finish())
-            if not rivals or len(plans) == planner.rivals:
-                return plans
+    def into(self, result: Any, *args: Any, **kwargs: Any) -> None:
+        """Computes into an existing tensor. Only for plans that heed its strides, and cope if it is an argument."""
+        launch.launch(self._fill, *self._complete(args, kwargs), result)
 
-    def on_vulkan(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """The Vulkan kernel. Other kernels for that device may call it without going through the dispatcher."""
+    def _fill(self, planner: Planner, *arguments: Any) -> None:
+        result = arguments[-1]
+        if any(part.numel for part in ((result,) if isinstance(result, Operand) else result)):
+            self._plan(planner, result, *arguments[:-1])
+
+    def _on_vulkan(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._complete(args, kwargs)
-        parts, places = [], []
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                if argument.device != DEVICE:
-                    self._check_devices(arguments)
-                places.append(place := tensors.locate(argument))
-                argument = layout_at(argument, place[1])
-            parts.append(tuple(argument) if type(argument) is list else argument)
-        signature = tuple(parts)
-        prepared = self._prepared(signature)
-        buffer = tensors.allocate(prepared.nbytes)
-        places.append((buffer, 0))
-        tuned = bool(module.benchmark)
-        if tuned not in prepared.programs:
-            try:
-                prepared.programs[tuned] = self._program(signature, places, tuned)
-            except NoShader as reason:
-                return fallback.on_cpu(f"vkops::{self.name}", str(reason), self._on_cpu, *arguments)
-        prepared.programs[tuned].run(places)
-        return tensors.wrap(buffer, prepared.nbytes, *prepared.result[:3])
+        result = _each(_on_device, self.check(*arguments))
+        try:
+            self.into(result, *arguments)
+        except NoShader as reason:
+            return fallback.on_cpu(f"vkops::{self.name}", str(reason), self._on_cpu, *arguments)
+        return result
 
     def _complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The dispatcher leaves out arguments that have their default value."""
@@ -145,47 +125,34 @@ class Operator:
             arguments[self._names.index(name)] = value
         return arguments
 
-    def _prepare(self, signature: Signature) -> _Prepared:
-        result = self._check(
-            *(
-                torch.empty_strided(a.shape, a.strides, dtype=a.dtype, device="meta") if isinstance(a, Layout) else a
-                for a in signature
-            )
-        )
-        return _Prepared(layout_at(result, 0), extent(result.shape, result.stride()) * result.itemsize)
-
-    def _program(self, signature: Signature, places: Sequence[tuple[Buffer, int]], tuned: bool) -> Program:
-        plans = self.plans(signature, runtime.context().limits, rivals=tuned)
-        title = f"{self.name} {tuple(signature[0].shape)}"
-        return Program(tuning.fastest(title, plans, places) if len(plans) > 1 else plans[0])
-
     def _check_devices(self, arguments: Sequence[Any]) -> None:
-        devices = {n: a.device for n, a in zip(self._names, arguments, strict=True) if isinstance(a, torch.Tensor)}
+        devices: dict[str, torch.device] = {}
+        for name, value in zip(self._names, arguments, strict=True):
+            items = {f"{name}[{i}]": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+            devices |= {key: item.device for key, item in items.items() if isinstance(item, torch.Tensor)}
         if len(set(devices.values())) > 1:
             found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
             raise RuntimeError(f"{self.name} expected all tensors on one device, but {found}")
 
-    def _on_cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        layout = self.check(*args, **kwargs)
+    def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
+        like = self.check(*args, **kwargs)
         with dispatch.without_autocast():
-            result = self._reference(*self._complete(args, kwargs))
-        if (result.stride(), result.dtype, result.storage_offset()) == (layout.strides, layout.dtype, 0):
-            return result
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu").copy_(result)
+            return _each(_laid_out, like, self._reference(*self._complete(args, kwargs)))
 
-    def _on_fake(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _on_fake(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._complete(args, kwargs)
         self._check_devices(arguments)
         return self._check(*arguments)
 
     def _on_other_device(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._check_devices(self._complete(args, kwargs))
+        first = dispatch.leaves(args)[0]
         raise RuntimeError(
-            f"torch.ops.vkops.{self.name} takes dense tensors on {DEVICE} or the CPU, but got one on {args[0].device} "
-            f"with layout {args[0].layout}. Move it, or use torch_vkops.functional, which does."
+            f"torch.ops.vkops.{self.name} takes dense tensors on {DEVICE} or the CPU, but got one on {first.device} "
+            f"with layout {first.layout}. Move it, or use torch_vkops.functional, which does."
         )
 
-    def _without_autograd(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _without_autograd(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and dispatch.any_requires_grad(*args):
             warn_no_gradient()
         with dispatch.below_autograd():

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,9 @@ from torch_vkops.kernels.operand import VECTOR_BYTES, Operand
 from torch_vkops.kernels.plan import Launch, Plan, Pointer, Temporary
 from torch_vkops.runtime.adapters import Limits, Recipe
 from torch_vkops.runtime.allocator import Buffer
+
+if TYPE_CHECKING:
+    from torch_vkops.runtime.stream import Stream
 
 PLANS_KEPT = 4096
 _PACKED_KEPT = 1024  # on one buffer, which may hold all of a model's weights
@@ -54,7 +57,7 @@ def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
             yield from recipes(temporary.packing, limits)
 
 
-class _Step:
+class Step:
     """A launch with everything but its buffer addresses worked out. Shaders declare those first."""
 
     def __init__(self, launch: Launch, limits: Limits) -> None:
@@ -65,63 +68,74 @@ class _Step:
         self.name, self.groups = launch.shader, launch.groups
         self.pipeline = runtime.context().pipelines.get(recipe(launch, limits))
         self.pointers: list[Pointer] = []
-        self.reads: list[int] = []
-        self.writes: list[int] = []
+        self.reads, self.writes = map(tuple, catalogue.accesses(launch, limits))
         block = bytearray(interface.push_bytes)
         for name, field in interface.fields.items():
             value: Any = arguments[name]
             if field.format == "Q":
                 assert field.offset == 8 * len(self.pointers), f"{launch.shader} must declare {name} before any value"
                 self.pointers.append(value)
-                (self.writes if field.writes else self.reads).append(value.slot)
             elif field.format == "f":
                 struct.pack_into("<f", block, field.offset, ctypes.c_float(value).value)  # overflows to inf
             else:
                 values = value if isinstance(value, tuple) else (value,)
                 struct.pack_into("<" + field.format[: len(values)], block, field.offset, *values)
-        self.pack = struct.Struct(f"<{len(self.pointers)}Q").pack
-        self.values = bytes(block[8 * len(self.pointers) :])
+        self._values = bytes(block[8 * len(self.pointers) :])
+        self._pack = struct.Struct(f"<{len(self.pointers)}Q{len(self._values)}s").pack
+
+    def arguments(self, addresses: Sequence[int]) -> bytes:
+        return self._pack(*[addresses[slot] + offset for slot, offset in self.pointers], self._values)
+
+    def launch(self, stream: Stream, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
+        for observer in observers:
+            observer(self.name)
+        stream.launch(self.pipeline, self.arguments(addresses), self.groups, buffers, self.reads, self.writes)
+        for observer in observers:
+            observer(None)
 
 
 class Program:
     def __init__(self, plan: Plan) -> None:
         context = runtime.context()
         context.pipelines.prepare(recipes(plan, context.limits))
-        self._steps = [_Step(launch, context.limits) for launch in plan.launches]
-        self._temporaries = [(t, t.packing and _shared_program(t.packing)) for t in plan.temporaries]
+        self._steps = [Step(launch, context.limits) for launch in plan.launches]
+        self._temporaries = [(t, t.packing and shared_program(t.packing)) for t in plan.temporaries]
         self._traffic = plan.traffic
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
         """`places` has the buffer and byte offset of each of the plan's operands."""
+        self.launch([buffer for buffer, _ in places], [buffer.address + offset for buffer, offset in places])
+
+    def launch(self, buffers: list[Buffer], addresses: list[int]) -> None:
+        """As `run`, given each operand's buffer and address. It extends both lists."""
         context = runtime.context()
         with context.lock:
-            slots = list(places)
             for temporary, packing in self._temporaries:
-                buffer = _packed(temporary, packing, *places[temporary.source]) if packing else None
-                slots.append((buffer or tensors.allocate(temporary.nbytes), 0))
-            slots.append((context.zeros, 0))
+                buffer = (
+                    packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
+                )
+                buffers.append(buffer)
+                addresses.append(buffer.address)
+            addresses += context.fixed_addresses
             stream = context.stream
             for step in self._steps:
-                addresses = [slots[slot][0].address + slots[slot][1] + offset for slot, offset in step.pointers]
-                reads, writes = [slots[slot][0] for slot in step.reads], [slots[slot][0] for slot in step.writes]
-                for observer in observers:
-                    observer(step.name)
-                stream.launch(step.pipeline, step.pack(*addresses) + step.values, step.groups, reads, writes)
-                for observer in observers:
-                    observer(None)
+                step.launch(stream, buffers, addresses)
             stream.recorded(self._traffic)
 
 
 # Plans for different batch and image sizes pack a weight alike, and must find each other's copy.
-_shared_program = functools.lru_cache(PLANS_KEPT)(Program)
+shared_program = functools.lru_cache(PLANS_KEPT)(Program)
 
 
-def _packed(temporary: Temporary, packing: Program, weight: Buffer, offset: int) -> Buffer:
-    key = (packing, offset)
+def packed(temporary: Temporary, packing: Program, buffers: Sequence[Buffer], addresses: Sequence[int]) -> Buffer:
+    """The packed copy that `temporary` describes, made now if its weight has none."""
+    slot, offset = temporary.source
+    weight, address = buffers[slot], addresses[slot] + offset
+    key = (packing, address)
     if weight.packed is None or len(weight.packed) > _PACKED_KEPT:
         weight.packed = {}
     if key not in weight.packed:
         copy = tensors.allocate(temporary.nbytes)
-        packing.run([(weight, offset), (copy, 0)])
+        packing.launch([weight, copy], [address, copy.address])
         weight.packed[key] = copy
     return weight.packed[key]

@@ -5,6 +5,7 @@ import contextlib
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same_layout, assert_within_bound, call, guarded
+from torch.utils._pytree import tree_leaves, tree_map
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -55,6 +56,8 @@ ORACLES = {
     "sum": torch.sum,
     "_matmul": matmul,
 }
+# For an operator that is no sum of terms: a function like `assert_right`, which takes its place.
+JUDGES = {}
 
 
 def _evaluate(oracle, convert, args, kwargs):
@@ -90,15 +93,17 @@ def assert_right(result, oracle, *args, **kwargs):
     assert_within_bound(result, exact, terms)
 
 
-def check_function(function, oracle, *args, device=DEVICE, **kwargs):
+def check_function(function, oracle, *args, device=DEVICE, judge=assert_right, **kwargs):
     """Runs `function` on `device` in poisoned, guarded memory, checks its result, and returns that on the CPU."""
     with guarded() if device == DEVICE else contextlib.nullcontext():
         result = call(function, device, *args, **kwargs)
-    assert result.device == torch.device(device)
-    assert_right(result, oracle, *args, **kwargs)
-    return result.cpu()
+    assert {part.device for part in tree_leaves(result)} == {torch.device(device)}
+    judge(result, oracle, *args, **kwargs)
+    return tree_map(torch.Tensor.cpu, result)
 
 
 def check(name, *args, **kwargs):
     """As `check_function`, for an operator in `torch.ops.vkops`."""
-    return check_function(getattr(torch.ops.vkops, name), ORACLES[name], *args, **kwargs)
+    return check_function(
+        getattr(torch.ops.vkops, name), ORACLES[name], *args, judge=JUDGES.get(name, assert_right), **kwargs
+    )

@@ -4,7 +4,9 @@ Each dtype and layout of a sample costs a pipeline, so the others run where the 
 multiply and 4-byte accesses, and fp16 the matrix units and 2-byte accesses.
 """
 
+import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +18,14 @@ FP32, FP16, BF16 = ((dtype,) for dtype in FLOATS)
 class T:
     """A random tensor, or a view of one."""
 
-    def __init__(self, *shape, view: Callable[[torch.Tensor], torch.Tensor] = lambda x: x, offset=0, scale=1):
+    def __init__(
+        self, *shape, view: Callable[[torch.Tensor], torch.Tensor] = lambda x: x, offset=0, scale=1, dtype=None
+    ):
+        self.dtype = dtype  # in place of the sample's
         self.shape, self.view, self.offset, self.scale = shape, view, offset, scale
 
     def make(self, dtype, channels_last=False):
-        tensor = random(*self.shape, dtype=dtype)
+        tensor = random(*self.shape, dtype=self.dtype or dtype)
         if self.scale != 1:
             tensor *= self.scale
         if channels_last:
@@ -46,6 +51,8 @@ class Case(NamedTuple):
 
     def make(self):
         def made(value, channels_last=False):
+            if isinstance(value, list):
+                return [made(item, channels_last) for item in value]
             return value.make(self.dtype, channels_last) if isinstance(value, T) else value
 
         args = (made(self.args[0], self.channels_last), *map(made, self.args[1:]))
@@ -243,3 +250,7 @@ matmul("deep_dot", T(1, 300007), T(300007, 1))
 matmul("empty_k", T(5, 0), T(0, 7), T(7), beta=3.0)
 matmul("empty_m", T(0, 4), T(4, 7), T(7), dtypes=FP32)
 matmul("empty_batch", T(0, 3, 4), T(0, 4, 7), dtypes=FP32)
+
+# Each of these adds the samples and oracles of one family of operators.
+for _path in sorted(Path(__file__).parent.glob("samples_*.py")):
+    importlib.import_module(_path.stem)

@@ -7,8 +7,9 @@ import torch
 from samples import CASES, Case, T
 from support import FLOATS
 
+from torch_vkops.backend import dispatch
 from torch_vkops.kernels import catalogue
-from torch_vkops.kernels.plan import ZEROS, Pointer, divisor
+from torch_vkops.kernels.plan import FAULT, ZEROS, Pointer, divisor
 from torch_vkops.library import OPERATORS
 from torch_vkops.ops import gemm, tiles
 from torch_vkops.runtime.adapters import Limits
@@ -48,6 +49,10 @@ LARGE = [
 ]
 
 
+def count_tensors(values):
+    return sum(isinstance(value, torch.Tensor) for value in dispatch.leaves(values))
+
+
 def plans_of(case, limits):
     with torch.device("meta" if case.name == "large" else "cpu"):
         args, kwargs = case.make()
@@ -56,16 +61,17 @@ def plans_of(case, limits):
     for index, parameter in enumerate(operator.overload._schema.arguments):
         if parameter.N and isinstance(arguments[index], int):
             arguments[index] = [arguments[index]] * parameter.N
-    operands = 1 + sum(isinstance(a, torch.Tensor) for a in arguments)
-    return operator.plans(operator.signature(arguments), limits, rivals=True), operands
+    given, results = (count_tensors(values) for values in (arguments, operator.check(*arguments)))
+    return operator.plans(arguments, limits, rivals=True), given, results
 
 
-def assert_fits(plan, limits, operands):
-    """The last operand is the result."""
-    filled = {ZEROS.slot, *range(operands - 1)}
+def assert_fits(plan, limits, given, results=1):
+    """The results are the last operands."""
+    operands = given + results
+    filled = {ZEROS.slot, *range(given)}
     for slot, temporary in enumerate(plan.temporaries, operands):
         if temporary.packing:
-            assert_fits(temporary.packing, limits, 2)
+            assert_fits(temporary.packing, limits, 1)
             filled.add(slot)
     for launch in plan.launches:
         interface = catalogue.shader(launch.shader, limits).interface
@@ -87,9 +93,9 @@ def assert_fits(plan, limits, operands):
                 assert len(words) <= len(field.format), name
                 assert all(-(2**31) <= word < 2 ** (31 if field.format[0] == "i" else 32) for word in words), name
         assert reads <= filled, "reads memory that nothing has written"
-        assert all(operands - 1 <= slot < operands + len(plan.temporaries) for slot in writes), "writes to an input"
+        assert writes <= {FAULT.slot, *range(given, operands + len(plan.temporaries))}, "writes to an input"
         filled |= writes
-    assert not plan.launches or operands - 1 in filled, "leaves the result unwritten"
+    assert not plan.launches or given in filled, "leaves the result unwritten"
 
 
 @devices
@@ -98,10 +104,10 @@ def test_plans_fit_the_device_and_the_shaders(name, limits):
     cases = [case for case in CASES + LARGE if case.operator == name]
     assert cases
     for case in cases:
-        plans, operands = plans_of(case, limits)
+        plans, *operands = plans_of(case, limits)
         for plan in plans:
             try:
-                assert_fits(plan, limits, operands)
+                assert_fits(plan, limits, *operands)
             except AssertionError as error:
                 raise AssertionError(f"{case}: {error}") from error
 
@@ -111,7 +117,7 @@ def test_the_first_rival_is_the_untuned_plan(limits):
     operator = OPERATORS["_matmul"]
     for rows in (1, 300):
         a, b = torch.empty(rows, 4096, device="meta"), torch.empty(4096, 200, device="meta")
-        signature = operator.signature(operator._complete((a, b), {}))
+        signature = operator._complete((a, b), {})
         first, *others = operator.plans(signature, limits, rivals=True)
         assert operator.plans(signature, limits) == [first]
         assert others

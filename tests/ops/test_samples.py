@@ -6,6 +6,7 @@ from oracles import ORACLES, check
 from samples import CASES, TYPICAL
 from support import DEVICE, assert_same_layout, call, label, moved
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_vkops.library import OPERATORS
 
@@ -32,8 +33,9 @@ def test_fake_kernel_predicts_the_result(name):
         real = operator(*args, **kwargs)
         with FakeTensorMode(allow_non_fake_inputs=True):
             fake = operator(*args, **kwargs)
-        assert fake.dtype == real.dtype, case
-        assert_same_layout(fake, real)
+        for predicted, actual in zip(tree_leaves(fake), tree_leaves(real), strict=True):
+            assert predicted.dtype == actual.dtype, case
+            assert_same_layout(predicted, actual)
 
 
 @devices
@@ -50,7 +52,7 @@ def test_opcheck(case, device, monkeypatch):
 @pytest.mark.parametrize("case", typical, ids=str)
 def test_leaves_its_arguments_alone(case, device):
     args, kwargs = case.make()
-    copies = [a.clone().to(device) if isinstance(a, torch.Tensor) else a for a in args]
+    copies = tree_map_only(torch.Tensor, lambda a: a.clone().to(device), args)
     call(getattr(torch.ops.vkops, case.operator), device, *copies, **kwargs)
     torch.testing.assert_close(copies, args, rtol=0, atol=0, check_device=False)
 
@@ -59,4 +61,5 @@ def test_leaves_its_arguments_alone(case, device):
 def test_gives_the_same_bits_on_every_run(case):
     args, kwargs = case.make()
     results = [call(getattr(torch.ops.vkops, case.operator), DEVICE, *args, **kwargs) for _ in range(4)]
-    assert len({result.cpu().flatten().view(torch.uint8).numpy().tobytes() for result in results}) == 1
+    for parts in zip(*map(tree_leaves, results), strict=True):
+        assert len({part.cpu().flatten().view(torch.uint8).numpy().tobytes() for part in parts}) == 1

@@ -153,5 +153,5 @@ def test_progress_shows_only_on_a_terminal(timings, terminal, monkeypatch, capsy
     monkeypatch.setenv("TERM", "xterm")
     with mock.patch.object(sys, "stderr", Stream()) as stream:
         multiply()
-    assert "tuning _matmul" in stream.getvalue() if terminal else stream.getvalue() == ""
+    assert "tuning gemm" in stream.getvalue() if terminal else stream.getvalue() == ""
     assert capsys.readouterr().out == ""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops import fallback
-from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.aten.registry import implements, implements_directly, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.conv2d import conv2d
 
@@ -40,4 +40,6 @@ def convolution(
 
 # torch would send these to kernels that only raise, so the general fallback never sees them.
 implements(aten.convolution_overrideable.default)(convolution)
-implements(aten.convolution_backward.default)(functools.partial(fallback.run, aten.convolution_backward.default))
+implements_directly(
+    aten.convolution_backward.default, functools.partial(fallback.run, aten.convolution_backward.default)
+)

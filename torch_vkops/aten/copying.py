@@ -1,34 +1,26 @@
 """Copies, casts and fills: on the device, and between it and other devices."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_vkops import fallback, runtime
-from torch_vkops.aten.registry import implements
+from torch_vkops import eager, fallback
+from torch_vkops.aten.registry import implements, implements_directly
 from torch_vkops.backend import dispatch, tensors, transfer
 from torch_vkops.kernels.operand import extent
-from torch_vkops.kernels.plan import NoShader, Planner
+from torch_vkops.kernels.plan import NoShader
+from torch_vkops.launch import launch
 from torch_vkops.ops import strided
-from torch_vkops.program import PLANS_KEPT, Layout, Program, layout_at
+from torch_vkops.program import layout_at
 
 aten = torch.ops.aten
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _program(plan: Callable[..., None], layouts: tuple[Layout, ...], *more: Any) -> Program:
-    operands = [layout.operand(slot) for slot, layout in enumerate(layouts)]
-    planner = Planner(runtime.context().limits, operands)
-    plan(planner, *operands, *more)
-    return Program(planner.finish())
-
-
-def _run(plan: Callable[..., None], operands: tuple[torch.Tensor, ...], *more: Any) -> None:
-    places = [tensors.locate(tensor) for tensor in operands]
-    layouts = tuple(layout_at(tensor, place[1]) for tensor, place in zip(operands, places, strict=True))
-    _program(plan, layouts, *more).run(places)
+@eager.cached
+def _copy_apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Copies bytes, whatever the lazy bits, between tensors of one shape that do not overlap."""
+    launch(strided.copy, target, source)
+    return target
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -55,7 +47,7 @@ def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return result
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     (a_buffer, a_start), (b_buffer, b_start) = tensors.locate(a), tensors.locate(b)
     return (
         a_buffer is b_buffer
@@ -68,9 +60,9 @@ def _within(target: torch.Tensor, source: torch.Tensor) -> None:
     try:
         if _lazy_bits(target) != _lazy_bits(source):
             raise NoShader("no shader resolves a conjugate or negative view")
-        if _overlap(target, source):
+        if overlap(target, source):
             source = _dense_copy(source)
-        _run(strided.copy, (target, source))
+        _copy_apart(target, source)
     except NoShader as reason:
         fallback.report("aten::copy_", str(reason))
         _upload(target, _on_host(source))
@@ -78,7 +70,7 @@ def _within(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _dense_copy(source: torch.Tensor) -> torch.Tensor:
     result = _like(source, source.device)
-    _run(strided.copy, (result, source))
+    _copy_apart(result, source)
     return result
 
 
@@ -95,7 +87,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
         source = _like(landing, "cpu").copy_(source)
     transfer.upload(landing, source)
     if landing is not target:
-        _run(strided.copy, (target, landing))
+        _copy_apart(target, landing)
 
 
 def _download(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -122,28 +114,30 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 # Not `_copy_from`: torch's own `copy_` sends Vulkan tensors to a C++ back end that stock wheels do not have.
-@implements(aten.copy_.default)
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
-        return fill_(target, source)
+        return target.fill_(source)
     with torch.no_grad(), dispatch.without_subclass_overrides():
         _copy(target, source)
     return target
+
+
+implements_directly(aten.copy_.default, copy_)
 
 
 @implements(aten.fill_.Scalar)
 def fill_(target: torch.Tensor, value: Any) -> torch.Tensor:
     element = torch.empty(1, dtype=target.dtype, device="cpu").fill_(value)  # converts, or refuses, as the CPU does
     if target.numel():
-        _run(strided.fill, (target,), bytes(element.view(torch.uint8).tolist()))
+        launch(strided.fill, target, bytes(element.view(torch.uint8).tolist()))
     return target
 
 
-@implements(aten.fill_.Tensor)
+@implements(aten.fill_.Tensor, cached=False)
 def fill_with_tensor(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.dim() != 0:
         raise RuntimeError(f"fill_: value must have no dimensions, but has shape {tuple(value.shape)}")
-    return copy_(target, value) if tensors.is_ours(value) else fill_(target, value.item())
+    return copy_(target, value) if tensors.is_ours(value) else target.fill_(value.item())
 
 
 @implements(aten.zero_.default)
@@ -151,6 +145,6 @@ def zero_(target: torch.Tensor) -> torch.Tensor:
     return fill_(target, 0)
 
 
-@implements(aten._local_scalar_dense.default)
+@implements(aten._local_scalar_dense.default, cached=False)
 def item(tensor: torch.Tensor) -> Any:
     return _on_host(tensor).item()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements
+from torch_vkops.aten.registry import implements, implements_directly
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import check_device
 from torch_vkops.kernels.operand import dense_strides, extent
@@ -24,7 +24,7 @@ for _operator in (
     aten.set_.source_Storage,
     aten.set_.source_Tensor,
 ):
-    implements(_operator)(dispatch.cpu_kernel(_operator))
+    implements_directly(_operator, dispatch.cpu_kernel(_operator))
 
 
 def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
         raise RuntimeError(f"size {tuple(size)} and stride {tuple(stride)} must be equally long and not negative")
 
 
-@implements(aten.empty_strided.default)
+@implements(aten.empty_strided.default, cached=False)
 def empty_strided(
     size: Sequence[int],
     stride: Sequence[int],
@@ -54,12 +54,12 @@ def empty_strided(
     return tensors.empty(size, stride, dtype or torch.get_default_dtype())
 
 
-@implements(aten.empty.memory_format)
+@implements(aten.empty.memory_format, cached=False)
 def empty(size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any) -> torch.Tensor:
     return empty_strided(size, _strides(size, memory_format), **options)
 
 
-@implements(aten.set_.source_Storage_storage_offset)
+@implements(aten.set_.source_Storage_storage_offset, cached=False)
 def set_(
     tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> torch.Tensor:
@@ -76,12 +76,12 @@ def set_(
     return tensor
 
 
-@implements(aten.set_.default)
+@implements(aten.set_.default, cached=False)
 def set_empty(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.set_(tensor.new_empty(0).untyped_storage())
 
 
-@implements(aten.resize_.default)
+@implements(aten.resize_.default, cached=False)
 def resize_(
     tensor: torch.Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None
 ) -> torch.Tensor:

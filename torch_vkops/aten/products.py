@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from torch_vkops import fallback
-from torch_vkops.aten.registry import implements, overrides, write_out
+from torch_vkops.aten.registry import implements, implements_out, overrides
 from torch_vkops.backend import dispatch
-from torch_vkops.backend.tensors import is_ours
 from torch_vkops.kernels.operand import FLOATS
 from torch_vkops.ops.matmul import matmul
 
@@ -25,7 +24,7 @@ def _check_rank(name: str, rank: int, **matrices: torch.Tensor) -> None:
 
 def _product(name: str, rank: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     _check_rank(name, rank, mat1=a, mat2=b)
-    return matmul.on_vulkan(a, b)
+    return matmul(a, b)
 
 
 def _add_product(
@@ -45,18 +44,12 @@ def _add_product(
     if beta == 0:  # the input is ignored, NaN included, but it must still fit
         matmul.check(a, b, bias, residual)
         bias = residual = None
-    return matmul.on_vulkan(a, b, bias, residual, float(alpha.real), float(beta.real))
+    return matmul(a, b, bias, residual, float(alpha.real), float(beta.real))
 
 
 def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     _check_rank("mv", 1, vec=vector)
     return _product("mv", 2, matrix, vector.unsqueeze(1)).squeeze(1)
-
-
-def _into_out(kernel: Callable[..., torch.Tensor], *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    if not any(map(is_ours, args)):
-        raise RuntimeError(f"out is on {out.device}, but the other tensors are on {args[0].device}")
-    return write_out(out, kernel(*args, **kwargs))
 
 
 _KERNELS: dict[Any, Callable[..., torch.Tensor]] = {
@@ -68,7 +61,7 @@ _KERNELS: dict[Any, Callable[..., torch.Tensor]] = {
 }
 for _packet, _kernel in _KERNELS.items():
     implements(_packet.default)(_kernel)
-    implements(_packet.out)(functools.partial(_into_out, _kernel))
+    implements_out(_packet.out, _packet.default)
 
 _stock_linear = dispatch.composite_kernel(aten.linear.default)
 

@@ -10,12 +10,12 @@ from torch_vkops.ops.sum import sum
 
 aten = torch.ops.aten
 
-implements(aten.sum.default)(sum.on_vulkan)
-implements(aten.sum.dim_IntList)(sum.on_vulkan)
-implements(aten.cumsum.default)(cumsum.on_vulkan)
+implements(aten.sum.default)(sum)
+implements(aten.sum.dim_IntList)(sum)
+implements(aten.cumsum.default)(cumsum)
 
 
-@implements(aten.sum.IntList_out)
+@implements(aten.sum.IntList_out, cached=False)
 def sum_out(
     input: torch.Tensor,
     dim: Sequence[int] | None,
@@ -27,7 +27,7 @@ def sum_out(
     return write_out(out, sum.overload(input, dim, keepdim, dtype=dtype or out.dtype))
 
 
-@implements(aten.cumsum.out)
+@implements(aten.cumsum.out, cached=False)
 def cumsum_out(input: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None, out: torch.Tensor) -> torch.Tensor:
     return write_out(out, cumsum.overload(input, dim, dtype=dtype or out.dtype))
 

@@ -1,48 +1,106 @@
-"""Registers kernels for PyTorch's operators on our device."""
+"""Registers kernels for PyTorch's operators on our device.
 
+A kernel is written in terms of our operators and PyTorch's own, and `eager.cached` makes that cost nothing a call.
+It raises `NoShader` for valid arguments that it cannot take, and the operator is then a reported fallback.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_vkops import eager, fallback
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.dispatch import Function
 from torch_vkops.backend.registration import AUTOGRAD_KEY, KEY
 from torch_vkops.errors import warn
+from torch_vkops.kernels.plan import NoShader
 
 _library = torch.library.Library("aten", "IMPL")
+KERNELS: dict[dispatch.Overload, Callable[..., Any]] = {}  # every operator that does not go to the general fallback
 
 
-def implements(operator: dispatch.Overload) -> Callable[[Function], Function]:
+def implements(operator: dispatch.Overload, cached: bool = True) -> Callable[[Function], Function]:
+    """Without `cached` it runs on every call, as one must that changes metadata, reads values or returns a view."""
+
     def register(kernel: Function) -> Function:
-        _library.impl(operator, dispatch.untraced(kernel), KEY)
+        def or_on_cpu(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return kernel(*args, **kwargs)
+            except NoShader as reason:
+                why = str(reason)
+            return fallback.because(why, operator, *args, **kwargs)
+
+        wrapped = dispatch.untraced(or_on_cpu)
+        _library.impl(operator, eager.cached(wrapped, dispatch.schema(operator).is_mutable) if cached else wrapped, KEY)
+        KERNELS[operator] = kernel
         return kernel
 
     return register
 
 
-def overrides(operator: dispatch.Overload, stock: Callable[..., Any]) -> Callable[[Function], Function]:
+def implements_directly(operator: dispatch.Overload, kernel: Callable[..., Any]) -> None:
+    """For a kernel that launches nothing, and is too quick to be worth wrapping."""
+    _library.impl(operator, dispatch.untraced(kernel), KEY)
+    KERNELS[operator] = kernel
+
+
+def implements_out(operator: dispatch.Overload, functional: Callable[..., Any], cast: bool = False) -> None:
+    """Registers an `out=` overload as `functional` followed by `write_out`."""
+    names = [parameter.name for parameter in dispatch.schema(operator).arguments if parameter.is_out]
+
+    @implements(operator, cached=False)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        given = [value for value in dispatch.leaves(args) if isinstance(value, torch.Tensor)]
+        if given and not any(map(tensors.is_ours, given)):
+            raise RuntimeError(f"out is on {outs[0].device}, but the other tensors are on {given[0].device}")
+        results = functional(*args, **kwargs)
+        if len(outs) == 1:
+            return write_out(outs[0], results, cast)
+        return tuple(write_out(out, result, cast) for out, result in zip(outs, results, strict=True))
+
+
+def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     """As `implements`, and also at the autograd key, so that tracing sees the operators that `kernel` calls.
 
-    `stock` takes calls that need a gradient, and those of the other back ends that share that key.
+    `stock` takes calls that need a gradient, and those of the other back ends that share that key. By default it is
+    torch's composite kernel, which then also takes the calls for which `kernel` raises `NoShader`.
     """
+    otherwise = stock or dispatch.composite_kernel(operator)
 
     def register(kernel: Function) -> Function:
-        def at_autograd(*args: Any) -> Any:
-            differentiated = dispatch.in_forward_mode() or (
-                torch.is_grad_enabled() and dispatch.any_requires_grad(*args)
-            )
-            return (stock if differentiated or not any(map(tensors.is_ours, args)) else kernel)(*args)
+        @functools.wraps(kernel)
+        def or_stock(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return kernel(*args, **kwargs)
+            except NoShader:
+                if stock:
+                    raise
+            return otherwise(*args, **kwargs)
+
+        quick = eager.cached(dispatch.untraced(or_stock))
+
+        def at_autograd(*args: Any, **kwargs: Any) -> Any:
+            if dispatch.in_forward_mode() or (torch.is_grad_enabled() and dispatch.any_requires_grad(*args, **kwargs)):
+                return otherwise(*args, **kwargs)
+            if not (tensors.is_ours(args[0]) or any(map(tensors.is_ours, args))):
+                return otherwise(*args, **kwargs)
+            return (or_stock if dispatch.is_intercepted(args) else quick)(*args, **kwargs)
 
         _library.impl(operator, dispatch.untraced(at_autograd), AUTOGRAD_KEY)
-        return implements(operator)(kernel)
+        implements(operator)(or_stock)
+        return kernel
 
     return register
 
 
-def write_out(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """Finishes the `out=` form of an operator."""
-    if (out.device, out.dtype) != (result.device, result.dtype):
+def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> torch.Tensor:
+    """Finishes the `out=` form of an operator. With `cast`, `out` may have any dtype of a kind no lower."""
+    if out.device != result.device or not (
+        torch.can_cast(result.dtype, out.dtype) if cast else out.dtype == result.dtype
+    ):
         raise RuntimeError(f"out must be {result.dtype} on {result.device}, but is {out.dtype} on {out.device}")
     if out.shape != result.shape:
         if out.numel():

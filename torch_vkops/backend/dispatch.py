@@ -16,6 +16,7 @@ below_autograd = _C._AutoDispatchBelowAutograd
 without_autocast = _C._DisableAutocast
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
+leaves = _pytree.tree_leaves
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 
 
@@ -51,6 +52,16 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether it is a subclass with its own dispatch, such as a fake tensor, and so has no buffer of ours."""
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+def is_intercepted(args: tuple[Any, ...]) -> bool:
+    """Whether a dispatch mode or a lazy negation lies between the autograd key and our kernels."""
+    if _C._len_torch_dispatch_stack():
+        return True
+    for value in args:  # noqa: SIM110  (a generator would double the time)
+        if isinstance(value, torch.Tensor) and value.is_neg():
+            return True
+    return False
 
 
 def in_forward_mode() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.backend import dispatch
+from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, STAND_BY
 from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import extent
@@ -25,13 +25,15 @@ _serial = itertools.count()
 
 
 def allocate(nbytes: int) -> Buffer:
+    if planning.state.capture is not None:
+        return planning.Placeholder(nbytes)  # type: ignore[return-value]
     try:
         return runtime.context().allocate(nbytes)
     except AllocationError as error:
         raise torch.OutOfMemoryError(str(error)) from None
 
 
-def new_storage(buffer: Buffer, nbytes: int) -> torch.UntypedStorage:
+def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
     """torch keeps this Python object, and so the buffer, alive as long as any tensor uses the storage."""
     storage = _storage_at(_TAG_BASE + next(_serial) % _TAGS * _TAG_STEP, DEVICE, nbytes)
     storage.buffer = buffer
@@ -61,9 +63,11 @@ def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
         return torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=DEVICE).data
 
 
-def wrap(buffer: Buffer, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def wrap(
+    buffer: Any, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0
+) -> torch.Tensor:
     tensor = _template(dtype, torch.is_inference_mode_enabled()).data  # a new tensor with its own version counter
-    set_storage(tensor, new_storage(buffer, nbytes), 0, shape, strides)
+    set_storage(tensor, new_storage(buffer, nbytes), offset, shape, strides)
     return tensor
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.backend import tensors
+from torch_vkops.backend import planning, tensors
 
 
 def _bytes_of(host: torch.Tensor) -> torch.Tensor:
@@ -13,6 +13,7 @@ def _bytes_of(host: torch.Tensor) -> torch.Tensor:
 
 # torch copies on several threads, which also spreads the page faults of a fresh result.
 def upload(target: torch.Tensor, host: torch.Tensor) -> None:
+    planning.refuse("it takes values from the host")
     raw = _bytes_of(host)
 
     def fill(memory: memoryview, start: int) -> None:
@@ -24,6 +25,7 @@ def upload(target: torch.Tensor, host: torch.Tensor) -> None:
 
 
 def download(host: torch.Tensor, source: torch.Tensor) -> None:
+    planning.refuse("it reads values on the host")
     raw = _bytes_of(host)
 
     def drain(memory: memoryview, start: int) -> None:
@@ -32,3 +34,4 @@ def download(host: torch.Tensor, source: torch.Tensor) -> None:
     context = runtime.context()
     with context.lock:
         context.staging.download(*tensors.locate(source), len(raw), drain)
+        context.faults.check()

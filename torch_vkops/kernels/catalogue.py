@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_vkops.kernels import spirv
+from torch_vkops.kernels.plan import Launch, Pointer
 from torch_vkops.runtime.adapters import Limits
 
 FOLDER = Path(__file__).parent / "spv"
@@ -25,6 +26,13 @@ def shader(name: str, limits: Limits) -> Shader:
     if limits.rounds_float16_to_even and not limits.portable:
         controls.append(spirv.ROUND_TO_EVEN_16)
     return Shader(spirv.with_float_controls(code, controls), spirv.reflect(code))
+
+
+def accesses(launch: Launch, limits: Limits) -> tuple[set[int], set[int]]:
+    """The slots that a launch reads, and those that it writes."""
+    fields = shader(launch.shader, limits).interface.fields
+    slots = [(value.slot, fields[name].writes) for name, value in launch.arguments if isinstance(value, Pointer)]
+    return {s for s, writes in slots if s >= 0 and not writes}, {s for s, writes in slots if s >= 0 and writes}
 
 
 @functools.cache

@@ -25,6 +25,7 @@ class Pointer(NamedTuple):
 
 
 ZEROS = Pointer(-1)  # at least 16 zero bytes, which the runtime provides
+FAULT = Pointer(-2)  # where include/fault.glsl reports an index out of range
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,15 @@ class Launch:
     groups: tuple[int, int]
     constants: tuple[tuple[str, int], ...]
     arguments: tuple[tuple[str, Any], ...]
+    label: str = ""  # the part of a compiled graph that it computes
 
 
 @dataclass(frozen=True)
 class Temporary:
-    """Scratch memory; or, with `packing`, a rearranged copy of slot `source` that lasts until that is written."""
+    """Scratch memory; or, with `packing`, a rearranged copy of what is at `source` that lasts until that is written."""
 
     nbytes: int
-    source: int = 0
+    source: Pointer = ZEROS
     packing: Plan | None = None  # its slots are the source and the copy
 
 
@@ -116,7 +118,7 @@ class Planner:
         source, target = replace(weight, slot=0), replace(result, slot=1)
         inner = Planner(self.limits, (source, target))
         pack(inner, target, source)
-        self._temporaries[-1] = replace(self._temporaries[-1], source=weight.slot, packing=inner.finish())
+        self._temporaries[-1] = replace(self._temporaries[-1], source=Pointer(weight.slot), packing=inner.finish())
         return result
 
     def launch(self, shader: str, groups: int, **named: Any) -> None:

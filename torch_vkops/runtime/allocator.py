@@ -48,13 +48,18 @@ class Buffer:
     `used` from the previous owners of its memory, which orders its first write after their work.
     """
 
-    __slots__ = ("__weakref__", "_freed", "_span", "address", "block", "offset", "packed", "used", "written")
+    __slots__ = ("__weakref__", "_freed", "_span", "address", "block", "offset", "packed", "used", "version", "written")
 
     def __init__(self, span: _Span, freed: deque[_Span]) -> None:
         self._span, self._freed = span, freed
         self.block, self.offset, self.address = span.block, span.offset, span.block.address + span.offset
         self.used, self.written = span.used, 0
+        self.version = 0  # counts writes
         self.packed: dict[object, Buffer] | None = None  # rearranged copies; any write drops them
+
+    @property
+    def nbytes(self) -> int:
+        return self._span.size
 
     def __del__(self) -> None:
         # The collector can run this anywhere, even inside the allocator, so it only leaves a note.

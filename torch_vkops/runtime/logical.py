@@ -12,6 +12,7 @@ from torch_vkops.errors import AllocationError, VulkanError
 from torch_vkops.runtime import blocks
 from torch_vkops.runtime.adapters import Adapter
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
+from torch_vkops.runtime.faults import Faults
 from torch_vkops.runtime.loader import Instance
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.runtime.pipelines import Pipelines
@@ -42,6 +43,8 @@ class Context:
         self.staging.upload(
             self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
         )
+        self.faults = Faults(host.allocate(ALIGNMENT, exact=True))
+        self.fixed_addresses = (self.faults.address, self.zeros.address)  # of a plan's negative slots
         atexit.register(self._finish, os.getpid())
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -67,6 +70,7 @@ class Context:
     def synchronize(self) -> None:
         with self.lock:
             self.stream.synchronize()
+            self.faults.check()
 
     def empty_cache(self) -> None:
         with self.lock:
@@ -105,5 +109,6 @@ class Context:
         """Drivers crash if they are unloaded while they work. The rest is left to the operating system."""
         if os.getpid() == pid:
             with contextlib.suppress(VulkanError):
-                self.synchronize()
+                with self.lock:
+                    self.stream.synchronize()
                 self.pipelines.save()

@@ -31,6 +31,7 @@ class Staging:
         """Returns once `fill` has supplied every byte; the device may still be copying."""
         if target.block.mapped is not None:
             self._stream.wait(target.used)
+            target.version += 1
             target.packed = None
             fill(_mapped(target, offset, nbytes), 0)
             return

@@ -81,31 +81,40 @@ class Stream:
             self._open = commands
         return self._open
 
+    def order(self, buffers: Sequence[Buffer], reads: Sequence[int], writes: Sequence[int]) -> api.Handle:
+        """Notes the accesses of the next command, after a barrier if they need one. Returns the command buffer."""
+        commands = self._open or self.commands()
+        epoch = self.epoch
+        for index in reads:
+            if buffers[index].written == epoch:
+                self.barrier()
+                break
+        else:
+            for index in writes:
+                if buffers[index].used == epoch:
+                    self.barrier()
+                    break
+        epoch = self.epoch
+        for index in reads:
+            buffers[index].used = epoch
+        for index in writes:
+            buffer = buffers[index]
+            buffer.used = buffer.written = epoch
+            buffer.version += 1
+            buffer.packed = None
+        return commands
+
     def launch(
         self,
         pipeline: api.Handle,
         arguments: bytes,
         groups: tuple[int, int],
-        reads: Sequence[Buffer],
-        writes: Sequence[Buffer],
+        buffers: Sequence[Buffer],
+        reads: Sequence[int],
+        writes: Sequence[int],
     ) -> None:
-        commands = self._open or self.commands()
-        epoch = self.epoch
-        for buffer in reads:
-            if buffer.written == epoch:
-                self.barrier()
-                break
-        else:
-            for buffer in writes:
-                if buffer.used == epoch:
-                    self.barrier()
-                    break
-        epoch = self.epoch
-        for buffer in reads:
-            buffer.used = epoch
-        for buffer in writes:
-            buffer.used = buffer.written = epoch
-            buffer.packed = None
+        """`reads` and `writes` are indices into `buffers`."""
+        commands = self.order(buffers, reads, writes)
         lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline)
         lib.vkCmdPushConstants(commands, self._layout, _STAGE, 0, len(arguments), arguments)
         lib.vkCmdDispatch(commands, groups[0], groups[1], 1)
@@ -118,6 +127,7 @@ class Stream:
         region.srcOffset, region.dstOffset = source.offset + source_offset, target.offset + target_offset
         region.size = nbytes
         source.used = target.used = target.written = self.epoch
+        target.version += 1
         target.packed = None
         lib.vkCmdCopyBuffer(self._open, source.block.handle, target.block.handle, 1, region)
         self.barrier(full=True)

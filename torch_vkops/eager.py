@@ -1,0 +1,155 @@
+"""The short host path: a kernel runs once for each signature, on stand-ins, and after that only its launches do.
+
+So a kernel may be as slow and as layered as is clearest. It must depend on nothing but its arguments' layouts and
+scalar values, and change no tensor's metadata. Calls that need the host, such as fallbacks, simply run it each time.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops import capture, runtime
+from torch_vkops.backend import dispatch, module, planning, tensors
+from torch_vkops.backend.planning import NeedsHost
+from torch_vkops.kernels.operand import VECTOR_BYTES
+from torch_vkops.program import PLANS_KEPT, Program, layout_at
+from torch_vkops.runtime.allocator import Buffer
+
+_Tensor = torch.Tensor
+_NUMBERS = {bool, int, float, complex}
+
+
+class _Call(NamedTuple):
+    """What is kept for a signature."""
+
+    program: Program
+    fresh: tuple[tuple[Any, ...], ...]  # for each new tensor, the arguments of `tensors.wrap` after its buffer
+    # The result is a tensor (None) or a tuple or list. Its items count through the new tensors and then the arguments.
+    container: type | None
+    items: tuple[int | None, ...]
+
+
+_calls: dict[tuple[Any, ...], _Call | None] = {}  # None where the kernel has to run each time
+forget = _calls.clear
+
+
+def _describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
+    """Raises AttributeError for a tensor that has no buffer of ours."""
+    for value in values:
+        kind = type(value)
+        if kind in _NUMBERS:
+            key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
+        elif kind is list or kind is tuple:
+            if value and type(value[0]) in _NUMBERS:
+                key.append(marshal.dumps(value, 2))
+            else:
+                key.append(len(value))
+                _describe(value, key, buffers, addresses)
+        elif isinstance(value, _Tensor):
+            buffer = value.untyped_storage().buffer  # type: ignore[attr-defined]
+            offset = value.storage_offset()
+            if offset:
+                offset *= value.itemsize
+            buffers.append(buffer)
+            addresses.append(buffer.address + offset)
+            key += value.size(), value.stride(), value.dtype, offset % VECTOR_BYTES
+        else:
+            key.append(value)
+
+
+def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, _Tensor):
+            yield value
+
+
+def _stand_ins(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_stand_ins, value))
+    return capture.stand_in(layout_at(value, tensors.locate(value)[1])) if isinstance(value, _Tensor) else value
+
+
+def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    args, kwargs = _stand_ins(args), {name: _stand_ins(value) for name, value in kwargs.items()}
+    given = [tensors.locate(tensor) for tensor in _tensors_in((args, tuple(kwargs.values())))]
+    collected = capture.Capture(runtime.context().limits, given)
+    try:
+        with capture.collecting(collected):
+            result = kernel(*args, **kwargs)
+    except NeedsHost:
+        return None
+    container = None if isinstance(result, _Tensor) else list if isinstance(result, list) else tuple
+    results = list(result) if container else [result]
+    positions = {id(value): index for index, value in enumerate((*args, *kwargs.values()))}
+    new = [tensor for tensor in results if tensor is not None and id(tensor) not in positions]
+    if not all(map(tensors.is_ours, new)):
+        return None
+    placeholders: list[Any] = [tensors.locate(tensor)[0] for tensor in new]
+    if len({*placeholders, *(placeholder for placeholder, _ in given)}) < len(placeholders) + len(given):
+        return None  # a result is a view of an argument or of another result
+    indices = {id(tensor): index for index, tensor in enumerate(new)} | {k: len(new) + i for k, i in positions.items()}
+    return _Call(
+        Program(collected.finish(placeholders)),
+        tuple(
+            (p.nbytes, t.size(), t.stride(), t.dtype, t.storage_offset())
+            for p, t in zip(placeholders, new, strict=True)
+        ),
+        container,
+        tuple(None if tensor is None else indices[id(tensor)] for tensor in results),
+    )
+
+
+def cached(kernel: Callable[..., Any], mutates: bool = False) -> Callable[..., Any]:
+    """`kernel` returns a tensor, or a tuple or list of tensors. If it `mutates`, it sees which arguments overlap."""
+    state, default_dtype, wrap = planning.state, torch.get_default_dtype, tensors.wrap
+
+    @dispatch.untraced
+    @functools.wraps(kernel)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if state.capture is not None:
+            return kernel(*args, **kwargs)
+        parts: list[Any] = [kernel, module.benchmark, default_dtype()]
+        buffers: list[Buffer] = []
+        addresses: list[int] = []
+        try:
+            _describe(args, parts, buffers, addresses)
+            if kwargs:
+                parts += kwargs
+                _describe(kwargs.values(), parts, buffers, addresses)
+        except (AttributeError, ValueError, NotImplementedError):  # on another device, symbolic, or with no storage
+            direct = True
+        else:
+            direct = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
+        if direct:
+            return kernel(*args, **kwargs)
+        key = tuple(parts)
+        call: Any = _calls.get(key, False)
+        if call is False:
+            call = _plan(kernel, args, kwargs)
+            if len(_calls) >= 4 * PLANS_KEPT:
+                forget()
+            _calls[key] = call
+        if not call:
+            return kernel(*args, **kwargs)
+        program, fresh, container, items = call
+        made = []
+        for layout in fresh:
+            buffer = tensors.allocate(layout[0])
+            buffers.append(buffer)
+            addresses.append(buffer.address)
+            made.append(wrap(buffer, *layout))
+        program.launch(buffers, addresses)
+        if container is None and made:
+            return made[0]
+        made += *args, *kwargs.values()
+        results = [None if item is None else made[item] for item in items]
+        return container(results) if container else results[0]
+
+    return run

@@ -1,0 +1,66 @@
+"""Turns a plan function and its tensors into launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops import capture, runtime, tuning
+from torch_vkops.backend import module, planning, tensors
+from torch_vkops.kernels.operand import VECTOR_BYTES, Operand, extent
+from torch_vkops.kernels.plan import Plan, Planner
+from torch_vkops.program import layout_at, shared_program
+from torch_vkops.runtime.adapters import Limits
+
+
+def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]]) -> tuple[Any, ...]:
+    converted = []
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            operand = layout_at(value, int(value.storage_offset()) * value.itemsize).operand(len(found))
+            found.append((value, operand))
+            value = operand
+        converted.append(_operands(value, found) if isinstance(value, list | tuple) else value)
+    return tuple(converted)
+
+
+def plans(function: Callable[..., None], arguments: Sequence[Any], limits: Limits, rivals: bool = False) -> list[Plan]:
+    """The plan that runs untuned, followed, if `rivals`, by the others that the tuner may choose.
+
+    `function(planner, *arguments)` gets an `Operand` for each tensor, which may be on any device, and a tuple for
+    each list. The plans' operands are the tensors in order.
+    """
+    found: list[tuple[torch.Tensor, Operand]] = []
+    converted = _operands(arguments, found)
+    made: list[Plan] = []
+    while True:
+        planner = Planner(limits, [operand for _, operand in found], choice=len(made))
+        function(planner, *converted)
+        made.append(planner.finish())
+        if not rivals or len(made) == planner.rivals:
+            return made
+
+
+def _fastest(rivals: Sequence[Plan], operands: Sequence[Operand]) -> Plan:
+    """Times them on scratch memory, since the tensors may have none."""
+    with capture.collecting(None):
+        sizes = (VECTOR_BYTES + extent(operand.shape, operand.strides) * operand.itemsize for operand in operands)
+        places = [(tensors.allocate(size), o.misalignment) for size, o in zip(sizes, operands, strict=True)]
+        for (buffer, _), operand in zip(places, operands, strict=True):
+            if not operand.dtype.is_floating_point:  # it may hold indices
+                tensors.wrap(buffer, size := buffer.nbytes, (size,), (1,), torch.uint8).zero_()
+        return tuning.fastest(f"{rivals[0].launches[-1].shader} {operands[0].shape}", rivals, places)
+
+
+def launch(function: Callable[..., None], *arguments: Any) -> None:
+    """Runs the plan that `function` makes for tensors on the device. It plans afresh: `eager.cached` is the cache."""
+    found: list[tuple[torch.Tensor, Operand]] = []
+    _operands(arguments, found)
+    places = [tensors.locate(tensor) for tensor, _ in found]
+    plan, *others = plans(function, arguments, runtime.context().limits, rivals=bool(module.benchmark))
+    if others:
+        plan = _fastest([plan, *others], [operand for _, operand in found])
+    if planning.state.capture is None:
+        shared_program(plan).run(places)
+    else:
+        planning.state.capture.add(plan, places)
