@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_vkops.backend import dispatch, tensors
+from torch_vkops.backend.patches import local_response_norm
 from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY, check_device
 
 _library = torch.library.Library("aten", "IMPL")
@@ -76,5 +77,6 @@ def apply() -> None:
     _print_from_the_cpu()
     _keep_parameters_when_modules_move()
     _save_and_load()
+    local_response_norm.apply()
     if not STAND_BY:
         _give_fake_tensors_an_index()
