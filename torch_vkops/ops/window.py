@@ -55,12 +55,12 @@ def check_rank(operator: str, **tensors: torch.Tensor) -> None:
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
-    """The format that PyTorch suggests for a 4-D tensor. It goes by the order of strides, and ties mean NCHW."""
+    """The format that PyTorch suggests for rank 4 or 5. It goes by the order of strides, and ties mean NCHW."""
     shape, strides = tensor.shape, tensor.stride()
     least = strides[1]
     if least == 0:
         return False
-    for dim in (1, 3, 2, 0):
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
         if shape[dim] == 0 or strides[dim] < least or (dim == 0 and least == strides[1]):
             return False
         least = strides[dim] * shape[dim]

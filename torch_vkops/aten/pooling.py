@@ -1,0 +1,54 @@
+"""Max, average and adaptive pooling in 2-D. torch makes the 1-D forms of these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.aten.registry import implements, implements_out, overrides
+from torch_vkops.kernels.plan import NoShader
+from torch_vkops.ops import images, pool
+
+aten = torch.ops.aten
+
+for _packet, _operator in (
+    (aten.max_pool2d_with_indices, pool.max_pool2d_with_indices),
+    (aten.avg_pool2d, pool.avg_pool2d),
+    (aten.adaptive_max_pool2d, pool.adaptive_max_pool2d),
+    (aten._adaptive_avg_pool2d, pool.adaptive_avg_pool2d),
+):
+    implements(_packet.default)(_operator)
+    implements_out(_packet.out, _packet.default)
+implements_out(aten.adaptive_avg_pool2d.out, aten._adaptive_avg_pool2d.default)
+
+
+# torch's own would write indices, which are larger than the values.
+@overrides(aten.max_pool2d.default)
+def max_pool2d(*arguments: Any) -> torch.Tensor:
+    return pool.max_pool2d(*arguments)
+
+
+@overrides(aten.max_pool1d.default)
+def max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> torch.Tensor:
+    window = kernel_size, stride or kernel_size, padding, dilation
+    if input.dim() not in (2, 3) or any(len(sizes) != 1 for sizes in window):
+        raise NoShader("torch's own says what is wrong")
+    flat = [(first, *sizes) for first, sizes in zip((1, 1, 0, 1), window, strict=True)]
+    return pool.max_pool2d(input.unsqueeze(-2), *flat, ceil_mode).squeeze(-2).contiguous()
+
+
+# For one pixel, torch's own restrides a mean in place, which no graph should hold.
+@overrides(aten.adaptive_avg_pool2d.default)
+def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor:
+    if list(output_size) != [1, 1]:
+        return pool.adaptive_avg_pool2d(input, output_size)
+    if images.memory_format(input) == torch.channels_last:
+        return input.mean((-2, -1)).view(input.shape[0], 1, 1, input.shape[1]).permute(0, 3, 1, 2)
+    return input.mean((-2, -1), keepdim=True)
