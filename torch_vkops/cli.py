@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, summary in (
         ("info", _info, "list the devices and their features, and say which is chosen"),
         ("demo", lambda arguments: demo.run(), "run each core operator against PyTorch"),
-        ("bench", bench.run, "time the operators beside PyTorch's"),
+        ("bench", bench.run, "time operators and models beside PyTorch's"),
     ):
         commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
     bench.add_arguments(commands.choices["bench"])

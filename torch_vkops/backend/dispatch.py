@@ -38,6 +38,13 @@ def autograd_kernel(operator: Overload) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, _C.DispatchKey.Autograd)
 
 
+def inductor(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    """What `torch.compile` does with a graph by default."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, options)
+
+
 def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     """Marks `target` as lazily conjugated and negated if `source` is."""
     _C._set_conj(target, source.is_conj())

@@ -1,4 +1,4 @@
-"""What is timed: each suite's cases, and the figures that sum them up."""
+"""The operators that are timed. Each suite's function takes the number that batch sizes are divided by."""
 
 import functools
 import math
@@ -30,20 +30,7 @@ class Case:
     scale: float = 1.0  # of the first input's random values
     flops: int = 0
     host_to_host: bool = False
-
-
-class Target(NamedTuple):
-    """`statistic` of `column` over the cases that have `tag` should be at least `least`."""
-
-    statistic: str  # "mean" is geometric
-    column: str
-    least: float
-    tag: str = ""
-
-
-class Suite(NamedTuple):
-    cases: Callable[[int], Iterator[Case]]  # takes the number that batch sizes are divided by
-    targets: tuple[Target, ...]
+    burst: bool = False  # times the host, not the device
 
 
 class Layer(NamedTuple):
@@ -213,29 +200,13 @@ def matmul(shrink: int) -> Iterator[Case]:
             )
 
 
-SUITES = {
-    "lrn": Suite(
-        lrn, (Target("mean", "copy", 0.7), Target("least", "copy", 0.8, "fp32 NCHW"), Target("least", "torch", 5))
-    ),
-    "scan": Suite(scan, (Target("mean", "copy", 0.75), Target("least", "copy", 0.5), Target("mean", "torch", 1.3))),
-    "depthwise": Suite(depthwise, (Target("mean", "bare", 1.0),)),
-    "dropin": Suite(dropin, (Target("mean", "torch", 1.0),)),
-    "conv": Suite(
-        conv,
-        (
-            Target("mean", "bare", 0.6, "fp16 batch 64"),
-            Target("mean", "torch", 1.2, "fp16 batch 64"),
-            Target("least", "bare", 0.3, "fp16 batch 64"),
-            Target("mean", "bare", 0.8, "fp16 batch 1"),
-            Target("mean", "bare", 0.6, "fp32 batch 64"),
-        ),
-    ),
-    "matmul": Suite(
-        matmul,
-        (
-            Target("least", "torch", 0.45, "fp16"),
-            Target("least", "torch", 0.65, "fp32"),
-            Target("least", "torch", 0.9, "one row"),
-        ),
-    ),
-}
+def small_operators() -> Iterator[Case]:
+    image = (1, 8, 8, 8)
+    functions: dict[str, tuple[Function, tuple[Shape, ...]]] = {
+        "add": (torch.add, (image, image)),
+        "relu": (torch.relu, (image,)),
+        "conv2d": (F.conv2d, (image, (8, 8, 3, 3), (8,))),
+    }
+    for name, (function, shapes) in functions.items():
+        title, tags = f"host time of {name} {_size(image)} fp16", frozenset({f"small {name}"})
+        yield Case(title, shapes, torch.float16, function, function, {"eager": function}, tags, True, burst=True)

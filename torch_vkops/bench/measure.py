@@ -1,8 +1,8 @@
-"""Checks and times one case."""
+"""Checks and times one operator."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,25 +18,41 @@ _TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # of the error's norm, 
 
 @dataclass
 class Row:
-    """A wrong result has no time. A ratio above 1 means that we are faster; "copy" is our share of its bandwidth."""
+    """Figures are in the suite's unit, and a wrong result has none.
+
+    A ratio above 1 means that we are better; "copy" is our share of its bandwidth.
+    """
 
     name: str
     tags: list[str]
     error: float
-    us: float | None = None
-    untuned_us: float | None = None
+    value: float | None = None
+    untuned: float | None = None
     tflops: float | None = None
-    peers_us: dict[str, float] = field(default_factory=dict)
+    peers: dict[str, float] = field(default_factory=dict)
     ratios: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # why a side has no figure
+
+    def compare(self, values: Sequence[float]) -> None:
+        """Takes our figure, then our tuned one if there is one, and sets them against the peers'."""
+        self.value = values[-1]
+        self.ratios |= {name: figure / self.value for name, figure in self.peers.items()}
+        if len(values) > 1:
+            self.untuned = values[0]
+            self.ratios["tuning"] = self.untuned / self.value
 
 
 @contextlib.contextmanager
-def _tuning(on: bool) -> Iterator[None]:
+def tuning(on: bool) -> Iterator[None]:
     before, module.benchmark = module.benchmark, on
     try:
         yield
     finally:
         module.benchmark = before
+
+
+def cudnn(benchmark: bool) -> contextlib.AbstractContextManager[None]:
+    return torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
 
 
 def copy_bandwidth(shrink: int) -> float:
@@ -63,31 +79,31 @@ def error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 def measure(case: Case, bandwidth: float, tune: bool) -> Row:
     theirs = inputs(case)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):  # it runs only once
+    with cudnn(benchmark=False):  # it runs only once
         expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
-    clock = timing.wall_us if case.host_to_host else timing.vulkan_us
+    clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
+    if case.burst:
+        clock = functools.partial(timing.burst_us, device=DEVICE)
     row = Row(case.name, sorted(case.tags), error=0.0)
     times = []
     for tuned in (False, True) if tune else (False,):
-        with _tuning(tuned):
+        with tuning(tuned):
             result = case.ours(*ours)
             row.error = max(error(result, expected), row.error)  # in this order, so that NaN stays
             if not row.error <= _TOLERANCE[case.dtype]:
                 return row
             times.append(clock(lambda: case.ours(*ours)))
-    row.us = us = times[-1]
+    us, peer = times[-1], timing.peer_device()
     if case.host_to_host:
-        peer = timing.peer_device()
-        row.peers_us["torch"] = clock(lambda: case.reference(*(t.to(peer) for t in ours)).cpu())
+        row.peers["torch"] = clock(lambda: case.reference(*(t.to(peer) for t in ours)).cpu())
         if peer.type != "cpu":
-            row.peers_us["cpu"] = clock(lambda: case.reference(*ours))
+            row.peers["cpu"] = clock(lambda: case.reference(*ours))
+    elif case.burst:
+        row.peers = {name: timing.burst_us(functools.partial(f, *theirs), peer) for name, f in case.peers.items()}
     else:
-        row.peers_us = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
+        row.peers = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
         row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
         row.tflops = case.flops / us / 1e6 or None
-    row.ratios |= {name: peer_us / us for name, peer_us in row.peers_us.items()}
-    if tune:
-        row.untuned_us = times[0]
-        row.ratios["tuning"] = times[0] / us
+    row.compare(times)
     return row

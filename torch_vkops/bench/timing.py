@@ -7,12 +7,15 @@ from collections.abc import Callable
 import torch
 
 from torch_vkops import runtime
+from torch_vkops.backend import module
 
 Body = Callable[[], object]
 
 _ROUNDS = 7
 _ROUND_US = 4000  # repeats fill about this long, up to a limit
 _MOST_REPEATS = 20
+_WARM_SECONDS, _TIMED_SECONDS = 0.1, 0.2
+_BURST = 1000
 
 
 def peer_device() -> torch.device:
@@ -39,6 +42,38 @@ def wall_us(body: Body) -> float:
 
     body()
     return _median(once)
+
+
+def _synchronizer(device: torch.device) -> Body:
+    return {"cpu": lambda: None, "cuda": torch.cuda.synchronize}.get(device.type, module.synchronize)
+
+
+def latency_us(body: Body, device: torch.device) -> float:
+    """Wall time of one call up to a synchronised result, once the clocks of an idle GPU have had time to rise."""
+    synchronize = _synchronizer(device)
+
+    def repeat(seconds: float, least: int) -> list[float]:
+        times: list[float] = []
+        end = time.perf_counter() + seconds
+        while (start := time.perf_counter()) < end or len(times) < least:
+            body()
+            synchronize()
+            times.append(time.perf_counter() - start)
+        return times
+
+    slow = repeat(_WARM_SECONDS, 1)[-1] > 1
+    return statistics.median(repeat(_TIMED_SECONDS, 1 if slow else _ROUNDS)) * 1e6
+
+
+def burst_us(body: Body, device: torch.device) -> float:
+    """Wall time a call over many calls, synchronised once at the end. For a small operator this is the host's time."""
+
+    def burst() -> None:
+        for _ in range(_BURST):
+            body()
+        _synchronizer(device)()
+
+    return wall_us(burst) / _BURST
 
 
 def vulkan_us(body: Body) -> float:

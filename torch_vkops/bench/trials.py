@@ -1,0 +1,197 @@
+"""Whole networks against their peers: who runs in which process, and the rows that come of it."""
+
+import contextlib
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.backend.registration import DEVICE
+from torch_vkops.bench import measure, sides, timing
+from torch_vkops.bench.measure import Row
+from torch_vkops.bench.networks import CONVOLUTIONAL, NETWORKS, Workload
+from torch_vkops.bench.workers import Outcome, Side, Worker, attempt
+
+_COMPILERS = ("torch_vkops.compile", "torch.compile")
+_TRIAL_BYTES = 6 << 30  # of device memory, for all of one trial's processes
+_CACHES = ("VKOPS_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+
+
+class Stage:
+    """What the trials that get ready together share."""
+
+    def __init__(self, stack: contextlib.ExitStack, tune: bool) -> None:
+        self.stack, self.tune = stack, tune
+        self.workers: list[Worker] = []
+
+    def spawn(self, side: Side, **settings: str) -> Worker:
+        self.workers.append(self.stack.enter_context(Worker(side, **settings)))
+        return self.workers[-1]
+
+
+Rows = Callable[[torch.Tensor], Iterator[Row]]  # takes the right result, once every worker is ready
+
+
+class Trial(NamedTuple):
+    name: str
+    workload: Workload
+    begin: Callable[["Trial", Stage], Rows]
+
+
+def _row(name: str, tag: str, ours: Sequence[Outcome], peers: dict[str, Outcome], figure: int = 0) -> Row:
+    """`ours` is untuned, and then perhaps tuned."""
+    bad = next((outcome for outcome in ours if not outcome.figures), None)
+    row = Row(name, [tag], bad.error if bad else max(outcome.error for outcome in ours))
+    for peer, outcome in peers.items():
+        if outcome.figures:
+            row.peers[peer] = outcome.figures[figure]
+        else:
+            row.failures[peer] = outcome.failure or f"wrong by {outcome.error:.1e}"
+    if not bad:
+        row.compare([outcome.figures[figure] for outcome in ours])
+    elif bad.failure:
+        row.failures["ours"] = bad.failure
+    return row
+
+
+def _ours(side: Side, stage: Stage) -> Callable[[torch.Tensor], list[Outcome]]:
+    """The tuner is a timing too, so it cannot get ready beside others. Here its pipelines serve every trial."""
+    worker = stage.spawn(side, OMP_NUM_THREADS="1")
+
+    def outcomes(expected: torch.Tensor) -> list[Outcome]:
+        untuned = worker.take_turn(expected)
+        if not stage.tune:
+            return [untuned]
+        torch.compiler.reset()
+        with measure.tuning(True):
+            return [untuned, attempt(side, lambda: expected)]
+
+    return outcomes
+
+
+def _on_device(entrances: Sequence[str], trial: Trial, stage: Stage) -> Rows:
+    workload, rivals = trial.workload, "eager" not in entrances and torch.cuda.is_available()
+    inductor = stage.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if rivals else None
+    ours = {entrance: _ours(partial(sides.ours, workload, entrance), stage) for entrance in entrances}
+    family = "CNNs" if workload.network in CONVOLUTIONAL else "ViT"
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        peers = {"eager": attempt(partial(sides.peer_eager, workload), lambda: expected)}
+        if inductor:
+            peers["graph"] = attempt(partial(sides.cuda_graph, workload), lambda: expected)
+            peers["inductor"] = inductor.take_turn(expected)
+        for entrance, outcomes in ours.items():
+            row = _row(f"{trial.name}, {entrance}", f"{family}, {entrance}", outcomes(expected), peers)
+            if entrance != "eager" and row.value and row.peers:
+                row.ratios["fastest"] = min(row.peers.values()) / row.value
+            yield row
+
+    return rows
+
+
+def _ncnn(workload: Workload, turn: Callable[[], torch.Tensor]) -> Outcome:
+    from torch_vkops.bench import ncnn_peer  # deferred: the fx passes that it needs are slow to import
+
+    return ncnn_peer.run(workload, turn)
+
+
+def _host_to_host(trial: Trial, stage: Stage) -> Rows:
+    ours = _ours(partial(sides.ours_from_host, trial.workload, _COMPILERS[0]), stage)
+    peers = {"ncnn": stage.spawn(partial(_ncnn, trial.workload))} if importlib.util.find_spec("ncnn") else {}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        theirs = {name: worker.take_turn(expected) for name, worker in peers.items()}
+        yield _row(trial.name, "host to host", ours(expected), theirs)
+
+    return rows
+
+
+def _start(entrance: str, trial: Trial, stage: Stage) -> Rows:
+    caches = dict.fromkeys(_CACHES, stage.stack.enter_context(tempfile.TemporaryDirectory()))
+    side = partial(sides.first_result, trial.workload, entrance)
+    workers = {state: stage.spawn(side, **caches) for state in ("empty", "warm")}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        for state, worker in workers.items():
+            with worker:
+                outcome = worker.take_turn(expected)
+            for figure, what in enumerate(("first result", "pipelines")):
+                tag = f"{what}, {state} caches"
+                yield _row(f"{trial.name}: {tag}", tag, [outcome], {}, figure)
+
+    return rows
+
+
+def _memory(trial: Trial, stage: Stage) -> Rows:
+    """The CPU keeps no count of its peak, so without CUDA the peer is our own eager mode."""
+    peer = timing.peer_device() if torch.cuda.is_available() else DEVICE
+    eager = stage.spawn(partial(sides.peak, trial.workload, "eager", peer))
+    ours = {entrance: stage.spawn(partial(sides.peak, trial.workload, entrance, DEVICE)) for entrance in _COMPILERS}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        peers = {"eager": eager.take_turn(expected)}
+        for entrance, worker in ours.items():
+            yield _row(f"{trial.name}, {entrance}", entrance, [worker.take_turn(expected)], peers)
+
+    return rows
+
+
+def _name(workload: Workload) -> str:
+    return f"{workload.network} batch {workload.batch} fp{torch.finfo(workload.dtype).bits}"
+
+
+def _large(network: str, shrink: int) -> Workload:
+    return Workload(network, max(1, 64 // shrink), small=shrink > 1)
+
+
+def _both_batches(networks: Iterable[str], entrances: Sequence[str], shrink: int) -> Iterator[Trial]:
+    for network in networks:
+        large = _large(network, shrink)
+        for workload in dict.fromkeys((large._replace(batch=1), large)):
+            yield Trial(f"{_name(workload)} on the device", workload, partial(_on_device, entrances))
+
+
+def eager(shrink: int) -> Iterator[Trial]:
+    return _both_batches(CONVOLUTIONAL, ("eager",), shrink)
+
+
+def models(shrink: int) -> Iterator[Trial]:
+    yield from _both_batches(NETWORKS, _COMPILERS, shrink)
+    for network in CONVOLUTIONAL:
+        for dtype in (torch.float16, torch.float32):
+            workload = Workload(network, 1, shrink > 1, dtype)
+            yield Trial(f"{_name(workload)} host to host", workload, _host_to_host)
+
+
+def start(shrink: int) -> Iterator[Trial]:
+    workload = _large("ResNet-50", shrink)
+    for entrance in _COMPILERS:
+        yield Trial(f"{_name(workload)}, {entrance}", workload, partial(_start, entrance))
+
+
+def memory(shrink: int) -> Iterator[Trial]:
+    workload = _large("ResNet-50", shrink)
+    yield Trial(_name(workload), workload, _memory)
+
+
+def run(trials: Sequence[Trial], tune: bool) -> Iterator[Row]:
+    """As many trials get ready at once as the machine has room for. Nothing is timed until all of them are."""
+    room = max(1, min((os.cpu_count() or 1) // 2, runtime.adapter().total_memory // _TRIAL_BYTES))
+    for first in range(0, len(trials), room):
+        together = trials[first : first + room]
+        with contextlib.ExitStack() as stack:
+            stage = Stage(stack, tune)
+            begun = [trial.begin(trial, stage) for trial in together]
+            for worker in stage.workers:
+                stack.callback(worker.dismiss)  # all of them, before any is waited for
+            results = [sides.reference(trial.workload) for trial in together]
+            for worker in stage.workers:
+                worker.wait()
+            for rows, expected in zip(begun, results, strict=True):
+                yield from rows(expected)
