@@ -61,6 +61,9 @@ def test_products_read_their_operands_in_place(name, dtype):
         (torch.addmm, (T(), A, T(24, 1))),
         (torch.addmm, (T(8), T(16, 0), T(0, 8))),
         (torch.baddbmm, (T(3, 1, 8), AS, BS)),
+        (torch.addbmm, (T(8), AS, BS)),
+        (torch.addmv, (T(), A, T(24))),
+        (torch.dot, (T(24), T(48, view=lambda x: x[::2]))),
         (torch.matmul, (T(2, 1, 16, 24), BS)),
         (F.linear, (T(16, 3, 24, view=lambda x: x.transpose(0, 1)), T(8, 24), T(8))),
         (F.linear, (A, T(8, 24), T(1))),
@@ -77,6 +80,14 @@ def test_products_that_broadcast(function, args):
 def test_addmm_ignores_nan_in_its_input_if_beta_is_0(shape):
     a, b = made((A, B))
     assert_right(call(torch.addmm, DEVICE, torch.full(shape, math.nan), a, b, beta=0), torch.mm, a, b)
+
+
+@pytest.mark.parametrize("name", ["addmm", "baddbmm", "addbmm", "addmv"])
+def test_nan_in_the_factors_is_ignored_if_alpha_is_0(name):
+    shapes = {"addmm": (A, B), "addmv": (A, T(24))}.get(name, (AS, BS))
+    a, b = (torch.full_like(factor, math.nan) for factor in made(shapes))
+    result = call(getattr(torch, name), DEVICE, torch.tensor(3.0), a, b, beta=2, alpha=0)
+    assert result.cpu().eq(6).all()
 
 
 @pytest.mark.parametrize(

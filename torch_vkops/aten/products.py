@@ -1,4 +1,4 @@
-"""`mm`, `addmm`, `bmm`, `baddbmm`, `mv` and `linear`. `torch.matmul` is made of these."""
+"""Products of matrices and vectors, and `linear`. `torch.matmul` is made of these."""
 
 import functools
 import math
@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_vkops import fallback
 from torch_vkops.aten.registry import implements, implements_out, overrides
 from torch_vkops.backend import dispatch
-from torch_vkops.kernels.operand import FLOATS
+from torch_vkops.ops import checks
 from torch_vkops.ops.matmul import matmul
 
 aten = torch.ops.aten
@@ -30,8 +29,7 @@ def _product(name: str, rank: int, a: torch.Tensor, b: torch.Tensor) -> torch.Te
 def _add_product(
     name: str, rank: int, input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1
 ) -> torch.Tensor:
-    if a.dtype not in FLOATS:  # its factors may be complex, or integers that no float holds
-        return fallback.run(getattr(aten, name).default, input, a, b, beta=beta, alpha=alpha)
+    checks.needs_shader(a.dtype)  # otherwise its factors may be complex, or integers that no float holds
     _check_rank(name, rank, mat1=a, mat2=b)
     if alpha.imag or beta.imag:
         raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
@@ -41,9 +39,11 @@ def _add_product(
         bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
         if input.numel() == input.shape[-1:].numel() == b.shape[-1]:
             bias, residual = input.view(-1), None
-    if beta == 0:  # the input is ignored, NaN included, but it must still fit
-        matmul.check(a, b, bias, residual)
+    matmul.check(a, b, bias, residual)  # a term whose factor is 0 is ignored, NaN included, but it must still fit
+    if beta == 0:
         bias = residual = None
+    if alpha == 0:
+        a, b = a[..., :0], b[..., :0, :]
     return matmul(a, b, bias, residual, float(alpha.real), float(beta.real))
 
 
@@ -52,16 +52,49 @@ def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     return _product("mv", 2, matrix, vector.unsqueeze(1)).squeeze(1)
 
 
-_KERNELS: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.mm: functools.partial(_product, "mm", 2),
-    aten.bmm: functools.partial(_product, "bmm", 3),
-    aten.addmm: functools.partial(_add_product, "addmm", 2),
-    aten.baddbmm: functools.partial(_add_product, "baddbmm", 3),
-    aten.mv: _mv,
+def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    checks.needs_shader(a.dtype)
+    _check_rank("dot", 1, input=a, tensor=b)
+    return matmul(a.unsqueeze(0), b.unsqueeze(1)).view(())
+
+
+def _addmv(input: torch.Tensor, matrix: torch.Tensor, vector: torch.Tensor, **factors: Any) -> torch.Tensor:
+    _check_rank("addmv", 2, mat=matrix)
+    _check_rank("addmv", 1, vec=vector)
+    return _add_product("addmv", 2, input.expand(len(matrix)), vector.unsqueeze(0), matrix.t(), **factors).squeeze(0)
+
+
+def _addbmm(input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    checks.needs_shader(a.dtype)
+    _check_rank("addbmm", 3, batch1=a, batch2=b)
+    matmul.check(a, b)
+    return _add_product("addbmm", 2, input, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+def _in_place(name: str, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    result = _KERNELS[name](input, *args, **kwargs)
+    if result.shape != input.shape:
+        raise RuntimeError(f"{name}_: input must have shape {tuple(result.shape)}, but has {tuple(input.shape)}")
+    return input.copy_(result)
+
+
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "mm": functools.partial(_product, "mm", 2),
+    "bmm": functools.partial(_product, "bmm", 3),
+    "mv": _mv,
+    "dot": _dot,
+    "vdot": _dot,
+    "addmm": functools.partial(_add_product, "addmm", 2),
+    "baddbmm": functools.partial(_add_product, "baddbmm", 3),
+    "addmv": _addmv,
+    "addbmm": _addbmm,
 }
-for _packet, _kernel in _KERNELS.items():
+for _name, _kernel in _KERNELS.items():
+    _packet = getattr(aten, _name)
     implements(_packet.default)(_kernel)
     implements_out(_packet.out, _packet.default)
+    if "add" in _name:
+        implements(getattr(aten, f"{_name}_").default)(functools.partial(_in_place, _name))
 
 _stock_linear = dispatch.composite_kernel(aten.linear.default)
 
