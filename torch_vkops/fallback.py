@@ -9,8 +9,9 @@ import torch
 from torch_vkops import config
 from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
-from torch_vkops.backend.tensors import is_ours
+from torch_vkops.backend.tensors import is_ours, locate
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
+from torch_vkops.kernels.operand import VECTOR_BYTES, extent
 
 counters: dict[int, Counter[str]] = {}  # one for each open profile
 _warned: set[str] = set()
@@ -63,17 +64,58 @@ def _check_devices(operator: str, name: str, value: Any, written: bool) -> None:
             )
 
 
-def _to_host(value: Any, originals: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> Any:
-    """Notes in `originals` each copy that it makes, with the tensor that it is of."""
+def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By id, a host copy of each of `given` that shares memory with one of `written`, with its strides and overlaps.
+
+    So the CPU's kernel sees, and may refuse, the same aliasing, and draws random numbers in the same order.
+    """
+    mirrors = {}
+    for buffer in {locate(tensor)[0] for tensor in written}:
+        sharing = [tensor for tensor in given if tensor.numel() and locate(tensor)[0] is buffer]
+        if not sharing:
+            continue
+        start = min(locate(tensor)[1] for tensor in sharing) // VECTOR_BYTES * VECTOR_BYTES
+        end = max(locate(tensor)[1] + extent(tensor.shape, tensor.stride()) * tensor.itemsize for tensor in sharing)
+        span = torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(
+            sharing[0].untyped_storage(), start, (end - start,)
+        )
+        storage = span.cpu().untyped_storage()
+        for tensor in sharing:
+            layout = (locate(tensor)[1] - start) // tensor.itemsize, tensor.shape, tensor.stride()
+            mirrors[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *layout)
+            dispatch.copy_lazy_bits(mirrors[id(tensor)], tensor)
+    return mirrors
+
+
+def _to_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
+    """Takes the copy of a tensor from `copies`, by id, or adds it."""
     if isinstance(value, list | tuple):
-        return [_to_host(item, originals) for item in value]
+        return [_to_host(item, copies) for item in value]
     if isinstance(value, torch.device) and value.type == NAME:
         return torch.device("cpu")
     if not is_ours(value):
         return value
-    host = value.cpu()
-    originals[id(host)] = (host, value)
-    return host
+    if id(value) not in copies:
+        copies[id(value)] = value.cpu()
+    return copies[id(value)]
+
+
+def _write_back(target: torch.Tensor, host: torch.Tensor) -> None:
+    if target.shape != host.shape:
+        target.resize_(host.shape).as_strided_(host.shape, host.stride())
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())  # of an expanded target
+    target[distinct].copy_(host[distinct])
+
+
+def _to_device(operator: str, result: torch.Tensor) -> torch.Tensor:
+    if result.is_quantized or result.is_nested or result.layout != torch.strided:
+        kind = "quantized" if result.is_quantized else "nested" if result.is_nested else result.layout
+        raise NotImplementedError(f"{operator} gives a {kind} tensor, which {DEVICE} cannot hold. Keep it on the CPU.")
+    return result.to(DEVICE)
+
+
+def _ours_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in dispatch.leaves(list(values)) if is_ours(value)]
 
 
 @dispatch.untraced
@@ -93,8 +135,9 @@ def because(reason: str, operator: dispatch.Overload, /, *args: Any, **kwargs: A
     for name, value in named.items():
         _check_devices(schema.name, name, value, name in written)
     report(schema.name, reason)
-    originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    hosted = {name: _to_host(value, originals if name in written else {}) for name, value in named.items()}
+    targets = _ours_in(value for name, value in named.items() if name in written)
+    copies = _mirrors(targets, _ours_in(named.values()))
+    hosted = {name: _to_host(value, copies) for name, value in named.items()}
     # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.
     unwrapped = any(
         isinstance(p.type, torch.TensorType) and isinstance(named.get(p.name), int | float | complex)
@@ -104,14 +147,9 @@ def because(reason: str, operator: dispatch.Overload, /, *args: Any, **kwargs: A
     call = operator.overloadpacket if unwrapped else operator
     with dispatch.without_autocast():  # the CPU's autocast is not for tensors on our device
         result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
-    for host, original in originals.values():
-        if original.shape != host.shape:
-            original.resize_(host.shape).as_strided_(host.shape, host.stride())
-        original.copy_(host)
-
-    def to_device(value: torch.Tensor) -> torch.Tensor:
-        if value.is_quantized:  # moving one would come back here, to allocate it
-            raise NotImplementedError(f"{schema.name} gives a quantized tensor, which {DEVICE} cannot hold")
-        return originals[id(value)][1] if id(value) in originals else value.to(DEVICE)
-
-    return dispatch.map_tensors(to_device, result)
+    for target in targets:
+        _write_back(target, copies[id(target)])
+    originals = {id(copies[id(target)]): target for target in targets}
+    return dispatch.map_tensors(
+        lambda t: originals[id(t)] if id(t) in originals else _to_device(schema.name, t), result
+    )

@@ -61,7 +61,7 @@ def no_collector():
 def test_a_fallback_that_writes_leaves_no_cycle(monkeypatch, no_collector):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     before = torch.vulkan.memory_allocated()
-    torch.ones(1024, device=DEVICE).sin_()
+    torch.ones(1024, device=DEVICE).i0_()
     assert torch.vulkan.memory_allocated() == before
 
 

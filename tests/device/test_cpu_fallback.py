@@ -27,48 +27,50 @@ def messages(work):
 def test_the_default_warns_once_for_each_operator_at_the_callers_line(monkeypatch):
     monkeypatch.delenv("VKOPS_FALLBACK")
     x = torch.ones(3, device=DEVICE)
-    caught = messages(lambda: [x.lgamma(), x.lgamma(), x.digamma(), x.double()])
-    assert [str(warning.message).split()[0] for warning in caught] == ["aten::lgamma", "aten::digamma", "aten::copy_"]
+    caught = messages(lambda: [x.i0(), x.i0(), torch.special.i1(x), x.double()])
+    assert [str(warning.message).split()[0] for warning in caught] == ["aten::i0", "aten::special_i1", "aten::copy_"]
     assert {(warning.category, warning.filename) for warning in caught} == {(torch_vkops.FallbackWarning, __file__)}
 
 
 def test_allow_is_silent():
-    assert messages(torch.ones(3, device=DEVICE).lgamma) == []
+    assert messages(torch.ones(3, device=DEVICE).i0) == []
 
 
 def test_error_raises_before_anything_is_written(monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "error")
     x = torch.ones(3, device=DEVICE)
-    with pytest.raises(torch_vkops.FallbackError, match="aten::lgamma"):
-        x.lgamma_()
+    with pytest.raises(torch_vkops.FallbackError, match="aten::i0"):
+        x.i0_()
     assert x.tolist() == [1, 1, 1]
 
 
+def scrambled(x):
+    torch.manual_seed(1)
+    return x.t()[1:].normal_(), x[0].uniform_(generator=torch.Generator().manual_seed(2)), torch.rand_like(x), x
+
+
 CALLS = {
-    "unary": lambda x: x.t().lgamma(),
-    "two results": lambda x: x.sort(1, descending=True),
-    "tensor list": lambda x: torch.cat([x, x[:1]]),
-    "python scalars": lambda x: (
-        x.remainder(0.3),
-        2 - x,
-        x.half() * 1.5,
-        x.int() + 0.5,
-        x.div(0.2, rounding_mode="floor"),
-    ),
-    "cpu scalar tensor": lambda x: x * torch.tensor(2.0),
-    "cpu indices": lambda x: x[torch.tensor([2, 0]), 1:],
+    "unary": lambda x: x.t().i0(),
+    "two results": lambda x: x.kthvalue(2),
+    "python scalars": lambda x: (x.double().remainder(0.3), 2 - x.double(), torch.special.zeta(x + 2, 1.5)),
+    "cpu scalar tensor": lambda x: torch.igamma(x, torch.tensor(2.0)),
+    "cpu indices": lambda x: x.index_put((torch.tensor([2, 2]),), x[0], accumulate=True),
     "mask": lambda x: x[x > 0.5],
-    "number result": lambda x: torch.tensor(torch.equal(x, x), device=x.device),
-    "factories": lambda x: (torch.arange(5, device=x.device), torch.eye(3, device=x.device)),
+    "number result": lambda x: torch.tensor(torch.equal(x.double(), x.double()), device=x.device),
     "device argument": lambda x: torch.tril_indices(3, 3, device=x.device),
     "float64 sum": lambda x: x.double().sum(1),
-    "in place on a view": lambda x: (x[1:, ::2].mul_(3), x),
-    "in place on a list": lambda x: (torch._foreach_add_([x[0], x[2]], 1.0), x)[1],
-    "assignment by index": lambda x: x.index_put_((torch.tensor([0, 2]),), x[1].clone()),
-    "out": lambda x: (torch.lgamma(x[0], out=x[1]), x),
-    "resized out": lambda x: torch.lgamma(x, out=x.new_empty(0)),
-    "resized out keeps the format": lambda x: torch.lgamma(x.t(), out=x.new_empty(0)),
+    "in place on a view": lambda x: (x[1:, ::2].i0_(), x),
+    "in place on a list": lambda x: (torch._foreach_add_([y := x.double(), y[2]], 1.0), y)[1],
+    "in place on itself": lambda x: x.igamma_(x),
+    "interleaved arguments": lambda x: (x[:, ::2].igamma_(x[:, 1::2]), x),
+    "interleaved results": lambda x: (torch.cummax(x[0], 0, out=(x[1], x.view(torch.int64)[2:].view(6))), x)[1],
+    "out": lambda x: (torch.i0(x[0], out=x[1]), x),
+    "resized out": lambda x: torch.i0(x, out=x.new_empty(0)),
+    "resized out keeps the format": lambda x: torch.i0(x.t(), out=x.new_empty(0)),
     "running statistics": lambda x: (F.batch_norm(x[:2], x[2], x[3], training=True), x),
+    "conjugate views": lambda x: (z := torch.view_as_complex(x.view(4, 3, 2)), z.conj() @ z.t(), z.conj().mul_(2j)),
+    "negative views": lambda x: (torch.view_as_complex(x.view(4, 3, 2)).conj().imag.i0_(), x),
+    "random numbers": scrambled,
 }
 
 
@@ -83,10 +85,17 @@ def test_results_are_the_cpus(name):
     torch.testing.assert_close(actual, expected, check_device=False, check_stride=True)
 
 
+def test_overlapping_arguments_are_refused_as_on_the_cpu():
+    x = torch.ones(4, device=DEVICE)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].igamma_(x[:-1])
+    assert x.tolist() == [1, 1, 1, 1]
+
+
 def test_in_place_and_out_return_their_argument():
     x, out = torch.ones(3, device=DEVICE), torch.empty(3, device=DEVICE)
-    assert x.lgamma_() is x
-    assert torch.lgamma(x, out=out) is out
+    assert x.i0_() is x
+    assert torch.i0(x, out=out) is out
 
 
 @pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
@@ -104,8 +113,8 @@ def test_random_numbers_follow_the_cpus_seed():
 
 def test_gradients_flow_through_fallbacks():
     x = torch.tensor([1.0, 2.0], device=DEVICE, requires_grad=True)
-    (x * x).sum().backward()
-    assert x.grad.tolist() == [2, 4]
+    x.i0().sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.special.i1(x.detach().cpu()))
 
 
 @pytest.mark.parametrize("policy", ["allow", "error"])
@@ -114,9 +123,9 @@ def test_mixed_devices_are_named_and_are_no_fallback(policy, monkeypatch):
     x = torch.ones(3, device=DEVICE)
     with torch_vkops.profile() as profile:
         with pytest.raises(RuntimeError, match=f"{DEVICE} and cpu"):
-            torch.atan2(x, torch.ones(3))
+            torch.igamma(x, torch.ones(3))
         with pytest.raises(RuntimeError, match=f"self is on cpu.*{DEVICE}"):
             torch.searchsorted(x, torch.ones(3))
         with pytest.raises(RuntimeError, match=f"out is on cpu.*{DEVICE}"):
-            torch.lgamma(x[0], out=torch.tensor(0.0))
+            torch.i0(x[0], out=torch.tensor(0.0))
     assert not profile.fallbacks
