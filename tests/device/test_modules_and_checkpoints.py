@@ -84,12 +84,35 @@ def test_a_checkpoint_opens_without_this_package(tmp_path):
     assert output.splitlines() == [str(checkpoint("cpu")["view"].tolist())] * 2
 
 
-def test_plain_pickle_says_what_to_use():
-    with pytest.raises(RuntimeError, match=r"torch\.save"):
-        pickle.dumps(torch.ones(2, device=DEVICE))
+def test_plain_pickle_keeps_values_and_ties():
+    model = tied_model().to(DEVICE)
+    duplicate = pickle.loads(pickle.dumps(model))
+    assert duplicate[0].weight is duplicate[1].weight
+    assert duplicate[0].weight.device == DEVICE
+    torch.testing.assert_close(duplicate.cpu().state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
 
 
-def test_the_old_checkpoint_format_says_to_load_on_the_cpu():
-    file = saved(torch.ones(2), _use_new_zipfile_serialization=False)
-    with pytest.raises(RuntimeError, match="load on the CPU"):
-        torch.load(file, map_location=DEVICE)
+def test_a_pickle_holds_no_address():
+    first, second = (torch.arange(6.0).to(DEVICE)[1::2] for _ in range(2))
+    assert pickle.dumps(first) == pickle.dumps(second)
+
+
+def test_the_checkpoint_format_from_before_torch_1_6():
+    for device in ("cpu", DEVICE):
+        file = saved(checkpoint(device), _use_new_zipfile_serialization=False)
+        check_checkpoint(torch.load(file, map_location=DEVICE), DEVICE)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_crosses_devices(assign):
+    source, target = tied_model().to(DEVICE), tied_model()
+    target.load_state_dict(source.state_dict(), assign=assign)
+    assert target[0].weight.device == (DEVICE if assign else torch.device("cpu"))
+    torch.testing.assert_close(target.cpu().state_dict(), source.cpu().state_dict())
+
+
+def test_inference_tensors_are_copied_and_saved():
+    with torch.inference_mode():
+        original = checkpoint(DEVICE)
+        check_checkpoint(copy.deepcopy(original), DEVICE)
+    check_checkpoint(torch.load(saved(original)), DEVICE)

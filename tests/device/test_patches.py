@@ -5,9 +5,9 @@ import torch
 from device_checks import DEVICE
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-# Prints what it sees of everything that backend/patches.py and the registration touch, before and after the import.
+# Prints what it sees of everything that backend/patches and the registration touch, before and after the import.
 OBSERVE = """
-import hashlib, io, itertools, warnings
+import copy, hashlib, inspect, io, itertools, pickle, warnings
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 warnings.simplefilter("ignore")
@@ -15,6 +15,12 @@ devices = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
 class Subclass(torch.Tensor):
     pass
+
+def casts(x):
+    with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
+        return x @ x.t(), torch.is_autocast_enabled(), was_enabled("cpu")
+
+was_enabled = torch.is_autocast_enabled
 
 def observe():
     x = torch.arange(6.0).view(2, 3)
@@ -26,7 +32,13 @@ def observe():
     yield [torch._has_compatible_shallow_copy_type(a, b) for a, b in itertools.product(kinds, repeat=2)]
     yield torch.accelerator.current_accelerator(), torch._C._get_privateuse1_backend_name()
     yield next(iter(torch.utils.data.DataLoader([1], pin_memory=True))).is_pinned()
+    yield casts(x), inspect.signature(torch.autocast), type(copy.copy(torch.autocast("cpu")))
+    torch.compiler.reset()
+    yield torch.compile(casts, backend="eager", fullgraph=True)(x)
+    yield "is_autocast_enabled" in torch.jit.script(torch.nn.MultiheadAttention(2, 1)).code
+    yield x.clone().share_memory_().is_shared(), x.untyped_storage().new()
     for device in devices:
+        yield pickle.loads(pickle.dumps(x.to(device))), torch.from_dlpack(x.to(device))
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.LocalResponseNorm(2), torch.nn.Linear(3, 1))
         weight, image = model[0].weight, torch.ones(1, 2, 3, 3, device=device)

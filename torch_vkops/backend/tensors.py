@@ -86,7 +86,6 @@ def locate(tensor: torch.Tensor) -> tuple[Buffer, int]:
         return tensor.untyped_storage().buffer, tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined, return-value]
     except AttributeError:
         raise RuntimeError(
-            f"torch rebuilt a {DEVICE} tensor from its address, as plain pickle and the checkpoint format "
-            "from before torch 1.6 do, and that cannot work. Use torch.save with its default format, "
-            "or save and load on the CPU and move the tensor afterwards."
+            f"torch rebuilt a {DEVICE} tensor from its address, as it does for a slice of a storage, and that "
+            "cannot work. Do this on the CPU, and move the tensor afterwards."
         ) from None

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.patches import local_response_norm
-from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY, check_device
+from torch_vkops.backend.patches import autocast, local_response_norm, storage
+from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -58,25 +58,28 @@ def _give_fake_tensors_an_index() -> None:
     FakeTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
-def _save_and_load() -> None:
-    """Checkpoints say "vulkan:0" on the stand-by too, so that they open wherever this package runs."""
+def _explain_dlpack() -> None:
+    """A consumer calls one of these methods first, and torch's errors give no advice."""
 
-    def tag(storage: Any) -> str | None:
-        return "vulkan:0" if storage.device.type == NAME else None
+    def explained(original: Any) -> Any:
+        @functools.wraps(original)
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensors.is_ours(tensor):
+                raise BufferError(f"DLPack cannot describe a {DEVICE} tensor. Pass tensor.cpu() instead.")
+            return original(tensor, *args, **kwargs)
 
-    def restore(storage: Any, location: str) -> Any:
-        if location.partition(":")[0] not in ("vulkan", NAME):
-            return None
-        check_device(location)
-        return tensors.new_storage(tensors.allocate(storage.nbytes()), storage.nbytes()).copy_(storage)
+        return method
 
-    torch.serialization.register_package(15, tag, restore)
+    for name in ("__dlpack__", "__dlpack_device__"):
+        setattr(torch.Tensor, name, explained(getattr(torch.Tensor, name)))
 
 
 def apply() -> None:
     _print_from_the_cpu()
     _keep_parameters_when_modules_move()
-    _save_and_load()
+    _explain_dlpack()
+    autocast.apply()
+    storage.apply()
     local_response_norm.apply()
     if not STAND_BY:
         _give_fake_tensors_an_index()

@@ -1,0 +1,82 @@
+"""Saving, loading and pickling. torch's C++ code would reach a storage by its address, or ask it for an allocator."""
+
+import functools
+import io
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from torch_vkops.backend import dispatch, tensors
+from torch_vkops.backend.registration import DEVICE, NAME, check_device
+
+
+def _is_ours(storage: Any) -> bool:
+    return (storage if isinstance(storage, torch.UntypedStorage) else dispatch.untyped(storage)).device.type == NAME
+
+
+def _replace(owner: type, name: str, ours: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        return (ours if _is_ours(storage) else stock)(storage, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _empty(nbytes: int) -> torch.UntypedStorage:
+    return tensors.empty((nbytes,), (1,), torch.uint8).untyped_storage()
+
+
+def _tag(storage: Any) -> str | None:
+    """Checkpoints say "vulkan:0" on the stand-by too, so that they open wherever this package runs."""
+    return "vulkan:0" if _is_ours(storage) else None
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if location.partition(":")[0] not in ("vulkan", NAME):
+        return None
+    check_device(location)
+    return _empty(storage.nbytes()).copy_(storage)
+
+
+def _reduce(storage: Any) -> tuple[Any, ...]:
+    """As torch's, in the zip format. The older one names each storage by a host address."""
+    file = io.BytesIO()
+    torch.save(storage, file)
+    return torch.storage._load_from_bytes, (file.getvalue(),)
+
+
+def _through_the_host(name: str) -> Callable[..., Any]:
+    """For a method that overwrites its storage."""
+
+    def method(storage: Any, *args: Any) -> Any:
+        host = storage.cpu()
+        getattr(host, name)(*args)
+        return storage.copy_(host)
+
+    return method
+
+
+def _refuse_sharing(storage: Any, *args: Any) -> NoReturn:
+    raise RuntimeError(
+        f"processes cannot share a {DEVICE} tensor. Send tensor.cpu(), and move it in the other process."
+    )
+
+
+def apply() -> None:
+    torch.serialization.register_package(15, _tag, _restore)
+    _replace(torch.TypedStorage, "__reduce__", _reduce)
+    methods: dict[str, Callable[..., Any]] = {
+        "__reduce__": _reduce,
+        "new": lambda storage: _empty(0),
+        "_byteswap": _through_the_host("_byteswap"),
+        # These two serve the checkpoint format from before torch 1.6, in which many pretrained weights still come.
+        "_set_from_file": _through_the_host("_set_from_file"),
+        "_write_file": lambda storage, *args: storage.cpu()._write_file(*args),
+        "_share_fd_cpu_": _refuse_sharing,
+        "_share_filename_cpu_": _refuse_sharing,
+    }
+    for name, method in methods.items():
+        _replace(torch.UntypedStorage, name, method)
