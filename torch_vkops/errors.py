@@ -16,6 +16,10 @@ class AllocationError(VulkanError):
     """The driver has no memory left. Callers of the tensor layer see `torch.OutOfMemoryError`."""
 
 
+class OutOfRangeError(IndexError, RuntimeError):
+    """An index was out of range. PyTorch raises one built-in type or the other for that, depending on the operator."""
+
+
 class FallbackError(RuntimeError):
     """Work meant for Vulkan would have run on the CPU, and `VKOPS_FALLBACK=error` forbids that."""
 

@@ -3,10 +3,32 @@
 import torch
 
 from torch_vkops import fallback
-from torch_vkops.aten import convolution, copying, memory, pooling, products, reductions
+from torch_vkops.aten import (
+    convolution,
+    copying,
+    creating,
+    indexing,
+    joining,
+    memory,
+    pooling,
+    products,
+    reductions,
+    scattering,
+)
 from torch_vkops.backend.registration import KEY
 
-__all__ = ["convolution", "copying", "memory", "pooling", "products", "reductions"]
+__all__ = [
+    "convolution",
+    "copying",
+    "creating",
+    "indexing",
+    "joining",
+    "memory",
+    "pooling",
+    "products",
+    "reductions",
+    "scattering",
+]
 
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(fallback.run, KEY)

@@ -23,7 +23,7 @@ def _copy_apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return True
     operand = layout_at(tensor, 0).operand(0)
@@ -82,7 +82,7 @@ def _on_host(source: torch.Tensor) -> torch.Tensor:
 
 # A transfer that also changes dtype or strides does that on the host, as CUDA's does.
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
-    landing = target if _is_dense(target) else _like(target, target.device)
+    landing = target if is_dense(target) else _like(target, target.device)
     if not (source.is_cpu and _same_bytes(landing, source)):
         source = _like(landing, "cpu").copy_(source)
     transfer.upload(landing, source)
@@ -91,7 +91,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _download(target: torch.Tensor, source: torch.Tensor) -> None:
-    source = source if _is_dense(source) else _dense_copy(source)
+    source = source if is_dense(source) else _dense_copy(source)
     if target.is_cpu and _same_bytes(target, source):
         transfer.download(target, source)
     else:

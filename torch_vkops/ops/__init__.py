@@ -1,5 +1,31 @@
 """The operators, one a file. `strided`, `scan`, `gemm` and `tiles` plan the kernels that several of them share."""
 
-from torch_vkops.ops import conv2d, cumsum, depthwise, local_response_norm, matmul, pool, sum, window
+from torch_vkops.ops import (
+    cat,
+    conv2d,
+    cumsum,
+    depthwise,
+    flip,
+    gather,
+    local_response_norm,
+    matmul,
+    pool,
+    sum,
+    triangle,
+    window,
+)
 
-__all__ = ["conv2d", "cumsum", "depthwise", "local_response_norm", "matmul", "pool", "sum", "window"]
+__all__ = [
+    "cat",
+    "conv2d",
+    "cumsum",
+    "depthwise",
+    "flip",
+    "gather",
+    "local_response_norm",
+    "matmul",
+    "pool",
+    "sum",
+    "triangle",
+    "window",
+]

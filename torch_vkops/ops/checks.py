@@ -31,6 +31,12 @@ def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
             raise RuntimeError(f"{operator}: {first} is {dtype} but {name} is {other}; they must have one dtype")
 
 
+def same_device(operator: str, **tensors: torch.Tensor) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+        raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")
+
+
 def arithmetic(operator: str, name: str, dtype: torch.dtype, allow_bool: bool = False) -> None:
     """Refuses the dtypes that PyTorch can store but not add."""
     integer = dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -78,8 +78,8 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
     step = dims[0].source
     adjacent = step == 1 and source.vector(*(dim.source for dim in dims[1:]), most=vector) == vector
     dims = _in_vectors(dims, vector)
-    fastest = min((dim for dim in dims[1:] if dim.source), key=lambda dim: dim.source, default=None)
-    if fastest and fastest.source < step and not valid and len(dims) < _MAX_RANK:
+    fastest = min((dim for dim in dims[1:] if dim.source), key=lambda dim: abs(dim.source), default=None)
+    if fastest and abs(fastest.source) < abs(step) and not valid and len(dims) < _MAX_RANK:
         # A transpose: a few invocations write one run of the target, and the next ones read on in the source.
         first, run = dims[0], math.gcd(dims[0].size, 4)
         dims.remove(fastest)

@@ -1,7 +1,9 @@
 """Host memory in which shaders report an index out of range, through include/fault.glsl."""
 
 import struct
+from collections.abc import Callable
 
+from torch_vkops.errors import OutOfRangeError
 from torch_vkops.runtime.allocator import Buffer
 
 _REPORT = struct.Struct("<qiI")  # the index, the size of its dimension, and whether there is a report
@@ -10,18 +12,19 @@ _REPORT = struct.Struct("<qiI")  # the index, the size of its dimension, and whe
 class Faults:
     """Not thread-safe: the context's lock guards it."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, synchronize: Callable[[], None]) -> None:
         assert buffer.block.mapped is not None
-        self._buffer, self.address = buffer, buffer.address
+        self._buffer, self.address, self._synchronize = buffer, buffer.address, synchronize
         self._memory = buffer.block.mapped[buffer.offset : buffer.offset + _REPORT.size]
         self._memory[:] = bytes(_REPORT.size)
 
     def check(self) -> None:
         """Raises, once, for a fault of the work that has finished."""
-        index, size, reported = _REPORT.unpack(self._memory)
-        if reported:
+        if _REPORT.unpack(self._memory)[2]:
+            self._synchronize()  # the launch may still be running, and would report again
+            index, size, _ = _REPORT.unpack(self._memory)
             self._memory[:] = bytes(_REPORT.size)
-            raise IndexError(
+            raise OutOfRangeError(
                 f"index {index} is out of range for a dimension of size {size}, in an earlier operator on the Vulkan "
                 "device. That operator's result is not valid; other tensors are unharmed."
             )

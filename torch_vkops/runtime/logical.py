@@ -43,7 +43,7 @@ class Context:
         self.staging.upload(
             self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
         )
-        self.faults = Faults(host.allocate(ALIGNMENT, exact=True))
+        self.faults = Faults(host.allocate(ALIGNMENT, exact=True), self.stream.synchronize)
         self.fixed_addresses = (self.faults.address, self.zeros.address)  # of a plan's negative slots
         atexit.register(self._finish, os.getpid())
 

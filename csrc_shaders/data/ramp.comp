@@ -1,0 +1,35 @@
+// Evenly spaced values in a contiguous vector, one an invocation, from 64-bit fixed-point numbers in units of
+// 2^exponent. Those before `middle` count up from the first, and the others down from the last, so both ends are exact.
+#version 460
+#include "include/common.glsl"
+#include "include/convert.glsl"
+
+layout(constant_id = 1) const int TYPE = FLOAT32;
+
+layout(push_constant) uniform Arguments {
+  Target target;
+  uvec2 first, last, step;
+  uint count, middle;
+  int exponent;
+  float noise;  // fewer units than this are what rounding the step left of zero
+};
+
+uvec2 steps(uint n) {
+  uint high, low;
+  umulExtended(step.x, n, high, low);
+  return uvec2(low, high + step.y * n);
+}
+
+void main() {
+  uint i = item_index();
+  if (i >= count) return;
+  uvec2 value = i < middle ? add64(first, steps(i)) : add64(last, negate64(steps(count - 1u - i)));
+  uvec4 item;
+  if (IS_FLOATING(TYPE)) {
+    float units = integer_to_float(value, true);
+    item = narrow_float(abs(units) < noise ? 0.0 : intBitsToFloat(floatBitsToInt(units) + (exponent << 23)), TYPE);
+  } else {
+    item = narrow_integer(value, TYPE);
+  }
+  store(advance(Address(target), int(i), SIZE_OF(TYPE)), SIZE_OF(TYPE), item);
+}

@@ -1,0 +1,44 @@
+"""Joining and rearranging tensors: cat, stack, repeat, roll, flip, tril and triu."""
+
+import torch
+
+from torch_vkops.aten.overlap import implements_out_apart
+from torch_vkops.aten.registry import implements, implements_out
+from torch_vkops.backend import dispatch
+from torch_vkops.ops.cat import cat
+from torch_vkops.ops.flip import flip
+from torch_vkops.ops.triangle import band
+
+aten = torch.ops.aten
+
+implements(aten.cat.default)(cat)
+implements_out_apart(aten.cat.out, cat, cast=True)
+implements(aten.flip.default)(flip)
+
+# torch builds these from views, cat and copy_. Registered, they are cached whole.
+for _operator in (aten.stack.default, aten.repeat.default, aten.roll.default):
+    implements(_operator)(dispatch.cpu_kernel(_operator))
+
+
+@implements(aten.tril.default)
+def tril(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return band(input, None, diagonal)
+
+
+@implements(aten.triu.default)
+def triu(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return band(input, diagonal, None)
+
+
+@implements(aten.tril_.default)
+def tril_(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return input.copy_(tril(input, diagonal))
+
+
+@implements(aten.triu_.default)
+def triu_(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return input.copy_(triu(input, diagonal))
+
+
+implements_out(aten.tril.out, aten.tril.default)
+implements_out(aten.triu.out, aten.triu.default)
