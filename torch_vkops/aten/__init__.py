@@ -4,12 +4,14 @@ import torch
 
 from torch_vkops import fallback
 from torch_vkops.aten import (
+    batch_norm,
     convolution,
     copying,
     creating,
     indexing,
     joining,
     memory,
+    pointwise,
     pooling,
     products,
     reductions,
@@ -18,12 +20,14 @@ from torch_vkops.aten import (
 from torch_vkops.backend.registration import KEY
 
 __all__ = [
+    "batch_norm",
     "convolution",
     "copying",
     "creating",
     "indexing",
     "joining",
     "memory",
+    "pointwise",
     "pooling",
     "products",
     "reductions",

@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Overload = Any  # such as torch.ops.aten.add.Tensor
 below_autograd = _C._AutoDispatchBelowAutograd
 without_autocast = _C._DisableAutocast
+without_dispatch_modes = _C._DisableTorchDispatch
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
 leaves = _pytree.tree_leaves
@@ -31,6 +32,10 @@ def cpu_kernel(operator: Overload) -> Callable[..., Any]:
 
 def composite_kernel(operator: Overload) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_composite(operator: Overload) -> bool:
+    return operator.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
 
 
 def autograd_kernel(operator: Overload) -> Callable[..., Any]:

@@ -24,6 +24,8 @@ class Faults:
             self._synchronize()  # the launch may still be running, and would report again
             index, size, _ = _REPORT.unpack(self._memory)
             self._memory[:] = bytes(_REPORT.size)
+            if size < 0:
+                raise RuntimeError("ZeroDivisionError: an earlier operator on the Vulkan device divided integers by 0")
             raise OutOfRangeError(
                 f"index {index} is out of range for a dimension of size {size}, in an earlier operator on the Vulkan "
                 "device. That operator's result is not valid; other tensors are unharmed."

@@ -1,0 +1,56 @@
+// Arithmetic on 64-bit two's complement (low, high). For narrower types the driver drops the high half.
+
+bool is_negative(uvec2 a) { return int(a.y) < 0; }
+bool below(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
+
+uvec2 multiply64(uvec2 a, uvec2 b) {
+  uint high, low;
+  umulExtended(a.x, b.x, high, low);
+  return uvec2(low, high + a.x * b.y + a.y * b.x);
+}
+
+// No dimension has this size, by which runtime/faults.py knows the report.
+void report_zero_division(Address fault) { report_index(fault, uvec2(0), -1); }
+
+// The quotient and the remainder, rounding down or towards zero.
+uvec4 divide64(uvec2 a, uvec2 b, bool floored) {
+  uvec2 quotient = is_negative(a) ? negate64(a) : a, by = is_negative(b) ? negate64(b) : b, rest = uvec2(0);
+  if ((quotient.y | by.y) == 0u) {
+    rest.x = quotient.x % max(by.x, 1u);
+    quotient.x /= max(by.x, 1u);
+  } else {
+    [[dont_unroll]] for (int i = 0; i < 64; i++) {
+      rest = rest << 1 | uvec2(quotient.y, rest.x) >> 31;
+      quotient = quotient << 1 | uvec2(0, quotient.x >> 31);
+      if (rest.y == by.y ? rest.x >= by.x : rest.y > by.y) {
+        rest = add64(rest, negate64(by));
+        quotient.x |= 1u;
+      }
+    }
+  }
+  bool opposite = is_negative(a ^ b), adjust = floored && opposite && rest != uvec2(0);
+  if (is_negative(a)) rest = negate64(rest);
+  return adjust ? uvec4(~quotient, add64(rest, b)) : uvec4(opposite ? negate64(quotient) : quotient, rest);
+}
+
+// Under a negative exponent, only 1 and -1 leave anything.
+uvec2 power64(uvec2 base, uvec2 exponent) {
+  uvec2 product = uvec2(is_negative(exponent) && base != uvec2(1, 0) && base != uvec2(~0u) ? 0 : 1, 0);
+  for (; exponent != uvec2(0); exponent = exponent >> 1 | uvec2(exponent.y << 31, 0)) {
+    if ((exponent.x & 1u) != 0u) product = multiply64(product, base);
+    base = multiply64(base, base);
+  }
+  return product;
+}
+
+// A count that is negative or too large shifts everything out.
+uvec2 shift_left(uvec2 a, uvec2 count) {
+  uint by = count.x & 31u;
+  uvec2 moved = a << by | uvec2(0, a.x >> 1 >> 31u - by);
+  return count.y != 0u || count.x > 63u ? uvec2(0) : count.x > 31u ? uvec2(0, moved.x) : moved;
+}
+
+uvec2 shift_right(uvec2 a, uvec2 count) {
+  uint all = count.y != 0u ? 63u : min(count.x, 63u), by = all & 31u, high = uint(int(a.y) >> by);
+  return all > 31u ? uvec2(high, int(a.y) >> 31) : uvec2(a.x >> by | a.y << 1 << 31u - by, high);
+}

@@ -1,0 +1,3 @@
+#version 460
+#define EACH_STEP(DO) DO(0)
+#include "pointwise/core.glsl"

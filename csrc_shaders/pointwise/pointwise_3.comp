@@ -1,0 +1,3 @@
+#version 460
+#define EACH_STEP(DO) DO(0) DO(1) DO(2)
+#include "pointwise/core.glsl"

@@ -1,0 +1,82 @@
+"""Batch norm with running statistics, which is a pointwise formula. With the batch's own it is a fallback."""
+
+from typing import Any
+
+import torch
+
+from torch_vkops.aten.formulas import FORMULAS, rehearse, unrounded
+from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.backend import dispatch
+from torch_vkops.kernels.plan import NoShader
+from torch_vkops.ops import images
+from torch_vkops.ops.expression import Expression, Term, apply, evaluate
+
+aten = torch.ops.aten
+Operand = torch.Tensor | Expression
+_without_training = aten._native_batch_norm_legit_no_training.default
+
+
+def _per_channel(name: str, values: Operand, input: Expression) -> Term:
+    if values.device != input.device:
+        raise RuntimeError(f"batch_norm: input is on {input.device}, but {name} is on {values.device}")
+    if values.shape != input.shape[1:2]:
+        raise RuntimeError(f"batch_norm: {name} should contain {input.shape[1]} elements, but has shape {values.shape}")
+    return Expression.of(values).viewed(lambda t: t.view(t.shape[0], *[1] * (len(input.shape) - 2))).term
+
+
+def formula(
+    input: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> Expression:
+    x = Expression.of(input)
+    if training:
+        raise NoShader("its shader uses running statistics, and so is only for eval mode")
+    if running_mean is None or running_var is None:
+        raise RuntimeError("batch_norm: running_mean and running_var must be defined in evaluation mode")
+    if len(x.shape) < 2:
+        raise IndexError(f"batch_norm: input must have at least 2 dimensions, but has shape {x.shape}")
+    given = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    terms = {name: _per_channel(name, values, x) for name, values in given.items() if values is not None}
+    rehearse(aten.batch_norm.default, x, *given.values(), False, 0.0, eps, False)
+    scale = unrounded("rsqrt", unrounded("add", terms["running_var"], float(eps)))
+    if weight is not None:
+        scale = unrounded("mul", scale, terms["weight"])
+    term = apply("mul_add", x.dtype, unrounded("sub", x.term, terms["running_mean"]), scale, terms.get("bias", 0.0))
+    like = torch.empty_strided(x.shape, x.strides, device="meta")
+    memory_format = torch.contiguous_format if like.is_contiguous() else images.memory_format(like)
+    return Expression(term, x.shape, torch.empty_like(like, memory_format=memory_format).stride(), x.device)
+
+
+FORMULAS[aten.batch_norm.default] = formula
+
+
+@overrides(aten.batch_norm.default)
+def batch_norm(*args: Any) -> torch.Tensor:
+    expression = formula(*args)
+    if dispatch.is_traced(args[0]):  # a compiler folds this operator into convolutions
+        return _without_training(*args[:5], *args[6:8])[0]
+    return evaluate(expression)
+
+
+@implements(aten.native_batch_norm.default)
+@implements(aten._native_batch_norm_legit.default)
+def native_batch_norm(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Only training has statistics of the batch to return."""
+    return evaluate(formula(*args)), args[3].new_empty(0), args[3].new_empty(0)
+
+
+@implements(_without_training)
+def native_batch_norm_without_training(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return native_batch_norm(*args[:5], False, *args[5:])
+
+
+@implements(aten._batch_norm_no_update.default)
+def batch_norm_without_update(*args: Any) -> tuple[torch.Tensor, ...]:
+    return *native_batch_norm_without_training(*args), args[0].new_empty(0, dtype=torch.uint8)

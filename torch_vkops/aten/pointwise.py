@@ -1,0 +1,138 @@
+"""Registers each formula as its operator, and as that operator's in-place and `out=` forms."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torch_vkops import eager, fallback
+from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_logic
+from torch_vkops.aten.formulas import FORMULAS, device_of, rehearse
+from torch_vkops.aten.overlap import apart, refuse_expanded
+from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.backend import dispatch, tensors
+from torch_vkops.errors import warn
+from torch_vkops.ops.expression import Expression, evaluate, evaluate_into
+from torch_vkops.program import layout_at
+
+__all__ = ["formulas_activations", "formulas_arithmetic", "formulas_logic"]
+
+aten = torch.ops.aten
+# Copies are only worth a formula inside a chain, and batch norm has a module of its own.
+_ELSEWHERE = (aten._to_copy.default, aten.clone.default, aten.batch_norm.default)
+
+
+class _WrongShape(Exception):
+    """Carries the expression that an `out` must be resized for."""
+
+
+def _apart(target: torch.Tensor, value: Any) -> Any:
+    """The shader copes with an input that is the target itself, element for element."""
+    if not tensors.is_ours(value):
+        return value
+    same = tensors.locate(value) == tensors.locate(target) and layout_at(value, 0) == layout_at(target, 0)
+    return value if same else apart(target, value)
+
+
+def _for_writing(
+    operator: dispatch.Overload, formula: Callable[..., Expression], target: torch.Tensor, *args: Any, **kwargs: Any
+) -> Expression:
+    name = dispatch.schema(operator).name
+    if target.device != (device := device_of(name, (target, *args))):
+        raise RuntimeError(f"{name}: the result is on {target.device}, but an input is on {device}")
+    refuse_expanded(target)
+    return formula(*(_apart(target, value) for value in args), **kwargs)
+
+
+def _functional(formula: Callable[..., Expression], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return evaluate(formula(*args, **kwargs))
+
+
+def _in_place(
+    operator: dispatch.Overload, formula: Callable[..., Expression], target: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    expression = _for_writing(operator, formula, target, target, *args, **kwargs)
+    if expression.shape != target.shape:
+        raise RuntimeError(
+            f"{dispatch.schema(operator).name}: output with shape {list(target.shape)} doesn't match the broadcast "
+            f"shape {list(expression.shape)}"
+        )
+    rehearse(operator, target, *args, **kwargs)
+    evaluate_into(target, expression)
+    return target
+
+
+def _implement_out(operator: dispatch.Overload, formula: Callable[..., Expression]) -> None:
+    keyword = dispatch.schema(operator).arguments[-1].name
+
+    def write(out: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        expression = _for_writing(operator, formula, out, *args, **kwargs)
+        if out.dtype != expression.dtype:
+            rehearse(operator, *args, **kwargs, **{keyword: out.new_empty(0)})
+        if expression.shape != out.shape:
+            raise _WrongShape(expression)
+        evaluate_into(out, expression)
+        return out
+
+    cached = eager.cached(write, mutates=True)
+
+    @implements(operator, cached=False)
+    def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
+        out = kwargs.pop(keyword)
+        if not any(map(tensors.is_ours, args)):  # torch lets scalars on the CPU make a result on a device
+            return fallback.run(operator, *args, **kwargs, **{keyword: out})
+        try:
+            return cached(out, *args, **kwargs)
+        except _WrongShape as wrong:
+            shape, strides = wrong.args[0].layout
+        if any(out is value for value in args):
+            raise RuntimeError(f"out is an input, and its shape {list(out.shape)} is not the result's, {list(shape)}")
+        if out.numel():
+            warn(f"An output with one or more elements was resized, from {list(out.shape)} to {list(shape)}")
+        return cached(out.resize_(shape).as_strided_(shape, strides), *args, **kwargs)
+
+
+def _variants(operator: dispatch.Overload) -> Iterator[dispatch.Overload]:
+    """The overloads that take the same arguments, and write their result to the first or to one more."""
+
+    def parameters(overload: dispatch.Overload) -> list[str]:
+        return [str(parameter.type) for parameter in dispatch.schema(overload).arguments if not parameter.is_out]
+
+    name, wanted = operator.overloadpacket.__name__, parameters(operator)
+    in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+    for packet in filter(None, (operator.overloadpacket, getattr(aten, in_place, None))):
+        for overload in (getattr(packet, each) for each in packet.overloads()):
+            if dispatch.schema(overload).is_mutable and parameters(overload) == wanted:
+                yield overload
+
+
+@implements(aten.log_sigmoid_forward.default)
+def log_sigmoid_forward(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The second result is for the gradient, which the CPU computes."""
+    return evaluate(FORMULAS[aten.log_sigmoid.default](input)), input.contiguous().abs().neg_().exp_()
+
+
+def _register(operator: dispatch.Overload, formula: Callable[..., Expression]) -> None:
+    if dispatch.is_composite(operator):
+
+        @overrides(operator)
+        def unless_traced(*args: Any) -> torch.Tensor:
+            if any(isinstance(value, torch.Tensor) and dispatch.is_traced(value) for value in args):
+                return dispatch.composite_kernel(operator)(*args)  # whose parts a compiler can fuse
+            return _functional(formula, *args)
+
+        return
+    implements(operator)(functools.partial(_functional, formula))
+    for variant in _variants(operator):
+        if dispatch.is_composite(variant):
+            continue
+        if dispatch.schema(variant).arguments[-1].is_out:
+            _implement_out(variant, formula)
+        else:
+            implements(variant)(functools.partial(_in_place, variant, formula))
+
+
+for _operator, _formula in FORMULAS.items():
+    if _operator not in _ELSEWHERE:
+        _register(_operator, _formula)
