@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements
+from torch_vkops.aten.registry import implements, resize_out
 from torch_vkops.backend import dispatch
-from torch_vkops.errors import warn
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
 from torch_vkops.ops import arange, checks
@@ -21,16 +20,14 @@ def _length(operator: dispatch.Overload, dtype: torch.dtype, *args: Any) -> int:
     return dispatch.cpu_kernel(operator)(*args, out=torch.empty(0, dtype=dtype, device="meta")).numel()
 
 
-def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction) -> torch.Tensor:
+def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction, *exact: Fraction) -> torch.Tensor:
     """As on the CPU, an `out` with the right number of elements keeps its shape."""
     checks.needs_shader(out.dtype, integers=True)
     if out.numel() != length:
-        if out.numel():
-            warn(f"out was resized from {tuple(out.shape)} to {(length,)}")
-        out.resize_(length)
+        resize_out(out, (length,))
     if length:
         dense = out if out.is_contiguous() else out.new_empty(out.shape)
-        launch(arange.ramp, dense, first, step)
+        launch(arange.ramp, dense, first, step, (first, *exact))
         if dense is not out:
             out.copy_(dense)
     return out
@@ -39,8 +36,8 @@ def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction)
 @implements(aten.arange.start_out, cached=False)
 def arange_out(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
     length = _length(aten.arange.start_out, out.dtype, start, end, step)
-    exact = (Fraction(value.real if out.is_floating_point() else int(value.real)) for value in (start, step))
-    return _write_ramp(out, length, *exact)
+    first, step = (Fraction(value.real if out.is_floating_point() else int(value.real)) for value in (start, step))
+    return _write_ramp(out, length, first, step)
 
 
 @implements(aten.linspace.out, cached=False)
@@ -49,7 +46,8 @@ def linspace_out(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torc
     length = _length(aten.linspace.out, out.dtype, start, end, steps)
     if not all(not isinstance(value, complex) and math.isfinite(value) for value in (start, end)):
         raise NoShader("its ends are not finite real numbers")
-    return _write_ramp(out, length, Fraction(start), (Fraction(end) - Fraction(start)) / max(steps - 1, 1))
+    first, last = Fraction(start), Fraction(end)
+    return _write_ramp(out, length, first, (last - first) / max(steps - 1, 1), last)
 
 
 @implements(aten.eye.m_out, cached=False)

@@ -1,8 +1,10 @@
 """Joining and rearranging tensors: cat, stack, repeat, roll, flip, tril and triu."""
 
+from collections.abc import Sequence
+
 import torch
 
-from torch_vkops.aten.overlap import implements_out_apart
+from torch_vkops.aten.overlap import write_apart
 from torch_vkops.aten.registry import implements, implements_out
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.cat import cat
@@ -12,12 +14,18 @@ from torch_vkops.ops.triangle import band
 aten = torch.ops.aten
 
 implements(aten.cat.default)(cat)
-implements_out_apart(aten.cat.out, cat, cast=True)
 implements(aten.flip.default)(flip)
 
 # torch builds these from views, cat and copy_. Registered, they are cached whole.
 for _operator in (aten.stack.default, aten.repeat.default, aten.roll.default):
     implements(_operator)(dispatch.cpu_kernel(_operator))
+
+
+@implements(aten.cat.out, cached=False)
+def cat_out(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor) -> torch.Tensor:
+    if not torch.can_cast(dtype := cat.check(tensors, dim).dtype, out.dtype):
+        raise TypeError(f"cat: the tensors are {dtype}, which cannot be cast to out's {out.dtype}")
+    return write_apart(out, torch.cat([tensor.to(out.dtype) for tensor in tensors], dim), tensors)
 
 
 @implements(aten.tril.default)

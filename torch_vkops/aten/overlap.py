@@ -1,12 +1,11 @@
 """What operators that move data do about a target that shares memory with itself or with an argument."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_vkops.aten import copying
-from torch_vkops.aten.registry import implements, write_out
+from torch_vkops.aten.registry import implements, resize_out, write_out
 from torch_vkops.backend import dispatch, tensors
 
 _REFUSAL = "unsupported operation: {} refer to a single memory location. Please clone() the tensor first."
@@ -31,15 +30,27 @@ def apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return source.clone() if _overlaps(target, source) else source
 
 
+def _refuse_overlaps(out: torch.Tensor, arguments: Any) -> None:
+    refuse_expanded(out)
+    for value in dispatch.leaves(arguments):
+        if isinstance(value, torch.Tensor):
+            _overlaps(out, value)
+
+
+def write_apart(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torch.Tensor:
+    """As `write_out`, where PyTorch refuses an `out` that overlaps a tensor in `arguments`."""
+    _refuse_overlaps(out, arguments)
+    if out.shape != result.shape:
+        resize_out(out, result.shape)
+        _refuse_overlaps(out.as_strided_(result.shape, result.stride()), arguments)
+    return write_out(out, result)
+
+
 def implements_out_apart(
-    operator: dispatch.Overload, functional: Callable[..., Any], cast: bool = False, may_be_first: bool = False
+    operator: dispatch.Overload, functional: dispatch.Overload, may_be_first: bool = False
 ) -> None:
-    """As `implements_out`, where PyTorch refuses an `out` that overlaps an argument, bar perhaps the first."""
+    """Registers an `out=` overload as `functional` followed by `write_apart`."""
 
     @implements(operator, cached=False)
     def kernel(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        refuse_expanded(out)
-        for value in dispatch.leaves(args[may_be_first:]):
-            if isinstance(value, torch.Tensor):
-                _overlaps(out, value)
-        return write_out(out, functional(*args, **kwargs), cast)
+        return write_apart(out, functional(*args, **kwargs), args[1:] if may_be_first else args)

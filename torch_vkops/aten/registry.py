@@ -102,8 +102,12 @@ def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> to
         torch.can_cast(result.dtype, out.dtype) if cast else out.dtype == result.dtype
     ):
         raise RuntimeError(f"out must be {result.dtype} on {result.device}, but is {out.dtype} on {out.device}")
-    if out.shape != result.shape:
-        if out.numel():
-            warn(f"out was resized from {tuple(out.shape)} to {tuple(result.shape)}")
-        out.resize_(result.shape)
+    resize_out(out, result.shape)
     return out.copy_(result)
+
+
+def resize_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        if out.numel():
+            warn(f"out was resized from {tuple(out.shape)} to {tuple(shape)}")
+        out.resize_(shape)

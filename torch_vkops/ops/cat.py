@@ -42,7 +42,9 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     first, rank = shapes[0], len(shapes[0])
     dim = checks.dimension("cat", dim, rank)
     for other in shapes:
-        if len(other) != rank or other[:dim] != first[:dim] or other[dim + 1 :] != first[dim + 1 :]:
+        if len(other) != rank:
+            raise RuntimeError(f"cat: Tensors must have same number of dimensions, but got {rank} and {len(other)}")
+        if other[:dim] != first[:dim] or other[dim + 1 :] != first[dim + 1 :]:
             raise RuntimeError(
                 f"cat: Sizes of tensors must match except in dimension {dim}, but got {tuple(first)} and {tuple(other)}"
             )
