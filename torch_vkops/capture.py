@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from torch_vkops import runtime
 from torch_vkops.backend import planning, tensors
 from torch_vkops.backend.planning import Placeholder
 from torch_vkops.kernels import catalogue
 from torch_vkops.kernels.operand import extent
 from torch_vkops.kernels.plan import Launch, Plan, Pointer, Temporary
-from torch_vkops.program import Layout
-from torch_vkops.runtime.adapters import Limits
+from torch_vkops.program import Layout, layout_at
 
 Place = tuple[Any, int]  # a placeholder, and an offset in bytes
 
@@ -33,6 +33,10 @@ def collecting(capture: Capture | None) -> Iterator[None]:
         planning.state.capture = before
 
 
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    return stand_in(layout_at(tensor, tensors.locate(tensor)[1]))
+
+
 def stand_in(layout: Layout) -> torch.Tensor:
     """A tensor on a placeholder of its own, which starts `layout.misalignment` bytes into that."""
     nbytes = layout.misalignment + extent(layout.shape, layout.strides) * layout.dtype.itemsize
@@ -40,11 +44,11 @@ def stand_in(layout: Layout) -> torch.Tensor:
 
 
 class Capture:
-    """`given` are the places of the caller's tensors. Only these outlive a call, so only they keep packed copies."""
+    """`given` are the places of the caller's tensors. Those in `lasting` keep packed copies from call to call."""
 
-    def __init__(self, limits: Limits, given: Sequence[Place]) -> None:
-        self._limits, self._given = limits, list(given)
-        self._unwritten = {placeholder for placeholder, _ in given}
+    def __init__(self, given: Sequence[Place], lasting: Sequence[Place], tuned: bool) -> None:
+        self._limits, self._given, self.tuned = runtime.context().limits, list(given), tuned
+        self._unwritten = {placeholder for placeholder, _ in lasting}
         self._launches: list[tuple[Launch, list[Place]]] = []
         self._packed: dict[tuple[Place, Plan], Placeholder] = {}
         self._traffic = 0
@@ -66,13 +70,6 @@ class Capture:
             self._launches.append((replace(launch, label=self.label), slots))
             self._unwritten -= {slots[slot][0] for slot in catalogue.accesses(launch, self._limits)[1]}
         self._traffic += plan.traffic
-
-    def __len__(self) -> int:
-        return len(self._launches)
-
-    def truncate(self, length: int) -> None:
-        """Forgets all but the first `length` launches."""
-        del self._launches[length:]
 
     def finish(self, results: Sequence[Placeholder]) -> Plan:
         """The plan's operands are the given places, followed by `results`."""

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_vkops import capture, runtime
+from torch_vkops import capture
 from torch_vkops.backend import dispatch, module, planning, tensors
 from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.kernels.operand import VECTOR_BYTES
-from torch_vkops.program import PLANS_KEPT, Program, layout_at
+from torch_vkops.program import PLANS_KEPT, Program
 from torch_vkops.runtime.allocator import Buffer
 
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
+_PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
 
 
 class _Call(NamedTuple):
@@ -38,28 +39,33 @@ _calls: dict[tuple[Any, ...], _Call | None] = {}  # None where the kernel has to
 forget = _calls.clear
 
 
-def _describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
-    """Raises AttributeError for a tensor that has no buffer of ours."""
+def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
+    """Adds a signature to `key`, and each tensor to the other lists.
+
+    Raises AttributeError for a tensor that has no buffer of ours.
+    """
     for value in values:
         kind = type(value)
-        if kind in _NUMBERS:
-            key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
-        elif kind is list or kind is tuple:
-            if value and type(value[0]) in _NUMBERS:
-                key.append(marshal.dumps(value, 2))
-            else:
-                key.append(len(value))
-                _describe(value, key, buffers, addresses)
-        elif isinstance(value, _Tensor):
-            buffer = value.untyped_storage().buffer  # type: ignore[attr-defined]
+        if kind is _Tensor or (kind not in _PLAIN and isinstance(value, _Tensor)):
+            buffer = value.untyped_storage().buffer
+            buffers.append(buffer)
             offset = value.storage_offset()
             if offset:
                 offset *= value.itemsize
-            buffers.append(buffer)
-            addresses.append(buffer.address + offset)
-            key += value.size(), value.stride(), value.dtype, offset % VECTOR_BYTES
-        else:
+                addresses.append(buffer.address + offset)
+                key += value.shape, value.stride(), value.dtype, offset % VECTOR_BYTES
+            else:
+                addresses.append(buffer.address)
+                key += value.shape, value.stride(), value.dtype, 0
+        elif kind in _NUMBERS:
+            key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
+        elif kind is not list and kind is not tuple:
             key.append(value)
+        elif value and type(value[0]) in _NUMBERS:
+            key.append(marshal.dumps(value, 2))
+        else:
+            key.append(len(value))
+            describe(value, key, buffers, addresses)
 
 
 def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
@@ -73,13 +79,13 @@ def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
 def _stand_ins(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_stand_ins, value))
-    return capture.stand_in(layout_at(value, tensors.locate(value)[1])) if isinstance(value, _Tensor) else value
+    return capture.stand_in_for(value) if isinstance(value, _Tensor) else value
 
 
 def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     args, kwargs = _stand_ins(args), {name: _stand_ins(value) for name, value in kwargs.items()}
     given = [tensors.locate(tensor) for tensor in _tensors_in((args, tuple(kwargs.values())))]
-    collected = capture.Capture(runtime.context().limits, given)
+    collected = capture.Capture(given, given, bool(module.benchmark))
     try:
         with capture.collecting(collected):
             result = kernel(*args, **kwargs)
@@ -119,11 +125,11 @@ def cached(kernel: Callable[..., Any], mutates: bool = False) -> Callable[..., A
         buffers: list[Buffer] = []
         addresses: list[int] = []
         try:
-            _describe(args, parts, buffers, addresses)
+            describe(args, parts, buffers, addresses)
             if kwargs:
                 parts += kwargs
-                _describe(kwargs.values(), parts, buffers, addresses)
-        except (AttributeError, ValueError, NotImplementedError):  # on another device, symbolic, or with no storage
+                describe(kwargs.values(), parts, buffers, addresses)
+        except (AttributeError, ValueError, RuntimeError):  # on another device, symbolic, lazy, or with no storage
             direct = True
         else:
             direct = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)

@@ -57,10 +57,12 @@ def launch(function: Callable[..., None], *arguments: Any) -> None:
     found: list[tuple[torch.Tensor, Operand]] = []
     _operands(arguments, found)
     places = [tensors.locate(tensor) for tensor, _ in found]
-    plan, *others = plans(function, arguments, runtime.context().limits, rivals=bool(module.benchmark))
+    collector = planning.state.capture
+    tuned = bool(module.benchmark) if collector is None else collector.tuned
+    plan, *others = plans(function, arguments, runtime.context().limits, rivals=tuned)
     if others:
         plan = _fastest([plan, *others], [operand for _, operand in found])
-    if planning.state.capture is None:
+    if collector is None:
         shared_program(plan).run(places)
     else:
-        planning.state.capture.add(plan, places)
+        collector.add(plan, places)

@@ -54,9 +54,9 @@ def _timed(result: Profile) -> Iterator[None]:
     context = runtime.context()
     clock, names = context.timestamps(), []
 
-    def observe(name: str | None) -> None:
-        if name:
-            names.append(name)
+    def observe(step: program.Step | None) -> None:
+        if step:
+            names.append(step.name)
         clock.mark()
 
     with context.lock:

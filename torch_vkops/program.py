@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 PLANS_KEPT = 4096
 _PACKED_KEPT = 1024  # on one buffer, which may hold all of a model's weights
 
-# Each is called with a shader's name before its launch and with None after it, under the context's lock.
-observers: list[Callable[[str | None], None]] = []
+# Each is called with a step before its launch and with None after it, under the context's lock.
+observers: list[Callable[[Step | None], None]] = []
 
 
 class Layout(NamedTuple):
@@ -65,7 +66,7 @@ class Step:
         arguments = dict(launch.arguments)
         if arguments.keys() != interface.fields.keys():
             raise TypeError(f"{launch.shader} and its launch disagree on {arguments.keys() ^ interface.fields.keys()}")
-        self.name, self.groups = launch.shader, launch.groups
+        self.name, self.label, self.groups = launch.shader, launch.label, launch.groups
         self.pipeline = runtime.context().pipelines.get(recipe(launch, limits))
         self.pointers: list[Pointer] = []
         self.reads, self.writes = map(tuple, catalogue.accesses(launch, limits))
@@ -82,16 +83,28 @@ class Step:
                 struct.pack_into("<" + field.format[: len(values)], block, field.offset, *values)
         self._values = bytes(block[8 * len(self.pointers) :])
         self._pack = struct.Struct(f"<{len(self.pointers)}Q{len(self._values)}s").pack
+        slots, offsets = zip(*self.pointers, strict=True)
+        self._plain = operator.itemgetter(*slots) if len(slots) > 1 and not any(offsets) else None
 
     def arguments(self, addresses: Sequence[int]) -> bytes:
+        if self._plain:
+            return self._pack(*self._plain(addresses), self._values)
         return self._pack(*[addresses[slot] + offset for slot, offset in self.pointers], self._values)
 
-    def launch(self, stream: Stream, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
-        for observer in observers:
-            observer(self.name)
-        stream.launch(self.pipeline, self.arguments(addresses), self.groups, buffers, self.reads, self.writes)
-        for observer in observers:
-            observer(None)
+
+def launch_steps(steps: Sequence[Step], stream: Stream, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
+    """Hold the context's lock."""
+    for step in steps:
+        if observers:
+            announce(step)
+        stream.launch(step.pipeline, step.arguments(addresses), step.groups, buffers, step.reads, step.writes)
+        if observers:
+            announce(None)
+
+
+def announce(step: Step | None) -> None:
+    for observer in observers:
+        observer(step)
 
 
 class Program:
@@ -111,16 +124,15 @@ class Program:
         context = runtime.context()
         with context.lock:
             for temporary, packing in self._temporaries:
-                buffer = (
-                    packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
-                )
+                if packing:
+                    buffer = packed(temporary, packing, buffers, addresses)
+                else:
+                    buffer = tensors.allocate(temporary.nbytes)
                 buffers.append(buffer)
                 addresses.append(buffer.address)
             addresses += context.fixed_addresses
-            stream = context.stream
-            for step in self._steps:
-                step.launch(stream, buffers, addresses)
-            stream.recorded(self._traffic)
+            launch_steps(self._steps, context.stream, buffers, addresses)
+            context.stream.recorded(self._traffic)
 
 
 # Plans for different batch and image sizes pack a weight alike, and must find each other's copy.

@@ -1,5 +1,6 @@
 """Copies, casts and fills: on the device, and between it and other devices."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -122,7 +123,22 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
-implements_directly(aten.copy_.default, copy_)
+def _cached_unless_lazy(operator: dispatch.Overload, kernel: Callable[..., torch.Tensor]) -> None:
+    """torch lets conjugate and negative views through to these operators, and a signature does not tell them apart."""
+    cached = eager.cached(kernel, dispatch.schema(operator).is_mutable)
+
+    def choose(*args: Any, **kwargs: Any) -> torch.Tensor:
+        for value in args:
+            if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
+                return kernel(*args, **kwargs)
+        return cached(*args, **kwargs)
+
+    implements_directly(operator, choose)
+
+
+_cached_unless_lazy(aten.copy_.default, copy_)
+_cached_unless_lazy(aten.clone.default, dispatch.generic_kernel(aten.clone.default))
+_cached_unless_lazy(aten._to_copy.default, dispatch.generic_kernel(aten._to_copy.default))
 
 
 @implements(aten.fill_.Scalar)

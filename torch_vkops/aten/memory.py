@@ -38,7 +38,7 @@ def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
         raise RuntimeError(f"size {tuple(size)} and stride {tuple(stride)} must be equally long and not negative")
 
 
-@implements(aten.empty_strided.default, cached=False)
+@implements(aten.empty_strided.default)
 def empty_strided(
     size: Sequence[int],
     stride: Sequence[int],
@@ -54,7 +54,7 @@ def empty_strided(
     return tensors.empty(size, stride, dtype or torch.get_default_dtype())
 
 
-@implements(aten.empty.memory_format, cached=False)
+@implements(aten.empty.memory_format)
 def empty(size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any) -> torch.Tensor:
     return empty_strided(size, _strides(size, memory_format), **options)
 

@@ -38,6 +38,11 @@ def is_composite(operator: Overload) -> bool:
     return operator.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
 
 
+def generic_kernel(operator: Overload) -> Callable[..., Any]:
+    """torch's kernel for every back end, which is made of other operators."""
+    return functools.partial(operator._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
+
+
 def autograd_kernel(operator: Overload) -> Callable[..., Any]:
     """torch's generated autograd kernel, which is the same for every back end."""
     return functools.partial(operator._op_dk, _C.DispatchKey.Autograd)

@@ -16,12 +16,15 @@ from torch_vkops.runtime.allocator import Buffer
 
 _C: Any = torch._C
 _storage_at = _C._construct_storage_from_data_pointer
+_in_inference_mode = torch.is_inference_mode_enabled
 set_storage = dispatch.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
 # torch tells storages apart by address. These are never valid on the host, so C++ code that mistakes
 # one for CPU memory fails on every driver, and not only where device addresses are not host addresses.
 _TAG_BASE, _TAG_STEP, _TAGS = 1 << 60, 1 << 36, 100_000_000
-_serial = itertools.count()
+_next_tag = itertools.chain.from_iterable(
+    itertools.repeat(range(_TAG_BASE, _TAG_BASE + _TAGS * _TAG_STEP, _TAG_STEP))
+).__next__
 
 
 def allocate(nbytes: int) -> Buffer:
@@ -35,14 +38,9 @@ def allocate(nbytes: int) -> Buffer:
 
 def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
     """torch keeps this Python object, and so the buffer, alive as long as any tensor uses the storage."""
-    storage = _storage_at(_TAG_BASE + next(_serial) % _TAGS * _TAG_STEP, DEVICE, nbytes)
+    storage = _storage_at(_next_tag(), DEVICE, nbytes)
     storage.buffer = buffer
-    storage.clone = functools.partial(_clone_storage, buffer, nbytes)  # for deepcopy; torch's needs a C++ allocator
     return storage
-
-
-def _clone_storage(buffer: Buffer, nbytes: int) -> torch.UntypedStorage:
-    return wrap(buffer, nbytes, (nbytes,), (1,), torch.uint8).clone().untyped_storage()
 
 
 class _Seed(torch.Tensor):
@@ -66,9 +64,16 @@ def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
 def wrap(
     buffer: Any, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0
 ) -> torch.Tensor:
-    tensor = _template(dtype, torch.is_inference_mode_enabled()).data  # a new tensor with its own version counter
-    set_storage(tensor, new_storage(buffer, nbytes), offset, shape, strides)
-    return tensor
+    storage = _storage_at(_next_tag(), DEVICE, nbytes)  # `new_storage`, written out on this hot path
+    storage.buffer = buffer
+    tensor = _template(dtype, _in_inference_mode()).data  # a new tensor with its own version counter
+    return set_storage(tensor, storage, offset, shape, strides)
+
+
+def view_of(
+    storage: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int
+) -> torch.Tensor:
+    return set_storage(_template(dtype, _in_inference_mode()).data, storage, offset, shape, strides)
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -75,8 +75,21 @@ class Allocator:
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
         self._freed: deque[_Span] = deque()
+        self._recent: defaultdict[int, list[_Span]] = defaultdict(list)  # dead but not yet joined, by size
         self._serial = itertools.count()
         self.allocated = self.peak = self.reserved = 0
+
+    def reuse(self, nbytes: int) -> Buffer | None:
+        """The quick way: memory of just this size that has died since free spans were last joined."""
+        self._sort_freed()
+        size = nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT
+        spans = self._recent.get(size)
+        if not spans:
+            return None
+        self.allocated += size
+        if self.allocated > self.peak:
+            self.peak = self.allocated
+        return Buffer(spans.pop(), self._freed)
 
     def allocate(self, nbytes: int, exact: bool = False) -> Buffer:
         """With `exact`, a new block is no larger than the buffer."""
@@ -104,9 +117,10 @@ class Allocator:
 
     def collect(self) -> None:
         """Takes back the memory of dead buffers, joining it to free neighbours."""
-        while self._freed:
-            span = self._freed.popleft()
-            self.allocated -= span.size
+        self._sort_freed()
+        dead = list(itertools.chain.from_iterable(self._recent.values()))
+        self._recent.clear()
+        for span in dead:
             if span.after and span.after.entry:
                 self._join(span, self._withdraw(span.after))
             if span.before and span.before.entry:
@@ -121,6 +135,12 @@ class Allocator:
                 wait(span.used)
                 self._destroy(self._withdraw(span).block)
                 self.reserved -= span.size
+
+    def _sort_freed(self) -> None:
+        while self._freed:
+            span = self._freed.popleft()
+            self.allocated -= span.size
+            self._recent[span.size].append(span)
 
     def _offer(self, span: _Span) -> None:
         span.entry = (span.size, next(self._serial), span)

@@ -16,6 +16,7 @@ from torch_vkops.runtime.faults import Faults
 from torch_vkops.runtime.loader import Instance
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.runtime.pipelines import Pipelines
+from torch_vkops.runtime.recording import Recorder
 from torch_vkops.runtime.staging import Staging
 from torch_vkops.runtime.stream import Stream
 from torch_vkops.runtime.timestamps import Timestamps
@@ -24,7 +25,7 @@ _SPARE_BYTES = 128 << 20
 
 
 class Context:
-    """Hold `lock` to use `allocator`, `stream`, `staging` or timestamps; the methods here take it themselves."""
+    """Hold `lock` to use `allocator`, `stream`, `staging`, `recorder` or timestamps; these methods take it."""
 
     def __init__(self, instance: Instance, adapter: Adapter) -> None:
         self.adapter, self.limits = adapter, adapter.limits
@@ -35,6 +36,7 @@ class Context:
         self.pipelines = Pipelines(self._device, cache, instance.raise_reports)
         assert physical.family is not None
         self.stream = Stream(self._device, physical.family, self.pipelines.layout, instance.raise_reports)
+        self.recorder = Recorder(self._device, physical.family, self.pipelines.layout, self.stream)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         host = self._allocator(HOST_CACHED, HOST_COHERENT)
         self.staging = Staging(self.stream, functools.partial(host.allocate, exact=True))
@@ -50,6 +52,8 @@ class Context:
     def allocate(self, nbytes: int) -> Buffer:
         """Empties the cache and tries again before it raises `AllocationError`."""
         with self.lock:
+            if reused := self.allocator.reuse(nbytes):
+                return reused
             if nbytes <= self.adapter.max_allocation:
                 with contextlib.suppress(AllocationError):
                     reserved = self.allocator.reserved

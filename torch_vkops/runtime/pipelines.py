@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,7 @@ class Pipelines:
         cache_info.initialDataSize, cache_info.pInitialData = len(initial), initial
         self._cache = api.create("VkPipelineCache", lib.vkCreatePipelineCache, device, cache_info)
         self._made: dict[Recipe, api.Handle] = {}
+        self.seconds = 0.0  # that callers of `prepare` have waited
 
     def get(self, recipe: Recipe) -> api.Handle:
         if recipe not in self._made:
@@ -39,10 +41,12 @@ class Pipelines:
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""
         wanted = set(recipes)
+        start = time.perf_counter()
         several = len(wanted - self._made.keys()) > 1 and threading.main_thread().is_alive()  # no new threads at exit
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for _ in (pool.map if several else map)(self.get, wanted):
                 advance()
+        self.seconds += time.perf_counter() - start
 
     def save(self) -> None:
         """A cache that has outgrown its bound starts again from nothing."""

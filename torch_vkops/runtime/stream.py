@@ -32,11 +32,13 @@ _BETWEEN_ANYTHING = vk.VkMemoryBarrier(
     dstAccessMask=_SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT,
 )
 _NO_OTHERS = (0, ffi.NULL, 0, ffi.NULL)
-_LAUNCH_BARRIER = (_COMPUTE, _COMPUTE, 0, 1, ffi.addressof(_BETWEEN_LAUNCHES), *_NO_OTHERS)
+LAUNCH_BARRIER = (_COMPUTE, _COMPUTE, 0, 1, ffi.addressof(_BETWEEN_LAUNCHES), *_NO_OTHERS)
 _ALL_STAGES = _DEVICE_STAGES | vk.VK_PIPELINE_STAGE_HOST_BIT
 _FULL_BARRIER = (_DEVICE_STAGES, _ALL_STAGES, 0, 1, ffi.addressof(_BETWEEN_ANYTHING), *_NO_OTHERS)
 _BEGIN = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
 _BIND_POINT, _STAGE = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
+_bind, _push, _dispatch = lib.vkCmdBindPipeline, lib.vkCmdPushConstants, lib.vkCmdDispatch
+_barrier = lib.vkCmdPipelineBarrier
 
 
 class Stream:
@@ -61,6 +63,7 @@ class Stream:
         self._counter = ffi.new("uint64_t*")
         self._region = ffi.new("VkBufferCopy*")
         self._open: api.Handle | None = None
+        self._bound: api.Handle | None = None  # the open command buffer's pipeline
         # A batch that is being submitted: its last epoch, its commands, and the results of the calls so far.
         self._closed: tuple[int, api.Handle, list[int]] | None = None
         self._in_flight: deque[tuple[int, api.Handle]] = deque()
@@ -78,7 +81,7 @@ class Stream:
             self.flush()
             commands = self._idle_commands()
             api.check(lib.vkBeginCommandBuffer(commands, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
-            self._open = commands
+            self._bound, self._open = None, commands
         return self._open
 
     def order(self, buffers: Sequence[Buffer], reads: Sequence[int], writes: Sequence[int]) -> api.Handle:
@@ -115,10 +118,28 @@ class Stream:
     ) -> None:
         """`reads` and `writes` are indices into `buffers`."""
         commands = self.order(buffers, reads, writes)
-        lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline)
-        lib.vkCmdPushConstants(commands, self._layout, _STAGE, 0, len(arguments), arguments)
-        lib.vkCmdDispatch(commands, groups[0], groups[1], 1)
+        if pipeline is not self._bound:
+            self._bound = None  # in case of an interrupt
+            _bind(commands, _BIND_POINT, pipeline)
+            self._bound = pipeline
+        _push(commands, self._layout, _STAGE, 0, len(arguments), arguments)
+        _dispatch(commands, groups[0], groups[1], 1)
         self._launches += 1
+
+    def execute(self, recorded: api.Handle) -> None:
+        """Runs a secondary command buffer. The caller places the barriers around it, and calls `note`."""
+        self._bound = None
+        lib.vkCmdExecuteCommands(self.commands(), 1, [recorded])
+
+    def note(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        """For commands up to now that did not go through `order`."""
+        epoch = self.epoch
+        for buffer in reads:
+            buffer.used = epoch
+        for buffer in writes:
+            buffer.used = buffer.written = epoch
+            buffer.version += 1
+            buffer.packed = None
 
     def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, nbytes: int) -> None:
         """A transfer. It has a full barrier on each side, which lets launches use the cheaper kind."""
@@ -134,7 +155,7 @@ class Stream:
         self._launches += 1
 
     def barrier(self, full: bool = False) -> None:
-        lib.vkCmdPipelineBarrier(self._open or self.commands(), *(_FULL_BARRIER if full else _LAUNCH_BARRIER))
+        _barrier(self._open or self.commands(), *(_FULL_BARRIER if full else LAUNCH_BARRIER))
         self.epoch += 1
         self.barriers += 1
 
