@@ -31,8 +31,10 @@ class Stage:
         self.workers: list[Worker] = []
 
     def spawn(self, side: Side, **settings: str) -> Worker:
-        self.workers.append(self.stack.enter_context(Worker(side, **settings)))
-        return self.workers[-1]
+        worker = Worker(side, **settings)
+        self.stack.callback(worker.close)
+        self.workers.append(worker)
+        return worker
 
 
 Rows = Callable[[torch.Tensor], Iterator[Row]]  # takes the right result, once every worker is ready
@@ -119,8 +121,8 @@ def _start(entrance: str, trial: Trial, stage: Stage) -> Rows:
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         for state, worker in workers.items():
-            with worker:
-                outcome = worker.take_turn(expected)
+            outcome = worker.take_turn(expected)
+            worker.close()
             for figure, what in enumerate(("first result", "pipelines")):
                 tag = f"{what}, {state} caches"
                 yield _row(f"{trial.name}: {tag}", tag, [outcome], {}, figure)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 
@@ -57,7 +57,7 @@ class Worker:
     """Runs `side`, with `settings` added to the environment. Its output is hidden, so a fallback is an error."""
 
     def __init__(self, side: Side, **settings: str) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed by __exit__)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (see `close`)
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as workers; workers.serve()"],
             stdin=subprocess.PIPE,
@@ -95,11 +95,10 @@ class Worker:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
 
-    def __enter__(self) -> "Worker":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
+    def close(self) -> None:
         """Waits until it has left, and so has saved its caches."""
+        assert self._process.stdout
         self.dismiss()
-        with self._log, contextlib.suppress(OSError), self._process:
-            pass
+        self._process.wait()
+        self._process.stdout.close()
+        self._log.close()
