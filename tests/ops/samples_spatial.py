@@ -4,7 +4,7 @@ import oracles
 import torch
 import torch.nn.functional as F
 from samples import BF16, FIRST, FP16, FP32, LAST, T, samples_of, transposed
-from support import INTEGERS, assert_same_layout
+from support import INTEGERS, assert_same_layout, assert_within_bound
 from torch.utils._pytree import tree_leaves
 
 
@@ -58,3 +58,56 @@ for pool in (
     pool("larger", T(3, 3, 4), (7, 9), dtypes=FP32, layouts=FIRST)
     pool("few", T(1, 4, 47, 61, view=lambda x: x[:, :, 1:]), (3, 2), dtypes=FP32)
     pool("empty", T(1, 2, 3, 4), (0, 2), dtypes=FP32)
+
+
+def interpolate(input, size, mode, align_corners=False, scales=None):
+    names = {"linear": "bilinear" if len(size) == 2 else "linear", "cubic": "bicubic"}
+    corners = {"align_corners": align_corners} if mode in names else {}
+    return F.interpolate(input, None if scales else size, scales, names.get(mode, mode), **corners)
+
+
+def assert_resized(result, oracle, input, size, mode, *args, **kwargs):
+    """Against fp32, whose rounding of positions is part of the meaning."""
+    if mode.startswith("nearest"):
+        return assert_equal(result, oracle, input, size, mode, *args, **kwargs)
+    assert result.dtype == input.dtype
+    assert_same_layout(result, oracle(input, size, mode, *args, **kwargs))
+    exact = oracle(input.float(), size, mode, *args, **kwargs).double()
+    return assert_within_bound(result, exact, input.abs().sum((-2, -1), keepdim=True).clamp(max=4).double())
+
+
+resize = operator("_resize", interpolate, assert_resized)
+resize("typical", T(2, 16, 5, 6), [11, 16], mode="linear")
+resize("corners", T(2, 6, 9, 7), [4, 18], "linear", True, dtypes=FP32)
+resize("scaled", T(1, 3, 9, 7), [15, 7], "linear", scales=[1.7, 1.1], dtypes=FP32)
+resize("one_pixel", T(2, 3, 4, 1), [1, 5], "linear", True, dtypes=FP32, layouts=FIRST)
+resize("line", T(2, 3, 9), [20], "linear", dtypes=FP16)
+resize("cubic", T(1, 8, 7, 7), [12, 10], "cubic")
+resize("cubic_corners", T(1, 3, 7, 9, offset=1), [3, 13], "cubic", True, dtypes=FP32)
+resize("nearest", T(2, 16, 5, 6, view=spoiled), [10, 16], "nearest")
+resize("nearest_bytes", T(2, 16, 5, 6), [7, 16], "nearest", dtypes=(torch.uint8,))
+resize("exact_view", T(2, 5, 9, 14, view=lambda x: x[:, 1:, :, ::2]), [6, 9], "nearest-exact", dtypes=BF16)
+resize("empty_batch", T(0, 3, 4), [8], "nearest", dtypes=FP32, layouts=FIRST)
+
+pad = operator("_pad", F.pad, assert_equal)
+pad("typical", T(2, 8, 5, 6), [1, 1, 2, 0], value=1.5)
+pad("aligned", T(3, 5, 16), [8, -8, -1, 2], dtypes=FP16, layouts=FIRST)
+pad("crop", T(2, 8, 5, 6), [-1, -2, 0, -1], dtypes=FP32)
+pad("types", T(3, 7, offset=1), [2, 7], value=1, dtypes=(torch.bool, torch.int64, torch.complex128), layouts=FIRST)
+pad("high_rank", T(2, 3, 2, 3, 2, 3), [1, 0, 0, 1, -1, 2, 1, 1, 2, -1, 0, 1], value=-2, dtypes=FP32, layouts=FIRST)
+pad("nothing_inside", T(2, 0, 3), [0, 0, 1, 1], value=3, dtypes=FP32, layouts=FIRST)
+pad("scalar", T(), [], dtypes=FP32, layouts=FIRST)
+for _mode in ("reflect", "replicate", "circular"):
+    pad(_mode, T(2, 8, 5, 6), [3, 3, 4, 1], _mode, dtypes=FP16)
+    pad(f"{_mode}_3d", T(2, 3, 4, 5, 6), [1, 2, 0, 3, 2, 2], _mode, dtypes=FP32, layouts=LAST)
+pad("reflect_cropped", T(3, 9, view=transposed), [-1, 2], "reflect", dtypes=FP32, layouts=FIRST)
+
+up = operator("_conv_transpose2d", F.conv_transpose2d)
+up("typical", T(2, 16, 5, 6), T(16, 8, 2, 2), T(8), 2)
+up("four_kinds", T(2, 8, 5, 4), T(8, 8, 3, 3), T(8), 2, 1, 1, dtypes=FP16)
+up("overlapping", T(1, 6, 5, 4), T(6, 3, 4, 4), None, 2, 1, dtypes=FP32)
+up("stride_1", T(1, 8, 5, 4), T(8, 4, 3, 3), T(4), 1, 1, dtypes=FP32, layouts=LAST)
+up("gaps", T(2, 4, 3, 4), T(4, 3, 2, 1), T(6, offset=1), (3, 2), 0, (2, 1), 2, dtypes=FP32)
+up("dilated", T(1, 4, 4, 5), T(4, 5, 5, 3, view=transposed), T(5), (4, 3), (7, 2), (5, 0), 1, (6, 2), dtypes=FP32)
+up("depthwise", T(2, 8, 5, 4), T(8, 1, 4, 4), T(8), 2, 1, groups=8, dtypes=FP32, layouts=LAST)
+up("empty_batch", T(0, 4, 3, 3), T(4, 2, 2, 2), dtypes=FP32)

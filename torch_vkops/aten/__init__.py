@@ -11,10 +11,12 @@ from torch_vkops.aten import (
     indexing,
     joining,
     memory,
+    padding,
     pointwise,
     pooling,
     products,
     reductions,
+    resizing,
     scattering,
 )
 from torch_vkops.backend.registration import KEY
@@ -27,10 +29,12 @@ __all__ = [
     "indexing",
     "joining",
     "memory",
+    "padding",
     "pointwise",
     "pooling",
     "products",
     "reductions",
+    "resizing",
     "scattering",
 ]
 

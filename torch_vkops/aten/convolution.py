@@ -1,4 +1,4 @@
-"""`F.conv2d` and `F.conv1d`."""
+"""Convolutions in 1-D and 2-D, transposed or not."""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch_vkops import fallback
 from torch_vkops.aten.registry import implements, implements_directly, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.conv2d import conv2d
+from torch_vkops.ops.conv_transpose import conv_transpose2d
 
 aten = torch.ops.aten
 
@@ -26,11 +27,13 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> torch.Tensor:
-    if not transposed and weight.dim() == 4:
+    if weight.dim() == 4 and transposed:
+        return conv_transpose2d.overload(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    if weight.dim() == 4:
         return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
-    if not transposed and weight.dim() == input.dim() == 3:
-        window = (1, *stride), (0, *padding), (1, *dilation)
-        return conv2d.overload(input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups).squeeze(2).contiguous()
+    if weight.dim() == input.dim() == 3:
+        window = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *output_padding)
+        return convolution(input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups).squeeze(2).contiguous()
     arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     if dispatch.is_traced(input):
         with dispatch.below_autograd():

@@ -13,6 +13,7 @@ from torch_vkops.kernels.operand import MAX_INDEX, Operand, dense_strides, exten
 from torch_vkops.runtime.adapters import Limits
 
 T = TypeVar("T")
+Pack = Callable[["Planner", Operand, Operand], None]
 
 
 class NoShader(Exception):
@@ -94,6 +95,7 @@ class Planner:
         self._operands, self._choice = operands, choice
         self._launches: list[Launch] = []
         self._temporaries: list[Temporary] = []
+        self._packings: dict[int, tuple[Operand, Sequence[int], Pack]] = {}
         for operand in operands:
             check_indexable(
                 f"a tensor of shape {operand.shape}", max(operand.numel, extent(operand.shape, operand.strides))
@@ -110,11 +112,19 @@ class Planner:
         self._temporaries.append(Temporary(math.prod(shape) * dtype.itemsize))
         return Operand(slot, tuple(shape), dense_strides(shape, order), dtype)
 
-    def packed(
-        self, weight: Operand, shape: Sequence[int], pack: Callable[[Planner, Operand, Operand], None]
-    ) -> Operand:
+    def packed(self, weight: Operand, shape: Sequence[int], pack: Pack) -> Operand:
         """A contiguous tensor that `pack(planner, result, weight)` fills, once for each state of the weight."""
+        if weight.slot in self._packings:  # only operands keep packed copies, so both steps start from the operand
+            original, first_shape, first = self._packings[weight.slot]
+
+            def both(planner: Planner, result: Operand, source: Operand) -> None:
+                between = planner.scratch(first_shape, weight.dtype)
+                first(planner, between, source)
+                pack(planner, result, replace(weight, slot=between.slot))
+
+            return self.packed(original, shape, both)
         result = self.scratch(shape, weight.dtype)
+        self._packings[result.slot] = weight, shape, pack
         source, target = replace(weight, slot=0), replace(result, slot=1)
         inner = Planner(self.limits, (source, target))
         pack(inner, target, source)

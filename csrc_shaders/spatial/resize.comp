@@ -1,0 +1,63 @@
+// Nearest, linear and cubic resizing. Both tensors are dense (outer, height, width, inner), where `inner` is the
+// channels of channels_last and otherwise 1. An invocation writes VECTOR adjacent elements: of one pixel, or if PLANAR
+// of one line. Positions are worked out in fp32, step by step as on the CPU.
+#version 460
+#include "include/common.glsl"
+
+layout(constant_id = 1) const int TYPE = FLOAT32;
+layout(constant_id = 2) const int VECTOR = 1;
+layout(constant_id = 3) const bool PLANAR = false;
+layout(constant_id = 4) const int TAPS_H = 1;  // 1, 2 or 4
+layout(constant_id = 5) const int TAPS_W = 1;
+layout(constant_id = 6) const bool CENTRED = false;  // the images' edges line up, and not their first pixels
+
+layout(push_constant) uniform Arguments {
+  Source source;
+  Target target;
+  Divisor vectors, out_width, out_height;
+  uint count;
+  int height, width;
+  float scale_h, scale_w;
+};
+
+const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS, PARTS = (LANES + 3) / 4;
+
+struct Taps { ivec4 places; vec4 weights; };
+
+// Keys' cubic with a = -0.75, within one pixel and beyond it.
+float near(float x) { return (1.25 * x - 2.25) * x * x + 1.0; }
+float far(float x) { return ((-0.75 * x + 3.75) * x - 6.0) * x + 3.0; }
+
+Taps taps(int at, float scale, int size, int wanted) {
+  float middle = float(at) + (CENTRED ? 0.5 : 0.0);
+  precise float position = CENTRED && wanted > 1 ? fma(middle, scale, -0.5) : middle * scale;
+  if (wanted == 2) position = max(position, 0.0);
+  int whole = min(int(floor(min(position, 2147483520.0))), size - 1);
+  float t = clamp(position - float(whole), 0.0, 1.0);
+  ivec4 places = clamp(whole + min(ivec4(0, 1, -1, 2), size - 1 - whole), 0, size - 1);
+  return Taps(places, wanted == 4 ? vec4(near(t), near(1.0 - t), far(1.0 + t), far(2.0 - t)) : vec4(1.0 - t, t, 0, 0));
+}
+
+void main() {
+  uint outer = item_index();
+  if (outer >= count) return;
+  int inner = PLANAR ? 1 : int(vectors.x) * VECTOR, lane = PLANAR ? 0 : split(outer, vectors) * VECTOR;
+  int x = split(outer, out_width) * PIXELS, y = split(outer, out_height);
+  Taps down = taps(y, scale_h, height, TAPS_H);
+  ivec4 lines = (int(outer) * height + down.places) * width;
+  uvec4 nearest = uvec4(0);
+  vec4 results[2] = vec4[](vec4(0), vec4(0));
+  UNROLLED(pixel, PIXELS) {
+    Taps across = taps(x + pixel, scale_w, width, TAPS_W);
+    UNROLLED(i, TAPS_H) UNROLLED(j, TAPS_W) {
+      uvec4 bits = load(advance(Address(source), (lines[i] + across.places[j]) * inner + lane, SIZE), LANES * SIZE);
+      float weight = (TAPS_H == 1 ? 1.0 : down.weights[i]) * across.weights[j];
+      if (TAPS_W == 1 && PLANAR) set_item(nearest, pixel, SIZE, bits);
+      else if (TAPS_W == 1) nearest = bits;
+      else if (PLANAR) results[pixel / 4 & 1][pixel & 3] += weight * unpack(bits, 0, TYPE);
+      else UNROLLED(part, PARTS) results[part & 1] += weight * unpack4(bits, part, TYPE);
+    }
+  }
+  uvec4 bits = TAPS_W == 1 ? nearest : pack(results[0], results[1], TYPE);
+  store(advance(Address(target), int(item_index()) * VECTOR, SIZE), VECTOR * SIZE, bits);
+}

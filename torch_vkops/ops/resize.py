@@ -1,0 +1,112 @@
+"""Resizing of (batch, channels, width) and (batch, channels, height, width), with no antialiasing."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_vkops.kernels.operand import Operand
+from torch_vkops.kernels.plan import Planner, divisor
+from torch_vkops.library import Operator
+from torch_vkops.ops import activation, checks, images
+from torch_vkops.ops.window import CHANNELS_LAST
+
+aten = torch.ops.aten
+
+
+class Mode(NamedTuple):
+    taps: int
+    operators: dict[int, Any]  # PyTorch's, by the number of sides
+
+
+MODES = {
+    "nearest": Mode(1, {1: aten.upsample_nearest1d, 2: aten.upsample_nearest2d}),
+    "nearest-exact": Mode(1, {1: aten._upsample_nearest_exact1d, 2: aten._upsample_nearest_exact2d}),
+    "linear": Mode(2, {1: aten.upsample_linear1d, 2: aten.upsample_bilinear2d}),
+    "cubic": Mode(4, {2: aten.upsample_bicubic2d}),
+}
+
+
+def check(
+    input: torch.Tensor, size: Sequence[int], mode: str, align_corners: bool, scales: Sequence[float] | None
+) -> torch.Tensor:
+    if mode not in MODES or len(size) not in MODES[mode].operators or (scales and len(scales) != len(size)):
+        raise RuntimeError(f"interpolate: mode {mode!r} cannot resize to {tuple(size)} with scales {scales}")
+    if input.dim() != len(size) + 2 or any(side < 1 for side in (*input.shape[1:], *size)):
+        raise RuntimeError(
+            f"interpolate: input {tuple(input.shape)} must have a batch, channels and a side for each of size "
+            f"{tuple(size)}, and only the batch may be empty"
+        )
+    images.check_dtype("interpolate", input.dtype, (torch.uint8,))
+    return images.result(input, size)
+
+
+def reference(
+    input: torch.Tensor, size: Sequence[int], mode: str, align_corners: bool, scales: Sequence[float] | None
+) -> torch.Tensor:
+    taps, operators = MODES[mode]
+    input = activation.widened(input) if input.is_floating_point() else input
+    return operators[len(size)].default(input, size, *[align_corners] * (taps > 1), *scales or ())
+
+
+def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
+    """The distance in the input between two pixels of the result."""
+    if align_corners:
+        return float(np.float32(old - 1) / np.float32(new - 1)) if new > 1 else 0.0
+    return 1 / scale if scale > 0 else float(np.float32(old) / np.float32(new))
+
+
+def _ignores_scale(mode: str, input: Operand, size: Sequence[int], old: int, new: int) -> bool:
+    """The CPU has short cuts for some sizes. For "nearest", only one of its two kernels has them."""
+    if mode == "nearest" and len(size) == 2:
+        return new in (old, 2 * old) and (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
+    return mode == "linear" and new == old
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    size: Sequence[int],
+    mode: str,
+    align_corners: bool,
+    scales: Sequence[float] | None,
+) -> None:
+    taps = MODES[mode].taps
+    checks.needs_shader(input.dtype, integers=taps == 1)
+    steps = [
+        _step(old, new, 0 if _ignores_scale(mode, input, size, old, new) else scale, align_corners and taps > 1)
+        for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True)
+    ]
+    source, inner = images.dense(planner, result, input)
+    height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)
+    vector = source.vector(inner) if inner > 1 else result.vector(size[-1], most=max(2, 16 // taps**2))
+    planner.launch_each(
+        "resize",
+        result.numel // vector,
+        TYPE=input.code,
+        VECTOR=vector,
+        PLANAR=inner == 1,
+        TAPS_H=taps if len(size) == 2 else 1,
+        TAPS_W=taps,
+        CENTRED=not align_corners if taps > 1 else mode == "nearest-exact",
+        source=source,
+        target=result,
+        vectors=divisor(max(inner // vector, 1)),
+        out_width=divisor(size[-1] // (vector if inner == 1 else 1)),
+        out_height=divisor(out_height),
+        height=height,
+        width=input.shape[-1],
+        scale_h=step,
+        scale_w=steps[-1],
+    )
+
+
+# A scale of 0 stands for the ratio of the sizes.
+resize = Operator(
+    "_resize(Tensor input, SymInt[] size, str mode, bool align_corners=False, float[]? scales=None) -> Tensor",
+    check,
+    reference,
+    plan,
+)
