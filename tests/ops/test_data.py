@@ -53,7 +53,7 @@ FUNCTIONS = {
     "tril": lambda x, on: x.tril(1),
     "triu_": lambda x, on: x.clone().triu_(-1),
 }
-# These need nothing but views, copies and fills.
+# torch builds these from other operators.
 COMPOSITES = {
     "full": lambda x: torch.full((2, 3), 7, device=x.device),
     "ones": lambda x: torch.ones(3, dtype=torch.float64, device=x.device),
@@ -65,7 +65,10 @@ COMPOSITES = {
     "pieces": lambda x: (*x.split(3, 1), *x.chunk(2), *x.unbind(), x.narrow(1, 1, 2), x.diagonal(1)),
     "copies": lambda x: (torch.permute_copy(x, (1, 0)), torch.narrow_copy(x, 1, 1, 2), *torch.unbind_copy(x)),
     "scatters": lambda x: (x.slice_scatter(x[:, :2], 1, 2), x.select_scatter(x[0], 0, 3), x.diagonal_scatter(x[0])),
+    "one_hot": lambda x: F.one_hot(ROWS.to(x.device), 5),
     "stacks": lambda x: (torch.hstack([x, x]), torch.vstack([x, x[0]]), x.rot90(), x[0].diag_embed()),
+    "take_along_dim": lambda x: x.take_along_dim(ROWS.to(x.device)[None], 0),
+    "mask": lambda x: (assigned(x, x > 0, 2), assigned(x, x[0] > 0, 3), assigned(x, (slice(None), x[0].cpu() > 0), 4)),
 }
 REFUSED = {
     "cat_shapes": lambda x, i: torch.cat([x, x.mT]),

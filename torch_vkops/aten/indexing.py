@@ -9,6 +9,7 @@ from torch_vkops.aten.overlap import implements_out_apart
 from torch_vkops.aten.registry import implements
 from torch_vkops.ops import checks
 from torch_vkops.ops import gather as operators
+from torch_vkops.ops.pointwise_layout import Strided, result_order
 
 aten = torch.ops.aten
 
@@ -53,37 +54,15 @@ def take(input: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return operators.gather(input.reshape(-1), [index], True)
 
 
-def _memory_order(selection: selections.Selection) -> list[int]:
-    """PyTorch orders the result's dimensions by the strides of the input, and then of the indices."""
-    view, indices = selection
-    shape = operators.indexed_shape(view, indices)
-    rest = view.as_strided(view.shape[len(indices) :], view.stride()[len(indices) :])
-    strides = [tensor.expand(shape).stride() for tensor in (rest, *indices)]
-
-    def slower(a: int, b: int) -> int:
-        for each in strides:
-            if each[a] and each[b] and (each[a] != each[b] or shape[a] > shape[b]):
-                return 1 if each[a] >= each[b] else -1
-        return 0
-
-    order = list(reversed(range(len(shape))))
-    for moving in range(1, len(order)):
-        for other in reversed(range(moving)):
-            comparison = slower(order[other], order[moving])
-            if comparison < 0:
-                break
-            if comparison > 0:
-                order[other], order[moving], moving = order[moving], order[other], other
-    return order[::-1]
-
-
 @implements(aten.index.Tensor)
 @implements(aten._unsafe_index.Tensor)
 def index(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
     if on_device := selections.uploaded(input, indices):
         return aten.index.Tensor(input, on_device)
-    selection = selections.subscripts(input, indices)
-    return operators.gather(*selection, True, _memory_order(selection))
+    view, given = selections.subscripts(input, indices)
+    rest = Strided(view.shape[len(given) :], view.stride()[len(given) :])
+    layouts = [rest, *(Strided(each.shape, each.stride()) for each in given)]
+    return operators.gather(view, given, True, result_order(operators.indexed_shape(view, given), layouts))
 
 
 implements_out_apart(aten.index_select.out, aten.index_select.default)

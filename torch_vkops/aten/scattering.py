@@ -11,7 +11,8 @@ from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
-from torch_vkops.ops import checks, gather, walk
+from torch_vkops.ops import checks, gather
+from torch_vkops.ops.pointwise_layout import broadcast
 
 aten = torch.ops.aten
 
@@ -22,9 +23,9 @@ def _write(
     checks.same_device(operator, input=input, values=values)
     checks.same_dtype(operator, input=input, values=values)
     shape = gather.indexed_shape(*selection)
-    if walk.broadcast(shape, values.shape) != shape:
+    if broadcast(operator, [shape, values.shape]) != shape:
         raise RuntimeError(
-            f"{operator}: shape mismatch: values of shape {tuple(values.shape)} cannot be broadcast to {tuple(shape)}"
+            f"{operator}: shape mismatch: values of shape {tuple(values.shape)} cannot be broadcast to {shape}"
         )
     indices, values = [apart(input, index) for index in selection.indices], apart(input, values)
     if 0 not in shape:
@@ -62,7 +63,7 @@ def index_copy_(input: torch.Tensor, dim: int, index: torch.Tensor, source: torc
     selections.check_index("index_copy", input, index, [torch.int64])
     refuse_expanded(input)
     selection = selections.slices("index_copy", input, dim, index.view(-1))
-    shape, values = tuple(gather.indexed_shape(*selection)), torch.atleast_1d(source)
+    shape, values = gather.indexed_shape(*selection), torch.atleast_1d(source)
     if values.shape != shape:
         error = IndexError if values.dim() != len(shape) or values.size(dim) != index.numel() else RuntimeError
         raise error(f"index_copy: source must have shape {shape} for these indices, but has {tuple(source.shape)}")

@@ -8,8 +8,9 @@ import torch
 from torch_vkops.backend import tensors
 from torch_vkops.errors import OutOfRangeError
 from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops import checks, walk
+from torch_vkops.ops import checks
 from torch_vkops.ops.gather import INDEX_DTYPES
+from torch_vkops.ops.pointwise_layout import broadcast
 
 MASK_DTYPES = (torch.bool, torch.uint8)
 
@@ -76,8 +77,10 @@ def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> S
     if any(index.dtype in MASK_DTYPES for index in given.values()):
         raise NoShader("the size of what a mask selects depends on its values")
     shapes = [tuple(index.shape) for index in given.values()]
-    if (shape := walk.broadcast(*shapes)) is None:
-        raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}")
+    try:
+        shape = broadcast("index", shapes)
+    except RuntimeError:
+        raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together: {shapes}") from None
     if 0 not in shape and any(input.size(d) == 0 for d in given):
         raise OutOfRangeError("index is out of bounds for dimension with size 0")
     adjacent = max(given) - min(given) < len(given)

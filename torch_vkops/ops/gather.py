@@ -16,6 +16,7 @@ from torch_vkops.kernels.operand import Operand, dense_strides, extent
 from torch_vkops.kernels.plan import FAULT, Planner, check_indexable
 from torch_vkops.library import Operator
 from torch_vkops.ops import walk
+from torch_vkops.ops.pointwise_layout import broadcast
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _WRAPS, _FOLDED = 0x100, 0x200  # of data/indexing.glsl
@@ -33,7 +34,7 @@ class _Index(NamedTuple):
 
 
 def _fold(planner: Planner, a: _Index, b: _Index) -> _Index:
-    shape = walk.broadcast(a.values.shape, b.values.shape) or ()
+    shape = broadcast("index", [a.values.shape, b.values.shape])
     folded, step = planner.scratch(shape, torch.int32), math.gcd(a.step, b.step) or 1
     bounds, steps = (a.bound, b.bound), (a.step // step, b.step // step)
     operands = folded, walk.expanded(a.values, shape), walk.expanded(b.values, shape)
@@ -57,7 +58,7 @@ def _as_one(
     planner: Planner, indexed: Operand, indices: Sequence[Operand], wrap: bool, shape: Sequence[int]
 ) -> tuple[Operand, Operand, dict[str, Any]]:
     """The indexed tensor at index zero and a single index, both of `shape`, and the shader's arguments about that."""
-    steps = walk.expanded(indexed, indexed.shape).strides
+    steps = [stride if size > 1 else 0 for size, stride in zip(indexed.shape, indexed.strides, strict=True)]
     each = (
         _Index(index, index.itemsize | _WRAPS * wrap, indexed.shape[k], steps[k]) for k, index in enumerate(indices)
     )
@@ -67,15 +68,13 @@ def _as_one(
     return walk.expanded(rest, shape), walk.expanded(one.values, shape), named
 
 
-def indexed_shape(input: torch.Tensor, indices: Sequence[torch.Tensor]) -> list[int]:
+def indexed_shape(input: torch.Tensor, indices: Sequence[torch.Tensor]) -> tuple[int, ...]:
     """The shape of what `indices` pick."""
     if not 1 <= len(indices) <= input.dim():
         raise IndexError(f"index: got {len(indices)} index tensors for {input.dim()} dimensions")
     if any(index.dtype not in INDEX_DTYPES for index in indices):
         raise IndexError(f"index: indices must be int64 or int32, but are {[index.dtype for index in indices]}")
-    shape = walk.broadcast(input.shape[len(indices) :], *(index.shape for index in indices))
-    if shape is None:
-        raise IndexError(f"index: cannot broadcast indices of shapes {[tuple(index.shape) for index in indices]}")
+    shape = broadcast("index", [input.shape[len(indices) :], *(index.shape for index in indices)])
     if 0 in input.shape[: len(indices)] and 0 not in shape:
         raise OutOfRangeError("index: every index is out of range for a dimension of size 0")
     return shape
@@ -126,8 +125,8 @@ gather = Operator(
 
 def scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap: bool, values: Operand) -> None:
     """Plans the reverse of `gather`, in place. `values` is not empty, and broadcasts to the shape of what is picked."""
-    shape = walk.broadcast(output.shape[len(indices) :], *(index.shape for index in indices)) or ()
-    check_indexable(f"a selection of shape {tuple(shape)}", math.prod(shape))
+    shape = broadcast("index", [output.shape[len(indices) :], *(index.shape for index in indices)])
+    check_indexable(f"a selection of shape {shape}", math.prod(shape))
     rest, one, named = _as_one(planner, output, indices, wrap, shape)
     values = walk.expanded(values, shape)
     order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or rest.strides[d] or one.strides[d]))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import divisor
+from torch_vkops.ops import pointwise_layout
 
 _MAX_RANK = 4  # what fits in the push constants
 
@@ -16,19 +17,8 @@ class Dim(NamedTuple):
     strides: tuple[int, ...]  # one for each tensor
 
 
-def broadcast(*shapes: Sequence[int]) -> list[int] | None:
-    """Their common shape, if they have one."""
-    common = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        common.append(next((size for size in sizes if size != 1), 1))
-        if any(size not in (1, common[-1]) for size in sizes):
-            return None
-    return common[::-1]
-
-
 def expanded(operand: Operand, shape: Sequence[int]) -> Operand:
-    strides = [stride if size > 1 else 0 for size, stride in zip(operand.shape, operand.strides, strict=True)]
-    return operand.view(shape, [0] * (len(shape) - len(strides)) + strides)
+    return operand.view(shape, pointwise_layout.expanded(operand.shape, operand.strides, shape))
 
 
 def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
