@@ -1,5 +1,5 @@
 // target[p] = source[p + index[p] * step], or zero where the index is out of range. The walk is over target, source
-// and index. An invocation writes VECTOR adjacent elements, which with ROWS share an index and are adjacent at the source.
+// and index. An invocation writes VECTOR adjacent elements. With ROWS they share an index and are read as one.
 #version 460
 #include "include/common.glsl"
 

@@ -77,6 +77,9 @@ def index_fill_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) 
     selections.check_vector("index_fill", index, RuntimeError)
     if torch.result_type(input, value).is_complex and not input.is_complex():
         raise RuntimeError(f"index_fill: value is complex, but input is {input.dtype}")
+    if input.numel() == 0:
+        checks.dimension("index_fill", dim, input.dim())
+        return input
     selection = selections.slices("index_fill", input, dim, index)
     return _write("index_fill", input, selection, input.new_empty(()).fill_(value), wrap=True)
 

@@ -39,11 +39,14 @@ def check_vector(operator: str, index: torch.Tensor, error: type[Exception] = In
 
 def _selection(input: torch.Tensor, dims: Sequence[int], indices: Sequence[torch.Tensor], at: int) -> Selection:
     """`indices` choose in `dims`. Their own dimensions come after the first `at` of the others."""
+    if all(index.numel() for index in indices) and any(input.size(d) == 0 for d in dims):
+        raise OutOfRangeError("index is out of bounds for dimension with size 0")
     others = [d for d in range(input.dim()) if d not in dims]
-    view = input.permute(*dims, *others)
-    for _ in range(max(index.dim() for index in indices)):
-        view = view.unsqueeze(len(dims) + at)
-    return Selection(view, [index.view((*index.shape, *[1] * (len(others) - at))) for index in indices])
+    rank, start = max(index.dim() for index in indices), len(dims) + at
+    shape, strides = ([each[d] for d in (*dims, *others)] for each in (input.shape, input.stride()))
+    shape[start:start], strides[start:start] = [1] * rank, [0] * rank
+    shapes = ((*[1] * (at + rank - index.dim()), *index.shape, *[1] * (len(others) - at)) for index in indices)
+    return Selection(input.as_strided(shape, strides), list(map(torch.Tensor.view, indices, shapes)))
 
 
 def slices(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
@@ -78,11 +81,9 @@ def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> S
         raise NoShader("the size of what a mask selects depends on its values")
     shapes = [tuple(index.shape) for index in given.values()]
     try:
-        shape = broadcast("index", shapes)
+        broadcast("index", shapes)
     except RuntimeError:
         raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together: {shapes}") from None
-    if 0 not in shape and any(input.size(d) == 0 for d in given):
-        raise OutOfRangeError("index is out of bounds for dimension with size 0")
     adjacent = max(given) - min(given) < len(given)
     return _selection(input, list(given), list(given.values()), min(given) if adjacent else 0)
 

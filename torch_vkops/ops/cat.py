@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -77,6 +77,7 @@ def _launch(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
     ends += [columns] * (_SOURCES - len(ends))
     if _has_gaps(pieces):
         ends[_STRIDED_SOURCES:] = [piece.stride // unit for piece in pieces]
+    sources: dict[str, Any] = {f"source{k}": pieces[k].source if k < len(pieces) else None for k in range(_SOURCES)}
     planner.launch_each(
         "cat",
         rows * columns,
@@ -87,7 +88,7 @@ def _launch(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
         columns=divisor(columns),
         ends=tuple(ends),
         target_stride=total // rows // unit,
-        **{f"source{k}": pieces[k].source if k < len(pieces) else None for k in range(_SOURCES)},
+        **sources,
     )
 
 
