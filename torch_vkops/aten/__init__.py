@@ -4,6 +4,7 @@ import torch
 
 from torch_vkops import fallback
 from torch_vkops.aten import (
+    attention,
     batch_norm,
     convolution,
     copying,
@@ -22,6 +23,7 @@ from torch_vkops.aten import (
 from torch_vkops.backend.registration import KEY
 
 __all__ = [
+    "attention",
     "batch_norm",
     "convolution",
     "copying",

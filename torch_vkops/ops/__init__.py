@@ -1,6 +1,7 @@
 """The operators, one a file. `strided`, `scan`, `gemm` and `tiles` plan the kernels that several of them share."""
 
 from torch_vkops.ops import (
+    attention,
     cat,
     conv2d,
     conv_transpose,
@@ -20,6 +21,7 @@ from torch_vkops.ops import (
 )
 
 __all__ = [
+    "attention",
     "cat",
     "conv2d",
     "conv_transpose",

@@ -1,0 +1,3 @@
+#version 460
+#define ELEMENT float16_t
+#include "attention/cooperative.glsl"

@@ -1,0 +1,146 @@
+// What the attention shaders share. Every tensor is (batch..., rows, columns) with any strides: a PITCH between rows
+// and a STEP between columns. A workgroup computes ROWS x COLUMNS of one result, from one of SPLITS ranges of keys.
+//
+// A row's sums are of exp(score - peak) * value, and its total is of exp(score - peak), for a peak that rises as keys
+// go by. With several splits the target is fp32 (split, batch, query, PART): sums, and then the peak and the total.
+#include "include/common.glsl"
+
+// The three fastest batch dimensions have their strides here, since those change with the lengths.
+layout(push_constant) uniform Arguments {
+  Source query, key, value, mask, zeros;
+  Target target;
+  int query_strides[3], key_strides[3], value_strides[3], mask_strides[3], target_strides[3];
+  int batches, queries, keys, mask_pitch;
+  float scale;
+};
+
+layout(constant_id = 1) const int TYPE = FLOAT32;
+layout(constant_id = 2) const int MASK_TYPE = 0;  // 0 for no mask
+layout(constant_id = 3) const bool CAUSAL = false;
+layout(constant_id = 4) const int DEPTH = 64;  // of a query or key
+layout(constant_id = 5) const int WIDTH = 64;  // of a value
+layout(constant_id = 6) const int VECTOR = 1;  // elements an access, for all but the mask
+layout(constant_id = 7) const int ROWS = 32;
+layout(constant_id = 8) const int COLUMNS = 64;
+layout(constant_id = 9) const int KEYS = 32;  // in a tile
+layout(constant_id = 10) const int SPLITS = 1;
+layout(constant_id = 11) const int SIZE_0 = 1;
+layout(constant_id = 12) const int SIZE_1 = 1;
+layout(constant_id = 13) const int SIZE_2 = 1;
+layout(constant_id = 14) const int SIZE_3 = 1;
+layout(constant_id = 15) const int SIZE_4 = 1;
+layout(constant_id = 16) const int RANK = 1;  // batch dimensions; the slowest needs no size
+
+#define LAYOUT_OF(NAME, name, id)                                                                            \
+  layout(constant_id = id) const int NAME##_PITCH = 0;                                                       \
+  layout(constant_id = id + 1) const int NAME##_STEP = 1;                                                    \
+  layout(constant_id = id + 2) const int NAME##_STRIDE_3 = 0;                                                \
+  layout(constant_id = id + 3) const int NAME##_STRIDE_4 = 0;                                                \
+  layout(constant_id = id + 4) const int NAME##_STRIDE_5 = 0;                                                \
+  Address name##_at(int size) {                                                                              \
+    int fast = index[0] * name##_strides[0] + index[1] * name##_strides[1] + index[2] * name##_strides[2];   \
+    int slow = index[3] * NAME##_STRIDE_3 + index[4] * NAME##_STRIDE_4 + index[5] * NAME##_STRIDE_5;         \
+    return advance(Address(name), fast + slow, size);                                                        \
+  }
+
+int index[6];
+LAYOUT_OF(QUERY, query, 40)
+LAYOUT_OF(KEY, key, 45)
+LAYOUT_OF(VALUE, value, 50)
+LAYOUT_OF(MASK, mask, 55)
+LAYOUT_OF(TARGET, target, 60)
+
+const int SIZE = SIZE_OF(TYPE), MASK_SIZE = MASK_TYPE == 0 ? 1 : SIZE_OF(MASK_TYPE);
+const int PART = (WIDTH + 3) / 4 * 4 + 4;
+// A peak starts here and not at -inf, so that a hidden key always has weight 0, and never NaN.
+const float LOWEST = -3.4028234663852886e38, LOG2_E = 1.4426950408889634;
+
+int batch, part, first_row, first_column, first_key, end_key;
+Address query_base, key_base, value_base, mask_base;
+
+int next_index(inout uint rest, int dim, int size) { return dim < RANK - 1 ? split(rest, size) : dim < RANK ? int(rest) : 0; }
+
+void locate_batch() {
+  uint rest = uint(batch);
+  index[0] = next_index(rest, 0, SIZE_0);
+  index[1] = next_index(rest, 1, SIZE_1);
+  index[2] = next_index(rest, 2, SIZE_2);
+  index[3] = next_index(rest, 3, SIZE_3);
+  index[4] = next_index(rest, 4, SIZE_4);
+  index[5] = next_index(rest, 5, 1);
+}
+
+// False for a spare workgroup. Those that read the same keys are neighbours; but if causal, the longest start first.
+bool locate_job() {
+  uint rest = group_index(), tiles = (uint(queries) + ROWS - 1) / ROWS;
+  first_column = split(rest, (WIDTH + COLUMNS - 1) / COLUMNS) * COLUMNS;
+  part = split(rest, SPLITS);
+  if (rest >= tiles * uint(batches)) return false;
+  batch = int(CAUSAL ? rest % uint(batches) : rest / tiles);
+  first_row = int(CAUSAL ? tiles - 1 - rest / uint(batches) : rest % tiles) * ROWS;
+  end_key = CAUSAL ? min(keys, first_row + ROWS) : keys;
+  int span = (end_key + SPLITS * KEYS - 1) / (SPLITS * KEYS) * KEYS;
+  first_key = part * span;
+  if (SPLITS > 1) end_key = min(end_key, first_key + span);
+  locate_batch();
+  query_base = query_at(SIZE);
+  key_base = key_at(SIZE);
+  value_base = value_at(SIZE);
+  mask_base = mask_at(MASK_SIZE);
+  return true;
+}
+
+// Defines a function that loads `count` elements of a row. Those outside the matrix are zeros, with no branch.
+#define FETCHER(name, count, vector, size, rows, columns, pitch, step)                                       \
+  uvec4 fetch_##name(int row, int column) {                                                                  \
+    uvec4 bits = uvec4(0);                                                                                   \
+    UNROLLED(piece, (count) / (vector)) {                                                                    \
+      int at = column + piece * (vector);                                                                    \
+      Address address = advance(name##_base, row * (pitch) + at * (step), size);                             \
+      bool inside = row < (rows) && at < (columns);                                                          \
+      set_item(bits, piece, (vector) * (size), load(inside ? address : Address(zeros), (vector) * (size)));  \
+    }                                                                                                        \
+    return bits;                                                                                             \
+  }
+
+FETCHER(query, CHUNK, VECTOR, SIZE, queries, DEPTH, QUERY_PITCH, QUERY_STEP)
+FETCHER(key, CHUNK, VECTOR, SIZE, end_key, DEPTH, KEY_PITCH, KEY_STEP)
+FETCHER(value, CHUNK, VECTOR, SIZE, end_key, WIDTH, VALUE_PITCH, VALUE_STEP)
+
+// Scores are powers of two, unless a mask is added: its lowest finite value would overflow on being converted.
+const bool ADDITIVE = MASK_TYPE != 0 && IS_FLOATING(MASK_TYPE);
+float weight(float score, float peak) { return exp2(ADDITIVE ? (score - peak) * LOG2_E : score - peak); }
+
+float score_of(float product, uint mask_bits) {
+  precise float score = product * (ADDITIVE ? scale : scale * LOG2_E);  // the peak must cancel it exactly
+  if (ADDITIVE) return score + unpack(uvec4(mask_bits), 0, MASK_TYPE);
+  return MASK_TYPE != 0 && mask_bits == 0u ? score - INFINITY : score;
+}
+
+bool is_hidden(int row, int column) { return column >= end_key || (CAUSAL && column > row); }
+
+// A row whose keys are all hidden gives zeros.
+float normalizer(float total) { return total == 0.0 ? 0.0 : 1.0 / total; }
+
+void store_result(int row, int column, vec4 values, vec4 more) {
+  uvec4 bits = pack(values, more, TYPE);
+  UNROLLED(piece, CHUNK / VECTOR) {
+    int at = column + piece * VECTOR;
+    Address address = advance(target_at(SIZE), row * TARGET_PITCH + at * TARGET_STEP, SIZE);
+    if (row < queries && at < WIDTH) store(address, VECTOR * SIZE, item_of(bits, piece, VECTOR * SIZE));
+  }
+}
+
+int part_index(int row, int column) { return ((part * batches + batch) * queries + row) * PART + column; }
+
+void store_part(int row, int column, vec4 values) {
+  if (row < queries) store(advance(Address(target), part_index(row, column), 4), 16, floatBitsToUint(values));
+}
+
+void store_sums(int row, int column, vec4 sums) {
+  if (column < WIDTH) store_part(row, column, sums);
+}
+
+void store_peak(int row, float peak, float total) {
+  if (first_column == 0) store_part(row, PART - 4, vec4(peak, total, 0, 0));
+}

@@ -1,0 +1,107 @@
+// Moves the operands of cooperative.glsl in, through registers and shared memory, and its results out.
+
+uvec4 held_keys[KEY_SHARE], held_values[VALUE_SHARE], held_mask[MASK_SHARE];
+
+FETCHER(mask, 16 / MASK_SIZE, MASK_VECTOR, MASK_SIZE, queries, end_key, mask_pitch, MASK_STEP)
+
+// The row and column of the `i`th chunk that invocation `self` of `team` moves. Rows past the last repeat it.
+ivec2 chunk_of(uint self, int team, int i, int rows, int line) {
+  uvec2 at = uvec2(self / line + i * (team / line), self % line);
+  if (team % line != 0) at = uvec2((self + i * team) / line, (self + i * team) % line);
+  return ivec2((i + 1) * team > rows * line ? min(at.x, uint(rows - 1)) : at.x, at.y);
+}
+
+ivec2 tile_chunk(int i, int rows, int line) { return chunk_of(gl_SubgroupID * SUBGROUP + lane, THREADS, i, rows, line); }
+
+void fetch_tile(int start) {
+  UNROLLED(i, KEY_SHARE) {
+    ivec2 at = tile_chunk(i, KEYS, KEY_LINE);
+    held_keys[i] = fetch_key(start + at.x, 8 * at.y);
+  }
+  UNROLLED(i, VALUE_SHARE) {
+    ivec2 at = tile_chunk(i, KEYS, VALUE_LINE);
+    held_values[i] = fetch_value(start + at.x, first_column + 8 * at.y);
+  }
+}
+
+// Puts the tile that is held in shared memory, and fetches the one at key `next`.
+void swap_tile(int next) {
+  barrier();
+  UNROLLED(i, KEY_SHARE) {
+    ivec2 at = tile_chunk(i, KEYS, KEY_LINE);
+    tiles[at.x * KEY_GAP + at.y] = held_keys[i];
+  }
+  UNROLLED(i, VALUE_SHARE) {
+    ivec2 at = tile_chunk(i, KEYS, VALUE_LINE);
+    tiles[VALUES + at.x * VALUE_GAP + at.y] = held_values[i];
+  }
+  if (next < end_key) fetch_tile(next);
+  barrier();
+}
+
+void fetch_mask_step(int start) {
+  UNROLLED(i, MASK_SHARE) {
+    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN, MASK_LINE);
+    held_mask[i] = fetch_mask(own_row + at.x, start + 16 / MASK_SIZE * at.y);
+  }
+}
+
+// The same for a step's mask, which goes on the desk.
+void swap_mask(int next) {
+  UNROLLED(i, MASK_SHARE) {
+    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN, MASK_LINE);
+    tiles[desk + at.x * MASK_GAP + at.y] = held_mask[i];
+  }
+  fetch_mask_step(next);
+  share_desk();
+}
+
+uint mask_bits(int row, int across, int column) {
+  uint first = uint(across * FRAGMENT_N * MASK_SIZE), byte = uint(column * MASK_SIZE) + first % 16;
+  uint word = tiles[desk + row * MASK_GAP + byte / 16 + first / 16][byte / 4 % 4];
+  return bitfieldExtract(word, int(byte % 4 * 8), 8 * MASK_SIZE);
+}
+
+// Starts every first load, and probes while they travel.
+void begin() {
+  uvec4 held[QUERY_SHARE];
+  UNROLLED(i, QUERY_SHARE) {
+    ivec2 at = tile_chunk(i, ROWS, KEY_LINE);
+    held[i] = fetch_query(first_row + at.x, 8 * at.y);
+  }
+  fetch_tile(first_key);
+  if (MASK_TYPE != 0) fetch_mask_step(first_key);
+  probe();
+  barrier();
+  UNROLLED(i, QUERY_SHARE) {
+    ivec2 at = tile_chunk(i, ROWS, KEY_LINE);
+    tiles[at.x * KEY_GAP + at.y] = held[i];
+  }
+  barrier();
+  UNROLLED(n, DOWN * DEEP) {
+    uint row = gl_SubgroupID * OWN + n / DEEP * FRAGMENT_M;
+    coopMatLoad(own_queries[n], tiles, row * KEY_GAP + n % DEEP * FRAGMENT_N / 8, KEY_GAP, BY_ROWS);
+  }
+}
+
+void finish() {
+  Sums factors[DOWN];
+  UNROLLED(i, DOWN * LENGTH) {
+    float total = totals[i / LENGTH][i % LENGTH];
+    factors[i / LENGTH][i % LENGTH] = SPLITS > 1 ? 1.0 : normalizer(total);
+    if (SPLITS > 1 && column_of(i % LENGTH) == 0)
+      store_peak(own_row + i / LENGTH * FRAGMENT_M + row_of(i % LENGTH), peaks[i], total);
+  }
+  UNROLLED(n, DOWN * WIDE) sums[n] = sums[n] * factors[n / WIDE];
+  [[dont_unroll]] for (int turn = 0; turn < WIDE; turn++) {
+    UNROLLED(n, DOWN * WIDE) if (n % WIDE == turn) put_on_desk(sums[n], n / WIDE);
+    share_desk();
+    UNROLLED(down, DOWN) if (lane < STRIPS) {
+      int row = own_row + down * FRAGMENT_M + strip_row(), column = first_column + turn * FRAGMENT_N + strip_column();
+      vec4 low = read_desk(strip_at(down)), high = read_desk(strip_at(down) + 1);
+      if (SPLITS > 1) store_sums(row, column, low), store_sums(row, column + 4, high);
+      else store_result(row, column, low, high);
+    }
+    share_desk();
+  }
+}

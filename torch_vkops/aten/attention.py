@@ -1,0 +1,26 @@
+"""`scaled_dot_product_attention`, which torch would otherwise make of nine operators or more."""
+
+import torch
+
+from torch_vkops.aten.registry import overrides
+from torch_vkops.kernels.plan import NoShader
+from torch_vkops.ops import checks
+from torch_vkops.ops.attention import attention
+
+
+@overrides(torch.ops.aten.scaled_dot_product_attention.default)
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    checks.needs_shader(query.dtype)
+    if dropout_p > 0:
+        raise NoShader("its shaders have no dropout")
+    return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)

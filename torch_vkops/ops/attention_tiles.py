@@ -1,0 +1,121 @@
+"""The tilings that the attention shaders can use on a device, the most promising first."""
+
+from typing import NamedTuple
+
+import torch
+
+from torch_vkops.kernels.plan import ceil_div, power_of_two, round_up
+from torch_vkops.ops import gemm
+from torch_vkops.runtime.adapters import Fragment, Limits
+
+_COOPERATIVE = {torch.float16: "attention_coopmat_f16", torch.bfloat16: "attention_coopmat_bf16"}
+_RIVALS = 12
+_WIDEST = 128  # columns of the result that a workgroup keeps; more are shared among workgroups
+_MOST_FRAGMENTS = 16  # of queries along a row, and of sums, that fit in a subgroup's registers
+_LEAST_SPAN = 256  # keys that are worth a workgroup of their own
+_LONGEST_SPAN = 16384
+_SOFTWARE_WORK = 1 << 17  # keys times depth for one workgroup, since lavapipe ends long loops
+
+
+class Problem(NamedTuple):
+    batches: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    dtype: torch.dtype
+    mask_size: int  # bytes an element, or 0
+
+
+class Tiling(NamedTuple):
+    """`constants` are those that only its shader has."""
+
+    shader: str
+    threads: int
+    rows: int
+    columns: int
+    keys: int
+    shared_bytes: int
+    constants: tuple[tuple[str, int], ...]
+    splits: int = 1
+
+    def groups(self, problem: Problem) -> int:
+        tiles = ceil_div(problem.queries, self.rows) * ceil_div(problem.width, self.columns)
+        return problem.batches * tiles * self.splits
+
+
+class _Team(NamedTuple):
+    """A workgroup on matrix units. Sizes are in fragments."""
+
+    subgroups: int
+    down: int
+    across: int
+    keys: int
+    direct: bool = True
+
+
+_BUSY_TEAMS = [
+    _Team(4, 1, 2, 2),
+    _Team(7, 1, 2, 2),
+    _Team(4, 2, 2, 2),
+    _Team(4, 1, 4, 4),
+    _Team(8, 1, 4, 8),
+    _Team(13, 1, 2, 4),
+    _Team(7, 2, 2, 4),
+    _Team(2, 2, 2, 2),
+]
+_IDLE_TEAMS = [_Team(4, 1, 4, 8), _Team(2, 1, 4, 4), _Team(2, 1, 2, 2), _Team(2, 1, 2, 2, direct=False)]
+# Invocations, those of them that share a row, rows and keys.
+_BUSY_PLAIN = [(128, 16, 64, 64), (128, 8, 64, 32), (256, 16, 128, 64), (256, 16, 64, 64)]
+_IDLE_PLAIN = [(128, 16, 32, 64), (128, 16, 16, 64), (128, 16, 8, 64)]
+_SOFTWARE_PLAIN = [(32, 8, 8, 16), (32, 4, 16, 16)]
+
+
+def _on_matrix_units(problem: Problem, limits: Limits, fragment: Fragment, team: _Team) -> Tiling | None:
+    m, n, k = fragment
+    own, lanes = team.down * m, limits.subgroup_size
+    parts = ceil_div(problem.width, _WIDEST)
+    columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
+    if n != k or n % 8 or not own <= lanes <= m * n <= min(8 * lanes, 256):
+        return None
+    if not depth or team.down * max(depth, 2 * columns) > _MOST_FRAGMENTS * max(n, 16):
+        return None
+    rows, keys, key_gap = team.subgroups * own, team.keys * n, depth // 8 | 1
+    desk = max(n // 4 + 1, team.across * n * max(problem.mask_size, 1) // 16 | 1)
+    chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * desk)
+    constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
+    constants |= {"DOWN": team.down, "ACROSS": team.across, "DIRECT": team.direct}
+    shader = _COOPERATIVE[problem.dtype]
+    return Tiling(shader, team.subgroups * lanes, rows, columns, keys, 16 * chunks, tuple(constants.items()))
+
+
+def _plain(problem: Problem, threads: int, lanes: int, rows: int, keys: int) -> Tiling:
+    columns = round_up(ceil_div(problem.width, ceil_div(problem.width, _WIDEST)), 4 * lanes)
+    vectors = max(5 * (rows + keys), rows * (keys // 4 + 1)) + 4 * columns + rows * lanes // 4
+    return Tiling("attention_plain", threads, rows, columns, keys, 16 * vectors, (("LANES", lanes),))
+
+
+def _fitting(tilings: list[Tiling | None], limits: Limits) -> list[Tiling]:
+    return [t for t in tilings if t and t.threads <= limits.max_invocations and t.shared_bytes <= limits.shared_bytes]
+
+
+def _split(problem: Problem, limits: Limits, tiling: Tiling) -> Tiling:
+    """Shares the keys among workgroups if they are very many, or the device would be mostly idle."""
+    longest = max(tiling.keys, _SOFTWARE_WORK // max(problem.depth, 64)) if limits.software else _LONGEST_SPAN
+    wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // _LEAST_SPAN, 64)
+    return tiling._replace(splits=power_of_two(max(ceil_div(problem.keys, longest), wanted if wanted > 2 else 1)))
+
+
+def ranked(problem: Problem, limits: Limits) -> list[Tiling]:
+    busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
+    tilings = []
+    if fragment := gemm.fragment(limits, problem.dtype):
+        teams = _BUSY_TEAMS + _IDLE_TEAMS if busy else _IDLE_TEAMS + _BUSY_TEAMS
+        if limits.software:  # it is slow to compile large steps
+            teams = sorted(teams, key=lambda team: (team.down * team.across, team.subgroups))
+        tilings = _fitting([_on_matrix_units(problem, limits, fragment, team) for team in teams], limits)
+    if not tilings:
+        idle = sorted(_IDLE_PLAIN, key=lambda shape: shape[2] >= 2 * max(problem.queries, 8))
+        shapes = _SOFTWARE_PLAIN * limits.software + (_BUSY_PLAIN + idle if busy else idle + _BUSY_PLAIN)
+        tilings = _fitting([_plain(problem, *shape) for shape in shapes], limits)
+    return [_split(problem, limits, tiling) for tiling in tilings[:_RIVALS]]
