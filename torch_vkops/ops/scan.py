@@ -13,7 +13,7 @@ from torch_vkops.kernels.operand import FLOATS, Operand
 from torch_vkops.kernels.plan import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.ops import checks, strided
 
-_MOST_STEPS = 32  # bounds the rounding error of the one sequential chain of additions
+MOST_STEPS = 32  # bounds the rounding error of the one sequential chain of additions
 
 
 class Walk(NamedTuple):
@@ -37,7 +37,7 @@ def terms(planner: Planner, input: Operand, dtype: torch.dtype, order: Sequence[
     return strided.dense(planner, input, order, None if harmless else dtype)
 
 
-def _walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> Walk:
+def choose_walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> Walk:
     """`items` is the number of loads along the axis; `columns` is 0 for rows."""
     threads, units = planner.threads, planner.limits.compute_units
     if columns:
@@ -45,20 +45,20 @@ def _walk(planner: Planner, walks: int, items: int, columns: int, running: bool)
         covering = power_of_two(ceil_div(items, loads))
         busy = power_of_two(ceil_div(units * 512, walks))
         # A running sum is fastest in one step, where no load waits behind a store.
-        wanted = covering if running else max(busy, covering // _MOST_STEPS)
+        wanted = covering if running else max(busy, covering // MOST_STEPS)
         lanes = min(wanted, covering, threads // min(8, power_of_two(columns)))
         if running and covering > lanes:
-            lanes = min(lanes, max(busy // 2, covering // _MOST_STEPS, 1))
+            lanes = min(lanes, max(busy // 2, covering // MOST_STEPS, 1))
     else:
         loads = min(4, ceil_div(power_of_two(items), 8 if running else 4))
         lanes = min(threads, power_of_two(ceil_div(items, loads)))
     steps, groups = ceil_div(items, lanes * loads), ceil_div(walks * lanes, threads)
     # Segments cost a running sum a second reading of the input, so it takes them only on a mostly idle device.
-    if steps <= _MOST_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
+    if steps <= MOST_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
         return Walk(threads, lanes, loads, steps)
     if running:
         return Walk(threads, min(32, threads // min(8, power_of_two(columns))), loads, 1)
-    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), _MOST_STEPS, steps))
+    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), MOST_STEPS, steps))
 
 
 def plan(planner: Planner, target: Operand, source: Operand, shape: tuple[int, int, int], running: bool) -> None:
@@ -74,7 +74,7 @@ def plan(planner: Planner, target: Operand, source: Operand, shape: tuple[int, i
         vector = source.vector(most=min(most, power_of_two(length)))
         ragged = length % vector != 0
         columns, items, variant = 1, ceil_div(length + ragged * (vector - 1), vector), {"RAGGED": ragged}
-    walk = _walk(planner, outer * columns, items, columns if inner > 1 else 0, running)
+    walk = choose_walk(planner, outer * columns, items, columns if inner > 1 else 0, running)
     segments = ceil_div(items, walk.lanes * walk.loads * walk.steps)
 
     def launch(to: Operand, running: bool, seeds: Operand | None = None) -> None:

@@ -1,0 +1,89 @@
+// Normalises groups of channels, walked as in reduce/walk.glsl. A row is one group of one sample: `members` channels
+// of `pixels` elements each. With COLUMNS the tensor is (samples, pixels, channels) instead.
+// Layer norm has one group and one pixel.
+#version 460
+#include "include/common.glsl"
+#include "include/convert.glsl"
+
+layout(push_constant) uniform Arguments {
+  Source source, statistics, weight, bias;
+  Target target, means, scales;
+  Divisor segments, columns, groups_of_sample, members, pixels;
+  uint count;
+  int length;
+  float share, eps;  // share is one over the elements in a group
+};
+
+#include "norm/rescale.glsl"
+
+layout(constant_id = 10) const bool CENTRED = true;  // false for RMS norm
+layout(constant_id = 11) const int WEIGHT = 0;  // this and the next two are types, or 0 for an absent tensor
+layout(constant_id = 12) const int BIAS = 0;
+layout(constant_id = 13) const int SAVED = 0;  // of `means` and `scales`
+layout(constant_id = 14) const bool PLANAR = false;  // a vector lies within one channel
+
+float deviation(int i, int v, float mean) {
+  precise float difference = CENTRED ? element(i, v) - mean : element(i, v);
+  return difference;
+}
+
+// The mean as a rounded value and a remainder, and the sum of squared deviations.
+vec3 moments() {
+  float mean = 0.0;
+  if (CENTRED) {
+    EACH mean += inside(i, v) ? element(i, v) * share : 0.0;
+    mean = across_lanes(vec2(mean, 0), false).x;
+  }
+  vec2 sums = vec2(0);
+  EACH {
+    float x = inside(i, v) ? deviation(i, v, mean) : 0.0;
+    sums += vec2(x, x * x);
+  }
+  sums = across_lanes(sums, false);
+  return CENTRED ? vec3(mean, sums.x * share, sums.y - sums.x * share * sums.x) : vec3(0, 0, sums.y);
+}
+
+uvec4 parameters(Source from, int channel, int type) {
+  if (type == 0) return uvec4(0);
+  return load(advance(Address(from), channel, SIZE_OF(type)), (PLANAR ? 1 : VECTOR) * SIZE_OF(type));
+}
+
+void save(Target to, int index, float value) {
+  store(advance(Address(to), index, SIZE_OF(SAVED)), SIZE_OF(SAVED), narrow_float(value, SAVED));
+}
+
+void main() {
+  begin_walk();
+  load_step(segment, SIZE_OF(FROM));
+  vec3 found = WHOLE ? moments() : vec3(0), factors[PARTS];
+  UNROLLED(p, PARTS) {
+    uint group = uint(column + p);
+    int member = COLUMNS ? split(group, members) : 0;
+    int index = COLUMNS ? outer * int(groups_of_sample.x) + int(group) : outer;
+    if (!WHOLE) found = CENTRED ? statistic(index).yzw : vec3(0, 0, statistic(index).x);
+    float scale = inversesqrt((found.z < 0.0 ? 0.0 : found.z) * share + eps);
+    factors[p] = vec3(found.xy, scale);
+    if (SAVED != 0 && live && lane + segment + member == 0) {
+      if (CENTRED) save(means, index, is_nan(found.y) ? found.x : found.x + found.y);
+      save(scales, index, scale);
+    }
+  }
+  uint row = uint(outer);
+  int first_channel = COLUMNS ? column : split(row, groups_of_sample) * int(members.x);
+  UNROLLED(i, LOADS) {
+    uint member = !COLUMNS && inside(i, 0) ? position(i, 0) : 0u;
+    if (PLANAR) split(member, pixels);
+    int channel = first_channel + int(member);
+    uvec4 weights = parameters(weight, channel, WEIGHT), biases = parameters(bias, channel, BIAS);
+    vec4 values[2] = {vec4(0), vec4(0)};
+    UNROLLED(v, VECTOR) {
+      vec3 factor = factors[v % PARTS];
+      float x = deviation(i, v, factor.x) * factor.z;
+      if (CENTRED) x -= factor.y * factor.z;
+      if (WEIGHT != 0) x *= unpack(weights, PLANAR ? 0 : v, WEIGHT);
+      if (BIAS != 0) x += unpack(biases, PLANAR ? 0 : v, BIAS);
+      values[v / 4][v % 4] = x;
+    }
+    store_vector(i, values);
+  }
+}

@@ -1,0 +1,65 @@
+// One pass of a reduction over the middle axis of a dense (outer, length, inner), walked as in walk.glsl.
+// It reads elements or the 16-byte states of an earlier pass, and writes a dense (outer, segments, inner) of
+// states or, if FINAL, of results. The targets are aligned to 16 bytes.
+#version 460
+#include "include/common.glsl"
+#include "include/convert.glsl"
+
+layout(push_constant) uniform Arguments {
+  Source source;
+  Target target, second;
+  Divisor segments, columns;
+  uint count;
+  int length, steps;
+  float power, denominator;
+};
+
+#include "reduce/walk.glsl"
+#include "reduce/states.glsl"
+#include "reduce/terms.glsl"
+
+layout(constant_id = 20) const bool RESUMED = false;  // the source holds states
+layout(constant_id = 21) const bool FINAL = true;
+
+shared uint exchange[LANES == 1 ? 1 : PARTS * WORDS * THREADS];
+State states[PARTS];
+
+// Each of the first `apart` lanes takes in the states of `others` more, which lie that far apart.
+void gather(int apart, int others) {
+  int self = int(gl_LocalInvocationID.x);
+  if (lane >= apart && lane < apart * (others + 1))
+    UNROLLED(p, PARTS) UNROLLED(word, WORDS) exchange[(p * WORDS + word) * THREADS + self] = states[p][word];
+  barrier();
+  if (lane >= apart) return;
+  for (int other = 1; other <= others; other++) UNROLLED(p, PARTS) {
+    State state = State(0);
+    UNROLLED(word, WORDS) state[word] = exchange[(p * WORDS + word) * THREADS + self + other * apart * SPACING];
+    states[p] = combine(states[p], state);
+  }
+}
+
+void main() {
+  begin_walk();
+  UNROLLED(p, PARTS) states[p] = nothing();
+  for (int step = 0; step < steps; step++) {
+    load_step(segment * steps + step, RESUMED ? 16 : SIZE_OF(FROM));
+    if (RESUMED) UNROLLED(i, LOADS) states[0] = combine(states[0], inside(i, 0) ? loaded[i] : nothing());
+    else UNROLLED(p, PARTS) states[p] = combine(states[p], of_step(p));
+  }
+  // The two rounds write different lanes' slots, so one barrier each is enough.
+  if (NEAR > 1) gather(FAR, NEAR - 1);
+  if (FAR > 1) gather(1, FAR - 1);
+  if (!live || lane > 0) return;
+
+  int at = (outer * int(segments.x) + segment) * inner + column;
+  const int SIZE = FINAL ? SIZE_OF(TO) : 16, TOGETHER = PARTS * SIZE <= 16 ? PARTS : 16 / SIZE;
+  UNROLLED(i, PARTS / TOGETHER) {
+    uvec4 bits = uvec4(0);
+    UNROLLED(v, TOGETHER) set_item(bits, v, SIZE, FINAL ? result_of(states[i * TOGETHER + v]) : states[i]);
+    store(advance(Address(target), at + i * TOGETHER, SIZE), TOGETHER * SIZE, bits);
+  }
+  if (FINAL && (INDEXED || STATE == MOMENTS)) {
+    int size = INDEXED ? 8 : SIZE;
+    UNROLLED(p, PARTS) store(advance(Address(second), at + p, size), size, second_of(states[p]));
+  }
+}

@@ -1,0 +1,57 @@
+// The partial results of the reductions, numbered as in ops/reduce_plan.py, and how two of them combine.
+//   SUM, POWERS, PRODUCT  an fp32, or a 64-bit integer
+//   NONZEROS, ZEROS       a count
+//   EXTREME               a key that orders as a signed integer, twice its index, and the key's low word if it has one
+//   EXPONENTIALS          the greatest term, and the sum of exp(term - greatest)
+//   MOMENTS               the count, the mean as a rounded value and a remainder, and the sum of squared deviations
+#define State uvec4
+const int SUM = 0, POWERS = 1, PRODUCT = 2, NONZEROS = 3, ZEROS = 4, EXTREME = 5, EXPONENTIALS = 6, MOMENTS = 7;
+
+layout(constant_id = 10) const int STATE = SUM;
+layout(constant_id = 11) const bool INDEXED = false;
+
+const bool INTEGER = !IS_FLOATING(FROM), LONG_KEY = SIZE_OF(FROM) == 8;
+const int KEY_WORDS = LONG_KEY ? 3 : INDEXED ? 2 : 1, PRODUCT_WORDS = INTEGER ? 2 : 1;
+const int WORDS = STATE == MOMENTS ? 4 : STATE == EXPONENTIALS ? 2 : STATE == EXTREME ? KEY_WORDS
+                : STATE == PRODUCT ? PRODUCT_WORDS : 1;
+
+State of_floats(float x, float y) { return floatBitsToUint(vec4(x, y, 0, 0)); }
+
+State nothing() {
+  if (STATE == PRODUCT) return INTEGER ? State(1, 0, 0, 0) : of_floats(1.0, 0.0);
+  if (STATE == EXTREME) return State(0x80000000u, ~0u, 0, 0);
+  if (STATE == EXPONENTIALS) return of_floats(-INFINITY, 0.0);
+  return State(0);
+}
+
+// Equal infinities have no difference.
+float exp_below(float x, float top) { return x == top ? 1.0 : exp(x - top); }
+
+// The remainders keep the distance between two means accurate when it is far smaller than they are.
+vec4 combine_moments(vec4 a, vec4 b) {
+  precise float distance = (b.y - a.y) + (b.z - a.z);
+  float total = a.x + b.x, share = b.x / total;
+  precise float shift = a.z + distance * share, mean = a.y + shift, remainder = shift - (mean - a.y);
+  vec4 both = vec4(total, mean, remainder, a.w + b.w + distance * share * distance * a.x);
+  return b.x == 0.0 ? a : a.x == 0.0 ? b : both;
+}
+
+State combine(State a, State b) {
+  vec4 x = uintBitsToFloat(a), y = uintBitsToFloat(b);
+  if (STATE == NONZEROS || STATE == ZEROS) return a + b;
+  if (STATE == MOMENTS) return floatBitsToUint(combine_moments(x, y));
+  if (STATE == EXPONENTIALS) {
+    float top = y.x > x.x ? y.x : x.x;
+    return of_floats(top, x.y * exp_below(x.x, top) + y.y * exp_below(y.x, top));
+  }
+  if (STATE == EXTREME) {
+    bool earlier = INDEXED && b.y < a.y, on_a_tie = LONG_KEY && a.z != b.z ? b.z > a.z : earlier;
+    return int(b.x) > int(a.x) || (b.x == a.x && on_a_tie) ? b : a;
+  }
+  if (STATE == PRODUCT && INTEGER) {
+    uint high, low;
+    umulExtended(a.x, b.x, high, low);
+    return State(low, high + a.x * b.y + a.y * b.x, 0, 0);
+  }
+  return of_floats(STATE == PRODUCT ? x.x * y.x : x.x + y.x, 0.0);
+}

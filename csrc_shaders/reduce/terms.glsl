@@ -1,0 +1,101 @@
+// From loaded elements to a state, and from a complete state to the result.
+
+layout(constant_id = 12) const bool LEAST = false;  // EXTREME finds the minimum
+layout(constant_id = 13) const bool ABSOLUTE = false;  // EXTREME compares magnitudes
+layout(constant_id = 14) const int DEGREE = 0;  // `power`, where that is 1 or 2
+layout(constant_id = 15) const bool ROOT = false;  // MOMENTS gives the standard deviation
+
+const uint SIGN = 0x80000000u;
+
+// For x >= 0 or NaN. GLSL defines pow only for finite, positive x.
+float raised(float x, float to) {
+  if (is_nan(x)) return x;
+  return x == 0.0 || x == INFINITY ? ((x == 0.0) == (to > 0.0) ? 0.0 : INFINITY) : pow(x, to);
+}
+
+// Its own inverse. Floats are compared as integers, because a device may flush small ones.
+uint ordered(uint bits) { return bits ^ uint(int(bits) >> 31) >> 1; }
+
+State key_of(int i, int v) {
+  uint index = 2u * position(i, v);
+  if (INTEGER) {
+    uvec2 value = widen_integer(item_of(loaded[i], v, SIZE_OF(FROM)), FROM) ^ (LEAST ? ~0u : 0u);
+    return State(LONG_KEY ? value.y : value.x, index, value.x, 0);
+  }
+  uint bits = floatBitsToUint(element(i, v)) & (ABSOLUTE ? ~SIGN : ~0u) ^ (LEAST ? SIGN : 0u);
+  if (INDEXED && bits == SIGN) return State(0, index + 1u, 0, 0);  // -0 ties with 0; the index keeps its sign
+  return State(is_nan(element(i, v)) ? ~SIGN : ordered(bits), index, 0, 0);
+}
+
+uvec4 value_of(State key) {
+  uvec2 integer = (LONG_KEY ? key.zx : key.xx) ^ (LEAST ? ~0u : 0u);
+  if (INTEGER) return narrow_integer(KIND_OF(FROM) == BOOL ? uvec2(integer.x, 0) : integer, TO);
+  return narrow_float(uintBitsToFloat((ordered(key.x) | (INDEXED ? key.y << 31 : 0u)) ^ (LEAST ? SIGN : 0u)), TO);
+}
+
+State of_element(int i, int v) {
+  if (STATE == EXTREME) return key_of(i, v);
+  uvec4 item = item_of(loaded[i], v, SIZE_OF(FROM));
+  if (STATE == NONZEROS || STATE == ZEROS) return convert(item, FROM, BOOL + 1) ^ State(STATE == ZEROS, 0, 0, 0);
+  if (INTEGER) return State(widen_integer(item, FROM), 0, 0);
+  float x = element(i, v);
+  if (STATE == POWERS) x = DEGREE == 1 ? abs(x) : DEGREE == 2 ? x * x : raised(abs(x), power);
+  return of_floats(x, 0.0);
+}
+
+// The state of one part of a step. EXPONENTIALS and MOMENTS go over it twice, which is cheaper than combining.
+State of_step(int part) {
+#define EACH UNROLLED(i, LOADS) UNROLLED(v, ALONG)
+#define OR_ELSE(value, otherwise) (inside(i, v) ? (value) : (otherwise))
+#define X element(i, part + v)
+  if (STATE == EXPONENTIALS) {
+    float top = -INFINITY, sum = 0.0;
+    EACH top = OR_ELSE(X > top ? X : top, top);
+    EACH sum += OR_ELSE(exp_below(X, top), 0.0);
+    return of_floats(top, sum);
+  }
+  if (STATE == MOMENTS) {
+    float terms = 0.0, mean = 0.0, sum = 0.0, squares = 0.0;
+    EACH terms += OR_ELSE(1.0, 0.0);
+    float share = 1.0 / max(terms, 1.0);
+    EACH mean += OR_ELSE(X, 0.0) * share;
+    EACH {
+      precise float deviation = OR_ELSE(X - mean, 0.0);
+      sum += deviation;
+      squares += deviation * deviation;
+    }
+    return floatBitsToUint(vec4(terms, mean, sum * share, squares - sum * share * sum));
+  }
+  State state = nothing();
+  EACH state = combine(state, OR_ELSE(of_element(i, part + v), nothing()));
+  return state;
+}
+
+// A device's division may be two units off, which would show in the mean of equal numbers.
+float divided(float x, float by) {
+  if (by == 0.0) return x > 0.0 ? INFINITY : NOT_A_NUMBER;
+  precise float rough = x / by, better = rough + fma(-rough, by, x) / by;
+  return is_nan(better) || abs(better) == INFINITY ? rough : better;
+}
+
+uvec4 result_of(State state) {
+  vec4 x = uintBitsToFloat(state);
+  if (STATE == EXTREME) return value_of(state);
+  if (STATE == ZEROS) return uvec4(state.x == 0u, 0, 0, 0);
+  if (STATE == NONZEROS) return convert(uvec4(state.x, 0, 0, 0), UNSIGNED + 4, SIZE_OF(TO) == 1 ? BOOL + 1 : TO);
+  if (INTEGER) return narrow_integer(state.xy, TO);
+  float value = x.x;
+  if (STATE == SUM) value = divided(x.x, denominator);
+  if (STATE == POWERS && DEGREE != 1) value = DEGREE == 2 ? sqrt(x.x) : raised(x.x, 1.0 / power);
+  if (STATE == EXPONENTIALS) value = is_nan(x.y) ? x.y : x.y == 0.0 ? -INFINITY : x.x + log(x.y);
+  if (STATE == MOMENTS) value = divided(x.w < 0.0 ? 0.0 : x.w, denominator);
+  if (ROOT) value = sqrt(value);
+  return TO == FLOAT16 ? uvec4(pack_pair(value, 0.0, TO), 0, 0, 0) : narrow_float(value, TO);
+}
+
+// The index of an extreme, or the mean. An infinite mean has no remainder.
+uvec4 second_of(State state) {
+  if (STATE == EXTREME) return uvec4(state.y / 2u, 0, 0, 0);
+  vec4 x = uintBitsToFloat(state);
+  return narrow_float(x.x == 0.0 ? NOT_A_NUMBER : is_nan(x.z) ? x.y : x.y + x.z, TO);
+}
