@@ -18,6 +18,7 @@ layout(push_constant) uniform Arguments {
   uint count;
   int height, width;
   float scale_h, scale_w;
+  int second_h, second_w;  // from here on, the nearest pixel is not the first
 };
 
 const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS, PARTS = (LANES + 3) / 4;
@@ -28,9 +29,10 @@ struct Taps { ivec4 places; vec4 weights; };
 float near(float x) { return (1.25 * x - 2.25) * x * x + 1.0; }
 float far(float x) { return ((-0.75 * x + 3.75) * x - 6.0) * x + 3.0; }
 
-Taps taps(int at, float scale, int size, int wanted) {
+Taps taps(int at, float scale, int second, int size, int wanted) {
   float middle = float(at) + (CENTRED ? 0.5 : 0.0);
   precise float position = CENTRED && wanted > 1 ? fma(middle, scale, -0.5) : middle * scale;
+  if (wanted == 1 && CENTRED && at >= second) position = max(position, 1.0);
   if (wanted == 2) position = max(position, 0.0);
   int whole = min(int(floor(min(position, 2147483520.0))), size - 1);
   float t = clamp(position - float(whole), 0.0, 1.0);
@@ -43,12 +45,12 @@ void main() {
   if (outer >= count) return;
   int inner = PLANAR ? 1 : int(vectors.x) * VECTOR, lane = PLANAR ? 0 : split(outer, vectors) * VECTOR;
   int x = split(outer, out_width) * PIXELS, y = split(outer, out_height);
-  Taps down = taps(y, scale_h, height, TAPS_H);
+  Taps down = taps(y, scale_h, second_h, height, TAPS_H);
   ivec4 lines = (int(outer) * height + down.places) * width;
   uvec4 nearest = uvec4(0);
   vec4 results[2] = vec4[](vec4(0), vec4(0));
   UNROLLED(pixel, PIXELS) {
-    Taps across = taps(x + pixel, scale_w, width, TAPS_W);
+    Taps across = taps(x + pixel, scale_w, second_w, width, TAPS_W);
     UNROLLED(i, TAPS_H) UNROLLED(j, TAPS_W) {
       uvec4 bits = load(advance(Address(source), (lines[i] + across.places[j]) * inner + lane, SIZE), LANES * SIZE);
       float weight = (TAPS_H == 1 ? 1.0 : down.weights[i]) * across.weights[j];

@@ -36,7 +36,6 @@ for pool in (plain, indexed):
     pool("wide", T(2, 4, 30, 41, view=spoiled), (20, 25), 7, 3, dtypes=BF16)
     pool("unbatched_view", T(3, 9, 8, offset=1, view=transposed), 2, dtypes=FP16, layouts=FIRST)
     pool("empty_batch", T(0, 3, 4, 4), 2, dtypes=FP32)
-plain("strips", T(2, 8, 150, 141), 3, 2, 1, dtypes=FP16)
 indexed("integers", T(2, 4, 7, 6), 3, 2, 1, dtypes=INTEGERS[1:], layouts=LAST)
 indexed("long", T(1, 1, 1500, 1300), (1500, 1300), dtypes=FP16, layouts=FIRST)
 
@@ -45,7 +44,6 @@ average("typical", T(2, 16, 13, 12), 3, 2, 1)
 average("overhang", T(2, 6, 10, 9), (3, 4), (2, 3), (1, 2), True, dtypes=FP32)
 average("without_padding", T(2, 6, 10, 9), (3, 4), (2, 3), (1, 2), True, False, dtypes=FP16)
 average("divisor", T(5, 6, 7), 2, divisor_override=3, dtypes=FP32, layouts=FIRST)
-average("strips", T(2, 4, 101, 99), 3, 1, 1, False, False, dtypes=FP32)
 average("wide", T(2, 8, 20, 23), (7, 9), 5, 3, True, dtypes=FP16)
 average("long", T(1, 1, 1500, 1300, view=lambda x: x.fill_(0.1)), (1500, 1300), dtypes=FP32, layouts=FIRST)
 

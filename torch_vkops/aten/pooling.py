@@ -40,6 +40,7 @@ def max_pool1d(
     window = kernel_size, stride or kernel_size, padding, dilation
     if input.dim() not in (2, 3) or any(len(sizes) != 1 for sizes in window):
         raise NoShader("torch's own says what is wrong")
+    images.check_dtype("max_pool1d", input.dtype, integers=())
     flat = [(first, *sizes) for first, sizes in zip((1, 1, 0, 1), window, strict=True)]
     return pool.max_pool2d(input.unsqueeze(-2), *flat, ceil_mode).squeeze(-2).contiguous()
 

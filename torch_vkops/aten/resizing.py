@@ -74,7 +74,6 @@ def pixel_unshuffle(input: torch.Tensor, factor: int) -> torch.Tensor:
 
 
 @implements(aten.channel_shuffle.default)
-@implements(aten.native_channel_shuffle.default)
 def channel_shuffle(input: torch.Tensor, groups: int) -> torch.Tensor:
     _check_shuffle("channel_shuffle", input, groups, *input.shape[1:2])
     result, each = images.result(input, ()), input.shape[1] // groups

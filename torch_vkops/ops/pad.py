@@ -12,6 +12,7 @@ from torch_vkops.library import Operator
 from torch_vkops.ops import images, strided
 
 _MODES = ("constant", "reflect", "replicate", "circular")  # numbered as in spatial/pad.comp
+_EDGES = ("reflect", "replicate")
 _MAX_RANK = 5  # what fits in the push constants
 
 
@@ -36,12 +37,12 @@ def _allows(mode: str, size: int, before: int, after: int) -> bool:
         return size + min(before, 0) + min(after, 0) >= 0
     if mode == "circular":
         return 0 <= before <= size and 0 <= after <= size
-    return size + before + after > 0 and (mode == "replicate" or (before < size and after < size))
+    return size + before + after >= 0 and (mode == "replicate" or (before < size and after < size))
 
 
 def _element(value: Any, dtype: torch.dtype) -> bytes:
-    """Converts, or refuses, as the CPU does."""
-    return bytes(torch.empty(1, dtype=dtype, device="cpu").fill_(value).view(torch.uint8).tolist())
+    """Converts, or refuses, as the CPU does, which checks less when it fills a single element."""
+    return bytes(torch.empty(2, dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
 
 
 def check(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> torch.Tensor:
@@ -52,7 +53,7 @@ def check(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> tor
         raise RuntimeError(
             f"pad: mode {mode!r} pads 1 to 3 sides after 1 or 2 others, not {sides} of {rank} dimensions"
         )
-    if mode in ("reflect", "replicate") and any(size == 0 for size in input.shape[-sides - 1 :]):
+    if mode in _EDGES and any(size == 0 for size in input.shape[-sides - 1 :]):
         raise RuntimeError(f"pad: in mode {mode!r} only the batch may be empty, but input is {tuple(input.shape)}")
     margins = _margins(pad, rank)
     first = rank - sides
@@ -61,9 +62,11 @@ def check(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> tor
     shape = [size + before + after for size, (before, after) in zip(input.shape, margins, strict=True)]
     if mode == "constant" and all(amount <= 0 for amount in pad):
         return torch.empty_like(input[tuple(slice(size) for size in shape)])
-    if mode == "constant" or (mode != "circular" and first == 2):
-        return images.result(input, shape)
-    return input.new_empty(shape)
+    if mode in _EDGES and all(size == 0 for size in shape[first:]):
+        raise RuntimeError(f"pad: {tuple(pad)} leaves nothing of input {tuple(input.shape)}")
+    if mode in _EDGES and input.dtype == torch.bool:
+        raise NotImplementedError(f"pad: input cannot be {input.dtype} in mode {mode!r}")
+    return input.new_empty(shape) if mode == "circular" else images.result(input, shape)
 
 
 def reference(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Resizing of (batch, channels, width) and (batch, channels, height, width), with no antialiasing."""
 
+import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,11 +59,14 @@ def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
     return 1 / scale if scale > 0 else float(np.float32(old) / np.float32(new))
 
 
-def _ignores_scale(mode: str, input: Operand, size: Sequence[int], old: int, new: int) -> bool:
-    """The CPU has short cuts for some sizes. For "nearest", only one of its two kernels has them."""
-    if mode == "nearest" and len(size) == 2:
-        return new in (old, 2 * old) and (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
-    return mode == "linear" and new == old
+def _second(step: float, new: int) -> int:
+    """The first pixel that "nearest-exact" does not take from pixel 0.
+
+    The CPU's general kernel takes half a pixel off in a fused multiply-add and puts it back, and so rounds up to 1 a
+    little early. Vulkan promises no fused multiply-add.
+    """
+    step = ctypes.c_float(step).value
+    return new if step * new < 1 else math.ceil((1 - 3 * 2**-26) / step - 0.5)
 
 
 def plan(
@@ -75,10 +80,12 @@ def plan(
 ) -> None:
     taps = MODES[mode].taps
     checks.needs_shader(input.dtype, integers=taps == 1)
-    steps = [
-        _step(old, new, 0 if _ignores_scale(mode, input, size, old, new) else scale, align_corners and taps > 1)
-        for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True)
-    ]
+    # The CPU has two kernels, which do not always choose the same pixel.
+    general = len(size) == 1 or not (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
+    steps = []
+    for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True):
+        short_cut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
+        steps.append(_step(old, new, 0 if short_cut else scale, align_corners and taps > 1))
     source, inner = images.dense(planner, result, input)
     height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)
     vector = source.vector(inner) if inner > 1 else result.vector(size[-1], most=max(2, 16 // taps**2))
@@ -100,6 +107,8 @@ def plan(
         width=input.shape[-1],
         scale_h=step,
         scale_w=steps[-1],
+        second_h=_second(step, out_height) if general else out_height,
+        second_w=_second(steps[-1], size[-1]) if general else size[-1],
     )
 
 
