@@ -8,10 +8,22 @@ import torch
 
 from torch_vkops import aten, functional  # noqa: F401  (importing aten registers its kernels)
 from torch_vkops.backend import module, patches, registration
+from torch_vkops.compiler.explain import explain
+from torch_vkops.compiler.frozen import compile
 from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
 from torch_vkops.profiler import profile
 
-__all__ = ["FallbackError", "FallbackWarning", "NoDeviceError", "VulkanError", "device", "functional", "profile"]
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "NoDeviceError",
+    "VulkanError",
+    "compile",
+    "device",
+    "explain",
+    "functional",
+    "profile",
+]
 __version__ = "0.1.0"
 
 registration.install(module)

@@ -129,9 +129,7 @@ def because(reason: str, operator: dispatch.Overload, /, *args: Any, **kwargs: A
     """Any operator, by its schema: arguments that it writes are copied back."""
     schema = dispatch.schema(operator)
     named = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
-    written = {p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write}
-    if "batch_norm" in schema.name and named.get("training"):
-        written |= {"running_mean", "running_var"}  # its schema does not admit to this
+    written = dispatch.written_arguments(operator, named)
     for name, value in named.items():
         _check_devices(schema.name, name, value, name in written)
     report(schema.name, reason)

@@ -19,6 +19,7 @@ from torch_vkops.kernels.plan import NoShader
 
 _library = torch.library.Library("aten", "IMPL")
 KERNELS: dict[dispatch.Overload, Callable[..., Any]] = {}  # every operator that does not go to the general fallback
+OVERRIDES: dict[dispatch.Overload, Callable[..., Any]] = {}  # those whose kernels also take fake tensors
 
 
 def implements(operator: dispatch.Overload, cached: bool = True) -> Callable[[Function], Function]:
@@ -63,7 +64,7 @@ def implements_out(operator: dispatch.Overload, functional: Callable[..., Any], 
 
 
 def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    """As `implements`, and also at the autograd key, so that tracing sees the operators that `kernel` calls.
+    """As `implements`, and also at the autograd key. The compiler traces `kernel`, and so sees what it calls.
 
     `stock` takes calls that need a gradient, and those of the other back ends that share that key. By default it is
     torch's composite kernel, which then also takes the calls for which `kernel` raises `NoShader`.
@@ -91,6 +92,7 @@ def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = No
 
         _library.impl(operator, dispatch.untraced(at_autograd), AUTOGRAD_KEY)
         implements(operator)(or_stock)
+        OVERRIDES[operator] = or_stock
         return kernel
 
     return register

@@ -25,6 +25,14 @@ def schema(operator: Overload) -> Any:
     return operator._schema
 
 
+def written_arguments(operator: Overload, named: dict[str, Any]) -> set[str]:
+    """The names of the arguments that this call writes to."""
+    written = {p.name for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write}
+    if "batch_norm" in operator._schema.name and named.get("training"):
+        written |= {"running_mean", "running_var"} & named.keys()  # its schema does not admit to this
+    return written
+
+
 def cpu_kernel(operator: Overload) -> Callable[..., Any]:
     """torch's CPU kernel, to be called on our tensors. Only for operators that touch no data."""
     return functools.partial(operator._handle.redispatch_boxed, _CPU)

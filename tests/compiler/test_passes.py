@@ -1,0 +1,153 @@
+"""What each pass fuses, what it must leave alone, and that it can be switched off."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from entrances import both, launches, places, randomised
+from torch import nn
+
+import torch_vkops
+from torch_vkops.compiler import passes
+
+
+class Module(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+        randomised(self)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def image(channels=8):
+    return torch.randn(2, channels, 6, 6).contiguous(memory_format=torch.channels_last)
+
+
+def conv(**options):
+    return nn.Conv2d(8, 8, 3, padding=1, **options).to(memory_format=torch.channels_last)
+
+
+def others(names):
+    """All but the launches of products, which may be split in two."""
+    return [name for name in names if not name.startswith(("gemm", "gemv"))]
+
+
+def block():
+    def forward(self, x):
+        y = self.norm(self.first(x)).relu_()
+        y = self.second(y.clone().mT.clone().mT)
+        y += x
+        y = F.local_response_norm(y.relu_(), 3)
+        return self.head((y * 2).tanh().flatten(1))
+
+    parts = {"first": nn.Conv2d(8, 8, 3, padding=1), "second": nn.Conv2d(8, 8, 3, padding=1)}
+    return Module(forward, **parts, norm=nn.BatchNorm2d(8), head=nn.Linear(8 * 36, 4))
+
+
+@both
+@places
+def test_a_block_is_fused_whole(compiler, device):
+    assert others(launches(block(), image(), compiler=compiler, device=device)) == ["lrn", "pointwise", "copy"]
+
+
+@pytest.mark.parametrize("name", [name for name in passes.NAMES if name != "channels_last"])
+def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
+    model, x, frozen = block(), image(), {"compiler": torch_vkops.compile, "device": "cpu"}
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # LRN's steps include 3-D pooling
+    assert len(launches(model, x, **frozen, options={"skip": [name]})) > len(launches(model, x, **frozen))
+
+
+def test_all_passes_can_be_skipped():
+    assert others(launches(block(), image(), options={"skip": passes.NAMES})).count("pointwise") == 6
+
+
+def test_images_are_converted_only_at_the_edges():
+    model, x = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))), torch.randn(2, 8, 6, 6)
+    names = launches(model, x)
+    assert names[-1] == "copy"
+    assert others(names[1:-1]) == []
+    assert others(launches(model, x, options={"skip": "channels_last"})) == []
+
+
+ACTIVATIONS = [F.relu, F.relu6, F.hardtanh, F.silu, F.gelu, nn.GELU("tanh"), F.hardswish, torch.sigmoid]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_fuse_into_products(activation):
+    model = Module(lambda self, x: activation(self.linear(x) + x), linear=nn.Linear(8, 8))
+    assert others(launches(model, torch.randn(2, 3, 8) * 3)) == []
+
+
+def test_a_bias_fuses():
+    model = Module(lambda self, x: (x @ self.w + self.b).relu(), w=nn.Parameter(torch.randn(8, 4)))
+    model.b = nn.Parameter(torch.randn(4))
+    assert others(launches(model, torch.randn(2, 3, 8))) == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: (y := self.conv(x), y.relu()),
+        lambda self, x: (y := self.conv(x), self.norm(y)),
+        lambda self, x: self.conv(x).relu() + x,
+        lambda self, x: self.norm(self.conv(x).relu()),
+        lambda self, x: torch.add(self.conv(x), x, alpha=2),
+        lambda self, x: (y := self.conv(x)) + y,
+        lambda self, x: self.conv(x) + x[:1],
+        lambda self, x: self.conv(x) + x.int(),
+        lambda self, x: self.conv(x).clamp(0, 5),
+        lambda self, x: self.conv(x) + self.conv(x * 2) + x,
+        lambda self, x: (self.conv(x), x.mul_(2))[0] + x,
+        lambda self, x: (x.sin(), x.mul_(2))[0] + x,
+        lambda self, x: F.batch_norm(self.conv(x), x.mean((0, 2, 3)), self.norm.running_var),
+        lambda self, x: F.batch_norm(self.conv(x), self.norm.running_mean * 2, self.norm.running_var + 1),
+        lambda self, x: x / (F.avg_pool3d(F.pad((x * x)[:, None], (0, 0, 0, 0, 2, 0)), (3, 1, 1), 1)[:, 0] + 1) ** 2,
+    ],
+)
+def test_what_must_not_fuse_stays_right(function, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    assert "lrn" not in launches(Module(function, conv=conv(), norm=nn.BatchNorm2d(8)), image())
+
+
+@pytest.mark.parametrize(("size", "shape"), [(4, (2, 6, 5)), (9, (2, 3, 4, 4)), (3, (1, 5, 2, 3, 2))])
+def test_decomposed_lrn_is_recognised(size, shape):
+    names = launches(
+        nn.LocalResponseNorm(size, 0.5, 0.6, 2.0), torch.randn(shape) * 3, compiler=torch_vkops.compile, device="cpu"
+    )
+    assert names == ["lrn"]
+
+
+def test_a_long_chain_takes_few_launches():
+    def chain(x):
+        for step in range(40):
+            x = (x + step).sin()
+        return x
+
+    assert 1 <= len(launches(chain, torch.randn(5, 7))) <= 12
+
+
+def test_a_chain_keeps_the_dtypes_of_its_steps():
+    def chain(x, y):
+        return ((x * 100).to(torch.int8) * 3 > y).float() + x.clone().gt_(0)
+
+    assert launches(chain, torch.rand(5, 7), torch.arange(7)).count("pointwise") <= 4
+
+
+def test_constants_are_not_computed_on_each_call():
+    model = Module(lambda self, x: x @ (self.w.exp().cumsum(0) + torch.arange(4, device=x.device)))
+    model.w = nn.Parameter(torch.randn(8, 4))
+    assert others(launches(model, torch.randn(3, 8))) == []
+    assert others(launches(model, torch.randn(3, 8), device="cpu")) == []
+
+
+def test_bad_settings_are_refused():
+    for settings, message in (
+        ({"mode": "fast"}, "mode must be"),
+        ({"options": {"skip": ["fusion"]}}, "skip takes any of"),
+        ({"options": {"unroll": 1}}, "'unroll'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            torch_vkops.compile(torch.sin, (torch.ones(2),), **settings)

@@ -1,0 +1,174 @@
+"""Recordings, their memory and their barriers, and how a compiled model is called."""
+
+import gc
+import itertools
+import random
+import textwrap
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from entrances import assert_close, both, dynamo, places, randomised
+from isolation import python
+from support import DEVICE
+from torch import nn
+
+import torch_vkops
+from torch_vkops import runtime, tuning
+from torch_vkops.compiler import schedule
+from torch_vkops.compiler.dynamo import SHAPES_KEPT
+
+
+def layers(count=6):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(count)))
+
+
+@both
+def test_a_call_is_one_submit_and_records_only_its_edges(compiler):
+    x = torch.randn(8, 16).to(DEVICE)
+    compiled, stream = compiler(layers().to(DEVICE), (x,)), runtime.context().stream
+    compiled(x).cpu()
+    submits = stream.submits
+    with mock.patch.object(stream, "launch", wraps=stream.launch) as launch:
+        compiled(x)
+    assert (stream.submits - submits, launch.call_count) == (1, 2)
+
+
+@both
+@places
+def test_results_outlive_later_calls_and_the_model(compiler, device):
+    model, inputs = layers(), [torch.randn(8, 16) for _ in range(5)]
+    expected = [model(x) for x in inputs]
+    compiled = compiler(model.to(device), (inputs[0].to(device),))
+    results = [compiled(x.to(device)) for x in inputs]
+    del compiled, model
+    torch.compiler.reset()
+    gc.collect()
+    torch.full((4096,), torch.nan, device=DEVICE)
+    assert_close(results, expected)
+
+
+@both
+@places
+def test_threads_may_share_a_model_from_its_first_call(compiler, device):
+    model, inputs = layers(), [torch.randn(8, 16) for _ in range(120)]
+    expected = [model(x) for x in inputs]
+    compiled = compiler(model.to(device), (inputs[0].to(device),))
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(torch.no_grad()(lambda x: compiled(x.to(device))), inputs))
+    assert_close(results, expected)
+
+
+def test_only_dependent_launches_have_a_barrier_between_them():
+    def branches(x):
+        return torch.cat([x.cumsum(0).cumsum(1), x.cumsum(1).cumsum(0), x.cumsum(1).cumsum(1)])
+
+    x = torch.randn(4, 4).to(DEVICE)
+    with mock.patch.object(schedule, "levels", wraps=schedule.levels) as levels:
+        torch_vkops.compile(branches, (x,))
+    assert list(map(len, schedule.levels(*levels.call_args.args))) == [3, 3, 1]
+
+
+def test_memory_is_reused_by_lifetime():
+    x = torch.randn(1024, 256).to(DEVICE)
+    model = nn.Sequential(*(nn.Softmax(1) for _ in range(12)))
+    gc.collect()
+    before = torch.vulkan.memory_allocated()
+    compiled = torch_vkops.compile(model, (x,))
+    gc.collect()
+    assert torch.vulkan.memory_allocated() - before <= 2 * x.nbytes
+    assert_close(compiled(x), model(x.cpu()))
+
+
+@pytest.mark.parametrize("most_bytes", [1 << 30, 6000])
+def test_live_temporaries_never_overlap(most_bytes):
+    dice = random.Random(0)
+    starts = [dice.randrange(40) for _ in range(100)]
+    spans = [schedule.Span(i, 256 * dice.randint(1, 12), s, s + dice.randrange(8)) for i, s in enumerate(starts)]
+    arenas = schedule.arenas(spans, most_bytes)
+    assert sorted(slot for arena in arenas for slot in arena.offsets) == list(range(100))
+    assert (len(arenas) == 1) == (most_bytes > 6000)
+    for size, offsets in arenas:
+        assert all(offset + spans[slot].nbytes <= size <= most_bytes for slot, offset in offsets.items())
+        for a, b in itertools.permutations((spans[slot] for slot in offsets), 2):
+            assert a.last < b.first or b.last < a.first or not 0 <= offsets[b.slot] - offsets[a.slot] < a.nbytes
+
+
+def test_old_shapes_are_evicted():
+    model = layers(3)
+    compiled = dynamo(model, (), dynamic=True)
+    for rows in (*range(2, SHAPES_KEPT + 6), 2):
+        x = torch.randn(rows, 16)
+        assert_close(compiled(x), model(x))
+    gc.collect()
+    kinds = [type(item).__name__ for item in gc.get_objects()]
+    assert kinds.count("Replay") == kinds.count("Recording") == SHAPES_KEPT
+
+
+@both
+@places
+def test_grad_mode_warns_once_and_gives_no_gradient(compiler, device):
+    x = torch.randn(8, 16).to(device).requires_grad_()
+    with torch.enable_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = compiler(layers(1).to(device), (x,))
+        results = [compiled(x) for _ in range(3)]
+        assert torch.is_grad_enabled()
+    assert not any(result.requires_grad for result in results)
+    assert ["no gradient" in str(warning.message) for warning in caught].count(True) == 1
+
+
+def test_a_frozen_model_refuses_other_inputs():
+    def function(x, *, scale, shift):
+        return {"y": x * scale + shift}
+
+    x = torch.randn(2, 3).to(DEVICE)
+    compiled = torch_vkops.compile(function, (x,), {"scale": 2, "shift": x})
+    assert_close(compiled(x, shift=x * 3, scale=2), {"y": x * 5})
+    for bad, message in (
+        (x[:1], r"\(2, 3\).*\(1, 3\)"),
+        (x.half(), "float32.*float16"),
+        (x.cpu(), "on cpu"),
+        (1, "got 1"),
+    ):
+        with pytest.raises(RuntimeError, match=f"compiled for.*{message}"):
+            compiled(bad, scale=2, shift=x)
+    with pytest.raises(RuntimeError, match="compiled for 2 as input 1, but got 3"):
+        compiled(x, scale=3, shift=x)
+    with pytest.raises(TypeError, match="other arguments"):
+        compiled(x, scale=2)
+    with pytest.raises(RuntimeError, match="found meta"):
+        torch_vkops.compile(torch.sin, (x.to("meta"),))
+
+
+@both
+def test_max_autotune_runs_the_tuner(compiler):
+    model, x = layers(1), torch.randn(8, 16)
+    for mode, tuned in ((None, False), ("max-autotune", True)):
+        with mock.patch.object(tuning, "fastest", side_effect=lambda title, plans, places: plans[-1]) as fastest:
+            assert_close(compiler(model, (x,), mode=mode)(x), model(x))
+        assert fastest.called == tuned
+
+
+@both
+def test_explain_lists_launches_and_what_was_not_fused(compiler, capsys, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    model = randomised(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.BatchNorm2d(4), nn.FractionalMaxPool2d(2, 2)))
+    x = torch.randn(1, 4, 4, 4)
+    torch_vkops.explain(compiler(model, (x,)), x)
+    printed = capsys.readouterr().out
+    for words in ("conv2d + relu", "gemm", "batch_norm: no convolution comes right before it", "splits the graph"):
+        assert words in printed
+
+
+def test_the_backend_needs_no_import_and_no_device():
+    script = """
+        import torch
+        model, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
+        torch.testing.assert_close(torch.compile(model, backend="vkops")(x), model(x))
+        import torch_vkops
+        torch.testing.assert_close(torch_vkops.compile(model, x)(x), model(x))
+    """
+    assert "runs on the CPU" in python("-c", textwrap.dedent(script), VKOPS_DEVICE="none", VKOPS_FALLBACK="warn").stderr

@@ -1,0 +1,197 @@
+"""A compiled function does to memory what the eager one does, wherever its tensors are."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from entrances import assert_close, both, dynamo, launches, places, to
+from support import DEVICE, moved
+from torch.utils._pytree import tree_leaves
+
+import torch_vkops
+
+
+def writes_a_slice(x, w):
+    y = F.conv2d(x, w)
+    y[:, 1:3] = 7
+    y.view(-1)[0] += 1
+    return y + 1
+
+
+def writes_through_a_view(x, w):
+    y = x + 1
+    z = y.flatten(1)
+    y.relu_()
+    return z * 2
+
+
+def reads_before_a_write(x, w):
+    y = F.conv2d(x, w)
+    before = y.clone()
+    y.mul_(0)
+    return before + y
+
+
+def returns_views(x, w):
+    y = F.conv2d(x, w).relu()
+    return y, y[1], y.view(2, -1).t(), y
+
+
+FUNCTIONS = {
+    "mutates an input": lambda x, w: F.conv2d(x.add_(1), w),
+    "mutates part of an input": lambda x, w: x[:, 1].mul_(2).sum() + x,
+    "mutates through a flat view": lambda x, w: x.view(-1)[3:9].zero_() + 1,
+    "returns the input that it mutates": lambda x, w: x.relu_(),
+    "returns an input": lambda x, w: (x, F.conv2d(x, w)),
+    "returns views of an input": lambda x, w: (x[1, 2:], x.transpose(1, 2), x + 1),
+    "returns a copy of an input": lambda x, w: x.clone(),
+    "returns a constant": lambda x, w: (torch.arange(4, device=x.device), x + torch.tensor(2.0, device=x.device)),
+    "fills a constant": lambda x, w: torch.tensor([1.0, 2.0], device=x.device).add_(x[0, 0, 0, :2]),
+    "reads raw memory": lambda x, w: F.conv2d(x, w).as_strided((3, 3), (2, 5), 4) + 1,
+    "reads an input's raw memory": lambda x, w: x.as_strided((3, 3), (2, 5), 4) + 1,
+    "changes strides in place": lambda x, w: F.conv2d(x, w).transpose_(1, 2).flatten(1) + 1,
+    "is empty": lambda x, w: F.conv2d(x[:0], w).relu(),
+    **{f.__name__: f for f in (writes_a_slice, writes_through_a_view, reads_before_a_write, returns_views)},
+}
+
+
+def sharing(tensors):
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return [[a is b for a in storages] for b in storages]
+
+
+@both
+@places
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_results_inputs_and_aliases_are_as_in_eager_mode(name, compiler, device):
+    function, examples = FUNCTIONS[name], (torch.randn(2, 4, 5, 5), torch.randn(4, 4, 3, 3))
+    compiled = compiler(function, given := to(device, examples))
+    assert_close(given, examples)
+    for _ in range(2):
+        theirs = tuple(map(torch.randn_like, examples))
+        ours = to(device, theirs)
+        actual, expected = tree_leaves(compiled(*ours)), tree_leaves(function(*theirs))
+        assert_close([*actual, *ours], [*expected, *theirs])
+        assert sharing([*actual, *ours]) == sharing([*expected, *theirs])
+        assert [(t.device, t.stride()) for t in actual if t.numel()] == [
+            (device, t.stride()) for t in expected if t.numel()
+        ]
+        for result in actual:
+            result.fill_(99)
+
+
+@both
+@places
+def test_inputs_may_be_any_view(compiler, device):
+    def function(x, y):
+        return F.max_pool2d(x, 2).flatten(1).sum(1) + y, x[1]
+
+    compiled = compiler(function, to(device, (torch.randn(2, 4, 4, 4), torch.randn(2))))
+    flat = torch.randn(600)
+    for x in (
+        flat[:128].view(2, 4, 4, 4),
+        flat[3:131].view(2, 4, 4, 4),
+        flat[132:260].view(2, 4, 4, 4).permute(0, 3, 1, 2),
+        flat[1:513:4].view(2, 4, 4, 4),
+        flat[7:71].view(4, 4, 4).expand(2, 4, 4, 4),
+    ):
+        assert_close(compiled(moved(x, device), moved(flat[5:7], device)), function(x, flat[5:7]))
+
+
+@both
+@places
+@pytest.mark.parametrize("views", [lambda x: (x[:4], x[:4]), lambda x: (x[:4], x[2:])], ids=["same", "overlapping"])
+def test_a_mutated_input_may_overlap_another(compiler, device, views):
+    def function(a, b):
+        before = b * 2
+        a.add_(1)
+        return before + b
+
+    compiled = compiler(function, to(device, (torch.randn(4), torch.randn(4))))
+    theirs = torch.randn(6)
+    ours = to(device, theirs)
+    assert_close(compiled(*views(ours)), function(*views(theirs)))
+    assert_close(ours, theirs)
+
+
+@both
+@places
+def test_an_operator_with_no_shader_splits_the_graph(compiler, device, monkeypatch):
+    def function(x):
+        values, order = (x * 2 + 1).sort(1)
+        return torch.lgamma(values.abs() + 1).exp() + order + x
+
+    x = torch.randn(3, 5)
+    with pytest.raises(Exception, match="aten::sort would run on the CPU"):
+        compiler(function, to(device, (x,)))(x.to(device))
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    compiled = compiler(function, to(device, (x,)))
+    for _ in range(2):
+        with torch_vkops.profile() as profile:
+            assert_close(compiled(x.to(device)), function(x))
+        assert profile.fallbacks == {"aten::sort": 1, "aten::lgamma": 1}
+        assert len(profile.kernels) == 3
+
+
+@both
+@places
+def test_shapes_may_depend_on_values(compiler, device, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+
+    def function(x):
+        return (x * 2)[x > 0].relu().sum() + torch.ones(2, device=x.device)
+
+    compiled = compiler(function, to(device, (torch.randn(9),)))
+    for x in (torch.randn(9), -torch.ones(9)):
+        assert_close(compiled(x.to(device)), function(x))
+
+
+@both
+@places
+def test_random_numbers_are_drawn_on_each_call(compiler, device, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    compiled = compiler(lambda x: x + torch.rand(4, device=x.device), (zeros := torch.zeros(4, device=device),))
+    torch.manual_seed(3)
+    actual = [compiled(zeros), compiled(zeros)]
+    torch.manual_seed(3)
+    assert_close(actual, [torch.rand(4), torch.rand(4)])
+
+
+@places
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_dynamo_takes_new_shapes_and_numbers(device, dynamic):
+    def function(x, count, factor):
+        return x.view(x.shape[0], -1)[:, :count] * factor + x.shape[0]
+
+    compiled = dynamo(function, (), dynamic=dynamic)
+    for rows, count, factor in ((2, 2, 0.5), (3, 3, 1.5), (5, 2, -2.0), (1, 4, 0.5), (3, 3, 2.5)):
+        x = torch.randn(rows, 2, 3)
+        assert_close(compiled(x.to(device), count, factor), function(x, count, factor))
+
+
+def test_a_graph_may_cross_devices():
+    def function(x, scale):
+        return (x.to(DEVICE) * scale + 1).cpu() * 2
+
+    compiled = dynamo(function, ())
+    for scale in (2.0, 3.0):
+        x = torch.randn(4)
+        result = compiled(x, torch.tensor(scale))
+        assert result.is_cpu
+        assert_close(result, (x * scale + 1) * 2)
+
+
+@both
+def test_an_index_out_of_range_is_raised(compiler):
+    table, indices = torch.randn(4, 8, device="cpu").to(DEVICE), torch.tensor([0, 3]).to(DEVICE)
+    compiled = compiler(lambda table, indices: table[indices] + 1, (table, indices))
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(table, indices + 2).cpu()
+    assert_close(compiled(table, indices), table.cpu()[[0, 3]] + 1)
+
+
+@both
+@places
+def test_inference_mode(compiler, device):
+    with torch.inference_mode():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+        assert len(launches(model, torch.randn(2, 4), compiler=compiler, device=device)) == 1

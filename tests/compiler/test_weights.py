@@ -1,0 +1,140 @@
+"""`torch.compile` follows a model's weights, and `torch_vkops.compile` freezes them."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from entrances import assert_close, both, dynamo, places, randomised
+from support import DEVICE
+from torch import nn
+
+import torch_vkops
+
+
+def network():
+    layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)
+    return randomised(nn.Sequential(*layers))
+
+
+def on_cpu(model, x):
+    return copy.deepcopy(model).cpu()(x)
+
+
+def assign_data(model):
+    model[0].weight.data = model[0].weight.data * 2
+
+
+def replace_parameter(model):
+    model[4].weight = nn.Parameter(model[4].weight * 3)
+
+
+CHANGES = {
+    "in place": lambda model: model[0].weight.mul_(2),
+    "one element": lambda model: model[0].weight[2, 1, 1].add_(5),
+    "a buffer": lambda model: model[1].running_var.add_(1),
+    "a weight that is not folded": lambda model: model[4].weight.neg_(),
+    "through data": lambda model: model[0].weight.data.mul_(2),
+    "a buffer through data": lambda model: model[1].running_mean.data[3].add_(1),
+    "from the CPU through data": lambda model: model[4].weight.data.copy_(torch.randn(3, 32)),
+    "load_state_dict": lambda model: model.load_state_dict(network().state_dict()),
+    "assigned data": assign_data,
+    "a new parameter": replace_parameter,
+}
+
+
+@places
+def test_dynamo_notices_changes(device):
+    model, x = network().to(device), torch.randn(2, 4, 4, 4)
+    compiled = dynamo(model, ())
+    before = compiled(x.to(device)).cpu()
+    for name, change in CHANGES.items():
+        change(model)
+        after = compiled(x.to(device)).cpu()
+        assert not torch.equal(before, after), name
+        assert_close(before := after, on_cpu(model, x))
+
+
+def test_on_the_device_even_one_element_through_data_is_noticed():
+    model, x = network().to(DEVICE), torch.randn(2, 4, 4, 4)
+    compiled = dynamo(model, ())
+    compiled(x.to(DEVICE))
+    model[0].weight.data[2, 1, 1, 1] = 50
+    assert_close(compiled(x.to(DEVICE)), on_cpu(model, x))
+
+
+@places
+def test_frozen_weights_stay(device):
+    model, x = network().to(device), torch.randn(2, 4, 4, 4)
+    compiled, expected = torch_vkops.compile(model, (x.to(device),)), on_cpu(model, x)
+    for change in CHANGES.values():
+        change(model)
+    assert_close(compiled(x.to(device)), expected)
+    del model
+    assert_close(
+        compiled(x.to(device)[:, :, :, :].flip(0).flip(0).contiguous(memory_format=torch.channels_last)), expected
+    )
+
+
+@both
+@places
+def test_instances_of_one_class_keep_their_own_weights(compiler, device):
+    models, x = [network().to(device) for _ in range(3)], torch.randn(2, 4, 4, 4)
+    compiled = [compiler(model, (x.to(device),)) for model in models]
+    for _ in range(2):
+        assert_close([each(x.to(device)) for each in compiled], [on_cpu(model, x) for model in models])
+    with torch_vkops.profile() as profile:
+        for each in compiled:
+            each(x.to(device))
+    assert "pointwise" not in {kernel.name for kernel in profile.kernels}, "the weights were folded again"
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+        self.step = nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        self.total += self.step * 2
+        return x * self.total.exp()
+
+
+@both
+@places
+def test_a_model_may_write_to_its_buffers(compiler, device):
+    model, x = Counter().to(device), torch.ones(3, device=device)
+    compiled = compiler(model, (x,))
+    assert_close([compiled(x), compiled(x)], [torch.full((3,), 2.0).exp(), torch.full((3,), 4.0).exp()])
+    assert_close(model.total, torch.full((3,), 4.0))
+
+
+@both
+def test_batch_norm_in_training_mode_updates_its_statistics(compiler, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    theirs, x = network().train(), torch.randn(2, 4, 4, 4)
+    ours = copy.deepcopy(theirs).to(DEVICE)
+    compiled = compiler(ours, (x.to(DEVICE),))
+    for _ in range(2):
+        assert_close(compiled(x.to(DEVICE)), theirs(x))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def allocated():
+    gc.collect()
+    return torch.vulkan.memory_allocated()
+
+
+@places
+def test_new_shapes_share_the_weights_and_a_dead_model_frees_them(device):
+    start = allocated()
+    model = randomised(nn.Sequential(nn.Conv2d(256, 256, 3), nn.BatchNorm2d(256))).to(device)
+    compiled, size = dynamo(model, ()), model[0].weight.nbytes
+    compiled(torch.randn(2, 256, 3, 3).to(device))
+    first = allocated()
+    compiled(torch.randn(3, 256, 3, 3).to(device))
+    second = allocated()
+    compiled(torch.randn(4, 256, 3, 3).to(device))
+    assert first - start > size / 2 > allocated() - second
+    del model, compiled
+    assert allocated() - start < size / 2

@@ -1,0 +1,109 @@
+"""`torch.compile(model, backend="vkops")`. The package's metadata names `backend` as an entry point."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_vkops import fallback, runtime
+from torch_vkops.backend import dispatch, tracing
+from torch_vkops.compiler import executable, weights
+from torch_vkops.compiler.executable import Executable, Settings
+from torch_vkops.errors import NoDeviceError
+
+SHAPES_KEPT = 8
+_Addresses = tuple[int, ...]
+_address_of = torch.Tensor.data_ptr
+
+
+def _unwrap_floats(source: GraphModule) -> list[int]:
+    """Dynamo passes a float that varies as a tensor, whose `item` the graph takes. Returns the indices of these."""
+    found = []
+    for index, node in enumerate(source.graph.find_nodes(op="placeholder")):
+        example = node.meta.get("example_value")
+        if isinstance(example, torch.Tensor) and example.is_cpu and example.dim() == 0 and node.users:  # noqa: SIM102
+            if all(user.op == "call_method" and user.target == "item" for user in node.users):
+                found.append(index)
+                for user in list(node.users):
+                    user.replace_all_uses_with(node)
+                    source.graph.erase_node(user)
+    return found
+
+
+class _Compiled:
+    """Traces for each set of input shapes, and binds that to each set of weights: modules of one class share this."""
+
+    def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self._floats = _unwrap_floats(source)
+        nodes = list(source.graph.nodes)
+        self._on_cpu = executable.is_on_cpu(dispatch.leaves([node.meta.get("example_value") for node in nodes]))
+        state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
+        self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
+        self._others = [index for index in range(len(examples)) if index not in self._weights]
+        self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
+        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, Callable[..., Any]]]] = OrderedDict()
+        self._states: dict[_Addresses, weights.Weights] = {}
+        self._lock = threading.RLock()
+        self._warn = executable.gradient_warning()
+
+    @dispatch.untraced
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if torch.is_grad_enabled():
+            self._warn()
+        if self._floats:
+            args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
+        others = [args[index] for index in self._others]
+        key = tuple([(a.shape, a.stride()) if isinstance(a, torch.Tensor) else repr(a) for a in others])
+        with self._lock:
+            variant, bound = self._variants.get(key) or self._add_variant(key, args)
+            self._variants.move_to_end(key)
+            frozen = [args[index] for index in variant.frozen]
+            addresses = tuple(map(_address_of, frozen))
+            state = self._states.get(addresses)
+            if state is None or not state.unchanged(frozen):
+                self._forget(addresses)
+                state = self._states[addresses] = weights.Weights(frozen, functools.partial(self._forget, addresses))
+            function = bound.get(addresses)
+            if function is None:
+                function = bound[addresses] = variant.bind(
+                    lambda index: weights.detached(args[index], self._on_cpu), state.store
+                )
+        results = function(*[args[index] for index in variant.varying])
+        for enabled in self._grad_mode:
+            torch.set_grad_enabled(bool(enabled))
+        return results
+
+    def _add_variant(self, key: Any, args: Sequence[Any]) -> tuple[Executable, dict[_Addresses, Callable[..., Any]]]:
+        self._variants[key] = Executable(self._source, args, self._weights, self._on_cpu, self._settings), {}
+        if len(self._variants) > SHAPES_KEPT:
+            self._variants.popitem(last=False)
+        return self._variants[key]
+
+    def _forget(self, addresses: _Addresses) -> None:
+        """The garbage collector may call this anywhere, so it takes no lock."""
+        self._states.pop(addresses, None)
+        for _, bound in list(self._variants.values()):
+            bound.pop(addresses, None)
+
+
+def backend(
+    source: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Sequence[Any]]:
+    settings = executable.settings(mode, options)
+    try:
+        runtime.adapter()
+    except NoDeviceError as error:
+        reason = str(error)
+
+        def on_cpu(*args: Any) -> Any:
+            fallback.report_no_device("the compiled model", reason)
+            with torch.no_grad():
+                return source(*args)
+
+        return on_cpu
+    return _Compiled(source, examples, settings)

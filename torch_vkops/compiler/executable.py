@@ -1,0 +1,124 @@
+"""The pipeline that both entrances share: trace, run the passes, compute the constants, split, and replay."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from torch_vkops.backend import module
+from torch_vkops.backend.registration import DEVICE
+from torch_vkops.compiler import constants, host, passes, stages
+from torch_vkops.compiler.graph import touches
+from torch_vkops.compiler.segment import Segment, evaluate
+from torch_vkops.compiler.trace import trace
+from torch_vkops.errors import warn
+
+_MODES = {
+    None: False,
+    "default": False,
+    "reduce-overhead": False,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": True,
+}
+listeners: list[Callable[[Sequence[str]], None]] = []  # each gets the notes of every graph that runs
+
+
+class Settings(NamedTuple):
+    tuned: bool
+    skip: frozenset[str]
+
+
+def settings(mode: str | None, options: Mapping[str, Any] | None) -> Settings:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, but got {mode!r}")
+    others = dict(options or {})
+    skip = others.pop("skip", ())
+    skip = frozenset([skip] if isinstance(skip, str) else skip)
+    if others:
+        raise ValueError(f"the only option is 'skip', but got {', '.join(map(repr, others))}")
+    if unknown := skip.difference(passes.NAMES):
+        raise ValueError(f"skip takes any of {', '.join(passes.NAMES)}, but got {', '.join(map(repr, unknown))}")
+    return Settings(_MODES[mode], skip)
+
+
+def is_on_cpu(items: Sequence[Any]) -> bool:
+    """Whether these are all CPU tensors, rather than some on our device."""
+    devices = {item.device for item in items if isinstance(item, torch.Tensor)}
+    if others := {device for device in devices if device != DEVICE and device.type != "cpu"}:
+        raise RuntimeError(f"the compiler takes a model and inputs on {DEVICE} or the CPU, but found {others.pop()}")
+    return DEVICE not in devices
+
+
+def gradient_warning() -> Callable[[], None]:
+    """A function that warns the first time that it is called."""
+    message = "A compiled model is for inference, and its results carry no gradient. Call it under torch.no_grad()."
+    return functools.cache(lambda: warn(message))
+
+
+class Executable:
+    """A graph for one set of input shapes. `frozen` are the indices of the inputs that its constants come from, and
+    `varying` those of the inputs that each call passes.
+    """
+
+    def __init__(
+        self, source: GraphModule, examples: Sequence[Any], weights: Sequence[int], on_cpu: bool, settings: Settings
+    ) -> None:
+        self._graph = graph = trace(source, examples, weights, moving=on_cpu)
+        self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
+        passes.run(graph, settings.skip)
+        self._stages: list[stages.Stage] | None = None
+        inputs = graph.inputs
+        used = [index for index, node in enumerate(inputs) if node.users]
+        self.frozen = [index for index in used if inputs[index] in graph.constants]
+        self.varying = [index for index in used if inputs[index] not in graph.constants]
+        self._inputs = [inputs[index] for index in self.varying]
+        mutated, exposed = graph.mutated(), graph.exposed()
+        self.mutated = [index for index, node in enumerate(self._inputs) if touches(mutated, node)]
+        self._whole = {index for index, node in enumerate(self._inputs) if touches(mutated | exposed, node)}
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether a call, once it is bound, has no effect but its results."""
+        return not self.mutated and all(stage.replayed for stage in self._stages or ())
+
+    def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
+        """A function of the varying inputs. `weight` gives the frozen input with an index, on the device."""
+        with torch.no_grad():
+            fixed = constants.compute(self._graph, weight, store)
+            if self._stages is None:
+                self._stages = stages.split(self._graph, fixed)
+        run = functools.partial(self._run, [self._function(stage, fixed) for stage in self._stages])
+        return (lambda *inputs: host.round_trip(run, inputs, self._whole, self.mutated)) if self._on_cpu else run
+
+    def _function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:
+        """A stage's function, its inputs and outputs, and the values that are not needed after it."""
+
+        def eagerly(*inputs: Any) -> list[Any]:
+            values = fixed | dict(zip(stage.inputs, inputs, strict=True))
+            with torch.no_grad():
+                for node in stage.nodes:
+                    values[node] = evaluate(node, values)
+            return [values[node] for node in stage.outputs]
+
+        last = stage.nodes[-1]
+        dead = [node for node in stage.inputs if all(user <= last for user in node.users)]
+        function = Segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned) if stage.replayed else eagerly
+        return function, stage.inputs, stage.outputs, dead
+
+    def _run(self, functions: Sequence[tuple[Any, ...]], *inputs: Any) -> Sequence[Any]:
+        for listener in listeners:
+            listener(self._graph.notes)
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for function, sources, outputs, dead in functions:
+            values.update(zip(outputs, function(*[values[node] for node in sources]), strict=True))
+            for node in dead:
+                del values[node]
+        return map_arg(self._results, values.__getitem__)
+
+    @functools.cached_property
+    def _results(self) -> tuple[Any, ...]:
+        return tuple(self._graph.output.args[0])  # type: ignore[arg-type]

@@ -1,0 +1,204 @@
+"""The graph that passes rewrite: a `torch.fx` graph of PyTorch's operators and ours, for one set of input shapes.
+
+Views and in-place operators stay in it. What keeps passes right is the `memory` of each value, which views share.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_vkops import capture
+from torch_vkops.backend import dispatch
+from torch_vkops.backend.tracing import OpOverload
+from torch_vkops.kernels.operand import dense_strides
+from torch_vkops.program import Layout
+
+aten = torch.ops.aten
+# These give the same elements in the same order, in another shape.
+RESHAPES = {aten.reshape.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor as eager mode would have it. Once passes have run, its real strides may differ."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    on_device: bool
+    memory: object = field(default_factory=object)
+
+    def stand_in(self) -> torch.Tensor:
+        return capture.stand_in(Layout(self.shape, self.strides, self.dtype))
+
+    def resized(self, shape: Sequence[int]) -> Value:
+        """For a new tensor."""
+        return replace(self, shape=tuple(shape), strides=dense_strides(shape), memory=object())
+
+
+@dataclass(frozen=True, eq=False)
+class Untraced:
+    """The target of a node that could not be traced, and so runs eagerly. Nothing is known of its result."""
+
+    function: Callable[..., Any]
+    reason: str
+    writes: bool  # whether it may write to its arguments
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def value(node: Any) -> Value:
+    return node.meta["value"]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and "value" in node.meta
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    parameters = dispatch.schema(node.target).arguments
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | dict(node.kwargs)
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that an operator writes to."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    names = dispatch.written_arguments(node.target, given := arguments(node))
+    return [item for name in names for item in dispatch.leaves(given[name]) if is_tensor(item)]
+
+
+def has_effects(node: Node) -> bool:
+    """Whether it has to run on every call, in its place, even if nothing uses its result."""
+    if isinstance(node.target, OpOverload):
+        random = torch.Tag.nondeterministic_seeded in node.target.tags
+        return random or bool(written(node)) or not dispatch.schema(node.target).returns
+    return node.op != "call_function" or isinstance(node.target, Untraced)
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def name_of(target: Any) -> str:
+    name = target if isinstance(target, str) else getattr(target, "__name__", "call")
+    return name.partition(".")[0].lstrip("_") if isinstance(target, OpOverload) else name
+
+
+def title(node: Node) -> str:
+    """Names a node, and all that was fused into it."""
+    return node.meta.get("title", node.name)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.fx = torch.fx.Graph()
+        self.weights: set[Node] = set()  # inputs that seldom change
+        self.constants: set[Node] = set()  # what is computed ahead of the calls
+        self.notes: list[str] = []  # what was not fused, and why
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self.fx.nodes)
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "placeholder"]
+
+    @property
+    def output(self) -> Node:
+        return next(iter(reversed(self.fx.nodes)))
+
+    def calls(self, *targets: Any) -> Iterator[Node]:
+        """The graph may be edited meanwhile."""
+        return (node for node in self.nodes if node.target in targets and node.users)
+
+    def add(self, before: Node, target: Any, *args: Any, like: Value | None = None) -> Node:
+        with self.fx.inserting_before(before):
+            node = self.fx.create_node("call_function", target, args, name=name_of(target))
+        if like:
+            node.meta["value"] = like
+        return node
+
+    def replace(self, old: Node, new: Node, *fused: Node) -> None:
+        """`new` takes over the users and the memory of `old`, and the names of `fused`."""
+        new.meta["value"] = value(old)
+        if fused:
+            new.meta["title"] = " + ".join(map(title, fused))
+        old.replace_all_uses_with(new)
+
+    def note(self, node: Node, reason: str) -> None:
+        self.notes.append(f"{title(node)}: {reason}")
+
+    def prune(self) -> None:
+        for node in reversed(self.nodes):
+            if not node.users and not has_effects(node):
+                self.fx.erase_node(node)
+                self.constants.discard(node)
+
+    def mutated(self) -> set[object]:
+        """The memories that something writes to once they are made. Inputs may overlap, so all count if one does."""
+        found = {value(target).memory for node in self.nodes for target in written(node)}
+        untraced = [node for node in self.nodes if isinstance(node.target, Untraced)]
+        if any(node.target.writes for node in untraced):  # type: ignore[union-attr]
+            found |= _memories([source for node in untraced for source in node.all_input_nodes])
+        given = _memories([node for node in self.inputs if node not in self.weights])
+        return found | given if found & _memories(self.inputs) else found
+
+    def exposed(self) -> set[object]:
+        """The memories whose strides and identity can be seen: by the caller, by `as_strided` or by untraced code."""
+        return self.viewed_raw() | _memories(self.output.all_input_nodes)
+
+    def viewed_raw(self) -> set[object]:
+        """The memories that `as_strided` or untraced code gets."""
+        watchers = (node for node in self.nodes if isinstance(node.target, Untraced) or reads_raw_memory(node))
+        return _memories([source for node in watchers for source in node.all_input_nodes])
+
+    def known(self) -> set[Node]:
+        """The nodes whose values follow from the weights alone, and that nobody changes or takes away."""
+        pinned = self.mutated() | _memories(self.output.all_input_nodes)
+        found: set[Node] = set()
+        for node in self.nodes:
+            parts = [node, *(user for user in node.users if user.target is operator.getitem)]
+            if node.op == "placeholder":
+                fixed = node in self.weights
+            else:
+                fixed = not has_effects(node) and found.issuperset(node.all_input_nodes)
+            if fixed and not pinned & _memories(parts):
+                found.add(node)
+        return found
+
+
+def reads_raw_memory(node: Node) -> bool:
+    """Whether its result depends on where its argument lies in its storage."""
+    name = dispatch.schema(node.target).name if isinstance(node.target, OpOverload) else ""
+    return name.startswith(("aten::as_strided", "aten::set_", "aten::resize_")) or node.target is aten.view.dtype
+
+
+def _memories(nodes: Sequence[Node]) -> set[object]:
+    return {value(node).memory for node in nodes if is_tensor(node)}
+
+
+def ancestors(nodes: Sequence[Node], after: Node) -> list[Node]:
+    """These nodes and all that they come from, as far as they lie after a node, in the graph's order."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node > after and node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def touches(memories: set[object], *nodes: Node) -> bool:
+    return not memories.isdisjoint(_memories(nodes))

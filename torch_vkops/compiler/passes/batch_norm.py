@@ -1,0 +1,52 @@
+"""Folds batch norm in eval mode into the weight and bias of the convolution before it."""
+
+import torch
+
+from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
+from torch_vkops.kernels.operand import FLOATS
+from torch_vkops.ops.conv2d import fused
+
+aten = torch.ops.aten
+_Maybe = torch.Tensor | None
+
+
+def _factors(gain: _Maybe, variance: torch.Tensor, eps: float) -> torch.Tensor:
+    factors = (variance.float() + eps).rsqrt()
+    return factors if gain is None else factors * gain
+
+
+def _weight(weight: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    return (weight * factors.view(-1, 1, 1, 1)).to(weight.dtype)
+
+
+def _bias(bias: _Maybe, mean: torch.Tensor, factors: torch.Tensor, shift: _Maybe, dtype: torch.dtype) -> torch.Tensor:
+    folded = (-mean if bias is None else bias.float() - mean) * factors
+    return (folded if shift is None else folded + shift).to(dtype)
+
+
+def fold(graph: Graph) -> None:
+    known, mutated = graph.known(), graph.mutated()
+    for norm in graph.calls(aten.batch_norm.default):
+        given = arguments(norm)
+        conv = given["input"]
+        if conv.target is not fused.overload or value(conv).dtype not in FLOATS:
+            graph.note(norm, "no convolution comes right before it")
+            continue
+        old = arguments(conv)
+        if only_user(conv) is not norm or old["activation"] != "none" or touches(mutated, conv):
+            graph.note(norm, "the convolution's own result is needed too")
+        elif not known.issuperset(filter(None, (old["weight"], old["bias"], *norm.all_input_nodes[1:]))):
+            graph.note(norm, "its statistics or the convolution's weights change from call to call")
+        else:
+            # The new nodes go where the convolution is, so the statistics must be there by then.
+            for node in ancestors(norm.all_input_nodes[1:], after=conv):
+                conv.prepend(node)
+            vector = value(conv).resized(value(conv).shape[1:2])
+            factors = graph.add(conv, _factors, given["weight"], given["running_var"], given["eps"])
+            weight = graph.add(
+                conv, _weight, old["weight"], factors, like=value(old["weight"]).resized(value(old["weight"]).shape)
+            )
+            parts = old["bias"], given["running_mean"], factors, given["bias"], vector.dtype
+            conv.args = tuple((old | {"weight": weight, "bias": graph.add(conv, _bias, *parts, like=vector)}).values())
+            conv.kwargs = {}
+            graph.replace(norm, conv, conv, norm)

@@ -1,0 +1,59 @@
+"""Recognises the steps that `F.local_response_norm` is made of, which is how a CPU model's graph has it."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_vkops.compiler.graph import RESHAPES, Graph, ancestors, arguments, is_tensor, touches, value
+from torch_vkops.kernels.operand import FLOATS
+from torch_vkops.ops.local_response_norm import local_response_norm
+
+aten = torch.ops.aten
+
+
+def _with_number(node: Any, target: Any) -> tuple[Any, Any]:
+    """The tensor and the number of such a binary operator, or two Nones."""
+    if is_tensor(node) and node.target is target and not node.kwargs and isinstance(node.args[-1], int | float):
+        return node.args[0], node.args[1]
+    return None, None
+
+
+def _before_reshapes(node: Node) -> Node:
+    while node.target in RESHAPES:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _window(mean: Node, x: Node) -> int | None:
+    """The size of the window, if `mean` averages the squares of `x` over neighbouring channels."""
+    pool, shape = _before_reshapes(mean), value(x).shape
+    if value(mean).shape != shape or pool.target not in (aten.avg_pool2d.default, aten.avg_pool3d.default):
+        return None
+    given = arguments(pool)
+    padded, (size, *others) = given["self"], given["kernel_size"]
+    plain = set(others) == set(given["stride"]) == {1} and not any(given["padding"]) and not given["divisor_override"]
+    if not plain or padded.target is not aten.constant_pad_nd.default:
+        return None
+    squares, pads, fill = arguments(padded).values()
+    wanted = [0, 0] * len(others) + [size // 2, (size - 1) // 2]
+    if fill != 0 or list(pads) != wanted or value(squares).shape[: -len(others)] != (shape[0], 1, shape[1]):
+        return None
+    squares = _before_reshapes(squares)
+    squared = (squares.target, squares.args) in ((aten.mul.Tensor, (x, x)), (aten.pow.Tensor_Scalar, (x, 2)))
+    return size if squared else None
+
+
+def recognise(graph: Graph) -> None:
+    mutated = graph.mutated()
+    for node in graph.calls(aten.div.Tensor):
+        x, divisor = node.args
+        base, beta = _with_number(divisor, aten.pow.Tensor_Scalar)
+        scaled, k = _with_number(base, aten.add.Tensor)
+        mean, alpha = _with_number(scaled, aten.mul.Tensor)
+        if mean is None or not is_tensor(x) or len(value(x).shape) < 3 or value(x).dtype not in FLOATS:
+            continue
+        size = _window(mean, x)  # type: ignore[arg-type]
+        if size and value(x).on_device and not touches(mutated, x, *ancestors([divisor], after=x)):  # type: ignore[arg-type]
+            settings = size, float(alpha), float(beta), float(k)
+            graph.replace(node, graph.add(node, local_response_norm.overload, x, *settings))

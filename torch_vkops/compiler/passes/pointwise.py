@@ -1,0 +1,71 @@
+"""Fuses chains of pointwise operators, each into one launch."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from torch_vkops.aten.formulas import FORMULAS
+from torch_vkops.compiler.graph import Graph, is_tensor, title, touches, value
+from torch_vkops.kernels.plan import NoShader
+from torch_vkops.ops.expression import Expression, evaluate, fits
+
+
+class Chain:
+    """The target of a node that stands for `members`, and takes their `inputs`."""
+
+    __name__ = "pointwise"
+
+    def __init__(self, members: list[Node]) -> None:
+        sources = (source for node in members for source in node.all_input_nodes)
+        self.inputs = [source for source in dict.fromkeys(sources) if source not in members]
+        self._steps = [(node, node.target, node.args, node.kwargs) for node in members]
+
+    def express(self, *tensors: torch.Tensor) -> Expression:
+        values: dict[Node, Any] = dict(zip(self.inputs, tensors, strict=True))
+        for node, target, args, kwargs in self._steps:
+            values[node] = FORMULAS[target](*map_arg(args, values.__getitem__), **map_arg(kwargs, values.__getitem__))
+        return values[node]
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return evaluate(self.express(*tensors))
+
+
+def _obstacle(members: list[Node]) -> str:
+    chain = Chain(members)
+    try:
+        expression = chain.express(*(value(source).stand_in() for source in chain.inputs))
+    except NoShader as reason:
+        return str(reason)
+    return "" if fits(expression) else "the chain is too long for one launch"
+
+
+def fuse(graph: Graph) -> None:
+    """A chain grows backwards from its last operator, through those whose results nothing else needs."""
+    mutated, known = graph.mutated(), graph.known()
+    free = {
+        node
+        for node in graph.calls(*FORMULAS)
+        if node not in known
+        and all(is_tensor(item) and value(item).on_device for item in (node, *node.all_input_nodes))
+    }
+    for last in sorted(free, reverse=True):
+        if last not in free:
+            continue
+        members, tried = [last], {last}
+        while sources := {source for node in members for source in node.all_input_nodes if source in free} - tried:
+            tried.add(source := max(sources))
+            if not set(members).issuperset(source.users):
+                reason = "its result is needed elsewhere too"
+            elif touches(mutated, source, *source.all_input_nodes):
+                reason = "its tensors are written to later"
+            elif not (reason := _obstacle([source, *members])):
+                members.insert(0, source)
+            if reason:
+                graph.note(source, f"not fused into {title(last)}: {reason}")
+        free.difference_update(members)
+        if len(members) > 1:
+            chain = Chain(members)
+            graph.replace(last, graph.add(last, chain, *chain.inputs), *members)
+            for node in reversed(members):
+                graph.fx.erase_node(node)

@@ -1,0 +1,115 @@
+"""Makes a graph independent of strides, and removes the in-place operators and copies that nobody can observe."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_vkops.backend import dispatch
+from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, touches, value, written
+from torch_vkops.kernels.operand import FLOATS
+from torch_vkops.ops.conv2d import conv2d, fused
+from torch_vkops.ops.matmul import matmul
+
+aten = torch.ops.aten
+
+
+def _as_product(node: Node) -> tuple[Any, ...] | None:
+    """The arguments of `_matmul`, if it does just what the node does."""
+    given = arguments(node)
+    if value(node).dtype not in FLOATS or not value(node).on_device:
+        return None
+    if len(given) == 2:
+        return tuple(given.values())
+    bias, a, b, beta, alpha = given.values()
+    return (a, b, bias) if alpha == beta == 1 and value(bias).shape == value(node).shape[-1:] else None
+
+
+def canonicalise(graph: Graph) -> None:
+    """Later passes change strides, after which a view may need a copy. Products and batch norm get one spelling."""
+    mutated = graph.mutated()
+    for node in graph.calls(aten.detach.default, aten.alias.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+    for node in graph.calls(aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default
+    for node in graph.calls(aten._native_batch_norm_legit_no_training.default):
+        if (result := only_user(node)) and result.args[1] == 0:
+            single = graph.add(node, aten.batch_norm.default, *node.args[:5], False, *node.args[5:], False)
+            graph.replace(result, single)
+    for node in graph.calls(conv2d.overload):
+        node.target = fused.overload
+    for node in graph.calls(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
+        if product := _as_product(node):
+            node.target, node.args, node.kwargs = matmul.overload, product, {}
+    # A write through a copy would be lost, so such a view of an input fails as it would in eager mode.
+    for node in graph.calls(aten.reshape.default):
+        if touches(mutated, node) and touches({value(item).memory for item in graph.inputs if is_tensor(item)}, node):
+            node.target = aten.view.default
+    graph.prune()
+
+
+def _functional(target: Any) -> Any:
+    """The overload that returns what an in-place one writes."""
+    schema = dispatch.schema(target)
+    name = schema.name.removeprefix("aten::")
+    packet = getattr(aten, name[:-1], None) if name.endswith("_") and name != "copy_" else None
+    if packet is None or {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(target.tags):
+        return None
+    for overload in packet.overloads():
+        other = dispatch.schema(getattr(packet, overload))
+        if [(p.name, p.type) for p in other.arguments] == [(p.name, p.type) for p in schema.arguments]:
+            return None if other.is_mutable else getattr(packet, overload)
+    return None
+
+
+def _keeps_dtype(node: Node, functional: Any) -> bool:
+    """`x.eq_(y)` and `half.add_(float)` cast their results."""
+
+    def on_meta(item: Node) -> torch.Tensor:
+        return torch.empty(value(item).shape, dtype=value(item).dtype, device="meta")
+
+    if all(value(item).dtype == value(node).dtype for item in node.all_input_nodes) and functional in _SAME_DTYPE:
+        return True
+    try:
+        return (
+            functional(*torch.fx.map_arg(node.args, on_meta), **torch.fx.map_arg(node.kwargs, on_meta)).dtype
+            == value(node).dtype
+        )
+    except (NotImplementedError, RuntimeError):
+        return False
+
+
+_SAME_DTYPE = {aten.add.Tensor, aten.mul.Tensor, aten.relu.default, aten.hardtanh.default}  # spares a slow meta kernel
+
+
+def remove_in_place(graph: Graph) -> None:
+    """An in-place operator makes a new tensor instead, if no other view of the old one is used afterwards."""
+    nodes = graph.nodes
+    position = {node: index for index, node in enumerate(nodes)}
+    sharing: dict[object, list[Node]] = {}
+    for node in filter(is_tensor, nodes):
+        sharing.setdefault(value(node).memory, []).append(node)
+    kept = graph.viewed_raw() | {value(node).memory for node in graph.inputs if is_tensor(node)}
+    for node in nodes:
+        if not is_tensor(node) or written(node) != list(node.args[:1]) or not node.args or touches(kept, node):
+            continue
+        views = sharing[value(node).memory]
+        earlier = [view for view in views if position[view] < position[node]]
+        if any(position[user] > position[node] for view in earlier for user in view.users):
+            graph.note(node, "it writes to a tensor that is also used through another view")
+        elif (functional := _functional(node.target)) and _keeps_dtype(node, functional):
+            node.target, memory = functional, object()
+            sharing[memory] = views[len(earlier) :]
+            for view in sharing[memory]:
+                view.meta["value"] = replace(value(view), memory=memory)
+
+
+def remove_copies(graph: Graph) -> None:
+    """Operators take any strides, so `clone` and `contiguous` matter only if a write or the caller can tell."""
+    mutated, exposed = graph.mutated(), graph.exposed()
+    for node in graph.calls(aten.clone.default, aten._to_copy.default):
+        source = node.all_input_nodes[0]
+        same = value(source).dtype == value(node).dtype and value(source).on_device and value(node).on_device
+        if same and not touches(mutated, node, source) and not touches(exposed, node):
+            node.replace_all_uses_with(source)

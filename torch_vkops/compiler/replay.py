@@ -1,0 +1,98 @@
+"""Records a plan once, and replays it with one submit.
+
+The launches that touch an input or a result are recorded anew on each call, with that call's addresses, so nothing is
+copied in or out. Every run of launches between them is a secondary command buffer.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+from torch_vkops import program, runtime
+from torch_vkops.backend import tensors
+from torch_vkops.compiler import schedule
+from torch_vkops.kernels.plan import Plan
+from torch_vkops.program import Step
+from torch_vkops.runtime.allocator import Buffer
+
+# Replays run one after another and keep nothing in their arenas, so they can share them.
+_arenas: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+def _arena(nbytes: int, taken: Sequence[Buffer]) -> Buffer:
+    fitting = (arena for arena in _arenas if nbytes <= arena.nbytes <= 4 * nbytes and arena not in taken)
+    arena = min(fitting, key=lambda arena: arena.nbytes, default=None) or tensors.allocate(nbytes)
+    _arenas.add(arena)
+    return arena
+
+
+class Replay:
+    """The plan's operands are `constants`, followed by the `varying` ones of each call."""
+
+    def __init__(self, plan: Plan, constants: Sequence[tuple[Buffer, int]], varying: int) -> None:
+        context = runtime.context()
+        limits, operands = context.limits, len(constants) + varying
+        context.pipelines.prepare(program.recipes(plan, limits))
+        order = schedule.levels(plan, limits)
+        self._varying = slice(len(constants), operands)
+        self._steps: list[Step | None] = []  # None is a barrier
+        for level in order:
+            self._steps += None, *(Step(plan.launches[index], limits) for index in level)
+        steps = list(filter(None, self._steps))
+        self.written = sorted({s - len(constants) for step in steps for s in step.writes if s < operands})
+        used = {slot for step in steps for slot in (*step.reads, *step.writes)}
+        with context.lock:
+            buffers = [buffer for buffer, _ in constants]
+            self._addresses = [buffer.address + offset for buffer, offset in constants]
+            self._addresses += [0] * (varying + len(plan.temporaries)) + [*context.fixed_addresses]
+            self._held = [buffer for slot, buffer in enumerate(buffers) if slot in used]
+            for slot, temporary in enumerate(plan.temporaries, operands):
+                if temporary.packing:
+                    packing = program.shared_program(temporary.packing)
+                    self._held.append(program.packed(temporary, packing, buffers, self._addresses))
+                    self._addresses[slot] = self._held[-1].address
+            spans = schedule.spans(plan, order, operands, limits)
+            for arena in schedule.arenas(spans, context.adapter.max_allocation):
+                self._held.append(_arena(arena.nbytes, self._held))
+                for slot, offset in arena.offsets.items():
+                    self._addresses[slot] = self._held[-1].address + offset
+            self._parts = self._record(range(len(constants), operands))
+
+    def _record(self, varying: range) -> list:
+        """Barriers, steps and recordings, in order."""
+        parts: list = []
+        recorder = runtime.context().recorder
+
+        def fixed(step: Step | None) -> bool:
+            return step is None or not any(slot in varying for slot, _ in step.pointers)
+
+        for is_fixed, group in itertools.groupby(self._steps, fixed):
+            steps = list(group)
+            if is_fixed and any(steps):
+                parts.append(
+                    recorder.record([s and (s.pipeline, s.arguments(self._addresses), s.groups) for s in steps])
+                )
+            else:
+                parts += steps
+        return parts
+
+    def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
+        """Takes the varying operands. Those that are written must overlap no other."""
+        context = runtime.context()
+        with context.lock:
+            stream, every = context.stream, self._addresses
+            every[self._varying] = addresses
+            try:
+                for part in self._steps if program.observers else self._parts:
+                    if part is None:
+                        stream.barrier()
+                    elif type(part) is Step:
+                        program.announce(part)
+                        stream.launch(part.pipeline, part.arguments(every), part.groups, (), (), ())
+                        program.announce(None)
+                    else:
+                        stream.execute(part.commands)
+            finally:
+                stream.note([*self._held, *buffers], [buffers[index] for index in self.written])
+            if not stream.held:
+                stream.flush()

@@ -1,0 +1,79 @@
+"""Splits a graph into segments that are replayed, and the nodes between them that run eagerly."""
+
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from torch_vkops import capture
+from torch_vkops.backend.planning import NeedsHost
+from torch_vkops.backend.tracing import OpOverload
+from torch_vkops.compiler.graph import Graph, Untraced, is_tensor, reads_raw_memory, value
+from torch_vkops.compiler.segment import evaluate
+
+
+class Stage(NamedTuple):
+    nodes: list[Node]
+    inputs: list[Node]  # other than constants
+    outputs: list[Node]
+    replayed: bool
+
+
+def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[object]) -> str:
+    """Otherwise it adds the node's stand-in to `values`."""
+    target = node.target
+    if isinstance(target, Untraced):
+        return target.reason
+    if not all(source in values for source in node.all_input_nodes) or (is_tensor(node) and not value(node).on_device):
+        return "it works on the CPU's tensors"
+    if isinstance(target, OpOverload):
+        if target.namespace not in ("aten", "prims", "vkops"):
+            return "it is another library's operator"
+        if torch.Tag.inplace_view in target.tags or (reads_raw_memory(node) and value(node.args[0]).memory in given):
+            return "it needs the tensor itself"
+    try:
+        values[node] = result = evaluate(node, values)
+    except NeedsHost as reason:
+        return str(reason)
+    if isinstance(result, torch.Tensor) and (result.is_conj() or result.is_neg()):
+        return "its result is a lazy view"
+    return ""
+
+
+def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) -> set[Node]:
+    """Finds them by trying each node on stand-ins."""
+    values = {node: value(node).stand_in() for node in graph.inputs if is_tensor(node) and value(node).on_device}
+    given = {value(node).memory for node in values}
+    values |= {
+        node: capture.stand_in_for(item) if is_tensor(node) and value(node).on_device else item
+        for node, item in constants.items()
+    }
+    found: set[Node] = set()
+    with capture.collecting(capture.Capture((), (), tuned=False)):
+        for node in nodes:
+            unpacks = node.target is operator.getitem and node.args[0] in found
+            reason = "" if unpacks else _reason_to_run_eagerly(node, values, given)
+            if reason:
+                graph.note(node, f"runs on its own and splits the graph: {reason}")
+            if reason or unpacks:
+                found.add(node)
+                lazy = values.pop(node, None) is not None
+                if is_tensor(node) and value(node).on_device and not lazy:
+                    values[node] = value(node).stand_in()
+                    given.add(value(node).memory)
+    return found
+
+
+def split(graph: Graph, constants: dict[Node, Any]) -> list[Stage]:
+    nodes = [node for node in graph.nodes if node.op == "call_function" and node not in graph.constants]
+    eagerly = _eager_nodes(graph, nodes, constants)
+    stages = []
+    for replayed, group in itertools.groupby(nodes, lambda node: node not in eagerly):
+        members = dict.fromkeys(group)
+        sources = dict.fromkeys(source for node in members for source in node.all_input_nodes)
+        inputs = [source for source in sources if source not in members and source not in graph.constants]
+        outputs = [node for node in members if any(user not in members for user in node.users)]
+        stages.append(Stage(list(members), inputs, outputs, replayed))
+    return stages

@@ -1,0 +1,186 @@
+"""Turns a graph from Dynamo or `torch.export` into a `Graph`, by running it on fake tensors of our device.
+
+`make_fx` would patch `nn.Module` for all threads while it traces, and give up on a graph for one data-dependent node.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_aggregate
+
+from torch_vkops.aten.registry import OVERRIDES
+from torch_vkops.backend import dispatch, tensors, tracing
+from torch_vkops.backend.registration import DEVICE
+from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode
+from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
+
+aten = torch.ops.aten
+_serial = itertools.count()
+_WRITERS = {"setitem", "__setitem__", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior"}
+
+
+def _on_device(item: Any) -> Any:
+    return DEVICE if isinstance(item, torch.device) and item.type == "cpu" else item
+
+
+class _Moving(TorchDispatchMode):
+    """Makes on the device what the code of a CPU model makes on the CPU."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is aten._assert_tensor_metadata.default:
+            return None
+        if function is aten.lift_fresh.default:
+            return args[0].to(DEVICE)
+        return function(*args, **{name: _on_device(item) for name, item in (kwargs or {}).items()})
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, graph: Graph, moving: bool) -> None:
+        super().__init__()
+        self._graph, self._moving = graph, moving
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.nodes: dict[int, tuple[Node, torch.Tensor]] = {}  # by the id of a tensor, which this keeps alive
+        self._entered: list[Any] = []  # the operators that are being decomposed
+        self._memories: dict[int, tuple[object, Any]] = {}  # the same for storages
+
+    def fake(self, tensor: torch.Tensor, node: Node) -> torch.Tensor:
+        device = DEVICE if self._moving else tensor.device
+        with self.fakes:
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        self._bind(fake, node)
+        return fake
+
+    def _bind(self, result: Any, node: Node) -> None:
+        if isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                if isinstance(item, torch.Tensor):
+                    self._bind(item, self._graph.fx.call_function(operator.getitem, (node, index)))
+        elif isinstance(result, torch.Tensor):
+            storage = result.untyped_storage()
+            memory = self._memories.setdefault(id(storage), (object(), storage))[0]
+            node.meta["value"] = Value(
+                tuple(result.shape), result.stride(), result.dtype, result.device == DEVICE, memory
+            )
+            self.nodes[id(result)] = (node, result)
+
+    def faked(self, item: Any) -> Any:
+        """A real tensor is a constant of the graph."""
+        if not isinstance(item, torch.Tensor) or isinstance(item, FakeTensor):
+            return item
+        with dispatch.without_dispatch_modes():
+            kept = item.detach().to(DEVICE if self._moving else item.device, copy=True)
+        node = self._graph.fx.create_node("call_function", lambda: kept, name="constant")
+        node.meta["identity"] = next(_serial)
+        self._graph.constants.add(node)
+        self.fake(item, node)
+        return self.fake(item, self._graph.fx.call_function(aten.clone.default, (node,)))  # which may be written to
+
+    def node_of(self, item: Any) -> Any:
+        return self.nodes[id(item)][0] if isinstance(item, torch.Tensor) else item
+
+    def _decomposition(self, function: Any, args: Sequence[Any]) -> Any:
+        """Fake tensors lack our dispatch keys, so this does what the dispatcher would do for real ones."""
+        if function in OVERRIDES and function not in self._entered and any(map(tensors.is_ours, args)):
+            return OVERRIDES[function]
+        return dispatch.is_composite(function) and dispatch.composite_kernel(function)
+
+    @contextlib.contextmanager
+    def _inside(self, function: Any) -> Iterator[None]:
+        self._entered.append(function)
+        try:
+            with self:
+                yield
+        finally:
+            self._entered.pop()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.namespace == "prim":
+            return function(*args)
+        if function is aten._assert_tensor_metadata.default:
+            return None
+        args, kwargs = tracing.tree_map(self.faked, (args, kwargs or {}))
+        if self._moving:
+            kwargs = {name: _on_device(item) for name, item in kwargs.items()}
+        if function is aten.lift_fresh.default:
+            return args[0]
+        if parts := self._decomposition(function, args):
+            with self._inside(function):
+                return parts(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if result is None or any(isinstance(item, torch.Tensor) for item in dispatch.leaves(result)):
+            named = tracing.tree_map(self.node_of, (args, kwargs))
+            self._bind(result, self._graph.fx.create_node("call_function", function, *named, name=name_of(function)))
+        return result
+
+
+def _may_write(source: Node) -> bool:
+    if isinstance(source.target, OpOverload):
+        return dispatch.schema(source.target).is_mutable
+    name = name_of(source.target)
+    return name in _WRITERS or name.endswith("_") or "out" in source.kwargs or bool(source.kwargs.get("inplace"))
+
+
+class _Tracer(Interpreter):
+    """Its values are fake tensors, or the nodes of results that are not known."""
+
+    def __init__(self, source: GraphModule, graph: Graph, moving: bool) -> None:
+        super().__init__(source)
+        self._graph, self._moving = graph, moving
+        self.recorder = _Recorder(graph, moving)
+
+    def named(self, values: Any) -> Any:
+        return map_aggregate(values, lambda item: self.recorder.node_of(self.recorder.faked(item)))
+
+    def run_node(self, source: Node) -> Any:
+        if source.op in ("placeholder", "get_attr", "output"):
+            return super().run_node(source)
+        if source.target is tracing.SET_GRAD_ENABLED or source.target in tracing.INFERENCE_MODE_SWITCHES:
+            return None
+        given = self.fetch_args_kwargs_from_env(source)
+        found: list[Any] = []
+        map_aggregate(given, found.append)
+        reason = "it uses a result that is not known ahead"
+        if not any(isinstance(item, Node) for item in found):
+            size, nodes = len(self._graph.fx.nodes), dict(self.recorder.nodes)
+            try:
+                with self.recorder.fakes, self.recorder, dispatch.below_autograd():  # composites arrive whole
+                    return super().run_node(source)
+            except Exception as error:  # if the fault is the model's, running it eagerly raises it again
+                reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+            for node in reversed(self._graph.nodes[size:]):
+                self._graph.fx.erase_node(node)
+                self._graph.constants.discard(node)
+            self.recorder.nodes = nodes
+        call = functools.partial(_call_eagerly, Interpreter(self.module), source.op, source.target, self._moving)
+        args, kwargs = self.named(given)
+        target = Untraced(call, reason, _may_write(source))
+        return self._graph.fx.create_node("call_function", target, args, kwargs, name=name_of(source.target))
+
+
+def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, moving: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with _Moving() if moving else contextlib.nullcontext():
+        return getattr(interpreter, kind)(target, args, kwargs)
+
+
+def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], moving: bool) -> Graph:
+    """Inputs that are not tensors keep their example's value. With `moving`, the CPU's tensors go to the device."""
+    graph = Graph()
+    tracer = _Tracer(source, graph, moving)
+    inputs = [graph.fx.placeholder(f"input_{index}") for index in range(len(examples))]
+    graph.weights = {inputs[index] for index in weights}
+    with torch.inference_mode(False), torch.no_grad():
+        fakes = [
+            tracer.recorder.fake(example, node) if isinstance(example, torch.Tensor) else example
+            for example, node in zip(examples, inputs, strict=True)
+        ]
+        graph.fx.output(tuple(tracer.named(tracer.run(*fakes, enable_io_processing=False))))
+    graph.prune()
+    return graph
