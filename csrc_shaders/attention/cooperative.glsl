@@ -71,17 +71,18 @@ void find_scores(int start, int line) {
 }
 
 void raise_peaks() {
-  float most[DOWN * LENGTH], excess = 0.0;
+  bool passed = false;
+  UNROLLED(e, DOWN * ACROSS * LENGTH) passed = scores[e] - peaks[peak_index(e)] > SLACK ? true : passed;
+  if (!subgroupAny(passed)) return;
+  float most[DOWN * LENGTH];
   UNROLLED(i, DOWN * LENGTH) most[i] = peaks[i];
   UNROLLED(e, DOWN * ACROSS * LENGTH) most[peak_index(e)] = max(most[peak_index(e)], scores[e]);
-  UNROLLED(i, DOWN * LENGTH) excess = max(excess, most[i] - peaks[i]);
-  if (subgroupAll(excess <= SLACK)) return;
   Sums spread[DOWN];
   UNROLLED(i, DOWN * LENGTH) spread[i / LENGTH][i % LENGTH] = most[i];
   UNROLLED(down, DOWN) put_on_desk(spread[down], down);
   share_desk();
-  if (lane < OWN) {
-    uint at = desk + lane * DESK_PITCH;
+  UNROLLED(pass, (OWN + SUBGROUP - 1) / SUBGROUP) if (lane + pass * SUBGROUP < OWN) {
+    uint at = desk + (lane + pass * SUBGROUP) * DESK_PITCH;
     vec4 row = read_desk(at);
     UNROLLED(j, FRAGMENT_N / 4 - 1) row = max(row, read_desk(at + j + 1));
     tiles[at].x = floatBitsToUint(max(max(row.x, row.y), max(row.z, row.w)));

@@ -76,7 +76,7 @@ def _on_matrix_units(problem: Problem, limits: Limits, fragment: Fragment, team:
     own, lanes = team.down * m, limits.subgroup_size
     parts = ceil_div(problem.width, _WIDEST)
     columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
-    if n != k or n % 8 or not own <= lanes <= m * n <= min(8 * lanes, 256):
+    if n != k or n % 8 or not lanes <= m * n <= min(8 * lanes, 256):
         return None
     if not depth or team.down * max(depth, 2 * columns) > _MOST_FRAGMENTS * max(n, 16):
         return None
