@@ -106,7 +106,7 @@ def test_refuses(change, message):
 
 
 def test_refuses_a_mask_on_the_cpu():
-    with pytest.raises(RuntimeError, match="attn_mask is on cpu"):
+    with pytest.raises(RuntimeError, match=f"{DEVICE}.* cpu"):
         oracle(*(x.to(DEVICE) for x in operands()), torch.ones(20, 70))
 
 
@@ -120,13 +120,16 @@ def test_dropout_and_float64_are_left_to_pytorch(monkeypatch):
 @pytest.mark.parametrize("batch_first", [False, True])
 @torch.no_grad()
 def test_pytorchs_modules_reach_the_shader(batch_first):
-    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first).eval()
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+    encoder = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=batch_first).eval()
     x, padding = torch.randn(4, 4, 16), torch.arange(4) > torch.arange(4)[:, None]
 
-    def run(layer, x, padding):
-        return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, need_weights=False)[0]
+    def run(encoder, x, padding):
+        attended, _ = encoder.layers[0].self_attn(x, x, x, need_weights=False)
+        return encoder(x, src_key_padding_mask=padding), attended
 
     with shaders() as names:
-        results = call(run, DEVICE, copy.deepcopy(layer).to(DEVICE), x, padding)
+        results = call(run, DEVICE, copy.deepcopy(encoder).to(DEVICE), x, padding)
     assert names.count("attention_plain") == 2
-    torch.testing.assert_close(results, run(layer, x, padding), check_device=False)
+    encoder.use_nested_tensor = False  # with nested tensors the CPU gives zeros in the padding
+    torch.testing.assert_close(results, run(encoder, x, padding), check_device=False)

@@ -2,13 +2,15 @@
 
 import torch
 
-from torch_vkops.aten.registry import overrides
+from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks
 from torch_vkops.ops.attention import attention
 
+aten = torch.ops.aten
 
-@overrides(torch.ops.aten.scaled_dot_product_attention.default)
+
+@overrides(aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -24,3 +26,10 @@ def scaled_dot_product_attention(
     if dropout_p > 0:
         raise NoShader("its shaders have no dropout")
     return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+# nn.TransformerEncoder asks this of a padding mask before it looks at the device. The answer is a Python bool.
+@implements(aten._nested_tensor_from_mask_left_aligned.default, cached=False)
+def _is_left_aligned(input: torch.Tensor, mask: torch.Tensor) -> bool:
+    shape_only = torch.empty((), device="cpu").expand(input.shape)
+    return aten._nested_tensor_from_mask_left_aligned.default(shape_only, mask.cpu())

@@ -13,7 +13,6 @@ _RIVALS = 12
 _WIDEST = 128  # columns of the result that a workgroup keeps; more are shared among workgroups
 _MOST_FRAGMENTS = 16  # of queries along a row, and of sums, that fit in a subgroup's registers
 _LEAST_SPAN = 256  # keys that are worth a workgroup of their own
-_LONGEST_SPAN = 16384
 _SOFTWARE_WORK = 1 << 17  # keys times depth for one workgroup, since lavapipe ends long loops
 
 
@@ -54,17 +53,23 @@ class _Team(NamedTuple):
     direct: bool = True
 
 
+# With work for every compute unit, small tiles let several workgroups share one. Otherwise long steps wait less.
 _BUSY_TEAMS = [
     _Team(4, 1, 2, 2),
     _Team(7, 1, 2, 2),
     _Team(4, 2, 2, 2),
-    _Team(4, 1, 4, 4),
     _Team(8, 1, 4, 8),
     _Team(13, 1, 2, 4),
     _Team(7, 2, 2, 4),
     _Team(2, 2, 2, 2),
 ]
-_IDLE_TEAMS = [_Team(4, 1, 4, 8), _Team(2, 1, 4, 4), _Team(2, 1, 2, 2), _Team(2, 1, 2, 2, direct=False)]
+_IDLE_TEAMS = [
+    _Team(4, 1, 4, 4),
+    _Team(4, 1, 4, 8),
+    _Team(2, 1, 4, 4),
+    _Team(2, 1, 2, 2),
+    _Team(2, 1, 2, 2, direct=False),
+]
 # Invocations, those of them that share a row, rows and keys.
 _BUSY_PLAIN = [(128, 16, 64, 64), (128, 8, 64, 32), (256, 16, 128, 64), (256, 16, 64, 64)]
 _IDLE_PLAIN = [(128, 16, 32, 64), (128, 16, 16, 64), (128, 16, 8, 64)]
@@ -100,14 +105,14 @@ def _fitting(tilings: list[Tiling | None], limits: Limits) -> list[Tiling]:
 
 
 def _split(problem: Problem, limits: Limits, tiling: Tiling) -> Tiling:
-    """Shares the keys among workgroups if they are very many, or the device would be mostly idle."""
-    longest = max(tiling.keys, _SOFTWARE_WORK // max(problem.depth, 64)) if limits.software else _LONGEST_SPAN
+    """Shares the keys among workgroups if the device would be mostly idle, or a software one would loop too long."""
+    longest = max(tiling.keys, _SOFTWARE_WORK // max(problem.depth, 64)) if limits.software else max(problem.keys, 1)
     wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // _LEAST_SPAN, 64)
     return tiling._replace(splits=power_of_two(max(ceil_div(problem.keys, longest), wanted if wanted > 2 else 1)))
 
 
 def ranked(problem: Problem, limits: Limits) -> list[Tiling]:
-    busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
+    busy = problem.queries > 32 and problem.batches * problem.queries > 128 * limits.compute_units
     tilings = []
     if fragment := gemm.fragment(limits, problem.dtype):
         teams = _BUSY_TEAMS + _IDLE_TEAMS if busy else _IDLE_TEAMS + _BUSY_TEAMS
