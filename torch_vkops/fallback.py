@@ -13,6 +13,7 @@ from torch_vkops.backend.tensors import is_ours, locate
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
 from torch_vkops.kernels.operand import VECTOR_BYTES, extent
 
+NO_SHADER = "it has no shader"
 counters: dict[int, Counter[str]] = {}  # one for each open profile
 _warned: set[str] = set()
 
@@ -102,7 +103,7 @@ def _to_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
 
 def _write_back(target: torch.Tensor, host: torch.Tensor) -> None:
     if target.shape != host.shape:
-        target.resize_(host.shape).as_strided_(host.shape, host.stride())
+        target.set_(target.untyped_storage(), target.storage_offset(), host.shape, host.stride())
     distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())  # of an expanded target
     target[distinct].copy_(host[distinct])
 
@@ -121,7 +122,7 @@ def _ours_in(values: Any) -> list[torch.Tensor]:
 @dispatch.untraced
 def run(operator: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
     """The kernel of every operator that has no other."""
-    return because("it has no shader", operator, *args, **kwargs)
+    return because(NO_SHADER, operator, *args, **kwargs)
 
 
 @dispatch.untraced

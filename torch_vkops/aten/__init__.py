@@ -1,5 +1,7 @@
 """PyTorch's own operators on the device: those that map to ours, and the CPU fallback for the rest."""
 
+import functools
+
 import torch
 
 from torch_vkops import fallback
@@ -44,3 +46,7 @@ __all__ = [
 
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(fallback.run, KEY)
+
+# torch's kernel for this one serves every device, and refuses ours.
+_refused = torch.library.Library("aten", "IMPL")
+_refused.impl("mode.values", functools.partial(fallback.run, torch.ops.aten.mode.values), KEY)

@@ -1,0 +1,50 @@
+"""Where the device is known to differ from the CPU. None is a wrong value: each is an error or a reported fallback."""
+
+import re
+from typing import NamedTuple
+
+import torch
+
+
+class Excuse(NamedTuple):
+    entries: tuple[str, ...]
+    pattern: str  # of the difference, as trials.py words it
+    reason: str
+    seen_in: torch.dtype | None = torch.float32  # None where that depends on the version of torch
+
+    def covers(self, difference):
+        return re.search(self.pattern, difference)
+
+
+EXCUSES = [
+    Excuse(
+        ("to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm"),
+        "raised NotImplementedError.*(sparse_coo tensor|SparseCsr layout)",
+        "torch has no sparse layouts for this device",
+    ),
+    Excuse(
+        ("tensor_split",),
+        "tensor_indices_or_sections to be on cpu",
+        "torch wants that argument on the CPU for every device, and the trials move all tensors",
+    ),
+    Excuse(
+        ("native_batch_norm", "_native_batch_norm_legit", "nn.functional.batch_norm"),
+        "fell back.*eval mode",
+        "training is not a goal",
+    ),
+    Excuse(
+        ("index_put", "_unsafe_masked_index_put_accumulate"),
+        "fell back: no shader accumulates",
+        "it would need atomic additions, whose order varies",
+    ),
+    Excuse(
+        ("__getitem__", "index_put"),
+        "fell back: the size of what a mask selects",
+        "the host must know a result's size before the launch",
+    ),
+    Excuse(
+        ("narrow_copy",),
+        "gave IndexError.*where the CPU raises RuntimeError",
+        "for a bad dim, torch raises IndexError on every device but the CPU",
+    ),
+]
