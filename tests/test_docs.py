@@ -1,6 +1,7 @@
-"""The Python samples in the README and the docs run, on shaders."""
+"""The Python samples in the README and the docs run, on shaders, and the support table is the registry's."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,8 @@ def test_sample(code):
     with torch_vkops.profile() as profile:
         exec(code, {})
     assert profile.kernels and not profile.fallbacks
+
+
+def test_the_support_table_is_fresh():
+    generator = runpy.run_path(str(ROOT / "scripts" / "support_table.py"))
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run python scripts/support_table.py"
