@@ -1,6 +1,7 @@
 // Arithmetic that is exact, or rounded as IEEE 754 asks, although a device's own division, sqrt and fma need not be.
 
 const uint SIGN = 0x80000000u;
+const float TINY = 1e-30;  // below this, `excess` meets subnormal numbers, which a device may flush
 
 bool is_finite(float x) { return (floatBitsToUint(x) & ~SIGN) < 0x7F800000u; }
 bool has_sign(float x) { return floatBitsToInt(x) < 0; }
@@ -19,12 +20,12 @@ float divide(float a, float b) {
   float scale = abs(b) > 1e30 ? 0.25 : 1.0;  // the reciprocal must not be subnormal
   precise float top = a * scale, bottom = b * scale, inverse = 1.0 / bottom, rough = top * inverse;
   precise float better = fma(excess(rough, bottom, top), -inverse, rough);
-  return is_finite(better) && rough != 0.0 ? better : rough;
+  return is_finite(better) && min(abs(rough), min(abs(a), abs(b))) > TINY ? better : rough;
 }
 
 float square_root(float x) {
   precise float rough = sqrt(x), better = fma(excess(rough, rough, x), -0.5 / rough, rough);
-  return x < 0.0 ? NOT_A_NUMBER : is_finite(better) && x > 1e-30 ? better : rough;
+  return x < 0.0 ? NOT_A_NUMBER : is_finite(better) && x > TINY ? better : rough;
 }
 
 // C's fmod: long division of the significands, eight bits at a time.

@@ -1,6 +1,7 @@
 // Arithmetic on 64-bit two's complement (low, high). For narrower types the driver drops the high half.
 
 bool is_negative(uvec2 a) { return int(a.y) < 0; }
+bool is_short(uvec2 a) { return a.y == uint(int(a.x) >> 24) && int(a.y) >> 1 == int(a.y); }  // exact as an fp32
 bool below(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
 
 uvec2 multiply64(uvec2 a, uvec2 b) {

@@ -95,7 +95,7 @@ uvec2 operate(const int operation, const bool rough, const uvec2 a, const uvec2 
     case LE: r.x = uint(x <= y); break;
     case SIGNBIT: r.x = a.x >> 31; break;
     case TO_INTEGER: r = float_to_integer(x); break;
-    case TO_FLOAT: r.x = floatBitsToUint(integer_to_float(a, true)); break;
+    case TO_FLOAT: r.x = floatBitsToUint(is_short(a) ? float(int(a.x)) : integer_to_float(a, true)); break;
     case COPY: r = a; break;
     case WHERE: r = a.x != 0u ? b : c; break;
     case INT_ADD: r = add64(a, b); break;

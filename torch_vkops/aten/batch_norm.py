@@ -24,6 +24,13 @@ def _per_channel(name: str, values: Operand, input: Expression) -> Term:
     return Expression.of(values).viewed(lambda t: t.view(t.shape[0], *[1] * (len(input.shape) - 2))).term
 
 
+def _result_strides(input: Expression) -> tuple[int, ...]:
+    like = torch.empty_strided(input.shape, input.strides, device="meta")
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    chosen = next((f for f in formats if like.is_contiguous(memory_format=f)), images.memory_format(like))
+    return torch.empty(input.shape, device="meta", memory_format=chosen).stride()
+
+
 def formula(
     input: Operand,
     weight: Operand | None,
@@ -49,9 +56,7 @@ def formula(
     if weight is not None:
         scale = unrounded("mul", scale, terms["weight"])
     term = apply("mul_add", x.dtype, unrounded("sub", x.term, terms["running_mean"]), scale, terms.get("bias", 0.0))
-    like = torch.empty_strided(x.shape, x.strides, device="meta")
-    memory_format = torch.contiguous_format if like.is_contiguous() else images.memory_format(like)
-    return Expression(term, x.shape, torch.empty_like(like, memory_format=memory_format).stride(), x.device)
+    return Expression(term, x.shape, _result_strides(x), x.device)
 
 
 FORMULAS[aten.batch_norm.default] = formula
@@ -59,10 +64,12 @@ FORMULAS[aten.batch_norm.default] = formula
 
 @overrides(aten.batch_norm.default)
 def batch_norm(*args: Any) -> torch.Tensor:
-    expression = formula(*args)
-    if dispatch.is_traced(args[0]):  # a compiler folds this operator into convolutions
-        return _without_training(*args[:5], *args[6:8])[0]
-    return evaluate(expression)
+    if not dispatch.is_traced(args[0]):
+        return evaluate(formula(*args))
+    *_, running_mean, running_var, training, momentum, eps, _ = args
+    if training or running_mean is None or running_var is None:
+        raise NoShader("it has no running statistics to use")
+    return _without_training(*args[:5], momentum, eps)[0]  # which a compiler can fold into a convolution
 
 
 @implements(aten.native_batch_norm.default)

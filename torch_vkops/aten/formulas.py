@@ -40,8 +40,8 @@ def device_of(name: str, values: Sequence[Any]) -> torch.device:
 
 
 def _miniature(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | complex):
-        raise NoShader(f"no shader takes a scalar of type {type(value).__name__}")
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        raise NoShader("a scalar is symbolic")
     if not isinstance(value, torch.Tensor | Expression):
         return value
     if value.device == device:
@@ -52,17 +52,19 @@ def _miniature(value: Any, device: torch.device) -> Any:
     return value.detach().clone()
 
 
+def _has_number_for_tensor(operator: dispatch.Overload, args: Sequence[Any]) -> bool:
+    """torch unwraps such a number on its way here, and only overload resolution takes it back."""
+    pairs = zip(dispatch.schema(operator).arguments, args, strict=False)
+    return any(isinstance(p.type, torch.TensorType) and isinstance(value, int | float) for p, value in pairs)
+
+
 def rehearse(operator: dispatch.Overload, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
     """Runs `operator` on the CPU with at most one element in each tensor. Returns its result and those arguments."""
-    schema = dispatch.schema(operator)
-    device = device_of(schema.name, (*args, *kwargs.values()))
-    # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.
-    pairs = zip(schema.arguments, args, strict=False)
-    unwrapped = any(isinstance(p.type, torch.TensorType) and isinstance(value, int | float) for p, value in pairs)
+    device = device_of(dispatch.schema(operator).name, (*args, *kwargs.values()))
     with on_host():
         small = [_miniature(value, device) for value in args]
         named = {name: _miniature(value, device) for name, value in kwargs.items()}
-        return (operator.overloadpacket if unwrapped else operator)(*small, **named), small
+        return (operator.overloadpacket if _has_number_for_tensor(operator, args) else operator)(*small, **named), small
 
 
 def _express(
@@ -76,9 +78,13 @@ def _express(
 ) -> Expression:
     name = dispatch.schema(operator).name
     device = device_of(name, (*args, *kwargs.values()))
-    layouts: list[layout.Strided] = []
+    # A number that torch wraps as a tensor changes which strides it gives to dimensions of size 1.
+    wrapped = "Scalar" in dispatch.schema(operator).overload_name or _has_number_for_tensor(operator, args)
+    layouts = [layout.Strided((), ())] if wrapped else []
 
     def operand(value: Any) -> Any:
+        if isinstance(value, complex):
+            raise NoShader("a scalar is complex")
         if not isinstance(value, torch.Tensor | Expression):
             return value
         expression = Expression.of(value)

@@ -34,7 +34,7 @@ for _name, _symbol in (("bitwise_left_shift", "__lshift__"), ("bitwise_right_shi
 formula("logical_not")(lambda dtype, x: holds("eq", x.dtype, x, 0))
 formula("bitwise_not")(lambda dtype, x: promoted("bitwise_xor", dtype, x, -1))
 formula("isnan")(lambda dtype, x: holds("ne", x.dtype, x, x))
-formula("where.self where.ScalarSelf where.ScalarOther")(where)
+formula("where.self where.ScalarSelf where.ScalarOther where.Scalar")(where)
 formula("maximum clamp_min clamp_min.Tensor")(lambda dtype, a, b: promoted("maximum", dtype, a, b))
 formula("minimum clamp_max clamp_max.Tensor")(lambda dtype, a, b: promoted("minimum", dtype, a, b))
 

@@ -10,9 +10,10 @@ from torch_vkops import eager, fallback
 from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_logic
 from torch_vkops.aten.formulas import FORMULAS, device_of, rehearse
 from torch_vkops.aten.overlap import apart, refuse_expanded
-from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.aten.registry import implements, implements_out, overrides
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.errors import warn
+from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops.expression import Expression, evaluate, evaluate_into
 from torch_vkops.program import layout_at
 
@@ -41,7 +42,10 @@ def _for_writing(
     name = dispatch.schema(operator).name
     if target.device != (device := device_of(name, (target, *args))):
         raise RuntimeError(f"{name}: the result is on {target.device}, but an input is on {device}")
-    refuse_expanded(target)
+    if name == "aten::masked_fill_" and 0 in target.squeeze().stride() and target.numel():
+        raise NoShader("its target is expanded")  # which torch allows for this operator alone
+    if target.numel():
+        refuse_expanded(target)
     return formula(*(_apart(target, value) for value in args), **kwargs)
 
 
@@ -111,6 +115,9 @@ def _variants(operator: dispatch.Overload) -> Iterator[dispatch.Overload]:
 def log_sigmoid_forward(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The second result is for the gradient, which the CPU computes."""
     return evaluate(FORMULAS[aten.log_sigmoid.default](input)), input.contiguous().abs().neg_().exp_()
+
+
+implements_out(aten.log_sigmoid_forward.output, aten.log_sigmoid_forward.default)
 
 
 def _register(operator: dispatch.Overload, formula: Callable[..., Expression]) -> None:

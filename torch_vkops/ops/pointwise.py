@@ -21,6 +21,7 @@ _MAX_RANK = 6
 _CAPACITIES = (1, 3, 8, MAX_STEPS)  # a pipeline takes time to create for each step that its shader has room for
 _WORTH_VECTORS = 1 << 12  # fewer elements do not fill a device even at one an invocation
 _TAIL_WORTH_A_LAUNCH = 1 << 18
+_WORTH_TRANSPOSING = 1 << 20
 
 
 def check(
@@ -155,6 +156,14 @@ def _launch(
             )
 
 
+def _is_transposed(input: Operand, result: Operand) -> bool:
+    """Whether it is large, and adjacent elements of the result would each fetch a cache line of it."""
+    fastest = next((dim for dim in reversed(result.order) if result.shape[dim] > 1), None)
+    if fastest is None or input.shape != result.shape or input.numel < _WORTH_TRANSPOSING or 0 in input.strides:
+        return False
+    return 1 in input.strides and input.strides[fastest] * input.itemsize > VECTOR_BYTES
+
+
 def plan(
     planner: Planner,
     result: Operand,
@@ -165,6 +174,7 @@ def plan(
 ) -> None:
     """The result may have any strides, and may be an input."""
     shape, order = result.shape, result.order
+    inputs = [strided.dense(planner, i, order) if _is_transposed(i, result) else i for i in inputs]
     operands = [result, *(i.view(shape, layout.expanded(i.shape, i.strides, shape)) for i in inputs)]
     room = _WORDS - programs.scalar_words(scalars)
     # Operands are made dense until the others' strides fit: first those that are already of full size.
