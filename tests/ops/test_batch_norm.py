@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import DEVICE, FLOATS, assert_same_layout, call, guarded, label, moved, random, shaders
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_vkops.aten.registry import OVERRIDES
 from torch_vkops.errors import FallbackError
 
 aten = torch.ops.aten
@@ -66,7 +67,10 @@ def test_operators_with_several_results(operator, training):
 
 
 def test_tracing_leaves_one_batch_norm():
-    graph = make_fx(lambda *args: F.batch_norm(*args), tracing_mode="fake")(*moved([random(2, 40, 3), *statistics()]))
+    def traced(x, mean, variance):
+        return OVERRIDES[aten.batch_norm.default](x, None, None, mean, variance, False, 0.1, 1e-5, True)
+
+    graph = make_fx(traced, tracing_mode="fake")(*moved([random(2, 40, 3), *statistics()[:2]]))
     operators = [node.target for node in graph.graph.nodes if hasattr(node.target, "overloadpacket")]
     assert operators == [aten._native_batch_norm_legit_no_training.default]
 

@@ -10,9 +10,8 @@ from torch_vkops import eager, fallback
 from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_logic
 from torch_vkops.aten.formulas import FORMULAS, device_of, rehearse
 from torch_vkops.aten.overlap import apart, refuse_expanded
-from torch_vkops.aten.registry import implements, implements_out, overrides
+from torch_vkops.aten.registry import implements, implements_out, overrides, resize_out
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.errors import warn
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops.expression import Expression, evaluate, evaluate_into
 from torch_vkops.program import layout_at
@@ -92,9 +91,8 @@ def _implement_out(operator: dispatch.Overload, formula: Callable[..., Expressio
             shape, strides = wrong.args[0].layout
         if any(out is value for value in args):
             raise RuntimeError(f"out is an input, and its shape {list(out.shape)} is not the result's, {list(shape)}")
-        if out.numel():
-            warn(f"An output with one or more elements was resized, from {list(out.shape)} to {list(shape)}")
-        return cached(out.resize_(shape).as_strided_(shape, strides), *args, **kwargs)
+        resize_out(out, shape)
+        return cached(out.as_strided_(shape, strides), *args, **kwargs)
 
 
 def _variants(operator: dispatch.Overload) -> Iterator[dispatch.Overload]:
