@@ -3,7 +3,9 @@
 #define CHUNK 4
 #include "attention/job.glsl"
 
-vec4 read(int row, int column) { return uintBitsToFloat(load(advance(Address(value), part_index(row, column), 4), 16)); }
+vec4 read(int row, int column) {
+  return uintBitsToFloat(load(advance(Address(value), part_index(row, column), 4), 16));
+}
 
 void main() {
   uint rest = item_index();

@@ -58,7 +58,9 @@ const float LOWEST = -3.4028234663852886e38, LOG2_E = 1.4426950408889634;
 int batch, part, first_row, first_column, first_key, end_key;
 Address query_base, key_base, value_base, mask_base;
 
-int next_index(inout uint rest, int dim, int size) { return dim < RANK - 1 ? split(rest, size) : dim < RANK ? int(rest) : 0; }
+int next_index(inout uint rest, int dim, int size) {
+  return dim < RANK - 1 ? split(rest, size) : dim < RANK ? int(rest) : 0;
+}
 
 void locate_batch() {
   uint rest = uint(batch);

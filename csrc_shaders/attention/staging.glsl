@@ -11,7 +11,9 @@ ivec2 chunk_of(uint self, int team, int i, int rows, int line) {
   return ivec2((i + 1) * team > rows * line ? min(at.x, uint(rows - 1)) : at.x, at.y);
 }
 
-ivec2 tile_chunk(int i, int rows, int line) { return chunk_of(gl_SubgroupID * SUBGROUP + lane, THREADS, i, rows, line); }
+ivec2 tile_chunk(int i, int rows, int line) {
+  return chunk_of(gl_SubgroupID * SUBGROUP + lane, THREADS, i, rows, line);
+}
 
 void fetch_tile(int start) {
   UNROLLED(i, KEY_SHARE) {
