@@ -68,20 +68,19 @@ ORACLES.update(_ORACLES)
 JUDGES.update(dict.fromkeys(_ORACLES, judge))
 
 
-def _reductions_of(operator):
+def _reductions_of(operator, *typical):
+    """The typical sample gives fp32; the others give the dtype of their input, unless `result` is another."""
     add = samples_of(operator, layouts=FIRST)
+    add("typical", *typical, False, torch.float32)
 
     def sample(name, input, kind, dims, parameter=0.0, dtypes=FP32, result=None, **options):
         for dtype in dtypes:
-            input_of_dtype = T(*input.shape, view=input.view, offset=input.offset, dtype=dtype)
-            arguments = (input_of_dtype, kind, dims, False, result or dtype, parameter)
-            add(name, *arguments, dtypes=(dtype,), **options)
+            add(name, input, kind, dims, False, result or dtype, parameter, dtypes=(dtype,), **options)
 
     return sample
 
 
-single = _reductions_of("_reduce")
-single("typical", T(3, 24, 7, 7), "mean", [2, 3])
+single = _reductions_of("_reduce", T(3, 24, 7, 7), "mean", [2, 3])
 single("pooling", T(3, 24, 7, 7), "mean", [2, 3], dtypes=FP16, layouts=FIRST + LAST)
 single("pooling_large_images", T(1, 16, 56, 56), "mean", [2, 3], dtypes=BF16, layouts=LAST)
 single("long", T(300007), "mean", [0])
@@ -104,11 +103,11 @@ single("logsumexp", T(2, 40001), "logsumexp", [1], dtypes=FP16)
 for power in (2, 1, 0, 3.5, -1, math.inf, -math.inf):
     single(f"norm_{power}", T(5, 37), "norm", [1], float(power))
 
-pair = _reductions_of("_reduce_pair")
-pair("typical", T(6, 1000), "max", [1])
+pair = _reductions_of("_reduce_pair", T(6, 64), "var", [1])
+pair("rows", T(6, 1000), "max", [1])
 pair("ties", T(3, 70001), "max", [1], dtypes=INT8)
 pair("columns", T(2, 301, 8), "min", [1], dtypes=BF16 + BOOL + INT64)
-pair("variance", T(6, 37), "var", [1], 1.0, dtypes=FP32 + FP16)
+pair("variance", T(6, 37), "var", [1], 1.0, dtypes=FP16)
 pair("two_runs", T(5, 6, 7, 8), "std", [0, 2], 0.0)
 pair("long", T(300007), "var", [0], 2.5)
 

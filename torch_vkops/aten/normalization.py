@@ -34,6 +34,7 @@ for _kind in ("softmax", "log_softmax"):
     _packet = getattr(aten, f"_{_kind}")
     implements(_packet.default)(functools.partial(_widening_softmax, _kind))
     implements_out(_packet.out, _packet.default)
+    overrides(getattr(aten, _kind).int)(functools.partial(_softmax, _kind))  # torch's own casts in another launch
 
 
 def _needs_shader(name: str, input: Tensor, *parameters: Tensor | None) -> torch.dtype:
@@ -156,9 +157,14 @@ def instance_norm(
 ) -> Tensor:
     running = [tensor for tensor in (running_var, running_mean) if tensor is not None]
     given = [tensor for tensor in (weight, bias, *running) if tensor is not None]
-    usual = input.dim() > 2 and all(t.shape == input.shape[1:2] and t.device == input.device for t in given)
-    if not usual or len(running) not in ((0, 2) if use_input_stats else (2,)) or input.shape[1] == 0:
-        raise NoShader("torch's own kernel refuses these arguments, or reshapes them")
+    if len(running) < 2 and not use_input_stats:
+        raise RuntimeError("instance_norm: running_mean and running_var are needed when use_input_stats is False")
+    if len(running) == 1:
+        raise ValueError("instance_norm: running_mean and running_var must be given together")
+    if input.dim() < 3 or input.shape[1] == 0 or any(t.shape != input.shape[1:2] for t in given):
+        raise NoShader("torch's own kernel refuses these shapes, or changes them")
+    if strays := [tensor.device for tensor in given if tensor.device != input.device]:
+        raise RuntimeError(f"instance_norm: input is on {input.device}, but a parameter is on {strays[0]}")
     _needs_shader("instance_norm", input, *given)
     if not use_input_stats:
         return torch.batch_norm(input.contiguous(), weight, bias, running_mean, running_var, False, 0.0, eps, False)
