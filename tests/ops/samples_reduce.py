@@ -68,10 +68,10 @@ ORACLES.update(_ORACLES)
 JUDGES.update(dict.fromkeys(_ORACLES, judge))
 
 
-def _reductions_of(operator, *typical):
+def _reductions_of(operator, input, kind, dims):
     """The typical sample gives fp32; the others give the dtype of their input, unless `result` is another."""
     add = samples_of(operator, layouts=FIRST)
-    add("typical", *typical, False, torch.float32)
+    add("typical", input, kind=kind, dims=dims, keepdim=False, dtype=torch.float32)
 
     def sample(name, input, kind, dims, parameter=0.0, dtypes=FP32, result=None, **options):
         for dtype in dtypes:
@@ -125,12 +125,11 @@ soft("scalar", T(), 0, dtypes=FP32)
 soft("empty", T(3, 0), 1, dtypes=FP32)
 
 norm = samples_of("_normalize", layouts=FIRST)
-_SINGLE = {"dtype": torch.float32}
 _SAVED = {"saved": torch.float32}
 norm("typical", T(9, 768), 1, T(768), T(768), 1e-5)
 norm("short", T(70, 96), 1, T(96), None, 1e-5, dtypes=FP16, **_SAVED)
 norm("odd", T(5, 37), 1, None, T(37), 1e-5, dtypes=FP32)
-norm("fp32_parameters", T(5, 64), 1, T(64, **_SINGLE), T(64, **_SINGLE), 1e-5, dtypes=BF16)
+norm("fp32_parameters", T(5, 64), 1, T(64, dtype=torch.float32), T(64, dtype=torch.float32), 1e-5, dtypes=BF16)
 norm("views", T(64, 5, view=transposed), 1, T(64, offset=1), T(128, view=lambda b: b[::2]), 1e-5, dtypes=FP32)
 norm("long", T(2, 40004), 1, T(40004), T(40004), 1e-5, dtypes=FP32, **_SAVED)
 norm("rms", T(5, 4096), 1, T(4096), None, 1e-6, centred=False, dtypes=FP16, **_SAVED)
@@ -139,5 +138,4 @@ norm("groups", T(2, 12, 4, 6), 3, T(12), T(12), 1e-5, **_SAVED)
 norm("groups_of_single_pixels", T(3, 24), 2, T(24), T(24), 1e-5, dtypes=FP32)
 norm("large_groups", T(1, 6, 99, 99), 2, T(6), T(6), 1e-5, dtypes=FP32)
 norm("interleaved", T(2, 40, 9, 7), 4, T(40), T(40), 1e-5, channels_last=True, layouts=LAST, **_SAVED)
-norm("no_pixels", T(2, 4, 0), 2, None, None, 1e-5, dtypes=FP32, **_SAVED)
 norm("empty", T(0, 8), 1, T(8), None, 1e-5, dtypes=FP32)

@@ -75,6 +75,10 @@ def test_layer_norm_of_extreme_rows(length):
     check(lambda x: F.layer_norm(x, (length,)), x)
 
 
+def test_statistics_of_no_elements():
+    check(lambda x: torch.native_layer_norm(x, (0,), None, None, 1e-5), random(3, 0))
+
+
 def test_fp16_does_not_overflow_inside():
     check(lambda x: (F.layer_norm(x, (64,)), F.rms_norm(x, (64,), eps=1e-6)), (random(5, 64) * 9000).half())
 

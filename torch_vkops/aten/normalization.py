@@ -156,16 +156,16 @@ def instance_norm(
     cudnn_enabled: bool,
 ) -> Tensor:
     running = [tensor for tensor in (running_var, running_mean) if tensor is not None]
-    given = [tensor for tensor in (weight, bias, *running) if tensor is not None]
+    named = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    given = {name: tensor for name, tensor in named.items() if tensor is not None}
+    checks.same_device("instance_norm", input=input, **given)
     if len(running) < 2 and not use_input_stats:
         raise RuntimeError("instance_norm: running_mean and running_var are needed when use_input_stats is False")
     if len(running) == 1:
         raise ValueError("instance_norm: running_mean and running_var must be given together")
-    if input.dim() < 3 or input.shape[1] == 0 or any(t.shape != input.shape[1:2] for t in given):
+    if input.dim() < 3 or input.shape[1] == 0 or any(t.shape != input.shape[1:2] for t in given.values()):
         raise NoShader("torch's own kernel refuses these shapes, or changes them")
-    if strays := [tensor.device for tensor in given if tensor.device != input.device]:
-        raise RuntimeError(f"instance_norm: input is on {input.device}, but a parameter is on {strays[0]}")
-    _needs_shader("instance_norm", input, *given)
+    _needs_shader("instance_norm", input, *given.values())
     if not use_input_stats:
         return torch.batch_norm(input.contiguous(), weight, bias, running_mean, running_var, False, 0.0, eps, False)
     if running and input.numel():

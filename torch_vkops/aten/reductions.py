@@ -55,7 +55,7 @@ class _Call:
             result = operator(small, **self.named | ({"correction": 0} if "correction" in names else {}))
         self.dtype = dispatch.leaves(result)[0].dtype
         checks.needs_shader(input.dtype, self.dtype, integers=True)
-        dim = self.named.get("dim")
+        dim: Any = self.named.get("dim")
         everything = dim is None or (dim == [] and operator not in (aten.any.dims, aten.all.dims))
         chosen = range(input.dim()) if everything else [dim] if isinstance(dim, int) else dim
         self.dims = [d for d in range(input.dim()) if d in chosen or d - input.dim() in chosen]
