@@ -1,10 +1,9 @@
-"""Classifies a photograph with a pretrained ResNet-50 whose convolutions all run on Vulkan.
+"""Classifies a photograph with a pretrained ResNet-50 on Vulkan.
 
     pip install ".[examples]"
     VKOPS_FALLBACK=error python examples/resnet50.py [photograph]
 
-The first run downloads microsoft/resnet-50, about 100 MB. The rest of the model stays on the CPU, so each
-convolution uploads its input and downloads its result: this shows the drop-in swap, and is not the way to speed.
+The first run downloads microsoft/resnet-50, about 100 MB.
 """
 
 import argparse
@@ -18,20 +17,6 @@ from PIL import Image
 from transformers import ResNetForImageClassification
 
 import torch_vkops
-import torch_vkops.functional as V
-
-
-class VulkanConv2d(torch.nn.Conv2d):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return V.conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-def convert(model: torch.nn.Module) -> int:
-    """Sends every zero-padded `Conv2d` of `model` through Vulkan, and returns how many there are."""
-    convolutions = [m for m in model.modules() if type(m) is torch.nn.Conv2d and m.padding_mode == "zeros"]
-    for convolution in convolutions:
-        convolution.__class__ = VulkanConv2d
-    return len(convolutions)
 
 
 def preprocess(photograph: np.ndarray) -> torch.Tensor:
@@ -56,9 +41,9 @@ def main() -> int:
     model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     expected = model(image).logits[0].softmax(0)
 
-    convolutions = convert(model)
+    model.to(torch_vkops.device())
     with torch_vkops.profile() as profile:
-        actual = model(image).logits[0].softmax(0)
+        actual = model(image.to(torch_vkops.device())).logits[0].softmax(0).cpu()
 
     top = actual.topk(5).indices.tolist()
     print(" Vulkan  PyTorch")
@@ -66,7 +51,7 @@ def main() -> int:
         print(f"{actual[index]:7.2%}  {expected[index]:7.2%}  {model.config.id2label[index]}")
     same = top == expected.topk(5).indices.tolist()
     print(f"\nThe top five {'are' if same else 'are NOT'} PyTorch's.")
-    print(f"{convolutions} convolutions, {sum(profile.fallbacks.values())} CPU fallbacks:\n\n{profile.table()}")
+    print(f"{sum(profile.fallbacks.values())} CPU fallbacks:\n\n{profile.table()}")
     return int(not same)
 
 

@@ -1,6 +1,8 @@
 """`python -m torch_vkops`."""
 
+import json
 import os
+from unittest import mock
 
 import isolation
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import torch_vkops.functional as V
 from torch_vkops import cli, runtime
+from torch_vkops.bench import sides, workers
 
 
 def rows(output):
@@ -62,3 +65,53 @@ def test_bad_usage(argv, text, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(argv)
     assert text in capsys.readouterr().err
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    """Runs a quick suite, and gives its exit status, its part of the report, and what was printed."""
+
+    def run(suite, match, *options):
+        path = tmp_path / "report.json"
+        status = cli.main(["bench", suite, "--quick", "--match", match, "--json", str(path), *options])
+        return status, json.loads(path.read_text())["suites"][suite], capsys.readouterr().out
+
+    return run
+
+
+def test_bench_times_an_operator_with_and_without_tuning(bench):
+    status, report, output = bench("eager", "host time of add", "--tune")
+    (case,), (figure,) = report["cases"], report["summary"]
+    assert status == 0 and case["name"] in output
+    assert figure["value"] == pytest.approx(case["peers"]["eager"] / case["value"])
+    assert figure["untuned"] == pytest.approx(case["peers"]["eager"] / case["untuned"])
+
+
+def test_bench_gives_a_wrong_operator_no_time(bench, monkeypatch):
+    monkeypatch.setattr(V, "cumsum", lambda x, dim: torch.cumsum(x, dim) * 1.001)
+    status, report, output = bench("scan", "cumsum 32x16384 dim 0")
+    assert status == 1 and "WRONG" in output and report["cases"][0]["value"] is None
+    assert not any(figure["met"] for figure in report["summary"])
+
+
+def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
+    reference = sides.reference
+    monkeypatch.setattr(sides, "reference", lambda workload: reference(workload) * 1.05)
+    status, report, output = bench("eager", "AlexNet")
+    (case,) = report["cases"]
+    assert status == 1 and "WRONG" in output and case["value"] is None and not case["peers"]
+
+
+def test_bench_keeps_our_figure_when_a_peer_fails(bench, monkeypatch):
+    monkeypatch.setattr(sides, "peer_eager", mock.Mock(side_effect=MemoryError("too large")))
+    status, report, output = bench("eager", "MobileNetV2")
+    assert status == 0 and report["cases"][0]["value"] > 0
+    assert "eager: MemoryError: too large" in output
+
+
+def test_a_worker_that_dies_is_a_failure_with_its_output():
+    worker = workers.Worker(print, PYTHONHASHSEED="never")
+    worker.wait()
+    worker.close()
+    failure = worker.take_turn(torch.zeros(1)).failure
+    assert "PYTHONHASHSEED" in failure and failure.endswith("status 1")

@@ -66,7 +66,8 @@ class Worker:
             env={"VKOPS_FALLBACK": "error", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **settings},
         )
         self._outcome: Outcome | None = None
-        _send(self._process.stdin, side)
+        with contextlib.suppress(OSError):  # `wait` tells why it has died
+            _send(self._process.stdin, side)
 
     def wait(self, *messages: object) -> None:
         """Until it is ready for its turn, or has failed."""
