@@ -64,7 +64,10 @@ MODELS = {
         _classifier("resnet50", "ResNet", embedding_size=16, hidden_sizes=[32, 64], depths=[2, 1]),
         *_images(),
     ),
-    "mobilenet_v2": lambda: (_classifier("mobilenet_v2", "MobileNetV2", depth_multiplier=0.02), *_images(66, 70)),
+    "mobilenet_v2": lambda: (
+        _classifier("mobilenet_v2", "MobileNetV2", depth_multiplier=0.02, min_depth=24, expand_ratio=2.0),
+        *_images(66, 70),
+    ),
     "mobilenet_v3": lambda: (_vision("mobilenet_v3_large", handwritten.mobilenet_v3), *_images()),
     "efficientnet_b0": lambda: (_classifier("efficientnet_b0", "EfficientNet", **_EFFICIENTNET), *_images()),
     "googlenet": lambda: (
