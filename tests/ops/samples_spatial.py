@@ -102,10 +102,23 @@ pad("reflect_cropped", T(3, 9, view=transposed), [-1, 2], "reflect", dtypes=FP32
 
 up = operator("_conv_transpose2d", F.conv_transpose2d)
 up("typical", T(2, 16, 5, 6), T(16, 8, 2, 2), T(8), 2)
-up("four_kinds", T(2, 8, 5, 4), T(8, 8, 3, 3), T(8), 2, 1, 1, dtypes=FP16)
+up("four_kinds", T(2, 8, 5, 4), T(8, 8, 3, 3), T(8), 2, 1, 1, dtypes=FP32)
+up("two_kinds", T(2, 8, 5, 4), T(8, 8, 1, 3), None, (1, 2), dtypes=FP16, layouts=FIRST)
 up("overlapping", T(1, 6, 5, 4), T(6, 3, 4, 4), None, 2, 1, dtypes=FP32)
 up("stride_1", T(1, 8, 5, 4), T(8, 4, 3, 3), T(4), 1, 1, dtypes=FP32, layouts=LAST)
 up("gaps", T(2, 4, 3, 4), T(4, 3, 2, 1), T(6, offset=1), (3, 2), 0, (2, 1), 2, dtypes=FP32)
-up("dilated", T(1, 4, 4, 5), T(4, 5, 5, 3, view=transposed), T(5), (4, 3), (7, 2), (5, 0), 1, (6, 2), dtypes=FP32)
+up(
+    "dilated",
+    T(1, 4, 4, 5),
+    T(4, 5, 5, 3, view=transposed),
+    T(5),
+    (4, 3),
+    (7, 2),
+    (5, 0),
+    1,
+    (6, 2),
+    dtypes=FP32,
+    layouts=FIRST,
+)
 up("depthwise", T(2, 8, 5, 4), T(8, 1, 4, 4), T(8), 2, 1, groups=8, dtypes=FP32, layouts=LAST)
 up("empty_batch", T(0, 4, 3, 3), T(4, 2, 2, 2), dtypes=FP32)

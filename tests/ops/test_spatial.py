@@ -108,8 +108,9 @@ def test_a_mean_of_large_halves_does_not_overflow():
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolutions_in_1d(function, weight, options):
-    for x in (random(2, 9, 4).mT, random(4, 9)):
-        check_function(function, function, x, random(*weight), random(6), **options)
+    weight = random(*weight)
+    check_function(function, function, random(2, 9, 4).mT, weight, random(6), **options)
+    check_function(function, function, random(4, 9), weight.mT.contiguous().mT, random(6), **options)
 
 
 def test_a_transposed_convolution_keeps_infinity_to_its_taps():

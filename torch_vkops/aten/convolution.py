@@ -10,6 +10,7 @@ from torch_vkops.aten.registry import implements, implements_directly, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.conv2d import conv2d
 from torch_vkops.ops.conv_transpose import conv_transpose2d
+from torch_vkops.ops.window import is_channels_last
 
 aten = torch.ops.aten
 
@@ -33,7 +34,9 @@ def convolution(
         return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
     if weight.dim() == input.dim() == 3:
         window = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *output_padding)
-        return convolution(input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups).squeeze(2).contiguous()
+        weight = weight.unsqueeze(2)
+        result = convolution(input.unsqueeze(2), weight, bias, *window, groups).squeeze(2)
+        return result if is_channels_last(weight) else result.contiguous()  # in 1-D the input's layout does not count
     arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     if dispatch.is_traced(input):
         with dispatch.below_autograd():

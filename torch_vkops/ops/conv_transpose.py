@@ -153,7 +153,7 @@ def plan(
     planar, (batch, channels, height, width) = result.is_dense(), result.shape
     if len(down.kinds) * len(across.kinds) > 1 and gemm.fragment(planner.limits, input.dtype):
         input = strided.dense(planner, input, CHANNELS_LAST)  # or each convolution would
-    sources: dict[str, Operand | None] = {}
+    sources: dict[str, Any] = {}
     for (i, first), (j, second) in itertools.product(enumerate(("long", "short")), repeat=2):
         part = None
         if i < len(down.kinds) and j < len(across.kinds):
