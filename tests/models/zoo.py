@@ -31,10 +31,10 @@ def _text(padded=True, **options):
     return (torch.randint(3, 100, (_BATCH, length)),), ({"attention_mask": mask} if padded else {}) | options
 
 
-def _transformers(name, **small):
-    """The default configuration is the family's best-known model."""
+def _transformers(name, full=(), **small):
+    """The default configuration is the family's best-known model; `full` amends one that is too large."""
     model_class = getattr(transformers, name)
-    return model_class(model_class.config_class(**({} if FULL else small)))
+    return model_class(model_class.config_class(**(dict(full) if FULL else small)))
 
 
 def _vision(name, small, **options):
@@ -57,6 +57,19 @@ _EFFICIENTNET = {
     "num_block_repeats": [1, 2],
     "hidden_dim": 1280,
 }
+_SEGFORMER = {
+    "num_encoder_blocks": 2,
+    "depths": [1, 1],
+    "sr_ratios": [2, 1],
+    "hidden_sizes": [16, 32],
+    "patch_sizes": [7, 3],
+    "strides": [4, 2],
+    "num_attention_heads": [1, 2],
+    "mlp_ratios": [2, 2],
+    "decoder_hidden_size": 16,
+}
+_SWIN = {"image_size": 32, "embed_dim": 16, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
+_LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 9}
 
 MODELS = {
     "alexnet": lambda: (networks.alexnet(small=not FULL), *_images(67, 70)),
@@ -88,6 +101,14 @@ MODELS = {
         ),
         *_text(padded=False, use_cache=False),
     ),
+    "llama": lambda: (
+        _transformers(
+            "LlamaForCausalLM", _LLAMA | {"num_key_value_heads": 3}, vocab_size=100, num_key_value_heads=1, **_ENCODER
+        ),
+        *_text(use_cache=False),
+    ),
+    "swin": lambda: (_transformers("SwinModel", **_SWIN), *_images(32, 32)),
+    "segformer": lambda: (_transformers("SegformerForSemanticSegmentation", **_SEGFORMER), *_images()),
 }
 
 
