@@ -1,6 +1,6 @@
 // Attention on matrix units, for the 16-bit type ELEMENT with fp32 sums, where a fragment's N is also its K.
-// A subgroup keeps DOWN fragments of queries in registers, with their sums. Keys and values pass through shared memory
-// a tile at a time, while the next tile loads; each subgroup goes through a tile in steps of ACROSS fragments.
+// A subgroup keeps FRAGMENT_M queries in registers, with their sums. Keys and values pass through shared memory a tile
+// at a time, while the next tile loads; each subgroup goes through a tile in steps of ACROSS fragments.
 //
 // The greatest score of a row is costly to find in a fragment, so a peak is raised only when a score passes it by more
 // than SLACK. Other steps work element by element. Loops over fragments are flat, as gemm/cooperative.glsl explains.
@@ -14,123 +14,118 @@
 layout(constant_id = 20) const int SUBGROUP = 32;
 layout(constant_id = 21) const int FRAGMENT_M = 16;
 layout(constant_id = 22) const int FRAGMENT_N = 16;
-layout(constant_id = 23) const int DOWN = 1;  // or 2
-layout(constant_id = 24) const int ACROSS = 2;
-layout(constant_id = 25) const int MASK_VECTOR = 1;
-layout(constant_id = 26) const bool DIRECT = true;  // false sends the weights over the desk on any device
-layout(constant_id = 27) const bool LOCKSTEP = false;  // a subgroup is one vector of a CPU
+layout(constant_id = 23) const int ACROSS = 2;
+layout(constant_id = 24) const int MASK_VECTOR = 1;
+layout(constant_id = 25) const bool DIRECT = true;  // false sends the weights over the desk on any device
+layout(constant_id = 26) const bool LOCKSTEP = false;  // a subgroup is one vector of a CPU
 
 const float SLACK = 10.0;  // exp(SLACK) fits in fp16
-const int OWN = DOWN * FRAGMENT_M, STEP = ACROSS * FRAGMENT_N;
+const int STEP = ACROSS * FRAGMENT_N;
 const int DEEP = (DEPTH + FRAGMENT_N - 1) / FRAGMENT_N, WIDE = COLUMNS / FRAGMENT_N;
 // Chunks a row. In shared memory rows are an odd number of chunks apart, against bank conflicts.
 const int KEY_LINE = DEEP * FRAGMENT_N / 8, VALUE_LINE = COLUMNS / 8, MASK_LINE = STEP * MASK_SIZE / 16;
 const int KEY_GAP = KEY_LINE | 1, VALUE_GAP = VALUE_LINE | 1, MASK_GAP = MASK_LINE | 1, DESK_PITCH = FRAGMENT_N / 4 + 1;
 const int VALUES = KEYS * KEY_GAP, DESKS = VALUES + KEYS * VALUE_GAP;
-const int DESK = OWN * (MASK_GAP > DESK_PITCH ? MASK_GAP : DESK_PITCH), USED = DESKS + ROWS / OWN * DESK;
+const int DESK = FRAGMENT_M * (MASK_GAP > DESK_PITCH ? MASK_GAP : DESK_PITCH);
+const int USED = DESKS + ROWS / FRAGMENT_M * DESK;
 const int QUERY_SHARE = (ROWS * KEY_LINE + THREADS - 1) / THREADS;
 const int KEY_SHARE = (KEYS * KEY_LINE + THREADS - 1) / THREADS;
 const int VALUE_SHARE = (KEYS * VALUE_LINE + THREADS - 1) / THREADS;
-const int MASK_SHARE = (OWN * MASK_LINE + SUBGROUP - 1) / SUBGROUP;
+const int MASK_SHARE = (FRAGMENT_M * MASK_LINE + SUBGROUP - 1) / SUBGROUP;
 
 shared uvec4 tiles[USED > ROWS * KEY_GAP ? USED : ROWS * KEY_GAP];  // at first it holds the queries
 
 #include "attention/fragments.glsl"
 
-Left own_queries[DOWN * DEEP];
-Sums sums[DOWN * WIDE], totals[DOWN];  // every column of `totals` is the same
-float scores[DOWN * ACROSS * LENGTH], peaks[DOWN * LENGTH];
+Left own_queries[DEEP];
+Sums sums[WIDE], totals;  // every column of `totals` is the same
+float scores[ACROSS * LENGTH], peaks[LENGTH];
 int own_row;
 
 #include "attention/staging.glsl"
 
 // For element `e` of `scores`.
-int peak_index(int e) { return e / (ACROSS * LENGTH) * LENGTH + e % LENGTH; }
-int score_row(int e) { return e / (ACROSS * LENGTH) * FRAGMENT_M + row_of(e % LENGTH); }
-int score_column(int e) { return e / LENGTH % ACROSS * FRAGMENT_N + column_of(e % LENGTH); }
+int score_row(int e) { return row_of(e % LENGTH); }
+int score_column(int e) { return e / LENGTH * FRAGMENT_N + column_of(e % LENGTH); }
 
 // The step begins at key `start`, which is row `line` of the tile.
 void find_scores(int start, int line) {
   if (MASK_TYPE != 0) swap_mask(start + STEP);
-  Sums products[DOWN * ACROSS];
-  UNROLLED(n, DOWN * ACROSS) products[n] = Sums(0.0);
+  Sums products[ACROSS];
+  UNROLLED(n, ACROSS) products[n] = Sums(0.0);
   UNROLLED(n, DEEP * ACROSS) {
-    int d = n / ACROSS, j = n % ACROSS, below = (DOWN - 1) * ACROSS + j;
+    int d = n / ACROSS, j = n % ACROSS;
     Right right;
     coopMatLoad(right, tiles, (line + j * FRAGMENT_N) * KEY_GAP + d * FRAGMENT_N / 8, KEY_GAP, BY_COLUMNS);
     products[j] = coopMatMulAdd(own_queries[d], right, products[j]);
-    if (DOWN > 1) products[below] = coopMatMulAdd(own_queries[(DOWN - 1) * DEEP + d], right, products[below]);
   }
-  UNROLLED(e, DOWN * ACROSS * LENGTH) {
-    uint bits = MASK_TYPE == 0 ? 0u : mask_bits(score_row(e), e / LENGTH % ACROSS, column_of(e % LENGTH));
+  UNROLLED(e, ACROSS * LENGTH) {
+    uint bits = MASK_TYPE == 0 ? 0u : mask_bits(score_row(e), e / LENGTH, column_of(e % LENGTH));
     scores[e] = score_of(products[e / LENGTH][e % LENGTH], bits);
   }
   if (MASK_TYPE != 0) share_desk();
   if (is_hidden(own_row, start + STEP - 1))
-    UNROLLED(e, DOWN * ACROSS * LENGTH)
+    UNROLLED(e, ACROSS * LENGTH)
       scores[e] = is_hidden(own_row + score_row(e), start + score_column(e)) ? -INFINITY : scores[e];
 }
 
 void raise_peaks() {
   bool passed = false;
-  UNROLLED(e, DOWN * ACROSS * LENGTH) passed = scores[e] - peaks[peak_index(e)] > SLACK ? true : passed;
+  UNROLLED(e, ACROSS * LENGTH) passed = scores[e] - peaks[e % LENGTH] > SLACK ? true : passed;
   if (!subgroupAny(passed)) return;
-  float most[DOWN * LENGTH];
-  UNROLLED(i, DOWN * LENGTH) most[i] = peaks[i];
-  UNROLLED(e, DOWN * ACROSS * LENGTH) most[peak_index(e)] = max(most[peak_index(e)], scores[e]);
-  Sums spread[DOWN];
-  UNROLLED(i, DOWN * LENGTH) spread[i / LENGTH][i % LENGTH] = most[i];
-  UNROLLED(down, DOWN) put_on_desk(spread[down], down);
+  Sums spread;
+  UNROLLED(i, LENGTH) spread[i] = peaks[i];
+  UNROLLED(e, ACROSS * LENGTH) spread[e % LENGTH] = max(spread[e % LENGTH], scores[e]);
+  put_on_desk(spread);
   share_desk();
-  UNROLLED(pass, (OWN + SUBGROUP - 1) / SUBGROUP) if (lane + pass * SUBGROUP < OWN) {
-    uint at = desk + (lane + pass * SUBGROUP) * DESK_PITCH;
+  if (lane < FRAGMENT_M) {
+    uint at = desk + lane * DESK_PITCH;
     vec4 row = read_desk(at);
     UNROLLED(j, FRAGMENT_N / 4 - 1) row = max(row, read_desk(at + j + 1));
     tiles[at].x = floatBitsToUint(max(max(row.x, row.y), max(row.z, row.w)));
   }
   share_desk();
-  UNROLLED(i, DOWN * LENGTH) {
-    float peak = uintBitsToFloat(tiles[desk + (i / LENGTH * FRAGMENT_M + row_of(i % LENGTH)) * DESK_PITCH].x);
-    spread[i / LENGTH][i % LENGTH] = weight(peaks[i], peak);
+  UNROLLED(i, LENGTH) {
+    float peak = uintBitsToFloat(tiles[desk + row_of(i) * DESK_PITCH].x);
+    spread[i] = weight(peaks[i], peak);
     peaks[i] = peak;
   }
   share_desk();
-  UNROLLED(down, DOWN) totals[down] = totals[down] * spread[down];
-  UNROLLED(n, DOWN * WIDE) sums[n] = sums[n] * spread[n / WIDE];
+  totals = totals * spread;
+  UNROLLED(n, WIDE) sums[n] = sums[n] * spread;
 }
 
 void add_values(int line) {
-  Left weights[DOWN * ACROSS];
-  UNROLLED(e, DOWN * ACROSS * LENGTH) scores[e] = weight(scores[e], peaks[peak_index(e)]);
-  UNROLLED(n, DOWN * ACROSS) weights[n] = Left(ELEMENT(0.0));
-  if (DIRECT) UNROLLED(e, DOWN * ACROSS * LENGTH) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
-  if (!alike) [[dont_unroll]] for (int turn = 0; turn < DOWN * ACROSS; turn++) {
+  Left weights[ACROSS];
+  UNROLLED(e, ACROSS * LENGTH) scores[e] = weight(scores[e], peaks[e % LENGTH]);
+  UNROLLED(n, ACROSS) weights[n] = Left(ELEMENT(0.0));
+  if (DIRECT) UNROLLED(e, ACROSS * LENGTH) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
+  if (!alike) [[dont_unroll]] for (int turn = 0; turn < ACROSS; turn++) {
     Sums wide = Sums(0.0);
-    UNROLLED(e, DOWN * ACROSS * LENGTH) wide[e % LENGTH] = e / LENGTH == turn ? scores[e] : wide[e % LENGTH];
-    put_on_desk(wide, 0);
+    UNROLLED(e, ACROSS * LENGTH) wide[e % LENGTH] = e / LENGTH == turn ? scores[e] : wide[e % LENGTH];
+    put_on_desk(wide);
     Left narrow = left_from_desk();
-    UNROLLED(n, DOWN * ACROSS) if (n == turn) weights[n] = narrow;
+    UNROLLED(n, ACROSS) if (n == turn) weights[n] = narrow;
   }
   UNROLLED(n, ACROSS * WIDE) {
-    int j = n / WIDE, w = n % WIDE, below = (DOWN - 1) * WIDE + w;
+    int j = n / WIDE, w = n % WIDE;
     Right right;
     coopMatLoad(right, tiles, VALUES + (line + j * FRAGMENT_N) * VALUE_GAP + w * FRAGMENT_N / 8, VALUE_GAP, BY_ROWS);
     sums[w] = coopMatMulAdd(weights[j], right, sums[w]);
-    if (DOWN > 1) sums[below] = coopMatMulAdd(weights[(DOWN - 1) * ACROSS + j], right, sums[below]);
   }
-  UNROLLED(n, DOWN * ACROSS) totals[n / ACROSS] = coopMatMulAdd(weights[n], Right(ELEMENT(1.0)), totals[n / ACROSS]);
+  UNROLLED(n, ACROSS) totals = coopMatMulAdd(weights[n], Right(ELEMENT(1.0)), totals);
 }
 
 void main() {
   lane = gl_SubgroupInvocationID;
   desk = DESKS + gl_SubgroupID * DESK;
   if (!locate_job()) return;  // the whole workgroup, or none of it
-  own_row = first_row + int(gl_SubgroupID) * OWN;
+  own_row = first_row + int(gl_SubgroupID) * FRAGMENT_M;
   begin();
-  UNROLLED(n, DOWN * WIDE) sums[n] = Sums(0.0);
-  UNROLLED(down, DOWN) totals[down] = Sums(0.0);
-  UNROLLED(i, DOWN * LENGTH) peaks[i] = LOWEST;
-  int own_end = own_row >= queries ? 0 : CAUSAL ? min(end_key, own_row + OWN) : end_key;
+  UNROLLED(n, WIDE) sums[n] = Sums(0.0);
+  totals = Sums(0.0);
+  UNROLLED(i, LENGTH) peaks[i] = LOWEST;
+  int own_end = own_row >= queries ? 0 : CAUSAL ? min(end_key, own_row + FRAGMENT_M) : end_key;
   [[dont_unroll]] for (int start = first_key; start < end_key; start += KEYS) {
     swap_tile(start + KEYS);
     [[dont_unroll]] for (int line = 0; line < min(KEYS, own_end - start); line += STEP) {

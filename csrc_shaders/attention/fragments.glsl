@@ -19,7 +19,7 @@ int row_of(int i) { return int(places[i] / FRAGMENT_N); }
 int column_of(int i) { return int(places[i] % FRAGMENT_N); }
 int strip_row() { return int(lane % STRIPS / (FRAGMENT_N / 8)); }
 int strip_column() { return int(lane % (FRAGMENT_N / 8) * 8); }
-uint strip_at(int down) { return desk + (down * FRAGMENT_M + strip_row()) * DESK_PITCH + strip_column() / 4; }
+uint strip_at() { return desk + strip_row() * DESK_PITCH + strip_column() / 4; }
 vec4 read_desk(uint at) { return uintBitsToFloat(tiles[at]); }
 
 // Lavapipe counts a subgroup's barrier as one of the workgroup, and these are in branches that not all subgroups take.
@@ -28,14 +28,12 @@ void share_desk() {
   else subgroupBarrier();
 }
 
-void put_on_desk(Sums sums, int down) {
-  coopMatStore(sums, tiles, desk + down * FRAGMENT_M * DESK_PITCH, DESK_PITCH, BY_ROWS);
-}
+void put_on_desk(Sums sums) { coopMatStore(sums, tiles, desk, DESK_PITCH, BY_ROWS); }
 
-// Rounds the first fragment on the desk.
+// Rounds the sums on the desk.
 Left left_from_desk() {
   share_desk();
-  uvec4 strip = pack(read_desk(strip_at(0)), read_desk(strip_at(0) + 1), TYPE);
+  uvec4 strip = pack(read_desk(strip_at()), read_desk(strip_at() + 1), TYPE);
   share_desk();
   if (lane < STRIPS) tiles[desk + lane] = strip;
   share_desk();
@@ -47,8 +45,8 @@ Left left_from_desk() {
 
 void probe() {
   if (lane < STRIPS) {
-    tiles[strip_at(0)] = floatBitsToUint(float(8 * lane) + vec4(0, 1, 2, 3));
-    tiles[strip_at(0) + 1] = floatBitsToUint(float(8 * lane) + vec4(4, 5, 6, 7));
+    tiles[strip_at()] = floatBitsToUint(float(8 * lane) + vec4(0, 1, 2, 3));
+    tiles[strip_at() + 1] = floatBitsToUint(float(8 * lane) + vec4(4, 5, 6, 7));
   }
   share_desk();
   Sums positions;

@@ -43,7 +43,7 @@ void swap_tile(int next) {
 
 void fetch_mask_step(int start) {
   UNROLLED(i, MASK_SHARE) {
-    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN, MASK_LINE);
+    ivec2 at = chunk_of(lane, SUBGROUP, i, FRAGMENT_M, MASK_LINE);
     held_mask[i] = fetch_mask(own_row + at.x, start + 16 / MASK_SIZE * at.y);
   }
 }
@@ -51,7 +51,7 @@ void fetch_mask_step(int start) {
 // The same for a step's mask, which goes on the desk.
 void swap_mask(int next) {
   UNROLLED(i, MASK_SHARE) {
-    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN, MASK_LINE);
+    ivec2 at = chunk_of(lane, SUBGROUP, i, FRAGMENT_M, MASK_LINE);
     tiles[desk + at.x * MASK_GAP + at.y] = held_mask[i];
   }
   fetch_mask_step(next);
@@ -80,27 +80,23 @@ void begin() {
     tiles[at.x * KEY_GAP + at.y] = held[i];
   }
   barrier();
-  UNROLLED(n, DOWN * DEEP) {
-    uint row = gl_SubgroupID * OWN + n / DEEP * FRAGMENT_M;
-    coopMatLoad(own_queries[n], tiles, row * KEY_GAP + n % DEEP * FRAGMENT_N / 8, KEY_GAP, BY_ROWS);
-  }
+  uint first = gl_SubgroupID * FRAGMENT_M * KEY_GAP;
+  UNROLLED(d, DEEP) coopMatLoad(own_queries[d], tiles, first + d * FRAGMENT_N / 8, KEY_GAP, BY_ROWS);
 }
 
 void finish() {
-  Sums factors[DOWN];
-  UNROLLED(i, DOWN * LENGTH) {
-    float total = totals[i / LENGTH][i % LENGTH];
-    factors[i / LENGTH][i % LENGTH] = SPLITS > 1 ? 1.0 : normalizer(total);
-    if (SPLITS > 1 && column_of(i % LENGTH) == 0)
-      store_peak(own_row + i / LENGTH * FRAGMENT_M + row_of(i % LENGTH), peaks[i], total);
+  Sums factors;
+  UNROLLED(i, LENGTH) {
+    factors[i] = SPLITS > 1 ? 1.0 : normalizer(totals[i]);
+    if (SPLITS > 1 && column_of(i) == 0) store_peak(own_row + row_of(i), peaks[i], totals[i]);
   }
-  UNROLLED(n, DOWN * WIDE) sums[n] = sums[n] * factors[n / WIDE];
+  UNROLLED(n, WIDE) sums[n] = sums[n] * factors;
   [[dont_unroll]] for (int turn = 0; turn < WIDE; turn++) {
-    UNROLLED(n, DOWN * WIDE) if (n % WIDE == turn) put_on_desk(sums[n], n / WIDE);
+    UNROLLED(n, WIDE) if (n == turn) put_on_desk(sums[n]);
     share_desk();
-    UNROLLED(down, DOWN) if (lane < STRIPS) {
-      int row = own_row + down * FRAGMENT_M + strip_row(), column = first_column + turn * FRAGMENT_N + strip_column();
-      vec4 low = read_desk(strip_at(down)), high = read_desk(strip_at(down) + 1);
+    if (lane < STRIPS) {
+      int row = own_row + strip_row(), column = first_column + turn * FRAGMENT_N + strip_column();
+      vec4 low = read_desk(strip_at()), high = read_desk(strip_at() + 1);
       if (SPLITS > 1) store_sums(row, column, low), store_sums(row, column + 4, high);
       else store_result(row, column, low, high);
     }

@@ -9,9 +9,8 @@ from torch_vkops.ops import gemm
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _COOPERATIVE = {torch.float16: "attention_coopmat_f16", torch.bfloat16: "attention_coopmat_bf16"}
-_RIVALS = 12
 _WIDEST = 128  # columns of the result that a workgroup keeps; more are shared among workgroups
-_MOST_FRAGMENTS = 16  # of queries along a row, and of sums, that fit in a subgroup's registers
+_DEEPEST = 256  # for the queries to fit in a subgroup's registers
 _LEAST_SPAN = 256  # keys that are worth a workgroup of their own
 _SOFTWARE_WORK = 1 << 17  # keys times depth for one workgroup, since lavapipe ends long loops
 
@@ -47,49 +46,33 @@ class _Team(NamedTuple):
     """A workgroup on matrix units. Sizes are in fragments."""
 
     subgroups: int
-    down: int
     across: int
     keys: int
     direct: bool = True
 
 
-# With work for every compute unit, small tiles let several workgroups share one. Otherwise long steps wait less.
-_BUSY_TEAMS = [
-    _Team(4, 1, 2, 2),
-    _Team(7, 1, 2, 2),
-    _Team(4, 2, 2, 2),
-    _Team(8, 1, 4, 8),
-    _Team(13, 1, 2, 4),
-    _Team(7, 2, 2, 4),
-    _Team(2, 2, 2, 2),
-]
-_IDLE_TEAMS = [
-    _Team(4, 1, 4, 4),
-    _Team(4, 1, 4, 8),
-    _Team(2, 1, 4, 4),
-    _Team(2, 1, 2, 2),
-    _Team(2, 1, 2, 2, direct=False),
-]
+# In order of their times on an H200. The last takes the path of devices whose fragments differ in layout.
+_TEAMS = [_Team(4, 4, 4), _Team(4, 2, 2), _Team(2, 2, 2), _Team(8, 4, 8), _Team(4, 4, 8), _Team(2, 2, 2, direct=False)]
 # Invocations, those of them that share a row, rows and keys.
-_BUSY_PLAIN = [(128, 16, 64, 64), (128, 8, 64, 32), (256, 16, 128, 64), (256, 16, 64, 64)]
+_BUSY_PLAIN = [(128, 8, 64, 32), (128, 16, 64, 64)]
 _IDLE_PLAIN = [(128, 16, 32, 64), (128, 16, 16, 64), (128, 16, 8, 64)]
 _SOFTWARE_PLAIN = [(32, 8, 8, 16), (32, 4, 16, 16)]
 
 
 def _on_matrix_units(problem: Problem, limits: Limits, fragment: Fragment, team: _Team) -> Tiling | None:
     m, n, k = fragment
-    own, lanes = team.down * m, limits.subgroup_size
+    lanes = limits.subgroup_size
     parts = ceil_div(problem.width, _WIDEST)
     columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
-    if n != k or n % 8 or not lanes <= m * n <= min(8 * lanes, 256):
+    if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
         return None
-    if not depth or team.down * max(depth, 2 * columns) > _MOST_FRAGMENTS * max(n, 16):
+    if not depth or depth > _DEEPEST:
         return None
-    rows, keys, key_gap = team.subgroups * own, team.keys * n, depth // 8 | 1
+    rows, keys, key_gap = team.subgroups * m, team.keys * n, depth // 8 | 1
     desk = max(n // 4 + 1, team.across * n * max(problem.mask_size, 1) // 16 | 1)
     chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * desk)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
-    constants |= {"DOWN": team.down, "ACROSS": team.across, "DIRECT": team.direct}
+    constants |= {"ACROSS": team.across, "DIRECT": team.direct}
     shader = _COOPERATIVE[problem.dtype]
     return Tiling(shader, team.subgroups * lanes, rows, columns, keys, 16 * chunks, tuple(constants.items()))
 
@@ -112,15 +95,18 @@ def _split(problem: Problem, limits: Limits, tiling: Tiling) -> Tiling:
 
 
 def ranked(problem: Problem, limits: Limits) -> list[Tiling]:
-    busy = problem.queries > 32 and problem.batches * problem.queries > 128 * limits.compute_units
     tilings = []
     if fragment := gemm.fragment(limits, problem.dtype):
-        teams = _BUSY_TEAMS + _IDLE_TEAMS if busy else _IDLE_TEAMS + _BUSY_TEAMS
-        if limits.software:  # it is slow to compile large steps
-            teams = sorted(teams, key=lambda team: (team.down * team.across, team.subgroups))
+        # Lavapipe is slow to compile long steps.
+        teams = sorted(_TEAMS, key=lambda team: (team.across, team.subgroups)) if limits.software else _TEAMS
         tilings = _fitting([_on_matrix_units(problem, limits, fragment, team) for team in teams], limits)
     if not tilings:
+        busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
         idle = sorted(_IDLE_PLAIN, key=lambda shape: shape[2] >= 2 * max(problem.queries, 8))
         shapes = _SOFTWARE_PLAIN * limits.software + (_BUSY_PLAIN + idle if busy else idle + _BUSY_PLAIN)
         tilings = _fitting([_plain(problem, *shape) for shape in shapes], limits)
-    return [_split(problem, limits, tiling) for tiling in tilings[:_RIVALS]]
+    tilings = [_split(problem, limits, tiling) for tiling in tilings]
+    first = tilings[0]
+    if problem.keys >= 2 * _LEAST_SPAN and first.groups(problem) <= 4 * limits.compute_units:
+        tilings += [first._replace(splits=first.splits * more) for more in (2, 4)]
+    return tilings
