@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_vkops import capture
+from torch_vkops import capture, runtime
 from torch_vkops.backend import dispatch, module, planning, tensors
 from torch_vkops.backend.planning import NeedsHost
+from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import VECTOR_BYTES
 from torch_vkops.program import PLANS_KEPT, Program
 from torch_vkops.runtime.allocator import Buffer
@@ -53,10 +54,10 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
             if offset:
                 offset *= value.itemsize
                 addresses.append(buffer.address + offset)
-                key += value.shape, value.stride(), value.dtype, offset % VECTOR_BYTES
+                key += value.shape, value.stride(), value.dtype, value.is_neg(), offset % VECTOR_BYTES
             else:
                 addresses.append(buffer.address)
-                key += value.shape, value.stride(), value.dtype, 0
+                key += value.shape, value.stride(), value.dtype, value.is_neg(), 0
         elif kind in _NUMBERS:
             key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
         elif kind is not list and kind is not tuple:
@@ -83,6 +84,8 @@ def _stand_ins(value: Any) -> Any:
 
 
 def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    if any(tensor.is_neg() for tensor in _tensors_in((args, tuple(kwargs.values())))):
+        return None
     args, kwargs = _stand_ins(args), {name: _stand_ins(value) for name, value in kwargs.items()}
     given = [tensors.locate(tensor) for tensor in _tensors_in((args, tuple(kwargs.values())))]
     collected = capture.Capture(given, given, bool(module.benchmark))
@@ -112,14 +115,22 @@ def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     )
 
 
-def cached(kernel: Callable[..., Any], mutates: bool = False) -> Callable[..., Any]:
-    """`kernel` returns a tensor, or a tuple or list of tensors. If it `mutates`, it sees which arguments overlap."""
-    state, default_dtype, wrap = planning.state, torch.get_default_dtype, tensors.wrap
+def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool = False) -> Callable[..., Any]:
+    """`kernel` returns a tensor, or a tuple or list of tensors. If it `mutates`, it sees which arguments overlap.
+
+    `at_autograd`, it also runs each time that a gradient is wanted or a dispatch mode is waiting below.
+    """
+    state, default_dtype, wrap, intercepted = (
+        planning.state,
+        torch.get_default_dtype,
+        tensors.wrap,
+        dispatch.intercepted,
+    )
 
     @dispatch.untraced
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if state.capture is not None:
+        if state.capture is not None or (at_autograd and intercepted(args, kwargs)):
             return kernel(*args, **kwargs)
         parts: list[Any] = [kernel, module.benchmark, default_dtype()]
         buffers: list[Buffer] = []
@@ -129,33 +140,33 @@ def cached(kernel: Callable[..., Any], mutates: bool = False) -> Callable[..., A
             if kwargs:
                 parts += kwargs
                 describe(kwargs.values(), parts, buffers, addresses)
+            direct = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
         except (AttributeError, ValueError, RuntimeError):  # on another device, symbolic, lazy, or with no storage
             direct = True
-        else:
-            direct = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
-        if direct:
-            return kernel(*args, **kwargs)
-        key = tuple(parts)
-        call: Any = _calls.get(key, False)
+        call: Any = None if direct else _calls.get(key := tuple(parts), False)
         if call is False:
             call = _plan(kernel, args, kwargs)
             if len(_calls) >= 4 * PLANS_KEPT:
                 forget()
             _calls[key] = call
-        if not call:
+        if call is None:
             return kernel(*args, **kwargs)
         program, fresh, container, items = call
         made = []
-        for layout in fresh:
-            buffer = tensors.allocate(layout[0])
-            buffers.append(buffer)
-            addresses.append(buffer.address)
-            made.append(wrap(buffer, *layout))
-        program.launch(buffers, addresses)
-        if container is None and made:
-            return made[0]
+        context = runtime.context()
+        with context.lock:
+            for layout in fresh:
+                try:
+                    buffer = context.allocate(layout[0])
+                except AllocationError as error:
+                    raise torch.OutOfMemoryError(str(error)) from None
+                buffers.append(buffer)
+                addresses.append(buffer.address)
+                made.append(wrap(buffer, *layout))
+            program.launch_locked(context, buffers, addresses)
+        if container is None:
+            return made[0] if made else (*args, *kwargs.values())[items[0]]
         made += *args, *kwargs.values()
-        results = [None if item is None else made[item] for item in items]
-        return container(results) if container else results[0]
+        return container([None if item is None else made[item] for item in items])
 
     return run

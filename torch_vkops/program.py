@@ -20,7 +20,7 @@ from torch_vkops.runtime.adapters import Limits, Recipe
 from torch_vkops.runtime.allocator import Buffer
 
 if TYPE_CHECKING:
-    from torch_vkops.runtime.stream import Stream
+    from torch_vkops.runtime.logical import Context
 
 PLANS_KEPT = 4096
 _PACKED_KEPT = 1024  # on one buffer, which may hold all of a model's weights
@@ -59,47 +59,36 @@ def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
 
 
 class Step:
-    """A launch with everything but its buffer addresses worked out. Shaders declare those first."""
+    """A launch with everything but its buffer addresses worked out. Shaders declare those first.
+
+    Given the address of each slot, its command is `(step.dispatch, step.select(addresses))`.
+    """
 
     def __init__(self, launch: Launch, limits: Limits) -> None:
         interface = catalogue.shader(launch.shader, limits).interface
         arguments = dict(launch.arguments)
         if arguments.keys() != interface.fields.keys():
             raise TypeError(f"{launch.shader} and its launch disagree on {arguments.keys() ^ interface.fields.keys()}")
-        self.name, self.label, self.groups = launch.shader, launch.label, launch.groups
-        self.pipeline = runtime.context().pipelines.get(recipe(launch, limits))
-        self.pointers: list[Pointer] = []
+        self.name, self.label = launch.shader, launch.label
         self.reads, self.writes = map(tuple, catalogue.accesses(launch, limits))
+        pointers: list[Pointer] = []
         block = bytearray(interface.push_bytes)
         for name, field in interface.fields.items():
             value: Any = arguments[name]
             if field.format == "Q":
-                assert field.offset == 8 * len(self.pointers), f"{launch.shader} must declare {name} before any value"
-                self.pointers.append(value)
+                assert field.offset == 8 * len(pointers), f"{launch.shader} must declare {name} before any value"
+                pointers.append(value)
             elif field.format == "f":
                 struct.pack_into("<f", block, field.offset, ctypes.c_float(value).value)  # overflows to inf
             else:
                 values = value if isinstance(value, tuple) else (value,)
                 struct.pack_into("<" + field.format[: len(values)], block, field.offset, *values)
-        self._values = bytes(block[8 * len(self.pointers) :])
-        self._pack = struct.Struct(f"<{len(self.pointers)}Q{len(self._values)}s").pack
-        slots, offsets = zip(*self.pointers, strict=True)
-        self._plain = operator.itemgetter(*slots) if len(slots) > 1 and not any(offsets) else None
-
-    def arguments(self, addresses: Sequence[int]) -> bytes:
-        if self._plain:
-            return self._pack(*self._plain(addresses), self._values)
-        return self._pack(*[addresses[slot] + offset for slot, offset in self.pointers], self._values)
-
-
-def launch_steps(steps: Sequence[Step], stream: Stream, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
-    """Hold the context's lock."""
-    for step in steps:
-        if observers:
-            announce(step)
-        stream.launch(step.pipeline, step.arguments(addresses), step.groups, buffers, step.reads, step.writes)
-        if observers:
-            announce(None)
+        slots, offsets = zip(*pointers, strict=True)
+        rest, pack = bytes(block[8 * len(slots) :]), struct.Struct(f"<{len(slots)}Q").pack
+        self.select = operator.itemgetter(*slots, slots[0])  # one more, so that it always gives a tuple
+        self.dispatch = runtime.context().pipelines.dispatcher(
+            recipe(launch, limits), launch.groups, lambda bases: pack(*map(operator.add, bases, offsets)) + rest
+        )
 
 
 def announce(step: Step | None) -> None:
@@ -123,16 +112,22 @@ class Program:
         """As `run`, given each operand's buffer and address. It extends both lists."""
         context = runtime.context()
         with context.lock:
-            for temporary, packing in self._temporaries:
-                if packing:
-                    buffer = packed(temporary, packing, buffers, addresses)
-                else:
-                    buffer = tensors.allocate(temporary.nbytes)
-                buffers.append(buffer)
-                addresses.append(buffer.address)
-            addresses += context.fixed_addresses
-            launch_steps(self._steps, context.stream, buffers, addresses)
-            context.stream.recorded(self._traffic)
+            self.launch_locked(context, buffers, addresses)
+
+    def launch_locked(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
+        for temporary, packing in self._temporaries:
+            buffer = packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
+            buffers.append(buffer)
+            addresses.append(buffer.address)
+        addresses += context.fixed_addresses
+        stream = context.stream
+        for step in self._steps:
+            if observers:
+                announce(step)
+            stream.launch((step.dispatch, step.select(addresses)), buffers, step.reads, step.writes)
+            if observers:
+                announce(None)
+        stream.recorded(self._traffic)
 
 
 # Plans for different batch and image sizes pack a weight alike, and must find each other's copy.

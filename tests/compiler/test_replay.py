@@ -28,12 +28,12 @@ def layers(count=6):
 @both
 def test_a_call_is_one_submit_and_records_only_its_edges(compiler):
     x = torch.randn(8, 16).to(DEVICE)
-    compiled, stream = compiler(layers().to(DEVICE), (x,)), runtime.context().stream
+    compiled, stream = compiler(layers(9).to(DEVICE), (x,)), runtime.context().stream
     compiled(x).cpu()
     submits = stream.submits
-    with mock.patch.object(stream, "launch", wraps=stream.launch) as launch:
+    with mock.patch.object(stream, "add", wraps=stream.add) as add:
         compiled(x)
-    assert (stream.submits - submits, launch.call_count) == (1, 2)
+    assert (stream.submits - submits, add.call_count) == (1, 3)
 
 
 @both
@@ -104,7 +104,7 @@ def test_old_shapes_are_evicted():
         assert_close(compiled(x), model(x))
     gc.collect()
     kinds = [type(item).__name__ for item in gc.get_objects()]
-    assert kinds.count("Replay") == kinds.count("Recording") == SHAPES_KEPT
+    assert kinds.count("Replay") == SHAPES_KEPT
 
 
 @both

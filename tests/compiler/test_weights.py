@@ -3,7 +3,6 @@
 import copy
 import gc
 
-import pytest
 import torch
 from entrances import assert_close, both, dynamo, places, randomised
 from support import DEVICE

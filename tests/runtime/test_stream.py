@@ -1,6 +1,7 @@
 """Barriers, batches, and failures of the driver."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.errors import AllocationError
-from torch_vkops.runtime import api, blocks, physical
+from torch_vkops.runtime import api, blocks, commands, physical, queue
 from torch_vkops.runtime.stream import Stream
 
 DEVICE = torch_vkops.device()
@@ -28,10 +29,10 @@ def context():
 )
 def test_a_barrier_is_placed_only_on_a_hazard(context, second, barriers):
     named = {name: torch.empty(64, device=DEVICE) for name in "abcd"}
-    before = context.stream.barriers
+    before = context.stream.epoch
     named["a"].copy_(named["b"])
     named[second[0]].copy_(named[second[1]])
-    assert context.stream.barriers - before == barriers
+    assert context.stream.epoch - before == barriers
 
 
 def test_a_write_to_reused_memory_waits_for_its_last_reader(context):
@@ -42,9 +43,9 @@ def test_a_write_to_reused_memory_waits_for_its_last_reader(context):
     held = [torch.empty(64, device=DEVICE)]
     while held[-1].untyped_storage().buffer.address != address and len(held) < 100_000:
         held.append(torch.empty(64, device=DEVICE))
-    before = context.stream.barriers
+    before = context.stream.epoch
     held[-1].zero_()
-    assert context.stream.barriers == before + 1
+    assert context.stream.epoch == before + 1
     assert copy.tolist() == [1] * 64
 
 
@@ -55,6 +56,24 @@ def test_a_long_chain_through_recycled_memory(context):
     for _ in range(2501):
         x = x.t().contiguous()
     assert torch.equal(x.cpu(), start.t())
+
+
+def test_a_batch_that_comes_again_is_not_recorded_again(context):
+    x = torch.zeros(64, device=DEVICE)
+
+    def turn():
+        for _ in range(50):
+            x.copy_((x + 1) * -1 * -1)
+        context.synchronize()
+
+    turn()
+    turn()
+    with mock.patch.object(commands, "record", wraps=commands.record) as record:
+        x.fill_(-100)
+        context.synchronize()
+        turn()
+    assert record.call_count == 1
+    assert x.tolist() == [-50] * 64
 
 
 def test_nothing_is_submitted_until_the_host_reads(context):
@@ -105,30 +124,31 @@ def test_a_memory_type_that_is_missing_is_an_error(context):
 
 
 def test_after_a_failed_submit_every_call_fails_and_none_hangs(context, monkeypatch):
-    stream = Stream(context._device, context._physical.family, context.pipelines.layout, lambda: None)
+    stream = Stream(queue.Queue(context._device, context._physical.family, 0, lambda: None), lambda: None)
     stream.barrier()
 
     class LostDevice:
         def __getattr__(self, name):
             return (lambda *arguments: -4) if name == "vkQueueSubmit" else getattr(library, name)
 
-    library = runtime.stream.lib
-    monkeypatch.setattr(runtime.stream, "lib", LostDevice())
-    for call in (stream.flush, stream.synchronize, stream.barrier):
+    library = queue.lib
+    monkeypatch.setattr(queue, "lib", LostDevice())
+    for call in (stream.flush, stream.synchronize, lambda: stream.recorded(0)):
         with pytest.raises(torch_vkops.VulkanError, match=r"VK_ERROR_DEVICE_LOST.*restart"):
             call()
 
 
-@pytest.mark.parametrize("call", ["vkEndCommandBuffer", "vkQueueSubmit"])
+@pytest.mark.parametrize("call", ["vkBeginCommandBuffer", "vkEndCommandBuffer", "vkQueueSubmit"])
 def test_an_interrupt_while_submitting_loses_nothing(call, monkeypatch):
     def interrupt(result, name):
         if name == call:
             monkeypatch.undo()
             raise KeyboardInterrupt
 
-    x = torch.arange(8.0).to(torch_vkops.device())
+    x = torch.arange(float(len(call))).to(torch_vkops.device())
     first = x.cumsum(0)
-    monkeypatch.setattr(runtime.context().stream, "_check", interrupt)
+    monkeypatch.setattr(runtime.context().stream._queue, "_check", interrupt)
+    monkeypatch.setattr(api, "check", interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.cpu()
-    assert first.cumsum(0).tolist() == torch.arange(8.0).cumsum(0).cumsum(0).tolist()
+    assert first.cumsum(0).tolist() == torch.arange(float(len(call))).cumsum(0).cumsum(0).tolist()

@@ -16,7 +16,7 @@ def record_two_transfers_with_no_barrier():
     source, target = context.allocate(256), context.allocate(256)
     region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, 256))
     for _ in range(2):
-        vk.lib.vkCmdCopyBuffer(context.stream.commands(), source.block.handle, target.block.handle, 1, region)
+        context.stream.add((vk.lib.vkCmdCopyBuffer, (source.block.handle, target.block.handle, 1, region)))
     with pytest.raises(torch_vkops.VulkanError, match=r"(?s)validation layer.*WRITE.AFTER.WRITE"):
         torch.vulkan.synchronize()
     print(torch.ones(3, device=torch_vkops.device()).sum().item())

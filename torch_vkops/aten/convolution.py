@@ -44,6 +44,9 @@ def convolution(
     return fallback.run(aten.convolution.default, *arguments)
 
 
+# Caught a step earlier, a call has fewer arguments to convert.
+overrides(aten.conv2d.default)(dispatch.composite_kernel(aten.conv2d.default))
+
 # torch would send these to kernels that only raise, so the general fallback never sees them.
 implements(aten.convolution_overrideable.default)(convolution)
 implements_directly(

@@ -81,16 +81,11 @@ def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = No
                     raise
             return otherwise(*args, **kwargs)
 
-        quick = eager.cached(dispatch.untraced(or_stock))
-
         def at_autograd(*args: Any, **kwargs: Any) -> Any:
-            if dispatch.in_forward_mode() or (torch.is_grad_enabled() and dispatch.any_requires_grad(*args, **kwargs)):
-                return otherwise(*args, **kwargs)
-            if not (tensors.is_ours(args[0]) or any(map(tensors.is_ours, args))):
-                return otherwise(*args, **kwargs)
-            return (or_stock if dispatch.is_intercepted(args) else quick)(*args, **kwargs)
+            ours = any(map(tensors.is_ours, args)) and not dispatch.differentiated(args, kwargs)
+            return (or_stock if ours else otherwise)(*args, **kwargs)
 
-        _library.impl(operator, dispatch.untraced(at_autograd), AUTOGRAD_KEY)
+        _library.impl(operator, eager.cached(dispatch.untraced(at_autograd), at_autograd=True), AUTOGRAD_KEY)
         implements(operator)(or_stock)
         OVERRIDES[operator] = or_stock
         return kernel

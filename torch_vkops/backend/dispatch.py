@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_forward_ad, _grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Overload = Any  # such as torch.ops.aten.add.Tensor
@@ -79,19 +80,14 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
-def is_intercepted(args: tuple[Any, ...]) -> bool:
-    """Whether a dispatch mode or a lazy negation lies between the autograd key and our kernels."""
-    if _C._len_torch_dispatch_stack():
-        return True
-    for value in args:  # noqa: SIM110  (a generator would double the time)
-        if isinstance(value, torch.Tensor) and value.is_neg():
-            return True
-    return False
+def differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call needs a gradient, or its tensors may carry tangents, as they do under `torch.func.jvp`."""
+    return _forward_ad._current_level >= 0 or (_grad_enabled() and any_requires_grad(*args, **kwargs))
 
 
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, as they do under `torch.func.jvp`."""
-    return torch.autograd.forward_ad._current_level >= 0
+def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether autograd or a dispatch mode has to see a call."""
+    return _C._len_torch_dispatch_stack() or differentiated(args, kwargs)
 
 
 def untraced(function: Function) -> Function:

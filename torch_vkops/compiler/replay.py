@@ -64,13 +64,13 @@ class Replay:
         recorder = runtime.context().recorder
 
         def fixed(step: Step | None) -> bool:
-            return step is None or not any(slot in varying for slot, _ in step.pointers)
+            return step is None or not any(slot in varying for slot in (*step.reads, *step.writes))
 
         for is_fixed, group in itertools.groupby(self._steps, fixed):
             steps = list(group)
             if is_fixed and any(steps):
                 parts.append(
-                    recorder.record([s and (s.pipeline, s.arguments(self._addresses), s.groups) for s in steps])
+                    recorder.record([step and (step.dispatch, step.select(self._addresses)) for step in steps])
                 )
             else:
                 parts += steps
@@ -88,10 +88,10 @@ class Replay:
                         stream.barrier()
                     elif type(part) is Step:
                         program.announce(part)
-                        stream.launch(part.pipeline, part.arguments(every), part.groups, (), (), ())
+                        stream.add((part.dispatch, part.select(every)), repeatable=True)
                         program.announce(None)
                     else:
-                        stream.execute(part.commands)
+                        stream.add(part, repeatable=True)
             finally:
                 stream.note([*self._held, *buffers], [buffers[index] for index in self.written])
             if not stream.held:

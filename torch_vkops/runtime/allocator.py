@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -75,13 +76,15 @@ class Allocator:
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
         self._freed: deque[_Span] = deque()
-        self._recent: defaultdict[int, list[_Span]] = defaultdict(list)  # dead but not yet joined, by size
+        # Dead but not yet joined, by size. Taking the lowest address gives each turn of a loop the same addresses.
+        self._recent: defaultdict[int, list[tuple[int, _Span]]] = defaultdict(list)
         self._serial = itertools.count()
         self.allocated = self.peak = self.reserved = 0
 
     def reuse(self, nbytes: int) -> Buffer | None:
         """The quick way: memory of just this size that has died since free spans were last joined."""
-        self._sort_freed()
+        if self._freed:
+            self._sort_freed()
         size = nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT
         spans = self._recent.get(size)
         if not spans:
@@ -89,7 +92,7 @@ class Allocator:
         self.allocated += size
         if self.allocated > self.peak:
             self.peak = self.allocated
-        return Buffer(spans.pop(), self._freed)
+        return Buffer(heapq.heappop(spans)[1], self._freed)
 
     def allocate(self, nbytes: int, exact: bool = False) -> Buffer:
         """With `exact`, a new block is no larger than the buffer."""
@@ -120,7 +123,7 @@ class Allocator:
         self._sort_freed()
         dead = list(itertools.chain.from_iterable(self._recent.values()))
         self._recent.clear()
-        for span in dead:
+        for _, span in dead:
             if span.after and span.after.entry:
                 self._join(span, self._withdraw(span.after))
             if span.before and span.before.entry:
@@ -140,7 +143,7 @@ class Allocator:
         while self._freed:
             span = self._freed.popleft()
             self.allocated -= span.size
-            self._recent[span.size].append(span)
+            heapq.heappush(self._recent[span.size], (span.block.address + span.offset, span))
 
     def _offer(self, span: _Span) -> None:
         span.entry = (span.size, next(self._serial), span)

@@ -16,12 +16,16 @@ from torch_vkops.runtime.faults import Faults
 from torch_vkops.runtime.loader import Instance
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.runtime.pipelines import Pipelines
+from torch_vkops.runtime.queue import Queue
 from torch_vkops.runtime.recording import Recorder
 from torch_vkops.runtime.staging import Staging
 from torch_vkops.runtime.stream import Stream
 from torch_vkops.runtime.timestamps import Timestamps
 
 _SPARE_BYTES = 128 << 20
+# A wait spins before it sleeps, which adds 30 microseconds and slows the code after it. Spinning takes power or
+# cores from a device that shares them with the host.
+_SPIN_SECONDS, _DISCRETE_SPIN_SECONDS = 300e-6, 20e-3
 
 
 class Context:
@@ -35,8 +39,11 @@ class Context:
         cache = config.cache_dir() / f"pipelines-{adapter.cache_id}.bin"
         self.pipelines = Pipelines(self._device, cache, instance.raise_reports)
         assert physical.family is not None
-        self.stream = Stream(self._device, physical.family, self.pipelines.layout, instance.raise_reports)
-        self.recorder = Recorder(self._device, physical.family, self.pipelines.layout, self.stream)
+        spin_seconds = _DISCRETE_SPIN_SECONDS if adapter.kind == "discrete" else _SPIN_SECONDS
+        self.stream = Stream(
+            Queue(self._device, physical.family, spin_seconds, instance.raise_reports), instance.raise_reports
+        )
+        self.recorder = Recorder(self._device, physical.family, self.stream)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         host = self._allocator(HOST_CACHED, HOST_COHERENT)
         self.staging = Staging(self.stream, functools.partial(host.allocate, exact=True))

@@ -10,7 +10,7 @@ from pathlib import Path
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops.runtime import api, disk
+from torch_vkops.runtime import api, commands, disk
 from torch_vkops.runtime.adapters import Recipe
 
 PUSH_BYTES = 128
@@ -37,6 +37,11 @@ class Pipelines:
         if recipe not in self._made:
             self._made[recipe] = self._create(recipe)
         return self._made[recipe]
+
+    def dispatcher(
+        self, recipe: Recipe, groups: tuple[int, int], pack: Callable[[tuple[int, ...]], bytes]
+    ) -> Callable[..., None]:
+        return commands.dispatcher(self.get(recipe), self.layout, groups, pack)
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""

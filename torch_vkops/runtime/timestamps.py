@@ -23,13 +23,13 @@ class Timestamps:
 
     def mark(self) -> None:
         """Adds the moment at which all earlier commands have finished. Later launches do not overlap them."""
-        commands = self._stream.commands()
         if self._count % _POOL == 0:
             info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_POOL)
             self._pools.append(api.create("VkQueryPool", lib.vkCreateQueryPool, self._device, info))
-            lib.vkCmdResetQueryPool(commands, self._pools[-1], 0, _POOL)
+            self._stream.add((lib.vkCmdResetQueryPool, (self._pools[-1], 0, _POOL)))
         self._stream.barrier()
-        lib.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pools[-1], self._count % _POOL)
+        query = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pools[-1], self._count % _POOL
+        self._stream.add((lib.vkCmdWriteTimestamp, query))
         self._count += 1
 
     def take(self) -> list[float]:

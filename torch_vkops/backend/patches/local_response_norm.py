@@ -22,7 +22,7 @@ del _stock.__wrapped__
 def _vkops_local_response_norm(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> torch.Tensor:
     if has_torch_function_unary(input) or not tensors.is_ours(input):
         return _stock(input, size, alpha, beta, k)
-    if dispatch.in_forward_mode() or (torch.is_grad_enabled() and input.requires_grad):
+    if dispatch.differentiated((input,), {}):
         return _stock(input, size, alpha, beta, k)
     return torch.ops.vkops.local_response_norm.default(input, size, alpha, beta, k)
 
