@@ -167,12 +167,9 @@ def test_other_forms_of_convolution(function, args, kwargs):
     assert {"gemm_plain", "depthwise"} & set(ran)
 
 
-@pytest.mark.parametrize(
-    ("function", "args"),
-    [(F.conv3d, (T(1, 2, 4, 4, 4), T(3, 2, 2, 2, 2))), (F.conv_transpose2d, (T(1, 2, 4, 4), T(2, 3, 2, 2)))],
-    ids=["3d", "transposed"],
-)
-def test_convolutions_without_a_shader_are_a_reported_fallback(function, args, monkeypatch):
+@pytest.mark.parametrize("function", [F.conv3d, F.conv_transpose3d])
+def test_convolutions_without_a_shader_are_a_reported_fallback(function, monkeypatch):
+    args = T(1, 2, 4, 4, 4), T(2, 2, 2, 2, 2)
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     with torch_vkops.profile() as profile:
         check_function(function, function, *made(args))
