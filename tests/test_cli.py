@@ -1,5 +1,6 @@
 """`python -m torch_vkops`."""
 
+import importlib.util
 import json
 import os
 from unittest import mock
@@ -10,7 +11,7 @@ import torch
 
 import torch_vkops.functional as V
 from torch_vkops import cli, runtime
-from torch_vkops.bench import sides, workers
+from torch_vkops.bench import networks, sides, workers
 
 
 def rows(output):
@@ -115,3 +116,28 @@ def test_a_worker_that_dies_is_a_failure_with_its_output():
     worker.close()
     failure = worker.take_turn(torch.zeros(1)).failure
     assert "PYTHONHASHSEED" in failure and failure.endswith("status 1")
+
+
+def test_bench_runs_a_compiled_network_from_host_to_host(bench):
+    status, report, _ = bench("models", "ResNet-50 batch 1 fp32 host")
+    (case,) = report["cases"]
+    assert status == 0 and case["value"] > 0 and not case["failures"]
+    assert ("ncnn" in case["ratios"]) == bool(importlib.util.find_spec("ncnn"))
+
+
+def test_bench_starts_with_empty_caches_and_then_warm_ones(bench):
+    status, report, _ = bench("start", "torch_vkops.compile")
+    seconds = {case["tags"][0]: case["value"] for case in report["cases"]}
+    assert status == 0 and len(seconds) == 4
+    assert [figure["value"] for figure in report["summary"]] == [
+        seconds["first result, empty caches"],
+        seconds["pipelines, warm caches"],
+    ]
+
+
+def test_bench_counts_the_weights_in_every_peak(bench):
+    status, report, _ = bench("memory", "ResNet-50")
+    model, _ = networks.Workload("ResNet-50", 1, small=True).build()
+    weights = sum(weight.nbytes for weight in model.half().parameters()) / 2**20
+    assert status == 0 and len(report["cases"]) == 2
+    assert all(case["value"] > weights < case["peers"]["eager"] for case in report["cases"])

@@ -75,7 +75,7 @@ def _convert(model: nn.Module, images: torch.Tensor, hints: bool) -> tuple[str, 
             kind, text = _layer(layer)
             blobs = add(kind, inputs, [node.name], text, shape[:1] if type(layer) is nn.AdaptiveAvgPool2d else shape)
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                weights += [_FP32_TAG, *(p.detach().numpy().tobytes() for p in (layer.weight, layer.bias))]
+                weights += [_FP32_TAG, *(p.detach().numpy().tobytes() for p in layer.parameters())]
         if len(node.users) > 1:
             blobs = add("Split", blobs, [f"{node.name}.{user.name}" for user in node.users], "", shape)
         unread[node] = blobs
