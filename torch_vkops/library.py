@@ -71,6 +71,7 @@ class Operator:
         self.overload = getattr(torch.ops.vkops, self.name).default
         parameters = dispatch.schema(self.overload).arguments
         self._names = [parameter.name for parameter in parameters]
+        self._tensor_lists = {parameter.name for parameter in parameters if "Tensor" in str(parameter.type)}
         self._defaults = [parameter.default_value for parameter in parameters]
         for key, kernel in (
             (KEY, eager.cached(dispatch.untraced(self._on_vulkan))),
@@ -128,7 +129,8 @@ class Operator:
     def _check_devices(self, arguments: Sequence[Any]) -> None:
         devices: dict[str, torch.device] = {}
         for name, value in zip(self._names, arguments, strict=True):
-            items = {f"{name}[{i}]": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+            listed = isinstance(value, list) and name in self._tensor_lists
+            items = {f"{name}[{i}]": item for i, item in enumerate(value)} if listed else {name: value}
             devices |= {key: item.device for key, item in items.items() if isinstance(item, torch.Tensor)}
         if len(set(devices.values())) > 1:
             found = ", ".join(f"{name} is on {device}" for name, device in devices.items())

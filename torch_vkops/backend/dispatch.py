@@ -44,7 +44,8 @@ def composite_kernel(operator: Overload) -> Callable[..., Any]:
 
 
 def is_composite(operator: Overload) -> bool:
-    return operator.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
+    """In C++. The operator's own method also counts Python decompositions, on which `composite_kernel` would crash."""
+    return _C._dispatch_has_kernel_for_dispatch_key(operator.name(), _C.DispatchKey.CompositeImplicitAutograd)
 
 
 def generic_kernel(operator: Overload) -> Callable[..., Any]:

@@ -96,9 +96,11 @@ class Allocator:
 
     def allocate(self, nbytes: int, exact: bool = False) -> Buffer:
         """With `exact`, a new block is no larger than the buffer."""
-        self.collect()
+        self._sort_freed()
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
         pool = self._small if size < _SMALL else self._large
+        if not pool or pool[-1][0] < size:  # joining ends the quick reuse of every size, so it waits until now
+            self.collect()
         index = bisect.bisect_left(pool, (size,))
         if index < len(pool):
             span = pool.pop(index)[2]
