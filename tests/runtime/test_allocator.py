@@ -50,6 +50,7 @@ def test_the_smallest_gap_that_fits_is_used(driver):
     buffers = [driver.allocator.allocate(count * ALIGNMENT) for count in (4, 1, 2, 1)]
     gap = buffers[2].address
     del buffers[2], buffers[0]
+    driver.allocator.collect()
     assert driver.allocator.allocate(2 * ALIGNMENT).address == gap
 
 
@@ -60,12 +61,30 @@ def test_free_neighbours_join_and_pass_on_their_last_use(driver, order):
         buffers[index].used = buffers[index].written = epoch
     for index in order:
         del buffers[index]
+    driver.allocator.collect()
     joined = driver.allocator.allocate(3 * ALIGNMENT)
     assert (joined.offset, joined.used, joined.written) == (0, 9, 0)
 
 
+def test_dead_memory_is_joined_before_a_new_block_is_made(driver):
+    quarters = [driver.allocator.allocate(8 * MIB) for _ in range(4)]
+    quarters.clear()
+    assert driver.allocator.allocate(32 * MIB).offset == 0
+    assert len(driver.blocks) == 1
+
+
+def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
+    low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
+    address, low.used = low.address, 7
+    del low, high, other
+    assert driver.allocator.reuse(256) is None
+    again = driver.allocator.reuse(400)
+    assert (again.address, again.used, driver.allocator.allocated) == (address, 7, 512)
+
+
 def test_both_halves_of_a_split_inherit_the_last_use(driver):
     driver.allocator.allocate(2 * ALIGNMENT).used = 4
+    driver.allocator.collect()
     halves = [driver.allocator.allocate(ALIGNMENT) for _ in range(2)]
     assert [half.used for half in halves] == [4, 4]
 

@@ -70,7 +70,7 @@ class Replay:
             steps = list(group)
             if is_fixed and any(steps):
                 parts.append(
-                    recorder.record([step and (step.dispatch, step.select(self._addresses)) for step in steps])
+                    recorder.record([(step.dispatch, step.select(self._addresses)) if step else None for step in steps])
                 )
             else:
                 parts += steps
@@ -83,7 +83,8 @@ class Replay:
             stream, every = context.stream, self._addresses
             every[self._varying] = addresses
             try:
-                for part in self._steps if program.observers else self._parts:
+                parts: list = self._steps if program.observers else self._parts
+                for part in parts:
                     if part is None:
                         stream.barrier()
                     elif type(part) is Step:

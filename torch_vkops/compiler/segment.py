@@ -80,9 +80,12 @@ class Segment:
         results = []
         for index, layout, offset in recorded.results:
             owner = owners[index]
-            if layout and index < len(inputs):
-                owner, offset = owner.untyped_storage(), offset + owner.storage_offset() * owner.itemsize
-            results.append(tensors.view_of(owner, *layout, offset // layout[2].itemsize) if layout else owner)
+            if layout:
+                if index < len(inputs):
+                    owner, offset = owner.untyped_storage(), offset + owner.storage_offset() * owner.itemsize
+                shape, strides, dtype = layout
+                owner = tensors.view_of(owner, shape, strides, dtype, offset // dtype.itemsize)
+            results.append(owner)
         return results
 
     def _interpret(self, values: dict[Node, Any]) -> list[torch.Tensor]:

@@ -116,8 +116,10 @@ class _Recorder(TorchDispatchMode):
                 return parts(*args, **kwargs)
         result = function(*args, **kwargs)
         if result is None or any(isinstance(item, torch.Tensor) for item in dispatch.leaves(result)):
-            named = tracing.tree_map(self.node_of, (args, kwargs))
-            self._bind(result, self._graph.fx.create_node("call_function", function, *named, name=name_of(function)))
+            args, kwargs = tracing.tree_map(self.node_of, (args, kwargs))
+            self._bind(
+                result, self._graph.fx.create_node("call_function", function, args, kwargs, name=name_of(function))
+            )
         return result
 
 

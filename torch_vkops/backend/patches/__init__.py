@@ -83,7 +83,7 @@ def _clone_storages() -> None:
             return original(storage)
         return tensors.empty((0,), (1,), torch.uint8).set_(storage).clone().untyped_storage()
 
-    torch.UntypedStorage.clone = clone  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.clone = clone  # type: ignore[method-assign]
 
 
 def apply() -> None:

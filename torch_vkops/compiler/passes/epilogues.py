@@ -13,7 +13,7 @@ from torch_vkops.ops.matmul import matmul
 
 aten = torch.ops.aten
 _PRODUCTS = (fused.overload, matmul.overload)
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[tuple[Any, ...], str] = {
     (aten.relu.default,): "relu",
     (aten.clamp_min.default, 0): "relu",
     (aten.clamp.default, 0, None): "relu",

@@ -1,6 +1,6 @@
 """Recognises the steps that `F.local_response_norm` is made of, which is how a CPU model's graph has it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -47,13 +47,13 @@ def _window(mean: Node, x: Node) -> int | None:
 def recognise(graph: Graph) -> None:
     mutated = graph.mutated()
     for node in graph.calls(aten.div.Tensor):
-        x, divisor = node.args
+        x, divisor = cast(tuple[Node, Node], node.args)
         base, beta = _with_number(divisor, aten.pow.Tensor_Scalar)
         scaled, k = _with_number(base, aten.add.Tensor)
         mean, alpha = _with_number(scaled, aten.mul.Tensor)
         if mean is None or not is_tensor(x) or len(value(x).shape) < 3 or value(x).dtype not in FLOATS:
             continue
-        size = _window(mean, x)  # type: ignore[arg-type]
-        if size and value(x).on_device and not touches(mutated, x, *ancestors([divisor], after=x)):  # type: ignore[arg-type]
+        size = _window(mean, x)
+        if size and value(x).on_device and not touches(mutated, x, *ancestors([divisor], after=x)):
             settings = size, float(alpha), float(beta), float(k)
             graph.replace(node, graph.add(node, local_response_norm.overload, x, *settings))
