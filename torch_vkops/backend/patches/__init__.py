@@ -74,20 +74,7 @@ def _explain_dlpack() -> None:
         setattr(torch.Tensor, name, explained(getattr(torch.Tensor, name)))
 
 
-def _clone_storages() -> None:
-    """`deepcopy` clones storages, and torch's way needs a C++ allocator."""
-    original = torch.UntypedStorage.clone
-
-    def clone(storage: Any) -> Any:
-        if storage.device != DEVICE:
-            return original(storage)
-        return tensors.empty((0,), (1,), torch.uint8).set_(storage).clone().untyped_storage()
-
-    torch.UntypedStorage.clone = clone  # type: ignore[method-assign]
-
-
 def apply() -> None:
-    _clone_storages()
     _print_from_the_cpu()
     _keep_parameters_when_modules_move()
     _explain_dlpack()

@@ -1,4 +1,4 @@
-"""Saving, loading and pickling. torch's C++ code would reach a storage by its address, or ask it for an allocator."""
+"""Saving, loading and copying. torch's C++ code would reach a storage by its address, or ask it for an allocator."""
 
 import functools
 import io
@@ -70,6 +70,7 @@ def apply() -> None:
     _replace(torch.TypedStorage, "__reduce__", _reduce)
     methods: dict[str, Callable[..., Any]] = {
         "__reduce__": _reduce,
+        "clone": lambda storage: _empty(storage.nbytes()).copy_(storage),  # for deepcopy
         "new": lambda storage: _empty(0),
         "_byteswap": _through_the_host("_byteswap"),
         # These two serve the checkpoint format from before torch 1.6, in which many pretrained weights still come.
