@@ -68,6 +68,7 @@ CALLS = {
     "resized out": lambda x: torch.i0(x, out=x.new_empty(0)),
     "resized out keeps the format": lambda x: torch.i0(x.t(), out=x.new_empty(0)),
     "running statistics": lambda x: (F.batch_norm(x[:2], x[2], x[3], training=True), x),
+    "statistics alone": lambda x: (*torch.batch_norm_update_stats(x[:2], x[2], x[3], 0.1), x),
     "conjugate views": lambda x: (z := torch.view_as_complex(x.view(4, 3, 2)), z.conj() @ z.t(), z.conj().mul_(2j)),
     "negative views": lambda x: (torch.view_as_complex(x.view(4, 3, 2)).conj().imag.i0_(), x),
     "random numbers": scrambled,

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_vkops import fallback
 
 CPU = torch.device("cpu")
-NO_SHADER = re.compile(f"{fallback.NO_SHADER}|float64|complex|conjugate")
+NO_SHADER = re.compile(f"{fallback.NO_SHADER}|do not compute in|float64|complex|conjugate")
 RTOL = {torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
 
 
@@ -70,7 +70,7 @@ def assert_matches(entry, actual, expected, dtype):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
         f"{describe(actual)} is not {describe(expected)}"
     )
-    if entry.has_nondeterministic_output:
+    if "empty" in entry.name:
         return
     rtol = atol = 0
     if expected.is_floating_point() or expected.is_complex():

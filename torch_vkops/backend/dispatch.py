@@ -29,7 +29,8 @@ def schema(operator: Overload) -> Any:
 def written_arguments(operator: Overload, named: dict[str, Any]) -> set[str]:
     """The names of the arguments that this call writes to."""
     written = {p.name for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write}
-    if "batch_norm" in operator._schema.name and named.get("training"):
+    name = operator._schema.name
+    if "batch_norm" in name and named.get("training", "update_stats" in name):
         written |= {"running_mean", "running_var"} & named.keys()  # its schema does not admit to this
     return written
 
