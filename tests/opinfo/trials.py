@@ -23,7 +23,7 @@ def placed(arguments, device):
     def place(value):
         if isinstance(value, str | torch.device) and str(value) == "cpu":
             return device if isinstance(value, torch.device) else str(device)
-        if not isinstance(value, torch.Tensor):
+        if not (isinstance(value, torch.Tensor) and value.is_cpu):  # a few samples use CUDA where there is one
             return value
         if value.layout != torch.strided:
             return value.to(device, copy=True)
@@ -72,6 +72,7 @@ def assert_matches(entry, actual, expected, dtype):
     )
     if "empty" in entry.name:
         return
+    expected = expected.cpu()
     rtol = atol = 0
     if expected.is_floating_point() or expected.is_complex():
         rtol = max(RTOL.get(dtype, 0), RTOL.get(expected.dtype, 5e-5))

@@ -8,6 +8,7 @@ from torch_vkops import fallback
 from torch_vkops.aten import (
     attention,
     batch_norm,
+    composed,
     convolution,
     copying,
     creating,
@@ -28,6 +29,7 @@ from torch_vkops.backend.registration import KEY
 __all__ = [
     "attention",
     "batch_norm",
+    "composed",
     "convolution",
     "copying",
     "creating",
