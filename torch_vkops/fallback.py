@@ -9,7 +9,7 @@ import torch
 from torch_vkops import config
 from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
-from torch_vkops.backend.tensors import is_ours, locate
+from torch_vkops.backend.tensors import is_ours, locate, view_of
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
 from torch_vkops.kernels.operand import VECTOR_BYTES, extent
 
@@ -77,9 +77,7 @@ def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int
             continue
         start = min(locate(tensor)[1] for tensor in sharing) // VECTOR_BYTES * VECTOR_BYTES
         end = max(locate(tensor)[1] + extent(tensor.shape, tensor.stride()) * tensor.itemsize for tensor in sharing)
-        span = torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(
-            sharing[0].untyped_storage(), start, (end - start,)
-        )
+        span = view_of(sharing[0].untyped_storage(), (end - start,), (1,), torch.uint8, start)
         storage = span.cpu().untyped_storage()
         for tensor in sharing:
             layout = (locate(tensor)[1] - start) // tensor.itemsize, tensor.shape, tensor.stride()
