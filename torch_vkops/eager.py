@@ -15,7 +15,7 @@ import torch
 
 from torch_vkops import capture, runtime
 from torch_vkops.backend import dispatch, module, planning, tensors
-from torch_vkops.backend.planning import NeedsHost
+from torch_vkops.backend.planning import NeedsHost, Placeholder
 from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import VECTOR_BYTES
 from torch_vkops.program import PLANS_KEPT, Program
@@ -77,16 +77,26 @@ def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
             yield value
 
 
-def _stand_ins(value: Any) -> Any:
+def _stand_ins(value: Any, shared: dict[Buffer, Placeholder] | None) -> Any:
+    """With `shared`, they overlap as the tensors do."""
     if isinstance(value, list | tuple):
-        return type(value)(map(_stand_ins, value))
-    return capture.stand_in_for(value) if isinstance(value, _Tensor) else value
+        return type(value)(_stand_ins(item, shared) for item in value)
+    if not isinstance(value, _Tensor):
+        return value
+    if shared is None:
+        return capture.stand_in_for(value)
+    buffer = tensors.locate(value)[0]
+    placeholder = shared.setdefault(buffer, Placeholder(buffer.nbytes))
+    layout = value.shape, value.stride(), value.dtype, int(value.storage_offset())
+    return tensors.wrap(placeholder, buffer.nbytes, *layout)
 
 
-def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-    if any(tensor.is_neg() for tensor in _tensors_in((args, tuple(kwargs.values())))):
+def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], overlap: bool) -> _Call | None:
+    # A stand-in is never a lazy view, and a signature does not say whether a complex tensor is one.
+    if any(tensor.is_neg() or tensor.is_complex() for tensor in _tensors_in((args, tuple(kwargs.values())))):
         return None
-    args, kwargs = _stand_ins(args), {name: _stand_ins(value) for name, value in kwargs.items()}
+    shared: dict[Buffer, Placeholder] | None = {} if overlap else None
+    args, kwargs = _stand_ins(args, shared), {name: _stand_ins(value, shared) for name, value in kwargs.items()}
     given = [tensors.locate(tensor) for tensor in _tensors_in((args, tuple(kwargs.values())))]
     collected = capture.Capture(given, given, bool(module.benchmark))
     try:
@@ -101,7 +111,7 @@ def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     if not all(map(tensors.is_ours, new)):
         return None
     placeholders: list[Any] = [tensors.locate(tensor)[0] for tensor in new]
-    if len({*placeholders, *(placeholder for placeholder, _ in given)}) < len(placeholders) + len(given):
+    if len(set(placeholders).difference(placeholder for placeholder, _ in given)) < len(placeholders):
         return None  # a result is a view of an argument or of another result
     indices = {id(tensor): index for index, tensor in enumerate(new)} | {k: len(new) + i for k, i in positions.items()}
     return _Call(
@@ -140,12 +150,16 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
             if kwargs:
                 parts += kwargs
                 describe(kwargs.values(), parts, buffers, addresses)
-            direct = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
         except (AttributeError, ValueError, RuntimeError):  # on another device, symbolic, lazy, or with no storage
-            direct = True
-        call: Any = None if direct else _calls.get(key := tuple(parts), False)
+            parts.clear()
+        if not parts:
+            return kernel(*args, **kwargs)
+        overlap = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
+        if overlap:
+            parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
+        call: Any = _calls.get(key := tuple(parts), False)
         if call is False:
-            call = _plan(kernel, args, kwargs)
+            call = _plan(kernel, args, kwargs, overlap)
             if len(_calls) >= 4 * PLANS_KEPT:
                 forget()
             _calls[key] = call

@@ -1,12 +1,11 @@
 """Copies, casts and fills: on the device, and between it and other devices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_vkops import eager, fallback
-from torch_vkops.aten.registry import implements, implements_directly
+from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors, transfer
 from torch_vkops.kernels.operand import extent
 from torch_vkops.kernels.plan import NoShader
@@ -115,6 +114,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 # Not `_copy_from`: torch's own `copy_` sends Vulkan tensors to a C++ back end that stock wheels do not have.
+@implements(aten.copy_.default)
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
@@ -123,22 +123,9 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
-def _cached_unless_lazy(operator: dispatch.Overload, kernel: Callable[..., torch.Tensor]) -> None:
-    """torch lets conjugate and negative views through to these operators, and a signature does not tell them apart."""
-    cached = eager.cached(kernel, dispatch.schema(operator).is_mutable)
-
-    def choose(*args: Any, **kwargs: Any) -> torch.Tensor:
-        for value in args:
-            if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
-                return kernel(*args, **kwargs)
-        return cached(*args, **kwargs)
-
-    implements_directly(operator, choose)
-
-
-_cached_unless_lazy(aten.copy_.default, copy_)
-_cached_unless_lazy(aten.clone.default, dispatch.generic_kernel(aten.clone.default))
-_cached_unless_lazy(aten._to_copy.default, dispatch.generic_kernel(aten._to_copy.default))
+# Each is several calls into Python, unless it is cached whole.
+implements(aten.clone.default)(dispatch.generic_kernel(aten.clone.default))
+implements(aten._to_copy.default)(dispatch.generic_kernel(aten._to_copy.default))
 
 
 @implements(aten.fill_.Scalar)

@@ -1,0 +1,46 @@
+"""A kernel's launches are cached by signature, which must tell apart every two calls that launch differently."""
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+
+
+def test_a_second_call_does_not_plan():
+    def calls(x):
+        x[:2] *= 2
+        return x.mul_(x).add(1).sum(0)
+
+    x = torch.ones(4, 3, device=DEVICE)
+    calls(x)
+    x.fill_(1)
+    with mock.patch("torch_vkops.launch.plans") as plans:
+        result = calls(x)
+    assert result.tolist() == [14] * 3
+    assert not plans.called
+
+
+def test_scalars_that_compare_equal_are_told_apart():
+    x = torch.ones(2, dtype=torch.int32).to(DEVICE)
+    assert [(x * one).dtype for one in (1, 1.0, 1)] == [torch.int32, torch.float32, torch.int32]
+    assert [(x * zero).cpu().signbit().all().item() for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_overlap_is_part_of_a_signature():
+    for target, source in ((0, 8), (0, 0), (8, 0), (4, 8), (0, 8), (0, 0)):
+        theirs = torch.arange(16.0)
+        ours = theirs.to(DEVICE)
+        for x in (ours, theirs):
+            x[target : target + 4].add_(x[source : source + 4])
+            x[target : target + 4].copy_(x[source + 4 : source + 8])
+        assert ours.tolist() == theirs.tolist()
+
+
+def test_lazy_views_are_not_taken_for_plain_ones(monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    theirs = torch.randn(1, 2, 3, dtype=torch.cfloat)
+    ours = theirs.to(DEVICE)
+    for view in (lambda x: x, torch.conj, lambda x: x.imag, lambda x: x.conj().imag):
+        for function in (torch.clone, lambda x: F.pad(x, (1, 1), mode="circular")):
+            torch.testing.assert_close(function(view(ours)).cpu(), function(view(theirs)))
