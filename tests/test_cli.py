@@ -105,8 +105,8 @@ def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
 
 def test_bench_keeps_our_figure_when_a_peer_fails(bench, monkeypatch):
     monkeypatch.setattr(sides, "peer_eager", mock.Mock(side_effect=MemoryError("too large")))
-    status, report, output = bench("eager", "MobileNetV2")
-    assert status == 0 and report["cases"][0]["value"] > 0
+    status, report, output = bench("models", "AlexNet batch 1 fp16 on the device")
+    assert status == 0 and [case["value"] > 0 for case in report["cases"]] == [True, True]
     assert "eager: MemoryError: too large" in output
 
 

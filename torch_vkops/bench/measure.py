@@ -83,9 +83,7 @@ def measure(case: Case, bandwidth: float, tune: bool) -> Row:
         expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
-    if case.burst:
-        clock = functools.partial(timing.burst_us, device=DEVICE)
-    row = Row(case.name, sorted(case.tags), error=0.0)
+    row, peer = Row(case.name, sorted(case.tags), error=0.0), timing.peer_device()
     times = []
     for tuned in (False, True) if tune else (False,):
         with tuning(tuned):
@@ -93,15 +91,19 @@ def measure(case: Case, bandwidth: float, tune: bool) -> Row:
             row.error = max(error(result, expected), row.error)  # in this order, so that NaN stays
             if not row.error <= _TOLERANCE[case.dtype]:
                 return row
-            times.append(clock(lambda: case.ours(*ours)))
-    us, peer = times[-1], timing.peer_device()
+            call = functools.partial(case.ours, *ours)
+            if case.burst:
+                rivals = ((functools.partial(function, *theirs), peer) for function in case.peers.values())
+                us, *others = timing.bursts_us((call, DEVICE), *rivals)
+                row.peers = dict(zip(case.peers, others, strict=True))
+            else:
+                us = clock(call)
+            times.append(us)
     if case.host_to_host:
         row.peers["torch"] = clock(lambda: case.reference(*(t.to(peer) for t in ours)).cpu())
         if peer.type != "cpu":
             row.peers["cpu"] = clock(lambda: case.reference(*ours))
-    elif case.burst:
-        row.peers = {name: timing.burst_us(functools.partial(f, *theirs), peer) for name, f in case.peers.items()}
-    else:
+    elif not case.burst:
         row.peers = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
         row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
         row.tflops = case.flops / us / 1e6 or None

@@ -123,5 +123,5 @@ def run(workload: Workload, turn: Turn) -> Outcome:
     """Host to host: the better of its runs with and without the shapes of its layers given ahead."""
     calls = [_load(workload, hints) for hints in (False, True)]
     expected = turn()
-    outcomes = [sides.timed(call, torch.device("cpu"), expected, workload) for call in calls]
+    outcomes = [sides.timed([(call, torch.device("cpu"))], expected, workload) for call in calls]
     return min(outcomes, key=lambda outcome: outcome.figures or (float("inf"),))

@@ -3,7 +3,7 @@
 import functools
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ Call = Callable[[], torch.Tensor]
 _CPU = torch.device("cpu")
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}  # of the error's norm, over the result's
 
-ENTRANCES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {
+# Each takes a model, its images and a mode.
+ENTRANCES: dict[str, Callable[..., Any]] = {
     "eager": lambda model, images: model,
-    "torch_vkops.compile": lambda model, images: torch_vkops.compile(model, (images,)),
-    "torch.compile": lambda model, images: torch.compile(model, backend="vkops", dynamic=False),
+    "torch_vkops.compile": lambda model, images, mode=None: torch_vkops.compile(model, (images,), mode=mode),
+    "torch.compile": lambda model, images, mode=None: torch.compile(model, backend="vkops", dynamic=False, mode=mode),
 }
 
 
@@ -35,28 +36,51 @@ def checked(
     return Outcome(figures() if error <= _TOLERANCE[workload.dtype] else (), error)
 
 
-def timed(call: Call, device: torch.device, expected: torch.Tensor, workload: Workload) -> Outcome:
-    """For a call that has run before, so that what is checked is what is timed."""
-    return checked(call(), expected, workload, lambda: (timing.latency_us(call, device),))
+def timed(calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, workload: Workload) -> Outcome:
+    """A figure for each call, or none if one is wrong. They have run before, so what is checked is what is timed."""
+    results = torch.stack([call().cpu().float().reshape(expected.shape) for call, _ in calls])
+    worst = results[(results - expected).flatten(1).norm(dim=1).argmax()]
+    return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls)))
 
 
-def ours(workload: Workload, entrance: str, turn: Turn) -> Outcome:
+def _modes(tune: bool) -> tuple[str | None, ...]:
+    return (None, "max-autotune") if tune else (None,)
+
+
+def both_eager(workload: Workload, turn: Turn) -> Outcome:
+    """Ours, and the peer's."""
     model, images = place(*workload.build(), DEVICE, workload.dtype)
-    call = functools.partial(ENTRANCES[entrance](model, images), images)
-    call().cpu()
-    return timed(call, DEVICE, turn(), workload)
+    model(images).cpu()
+    rival, theirs = _on_peer(workload)
+    calls = [(functools.partial(model, images), DEVICE), (functools.partial(rival, theirs), theirs.device)]
+    with measure.cudnn(benchmark=True):
+        return timed(calls, turn(), workload)
 
 
-def ours_from_host(workload: Workload, entrance: str, turn: Turn) -> Outcome:
+def compiled(workload: Workload, entrances: Sequence[str], tune: bool, turn: Turn) -> Outcome:
+    """For each entrance, untuned and then perhaps tuned. The tuner runs while other workers are getting ready."""
+    model, images = place(*workload.build(), DEVICE, workload.dtype)
+    calls: list[Call] = []
+    for entrance in entrances:
+        for mode in _modes(tune):
+            calls.append(functools.partial(ENTRANCES[entrance](model, images, mode), images))
+            calls[-1]().cpu()
+    expected = turn()
+    outcomes = [timed([(call, DEVICE)], expected, workload) for call in calls]
+    wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
+    return wrong or Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes))
+
+
+def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     """From fp32 images to fp32 scores whatever the network's type, as ncnn does."""
     model, images = workload.build()
-    compiled = ENTRANCES[entrance](model.to(workload.dtype), images.to(workload.dtype))
 
-    def call() -> torch.Tensor:
-        return compiled(images.to(workload.dtype)).float()
+    def call(function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return function(images.to(workload.dtype)).float()
 
-    call()
-    return timed(call, _CPU, turn(), workload)
+    example = (images.to(workload.dtype),)
+    functions = [torch_vkops.compile(model.to(workload.dtype), example, mode=mode) for mode in _modes(tune)]
+    return timed([(functools.partial(call, function), _CPU) for function in functions], turn(), workload)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, torch.Tensor]:
@@ -74,7 +98,7 @@ def reference(workload: Workload) -> torch.Tensor:
 def peer_eager(workload: Workload, turn: Turn) -> Outcome:
     model, images = _on_peer(workload)
     with measure.cudnn(benchmark=True):
-        return timed(functools.partial(model, images), images.device, turn(), workload)
+        return timed([(functools.partial(model, images), images.device)], turn(), workload)
 
 
 def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
@@ -90,7 +114,7 @@ def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
         graph.replay()
         return result
 
-    return timed(replay, images.device, expected, workload)
+    return timed([(replay, images.device)], expected, workload)
 
 
 def inductor(workload: Workload, turn: Turn) -> Outcome:
@@ -110,7 +134,7 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
     call = functools.partial(torch.compile(model, backend=backend, dynamic=False, fullgraph=True), images)
     for _ in range(3):  # it warms up, records, and replays
         call()
-    return timed(call, images.device, turn(), workload)
+    return timed([(call, images.device)], turn(), workload)
 
 
 def first_result(workload: Workload, entrance: str, turn: Turn) -> Outcome:

@@ -50,7 +50,7 @@ SUITES = {
     ),
     "eager": Suite(
         lambda shrink: [*cases.small_operators(), *trials.eager(shrink)],
-        (Target("mean", "eager", 0.8, "CNNs, eager"), Target("least", "eager", 1 / 2.5, "small add")),
+        (Target("mean", "eager", 0.8, "CNNs"), Target("least", "eager", 1 / 2.5, "small add")),
     ),
     "models": Suite(
         trials.models,

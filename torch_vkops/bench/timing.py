@@ -1,5 +1,6 @@
 """Medians of device time and wall time, in microseconds, for us and for the peer."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ Body = Callable[[], object]
 _ROUNDS = 7
 _ROUND_US = 4000  # repeats fill about this long, up to a limit
 _MOST_REPEATS = 20
-_WARM_SECONDS, _TIMED_SECONDS = 0.1, 0.2
+_WARM_SECONDS, _TURN_SECONDS = 0.1, 0.04
 _BURST = 1000
 
 
@@ -48,32 +49,37 @@ def _synchronizer(device: torch.device) -> Body:
     return {"cpu": lambda: None, "cuda": torch.cuda.synchronize}.get(device.type, module.synchronize)
 
 
-def latency_us(body: Body, device: torch.device) -> float:
-    """Wall time of one call up to a synchronised result, once the clocks of an idle GPU have had time to rise."""
-    synchronize = _synchronizer(device)
-
-    def repeat(seconds: float, least: int) -> list[float]:
-        times: list[float] = []
-        end = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < end or len(times) < least:
-            body()
-            synchronize()
-            times.append(time.perf_counter() - start)
-        return times
-
-    slow = repeat(_WARM_SECONDS, 1)[-1] > 1
-    return statistics.median(repeat(_TIMED_SECONDS, 1 if slow else _ROUNDS)) * 1e6
+def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
+    synchronize, end = _synchronizer(device), time.perf_counter() + seconds
+    times: list[float] = []
+    while (start := time.perf_counter()) < end or not times:
+        body()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return times
 
 
-def burst_us(body: Body, device: torch.device) -> float:
+def latencies_us(*sides: tuple[Body, torch.device]) -> list[float]:
+    """For each side, the wall time of one call up to a synchronised result, once an idle GPU's clocks have risen.
+
+    The sides take turns, since a shared host's speed drifts by more than they differ.
+    """
+    slow = max(_repeat(*side, _WARM_SECONDS)[-1] for side in sides) > 1
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(1 if slow else _ROUNDS * len(sides)):
+        for found, side in zip(times, sides, strict=True):
+            found += _repeat(*side, _TURN_SECONDS)
+    return [statistics.median(found) * 1e6 for found in times]
+
+
+def bursts_us(*sides: tuple[Body, torch.device]) -> list[float]:
     """Wall time a call over many calls, synchronised once at the end. For a small operator this is the host's time."""
 
-    def burst() -> None:
+    def burst(body: Body) -> None:
         for _ in range(_BURST):
             body()
-        _synchronizer(device)()
 
-    return wall_us(burst) / _BURST
+    return [us / _BURST for us in latencies_us(*((functools.partial(burst, body), device) for body, device in sides))]
 
 
 def vulkan_us(body: Body) -> float:

@@ -12,7 +12,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.backend.registration import DEVICE
-from torch_vkops.bench import measure, sides, timing
+from torch_vkops.bench import sides, timing
 from torch_vkops.bench.measure import Row
 from torch_vkops.bench.networks import CONVOLUTIONAL, NETWORKS, Workload
 from torch_vkops.bench.workers import Outcome, Side, Worker, attempt
@@ -46,51 +46,47 @@ class Trial(NamedTuple):
     begin: Callable[["Trial", Stage], Rows]
 
 
-def _row(name: str, tag: str, ours: Sequence[Outcome], peers: dict[str, Outcome], figure: int = 0) -> Row:
-    """`ours` is untuned, and then perhaps tuned."""
-    bad = next((outcome for outcome in ours if not outcome.figures), None)
-    row = Row(name, [tag], bad.error if bad else max(outcome.error for outcome in ours))
+def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:
+    """Those `figures` of ours are the untuned one, and then perhaps the tuned one."""
+    row = Row(name, [tag], ours.error)
     for peer, outcome in peers.items():
         if outcome.figures:
-            row.peers[peer] = outcome.figures[figure]
+            row.peers[peer] = outcome.figures[0]
         else:
             row.failures[peer] = outcome.failure or f"wrong by {outcome.error:.1e}"
-    if not bad:
-        row.compare([outcome.figures[figure] for outcome in ours])
-    elif bad.failure:
-        row.failures["ours"] = bad.failure
+    if ours.figures:
+        row.compare(ours.figures[figures])
+    elif ours.failure:
+        row.failures["ours"] = ours.failure
     return row
 
 
-def _ours(side: Side, stage: Stage) -> Callable[[torch.Tensor], list[Outcome]]:
-    """The tuner is a timing too, so it cannot get ready beside others. Here its pipelines serve every trial."""
-    worker = stage.spawn(side, OMP_NUM_THREADS="1")
+def _eager(trial: Trial, stage: Stage) -> Rows:
+    worker = stage.spawn(partial(sides.both_eager, trial.workload), OMP_NUM_THREADS="1")
 
-    def outcomes(expected: torch.Tensor) -> list[Outcome]:
-        untuned = worker.take_turn(expected)
-        if not stage.tune:
-            return [untuned]
-        torch.compiler.reset()
-        with measure.tuning(True):
-            return [untuned, attempt(side, lambda: expected)]
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        both = worker.take_turn(expected)
+        yield _row(trial.name, "CNNs", both, {"eager": Outcome(both.figures[1:])} if both.figures else {}, slice(1))
 
-    return outcomes
+    return rows
 
 
-def _on_device(entrances: Sequence[str], trial: Trial, stage: Stage) -> Rows:
-    workload, rivals = trial.workload, "eager" not in entrances and torch.cuda.is_available()
-    inductor = stage.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if rivals else None
-    ours = {entrance: _ours(partial(sides.ours, workload, entrance), stage) for entrance in entrances}
-    family = "CNNs" if workload.network in CONVOLUTIONAL else "ViT"
+def _on_device(trial: Trial, stage: Stage) -> Rows:
+    workload, cuda = trial.workload, torch.cuda.is_available()
+    inductor = stage.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if cuda else None
+    worker = stage.spawn(partial(sides.compiled, workload, _COMPILERS, stage.tune), OMP_NUM_THREADS="1")
+    family, each = "CNNs" if workload.network in CONVOLUTIONAL else "ViT", 1 + stage.tune
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         peers = {"eager": attempt(partial(sides.peer_eager, workload), lambda: expected)}
         if inductor:
             peers["graph"] = attempt(partial(sides.cuda_graph, workload), lambda: expected)
             peers["inductor"] = inductor.take_turn(expected)
-        for entrance, outcomes in ours.items():
-            row = _row(f"{trial.name}, {entrance}", f"{family}, {entrance}", outcomes(expected), peers)
-            if entrance != "eager" and row.value and row.peers:
+        ours = worker.take_turn(expected)
+        for index, entrance in enumerate(_COMPILERS):
+            figures = slice(index * each, (index + 1) * each)
+            row = _row(f"{trial.name}, {entrance}", f"{family}, {entrance}", ours, peers, figures)
+            if row.value and row.peers:
                 row.ratios["fastest"] = min(row.peers.values()) / row.value
             yield row
 
@@ -104,12 +100,12 @@ def _ncnn(workload: Workload, turn: Callable[[], torch.Tensor]) -> Outcome:
 
 
 def _host_to_host(trial: Trial, stage: Stage) -> Rows:
-    ours = _ours(partial(sides.ours_from_host, trial.workload, _COMPILERS[0]), stage)
+    ours = stage.spawn(partial(sides.from_host, trial.workload, stage.tune), OMP_NUM_THREADS="1")
     peers = {"ncnn": stage.spawn(partial(_ncnn, trial.workload))} if importlib.util.find_spec("ncnn") else {}
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         theirs = {name: worker.take_turn(expected) for name, worker in peers.items()}
-        yield _row(trial.name, "host to host", ours(expected), theirs)
+        yield _row(trial.name, "host to host", ours.take_turn(expected), theirs)
 
     return rows
 
@@ -125,7 +121,7 @@ def _start(entrance: str, trial: Trial, stage: Stage) -> Rows:
             worker.close()
             for figure, what in enumerate(("first result", "pipelines")):
                 tag = f"{what}, {state} caches"
-                yield _row(f"{trial.name}: {tag}", tag, [outcome], {}, figure)
+                yield _row(f"{trial.name}: {tag}", tag, outcome, {}, slice(figure, figure + 1))
 
     return rows
 
@@ -139,7 +135,7 @@ def _memory(trial: Trial, stage: Stage) -> Rows:
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         peers = {"eager": eager.take_turn(expected)}
         for entrance, worker in ours.items():
-            yield _row(f"{trial.name}, {entrance}", entrance, [worker.take_turn(expected)], peers)
+            yield _row(f"{trial.name}, {entrance}", entrance, worker.take_turn(expected), peers)
 
     return rows
 
@@ -152,19 +148,19 @@ def _large(network: str, shrink: int) -> Workload:
     return Workload(network, max(1, 64 // shrink), small=shrink > 1)
 
 
-def _both_batches(networks: Iterable[str], entrances: Sequence[str], shrink: int) -> Iterator[Trial]:
+def _both_batches(networks: Iterable[str], begin: Callable[[Trial, Stage], Rows], shrink: int) -> Iterator[Trial]:
     for network in networks:
         large = _large(network, shrink)
         for workload in dict.fromkeys((large._replace(batch=1), large)):
-            yield Trial(f"{_name(workload)} on the device", workload, partial(_on_device, entrances))
+            yield Trial(f"{_name(workload)} on the device", workload, begin)
 
 
 def eager(shrink: int) -> Iterator[Trial]:
-    return _both_batches(CONVOLUTIONAL, ("eager",), shrink)
+    return _both_batches(CONVOLUTIONAL, _eager, shrink)
 
 
 def models(shrink: int) -> Iterator[Trial]:
-    yield from _both_batches(NETWORKS, _COMPILERS, shrink)
+    yield from _both_batches(NETWORKS, _on_device, shrink)
     for network in CONVOLUTIONAL:
         for dtype in (torch.float16, torch.float32):
             workload = Workload(network, 1, shrink > 1, dtype)
