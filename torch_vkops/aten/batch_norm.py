@@ -64,6 +64,8 @@ FORMULAS[aten.batch_norm.default] = formula
 
 @overrides(aten.batch_norm.default)
 def batch_norm(*args: Any) -> torch.Tensor:
+    if args[0].dim() < 2:
+        raise NoShader("torch's own takes an empty vector, and refuses the rest")
     if not dispatch.is_traced(args[0]):
         return evaluate(formula(*args))
     *_, running_mean, running_var, training, momentum, eps, _ = args
