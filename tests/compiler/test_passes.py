@@ -112,6 +112,15 @@ def test_what_must_not_fuse_stays_right(function, monkeypatch):
     assert "lrn" not in launches(Module(function, conv=conv(), norm=nn.BatchNorm2d(8)), image())
 
 
+def test_a_product_is_not_moved_past_a_write_to_its_residual():
+    def forward(self, x):
+        y = self.linear(x) + (residual := x * 2)
+        residual[0].add_(1)
+        return y.relu(), residual
+
+    assert launches(Module(forward, linear=nn.Linear(8, 8)), torch.randn(2, 3, 8))[-1] == "pointwise"
+
+
 @pytest.mark.parametrize(("size", "shape"), [(4, (2, 6, 5)), (9, (2, 3, 4, 4)), (3, (1, 5, 2, 3, 2))])
 def test_decomposed_lrn_is_recognised(size, shape):
     names = launches(

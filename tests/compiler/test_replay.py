@@ -132,6 +132,7 @@ def test_a_frozen_model_refuses_other_inputs():
         (x.half(), "float32.*float16"),
         (x.cpu(), "on cpu"),
         (1, "got 1"),
+        (x.cpu().numpy(), "got an object of type ndarray"),
     ):
         with pytest.raises(RuntimeError, match=f"compiled for.*{message}"):
             compiled(bad, scale=2, shift=x)
@@ -139,6 +140,8 @@ def test_a_frozen_model_refuses_other_inputs():
         compiled(x, scale=3, shift=x)
     with pytest.raises(TypeError, match="other arguments"):
         compiled(x, scale=2)
+    with pytest.raises(RuntimeError, match=r"depends on the values.*torch\.compile"):
+        torch_vkops.compile(lambda x: x if x.sum() > 0 else -x, (x,))
     with pytest.raises(RuntimeError, match="found meta"):
         torch_vkops.compile(torch.sin, (x.to("meta"),))
 

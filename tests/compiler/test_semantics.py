@@ -1,5 +1,7 @@
 """A compiled function does to memory what the eager one does, wherever its tensors are."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +51,7 @@ FUNCTIONS = {
     "reads raw memory": lambda x, w: F.conv2d(x, w).as_strided((3, 3), (2, 5), 4) + 1,
     "reads an input's raw memory": lambda x, w: x.as_strided((3, 3), (2, 5), 4) + 1,
     "changes strides in place": lambda x, w: F.conv2d(x, w).transpose_(1, 2).flatten(1) + 1,
+    "makes a tensor like its input": lambda x, w: x.new_tensor([1, 2, 3, 4, 5]) + x,
     "is empty": lambda x, w: F.conv2d(x[:0], w).relu(),
     **{f.__name__: f for f in (writes_a_slice, writes_through_a_view, reads_before_a_write, returns_views)},
 }
@@ -111,6 +114,125 @@ def test_a_mutated_input_may_overlap_another(compiler, device, views):
     ours = to(device, theirs)
     assert_close(compiled(*views(ours)), function(*views(theirs)))
     assert_close(ours, theirs)
+
+
+def test_only_the_part_of_a_cpu_storage_that_is_given_goes_up_and_comes_back():
+    rows = torch.zeros(4096, 256)
+    compiled = torch_vkops.compile(lambda x: x.add_(1)[1:], (rows[0],))
+    torch.vulkan.reset_peak_memory_stats()
+    result = compiled(rows[7])
+    assert torch.vulkan.max_memory_allocated() - torch.vulkan.memory_allocated() < rows.nbytes / 4
+    assert (result.data_ptr(), rows[7].sum(), rows.sum()) == (rows[7, 1:].data_ptr(), 256, 256)
+
+
+def test_threads_may_write_to_their_own_columns_of_a_cpu_tensor():
+    table = torch.zeros(64, 4)
+    compiled = torch_vkops.compile(lambda x: x.add_(1), (table[:, 0],))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(torch.no_grad()(lambda column: [compiled(column) for _ in range(50)]), table.unbind(1)))
+    assert_close(table, torch.full((64, 4), 50.0))
+
+
+LAYOUTS = {
+    "convolution": lambda x: F.conv2d(x, x[:, :, :3, :3]),
+    "transposed convolution": lambda x: F.conv_transpose2d(x[:, :2], x),
+    "group norm": lambda x: F.group_norm(x, 2),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x.mT.contiguous().transpose(1, 2)] * 3).permute(0, 3, 2, 1),
+}
+
+
+@both
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_views_that_eager_mode_takes_can_be_traced(name, compiler):
+    def function(x):
+        y = LAYOUTS[name](x)
+        return y.permute(0, 2, 3, 1).view(2, -1), y.contiguous().view(2, -1)
+
+    x = torch.randn(2, 5, 5, 4).to(DEVICE).permute(0, 3, 1, 2)
+    assert_close(compiler(function, (x,))(x), function(x))
+
+
+@both
+def test_a_traced_convolution_has_the_strides_of_a_real_one(compiler):
+    def function(x):
+        y = F.conv2d(x, x[:, :, :3, :3])
+        return y.as_strided((2, 2), y.stride()[:2]) + 1
+
+    x = torch.randn(2, 5, 5, 4).to(DEVICE).permute(0, 3, 1, 2)
+    assert_close(compiler(function, (x,))(x), function(x))
+
+
+@both
+@places
+def test_lazy_and_complex_views(compiler, device, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+
+    def function(pairs, negated):
+        z = torch.view_as_complex(pairs.mT.contiguous())
+        return torch.view_as_real(z.conj().resolve_conj()) + 1, negated + 1, negated
+
+    pairs, z = torch.randn(2, 3), torch.randn(4, dtype=torch.complex64)
+    compiled = compiler(function, to(device, (pairs, z.imag)))
+    assert_close(compiled(pairs.to(device), z.to(device).conj().imag), function(pairs, z.conj().imag))
+
+
+@torch.library.custom_op("tests::flat", mutates_args=())
+def flat(x: torch.Tensor) -> torch.Tensor:
+    """Relies on eager mode's strides, and on the CPU for the CPU's tensors."""
+    flat.devices.append(x.device)
+    return x.view(-1) * 2
+
+
+flat.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+@both
+@places
+def test_another_librarys_operator_gets_what_it_would_in_eager_mode(compiler, device, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    conv, x = torch.nn.Conv2d(4, 6, 3).to(device), torch.randn(2, 4, 5, 5).to(device)
+    compiled = compiler(lambda x: flat(conv(x)) + 1, (x,))
+    flat.devices = []
+    assert_close(compiled(x), conv(x).view(-1) * 2 + 1)
+    assert flat.devices == [device]
+
+
+@both
+@places
+def test_cond_may_make_tensors(compiler, device):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.ones(4, device=x.device), lambda x: x.cos(), (x,)) * 2
+
+    compiled = compiler(function, to(device, (torch.ones(4),)))
+    for x in (torch.ones(4), -torch.ones(4)):
+        assert_close(compiled(x.to(device)), (x + 1 if x[0] > 0 else x.cos()) * 2)
+
+
+@places
+def test_slices_that_depend_on_values(device):
+    def function(x, count):
+        torch._check((end := count.item()) >= 0)
+        torch._check(end <= 4)
+        before = (y := x * 9).sin()
+        F.hardtanh(y[:end], 0.0, 1.0, True)
+        return torch.zeros(8, device=x.device)[:end], before + y
+
+    given = torch.randn(4), torch.tensor(2)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for compiled in (dynamo(function, (), fullgraph=True), torch_vkops.compile(function, to(device, given))):
+            compiled(*to(device, given))[0].fill_(7)
+            assert_close(compiled(*to(device, given)), function(*given))
+
+
+@both
+def test_a_cpu_model_is_told_that_autocast_is_ignored(compiler):
+    def function(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    x = torch.randn(4, 4)
+    with pytest.warns(UserWarning, match="no autocast"):
+        assert_close(compiler(function, (x,))(x), x @ x)
 
 
 @both

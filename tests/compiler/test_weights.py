@@ -109,6 +109,37 @@ def test_a_model_may_write_to_its_buffers(compiler, device):
 
 
 @both
+@places
+def test_a_write_to_one_buffer_shows_in_another_that_shares_its_memory(compiler, device):
+    class Model(Counter):
+        def forward(self, x):
+            self.total += 1
+            return x + self.first * 2
+
+    model, x = Model().to(device), torch.zeros(1, device=device)
+    model.register_buffer("first", model.total[:1])
+    compiled = compiler(model, (x,))
+    assert [compiled(x).item(), compiled(x).item()] == [2, 4]
+
+
+@places
+def test_one_element_of_a_buffer_from_inference_mode_is_noticed(device):
+    with torch.inference_mode():
+        model, x = nn.BatchNorm1d(400).eval().to(device), torch.zeros(2, 400, device=device)
+        compiled = dynamo(model, ())
+        compiled(x)
+        model.running_mean[100] = 5
+        assert_close(compiled(x), model(x))
+
+
+def test_an_input_is_never_taken_for_a_buffer():
+    compiled, items = dynamo(lambda kv_buffers: kv_buffers[0].sum(), ()), [torch.zeros(400)]
+    compiled(items)
+    items[0].numpy()[100] = 5
+    assert compiled(items).item() == 5
+
+
+@both
 def test_batch_norm_in_training_mode_updates_its_statistics(compiler, monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     theirs, x = network().train(), torch.randn(2, 4, 4, 4)

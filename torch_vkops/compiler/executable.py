@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch_vkops.backend import module
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler import constants, host, passes, stages
 from torch_vkops.compiler.graph import touches
-from torch_vkops.compiler.segment import Segment, evaluate
+from torch_vkops.compiler.segment import Segment, interpret
 from torch_vkops.compiler.trace import trace
 from torch_vkops.errors import warn
 
@@ -77,8 +78,11 @@ class Executable:
         self.varying = [index for index in used if inputs[index] not in graph.constants]
         self._inputs = [inputs[index] for index in self.varying]
         mutated, exposed = graph.mutated(), graph.exposed()
-        self.mutated = [index for index, node in enumerate(self._inputs) if touches(mutated, node)]
-        self._whole = {index for index, node in enumerate(self._inputs) if touches(mutated | exposed, node)}
+        self.mutated = self._among(mutated)
+        self._sharing = host.Sharing(self._among(mutated | exposed), self._among(graph.viewed_raw()), self.mutated)
+
+    def _among(self, memories: set[object]) -> list[int]:
+        return [index for index, node in enumerate(self._inputs) if touches(memories, node)]
 
     @property
     def is_pure(self) -> bool:
@@ -92,17 +96,14 @@ class Executable:
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed)
         run = functools.partial(self._run, [self._function(stage, fixed) for stage in self._stages])
-        return (lambda *inputs: host.round_trip(run, inputs, self._whole, self.mutated)) if self._on_cpu else run
+        return (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
 
     def _function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:
         """A stage's function, its inputs and outputs, and the values that are not needed after it."""
 
         def eagerly(*inputs: Any) -> list[Any]:
-            values = fixed | dict(zip(stage.inputs, inputs, strict=True))
-            with torch.no_grad():
-                for node in stage.nodes:
-                    values[node] = evaluate(node, values)
-            return [values[node] for node in stage.outputs]
+            with torch.no_grad(), host.moving() if self._on_cpu else contextlib.nullcontext():
+                return interpret(stage.nodes, fixed | dict(zip(stage.inputs, inputs, strict=True)), stage.outputs)
 
         last = stage.nodes[-1]
         dead = [node for node in stage.inputs if all(user <= last for user in node.users)]

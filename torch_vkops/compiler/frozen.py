@@ -23,11 +23,39 @@ class _Function(torch.nn.Module):
 
 
 def _described(item: Any) -> Any:
-    return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else item
+    return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else (type(item), item)
 
 
 def _in_words(item: Any) -> str:
-    return f"{tuple(item[0])} {item[1]} on {item[2]}" if isinstance(item, tuple) else repr(item)
+    if isinstance(item[0], torch.Size):
+        return f"{tuple(item[0])} {item[1]} on {item[2]}"
+    return repr(item[1]) if isinstance(item[1], int | float | str | None) else f"an object of type {item[0].__name__}"
+
+
+class _Exportable(torch.overrides.TorchFunctionMode):
+    """Respells the methods that export gets wrong on our device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.contiguous:  # it would be left out wherever export guesses that it does nothing
+            function = torch.ops.aten.contiguous.default
+        elif function is torch.Tensor.new_tensor:  # it reads the device from dispatch keys that fake tensors lack
+            given = {name: item for name, item in (kwargs or {}).items() if item is not None}
+            return torch.tensor(*args[1:], **{"dtype": args[0].dtype, "device": args[0].device} | given)
+        return function(*args, **kwargs or {})
+
+
+def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Export takes parameters that were made in inference mode only in that mode.
+    inference = any(weight.is_inference() for weight in model.parameters())
+    try:
+        with torch.inference_mode(inference), torch.no_grad(), _Exportable():
+            # Export would take one tensor that is passed twice for one input.
+            return torch.export.export(model, *dispatch.map_tensors(torch.clone, (args, kwargs)), strict=False)
+    except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
+        raise RuntimeError(
+            "what this model does depends on the values in a tensor, so torch.export cannot trace it. "
+            'Use torch.compile(model, backend="vkops"), which can.'
+        ) from error
 
 
 def _build(program: Any, inputs: list[Any], settings: Settings) -> Callable[..., Sequence[Any]]:
@@ -77,10 +105,7 @@ class _Frozen:
         inputs, self._structure = tracing.tree_flatten((args, kwargs))
         self._expected, self._keywords = list(map(_described, inputs)), list(kwargs)
         self._flat = not kwargs and all(isinstance(item, torch.Tensor) for item in args)
-        # Export takes parameters that were made in inference mode only in that mode.
-        with torch.inference_mode(any(weight.is_inference() for weight in model.parameters())), torch.no_grad():
-            # Export would take one tensor that is passed twice for one input.
-            program = torch.export.export(model, *dispatch.map_tensors(torch.clone, (args, kwargs)), strict=False)
+        program = _export(model, args, kwargs)
         self._results = program.call_spec.out_spec
         self._single = self._results.is_leaf()
         self._run = _build(program, inputs, settings)
@@ -105,7 +130,7 @@ class _Frozen:
             before = tracing.tree_unflatten(list(map(_in_words, self._expected)), self._structure)
             raise TypeError(f"this model was compiled for other arguments: {before[0]} and the keywords {before[1]}")
         for index, (item, expected) in enumerate(zip(map(_described, inputs), self._expected, strict=True)):
-            if type(item) is not type(expected) or item != expected:
+            if item != expected:
                 raise RuntimeError(
                     f"this model was compiled for {_in_words(expected)} as input {index}, but got {_in_words(item)}. "
                     'Compile it again for that, or use torch.compile(model, backend="vkops"), which takes any shape.'

@@ -22,6 +22,7 @@ from torch_vkops.program import Layout
 aten = torch.ops.aten
 # These give the same elements in the same order, in another shape.
 RESHAPES = {aten.reshape.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
+_CASTING_VIEWS = {aten.view.dtype, aten.view_as_complex.default, aten.view_as_real.default}
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,16 @@ def written(node: Node) -> list[Node]:
     return [item for name in names for item in dispatch.leaves(given[name]) if is_tensor(item)]
 
 
+def is_foreign(target: Any) -> bool:
+    """Whether it is another library's operator, which may assume anything that holds in eager mode."""
+    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prim", "prims", "vkops")
+
+
 def has_effects(node: Node) -> bool:
     """Whether it has to run on every call, in its place, even if nothing uses its result."""
     if isinstance(node.target, OpOverload):
         random = torch.Tag.nondeterministic_seeded in node.target.tags
-        return random or bool(written(node)) or not dispatch.schema(node.target).returns
+        return random or is_foreign(node.target) or bool(written(node)) or not dispatch.schema(node.target).returns
     return node.op != "call_function" or isinstance(node.target, Untraced)
 
 
@@ -148,24 +154,26 @@ class Graph:
     def mutated(self) -> set[object]:
         """The memories that something writes to once they are made. Inputs may overlap, so all count if one does."""
         found = {value(target).memory for node in self.nodes for target in written(node)}
-        untraced = [node for node in self.nodes if isinstance(node.target, Untraced)]
-        if any(node.target.writes for node in untraced):  # type: ignore[union-attr]
-            found |= _memories([source for node in untraced for source in node.all_input_nodes])
+        if any(isinstance(node.target, Untraced) and node.target.writes for node in self.nodes):
+            found |= self._given_to(_is_untraced)
         given = _memories([node for node in self.inputs if node not in self.weights])
         return found | given if found & _memories(self.inputs) else found
 
     def exposed(self) -> set[object]:
-        """The memories whose strides and identity can be seen: by the caller, by `as_strided` or by untraced code."""
+        """The memories whose strides and identity can be seen, by the caller or as in `viewed_raw`."""
         return self.viewed_raw() | _memories(self.output.all_input_nodes)
 
     def viewed_raw(self) -> set[object]:
-        """The memories that `as_strided` or untraced code gets."""
-        watchers = (node for node in self.nodes if isinstance(node.target, Untraced) or reads_raw_memory(node))
-        return _memories([source for node in watchers for source in node.all_input_nodes])
+        """The memories that `as_strided`, untraced code or another library gets."""
+        return self._given_to(lambda node: _is_untraced(node) or is_foreign(node.target) or reads_raw_memory(node))
+
+    def _given_to(self, chosen: Callable[[Node], bool]) -> set[object]:
+        return _memories([source for node in filter(chosen, self.nodes) for source in node.all_input_nodes])
 
     def known(self) -> set[Node]:
         """The nodes whose values follow from the weights alone, and that nobody changes or takes away."""
         pinned = self.mutated() | _memories(self.output.all_input_nodes)
+        pinned |= self._given_to(_is_untraced) - _memories(self.inputs)  # the caller may get a view of these
         found: set[Node] = set()
         for node in self.nodes:
             parts = [node, *(user for user in node.users if user.target is operator.getitem)]
@@ -178,10 +186,14 @@ class Graph:
         return found
 
 
+def _is_untraced(node: Node) -> bool:
+    return isinstance(node.target, Untraced)
+
+
 def reads_raw_memory(node: Node) -> bool:
     """Whether its result depends on where its argument lies in its storage."""
     name = dispatch.schema(node.target).name if isinstance(node.target, OpOverload) else ""
-    return name.startswith(("aten::as_strided", "aten::set_", "aten::resize_")) or node.target is aten.view.dtype
+    return name.startswith(("aten::as_strided", "aten::set_", "aten::resize_")) or node.target in _CASTING_VIEWS
 
 
 def _memories(nodes: Sequence[Node]) -> set[object]:

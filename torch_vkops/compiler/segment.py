@@ -25,6 +25,17 @@ def evaluate(node: Node, values: dict[Node, Any]) -> Any:
     return node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))  # type: ignore[operator]
 
 
+def interpret(nodes: Sequence[Node], values: dict[Node, Any], outputs: Sequence[Node]) -> list[Any]:
+    """Adds to `values`, and takes each out again after its last use."""
+    last_user = {source: node for node in nodes for source in node.all_input_nodes if source not in outputs}
+    for node in nodes:
+        values[node] = evaluate(node, values)
+        for source in node.all_input_nodes:
+            if last_user.get(source) is node:
+                del values[source]
+    return [values[node] for node in outputs]
+
+
 class _Result(NamedTuple):
     owner: int  # counts through the inputs, and then the new storages
     layout: tuple[Any, ...] | None  # shape, strides and dtype; or None for the input itself
@@ -49,7 +60,7 @@ class Segment:
         constants: dict[Node, Any],
         tuned: bool,
     ) -> None:
-        self._nodes, self.inputs, self.outputs, self._tuned = nodes, inputs, outputs, tuned
+        self._nodes, self._inputs, self._outputs, self._tuned = nodes, inputs, outputs, tuned
         self._constants = {
             source: constants[source] for n in nodes for source in n.all_input_nodes if source in constants
         }
@@ -68,7 +79,8 @@ class Segment:
                 self._recorded = dict(list(self._recorded.items())[1 - _LAYOUTS_KEPT :]) | {key: recorded}
         if recorded is None or (recorded.writes_inputs and len(set(buffers)) < len(buffers)):
             with torch.no_grad():
-                return self._interpret(self._constants | dict(zip(self.inputs, inputs, strict=True)))
+                values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+                return interpret(self._nodes, values, self._outputs)
         owners: list[Any] = list(inputs)
         for nbytes in recorded.storages:
             buffers.append(buffer := tensors.allocate(nbytes))
@@ -88,21 +100,18 @@ class Segment:
             results.append(owner)
         return results
 
-    def _interpret(self, values: dict[Node, Any]) -> list[torch.Tensor]:
-        for node in self._nodes:
-            values[node] = evaluate(node, values)
-        return [values[node] for node in self.outputs]
-
     def _record(self, inputs: Sequence[torch.Tensor]) -> _Recorded | None:
         """None if, for these layouts, a node needs the host after all."""
         constants = {node: tensor for node, tensor in self._constants.items() if tensors.is_ours(tensor)}
-        real = constants | dict(zip(self.inputs, inputs, strict=True))
+        real = constants | dict(zip(self._inputs, inputs, strict=True))
+        if any(tensor.is_neg() or tensor.is_complex() for tensor in real.values()):
+            return None  # a stand-in cannot be a lazy view
         stand_ins = {node: capture.stand_in_for(tensor) for node, tensor in real.items()}
         given = [tensors.locate(tensor) for tensor in stand_ins.values()]
         collected = capture.Capture(given, given[: len(constants)], self._tuned)
         try:
             with capture.collecting(collected):
-                outputs = self._interpret(self._constants | stand_ins)
+                outputs = interpret(self._nodes, self._constants | stand_ins, self._outputs)
                 # Whoever gets a result may write to it.
                 fixed = {placeholder for placeholder, _ in given[: len(constants)]}
                 outputs = [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]
@@ -116,7 +125,7 @@ class Segment:
             if placeholder not in owners:
                 owners.append(placeholder)
             index = owners.index(placeholder)
-            itself = index < len(inputs) and tensor is stand_ins[self.inputs[index]]
+            itself = index < len(inputs) and tensor is stand_ins[self._inputs[index]]
             layout = None if itself else (tensor.shape, tensor.stride(), tensor.dtype)
             results.append(_Result(index, layout, offset - starts.get(placeholder, 0)))
         new = owners[len(inputs) :]

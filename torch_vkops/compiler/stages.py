@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch_vkops import capture
 from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.backend.tracing import OpOverload
-from torch_vkops.compiler.graph import Graph, Untraced, is_tensor, reads_raw_memory, value
+from torch_vkops.compiler.graph import Graph, Untraced, is_foreign, is_tensor, reads_raw_memory, value
 from torch_vkops.compiler.segment import evaluate
 
 
@@ -28,11 +28,11 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
         return target.reason
     if not all(source in values for source in node.all_input_nodes) or (is_tensor(node) and not value(node).on_device):
         return "it works on the CPU's tensors"
-    if isinstance(target, OpOverload):
-        if target.namespace not in ("aten", "prims", "vkops"):
-            return "it is another library's operator"
-        if torch.Tag.inplace_view in target.tags or (reads_raw_memory(node) and value(node.args[0]).memory in given):
-            return "it needs the tensor itself"
+    if is_foreign(target):
+        return "it is another library's operator"
+    changes_metadata = isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags
+    if changes_metadata or (reads_raw_memory(node) and value(node.args[0]).memory in given):
+        return "it needs the tensor itself"
     try:
         values[node] = result = evaluate(node, values)
     except NeedsHost as reason:

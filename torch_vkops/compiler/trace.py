@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -17,29 +18,16 @@ from torch.fx.node import map_aggregate
 from torch_vkops.aten.registry import OVERRIDES
 from torch_vkops.backend import dispatch, tensors, tracing
 from torch_vkops.backend.registration import DEVICE
-from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode
+from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, HigherOrderOperator, OpOverload, TorchDispatchMode
 from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
+from torch_vkops.compiler.host import on_device
+from torch_vkops.errors import warn
 
 aten = torch.ops.aten
 _serial = itertools.count()
-_WRITERS = {"setitem", "__setitem__", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior"}
-
-
-def _on_device(item: Any) -> Any:
-    return DEVICE if isinstance(item, torch.device) and item.type == "cpu" else item
-
-
-class _Moving(TorchDispatchMode):
-    """Makes on the device what the code of a CPU model makes on the CPU."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is aten._assert_tensor_metadata.default:
-            return None
-        if function is aten.lift_fresh.default:
-            return args[0].to(DEVICE)
-        return function(*args, **{name: _on_device(item) for name, item in (kwargs or {}).items()})
+_WRITERS = {"setitem", "__setitem__"}
+_WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+tracing.mend_fake_strides()
 
 
 class _Recorder(TorchDispatchMode):
@@ -55,8 +43,14 @@ class _Recorder(TorchDispatchMode):
         device = DEVICE if self._moving else tensor.device
         with self.fakes:
             fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        if node.op == "placeholder":  # a write to one buffer may change another
+            self._memories[id(fake.untyped_storage())] = self._memory(tensor)
         self._bind(fake, node)
         return fake
+
+    def _memory(self, tensor: torch.Tensor) -> tuple[object, Any]:
+        storage = tensor.untyped_storage()
+        return self._memories.setdefault(id(storage), (object(), storage))
 
     def _bind(self, result: Any, node: Node) -> None:
         if isinstance(result, list | tuple):
@@ -64,8 +58,7 @@ class _Recorder(TorchDispatchMode):
                 if isinstance(item, torch.Tensor):
                     self._bind(item, self._graph.fx.call_function(operator.getitem, (node, index)))
         elif isinstance(result, torch.Tensor):
-            storage = result.untyped_storage()
-            memory = self._memories.setdefault(id(storage), (object(), storage))[0]
+            memory = self._memory(result)[0]
             node.meta["value"] = Value(
                 tuple(result.shape), result.stride(), result.dtype, result.device == DEVICE, memory
             )
@@ -108,7 +101,7 @@ class _Recorder(TorchDispatchMode):
             return None
         args, kwargs = tracing.tree_map(self.faked, (args, kwargs or {}))
         if self._moving:
-            kwargs = {name: _on_device(item) for name, item in kwargs.items()}
+            kwargs = {name: on_device(item) for name, item in kwargs.items()}
         if function is aten.lift_fresh.default:
             return args[0]
         if parts := self._decomposition(function, args):
@@ -126,8 +119,18 @@ class _Recorder(TorchDispatchMode):
 def _may_write(source: Node) -> bool:
     if isinstance(source.target, OpOverload):
         return dispatch.schema(source.target).is_mutable
-    name = name_of(source.target)
-    return name in _WRITERS or name.endswith("_") or "out" in source.kwargs or bool(source.kwargs.get("inplace"))
+    if isinstance(source.target, HigherOrderOperator):
+        return True
+    name, named = name_of(source.target), dict(source.kwargs)
+    if inspect.isfunction(source.target):
+        named |= zip(inspect.signature(source.target).parameters, source.args, strict=False)
+    return name in _WRITERS or name.endswith("_") or named.get("out") is not None or bool(named.get("inplace"))
+
+
+def _under_autocast(source: Node) -> bool:
+    if name_of(source.target) in ("_enter_autocast", "wrap_with_autocast"):  # from Dynamo, and from export
+        return source.args[0] == "cpu" and bool(source.args[2])
+    return torch.is_autocast_enabled("cpu")
 
 
 class _Tracer(Interpreter):
@@ -135,8 +138,8 @@ class _Tracer(Interpreter):
 
     def __init__(self, source: GraphModule, graph: Graph, moving: bool) -> None:
         super().__init__(source)
-        self._graph, self._moving = graph, moving
-        self.recorder = _Recorder(graph, moving)
+        self._graph, self.recorder = graph, _Recorder(graph, moving)
+        self.met_autocast = False
 
     def named(self, values: Any) -> Any:
         return map_aggregate(values, lambda item: self.recorder.node_of(self.recorder.faked(item)))
@@ -146,6 +149,7 @@ class _Tracer(Interpreter):
             return super().run_node(source)
         if source.target is tracing.SET_GRAD_ENABLED or source.target in tracing.INFERENCE_MODE_SWITCHES:
             return None
+        self.met_autocast |= _under_autocast(source)
         given = self.fetch_args_kwargs_from_env(source)
         found: list[Any] = []
         map_aggregate(given, found.append)
@@ -161,15 +165,14 @@ class _Tracer(Interpreter):
                 self._graph.fx.erase_node(node)
                 self._graph.constants.discard(node)
             self.recorder.nodes = nodes
-        call = functools.partial(_call_eagerly, Interpreter(self.module), source.op, source.target, self._moving)
+        call = functools.partial(_call_eagerly, Interpreter(self.module), source.op, source.target)
         args, kwargs = self.named(given)
         target = Untraced(call, reason, _may_write(source))
         return self._graph.fx.create_node("call_function", target, args, kwargs, name=name_of(source.target))
 
 
-def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, moving: bool, /, *args: Any, **kwargs: Any) -> Any:
-    with _Moving() if moving else contextlib.nullcontext():
-        return getattr(interpreter, kind)(target, args, kwargs)
+def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(interpreter, kind)(target, args, kwargs)
 
 
 def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], moving: bool) -> Graph:
@@ -184,5 +187,7 @@ def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], 
             for example, node in zip(examples, inputs, strict=True)
         ]
         graph.fx.output(tuple(tracer.named(tracer.run(*fakes, enable_io_processing=False))))
+    if moving and tracer.met_autocast:
+        warn(f"There is no autocast on {DEVICE}, so the compiled model ignores it. Cast the model and its inputs.")
     graph.prune()
     return graph

@@ -18,9 +18,12 @@ _version_of = operator.attrgetter("version")
 
 
 def _samples(tensor: torch.Tensor) -> list[Any]:
-    """Windows on the start, the middle and the end of a CPU tensor. They do not keep it alive."""
+    """Windows on the start, the middle and the end of a CPU tensor. They do not keep it alive.
+
+    A buffer that was made in inference mode has no count of writes, so it is compared whole.
+    """
     nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
-    if nbytes <= 3 * _SAMPLE_BYTES:
+    if nbytes <= 3 * _SAMPLE_BYTES or (tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)):
         return [(ctypes.c_char * nbytes).from_address(tensor.data_ptr())] if nbytes else []
     starts = (0, nbytes // 2, nbytes - _SAMPLE_BYTES)
     return [(ctypes.c_char * _SAMPLE_BYTES).from_address(tensor.data_ptr() + start) for start in starts]

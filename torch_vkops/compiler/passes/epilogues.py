@@ -1,6 +1,7 @@
 """Fuses a following bias, residual and activation into a convolution or a matrix product."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ def _product_before(node: Any) -> tuple[Node | None, bool]:
 def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[int, ...]) -> Node:
     if value(node).shape == shape:
         return node
-    return graph.add(before, aten.reshape.default, node, shape, like=value(node).resized(shape))
+    like = replace(value(node).resized(shape), memory=value(node).memory)
+    return graph.add(before, aten.reshape.default, node, shape, like=like)
 
 
 def _is_bias(product: Node, sums: Node, term: Node) -> bool:
