@@ -83,15 +83,15 @@ def bench(tmp_path, capsys):
 def test_bench_times_an_operator_with_and_without_tuning(bench):
     status, report, output = bench("eager", "host time of add", "--tune")
     (case,), (figure,) = report["cases"], report["summary"]
-    assert status == 0 and case["name"] in output
-    assert figure["value"] == pytest.approx(case["peers"]["eager"] / case["value"])
-    assert figure["untuned"] == pytest.approx(case["peers"]["eager"] / case["untuned"])
+    assert status == 0 and case["name"] in output and figure["least"] == 0.4
+    assert figure["value"] == pytest.approx(case["peers_us"]["eager"] / case["us"])
+    assert figure["untuned"] == pytest.approx(case["peers_us"]["eager"] / case["untuned_us"])
 
 
 def test_bench_gives_a_wrong_operator_no_time(bench, monkeypatch):
     monkeypatch.setattr(V, "cumsum", lambda x, dim: torch.cumsum(x, dim) * 1.001)
     status, report, output = bench("scan", "cumsum 32x16384 dim 0")
-    assert status == 1 and "WRONG" in output and report["cases"][0]["value"] is None
+    assert status == 1 and "WRONG" in output and report["cases"][0]["us"] is None
     assert not any(figure["met"] for figure in report["summary"])
 
 
@@ -100,13 +100,13 @@ def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
     monkeypatch.setattr(sides, "reference", lambda workload: reference(workload) * 1.05)
     status, report, output = bench("eager", "AlexNet")
     (case,) = report["cases"]
-    assert status == 1 and "WRONG" in output and case["value"] is None and not case["peers"]
+    assert status == 1 and "WRONG" in output and case["us"] is None and not case["peers_us"]
 
 
 def test_bench_keeps_our_figure_when_a_peer_fails(bench, monkeypatch):
     monkeypatch.setattr(sides, "peer_eager", mock.Mock(side_effect=MemoryError("too large")))
     status, report, output = bench("models", "AlexNet batch 1 fp16 on the device")
-    assert status == 0 and [case["value"] > 0 for case in report["cases"]] == [True, True]
+    assert status == 0 and [case["us"] > 0 for case in report["cases"]] == [True, True]
     assert "eager: MemoryError: too large" in output
 
 
@@ -121,13 +121,13 @@ def test_a_worker_that_dies_is_a_failure_with_its_output():
 def test_bench_runs_a_compiled_network_from_host_to_host(bench):
     status, report, _ = bench("models", "ResNet-50 batch 1 fp32 host")
     (case,) = report["cases"]
-    assert status == 0 and case["value"] > 0 and not case["failures"]
+    assert status == 0 and case["us"] > 0 and not case["failures"]
     assert ("ncnn" in case["ratios"]) == bool(importlib.util.find_spec("ncnn"))
 
 
 def test_bench_starts_with_empty_caches_and_then_warm_ones(bench):
     status, report, _ = bench("start", "torch_vkops.compile")
-    seconds = {case["tags"][0]: case["value"] for case in report["cases"]}
+    seconds = {case["tags"][0]: case["s"] for case in report["cases"]}
     assert status == 0 and len(seconds) == 4
     assert [figure["value"] for figure in report["summary"]] == [
         seconds["first result, empty caches"],
@@ -140,4 +140,4 @@ def test_bench_counts_the_weights_in_every_peak(bench):
     model, _ = networks.Workload("ResNet-50", 1, small=True).build()
     weights = sum(weight.nbytes for weight in model.half().parameters()) / 2**20
     assert status == 0 and len(report["cases"]) == 2
-    assert all(case["value"] > weights < case["peers"]["eager"] for case in report["cases"])
+    assert all(case["MiB"] > weights < case["peers_MiB"]["eager"] for case in report["cases"])

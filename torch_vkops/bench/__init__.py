@@ -89,6 +89,14 @@ def _print_summary(figures: Sequence[dict[str, Any]], unit: str, judged: bool) -
         print(line, flush=True)
 
 
+def _in_json(record: dict[str, Any], unit: str) -> dict[str, Any]:
+    """A row's keys name its unit, and a target's key says which way it bounds."""
+    names = {"value": unit, "untuned": f"untuned_{unit}", "peers": f"peers_{unit}"}
+    if "bound" in record:
+        names = {"bound": "most" if record["statistic"] == "most" else "least"}
+    return {names.get(key, key): value for key, value in record.items()}
+
+
 @torch.no_grad()
 def _rows(cases: Sequence[Case | trials.Trial], bandwidth: float, tune: bool) -> Iterator[Row]:
     for case in cases:
@@ -133,8 +141,8 @@ def run(arguments: argparse.Namespace) -> int:
             report["suites"][name] = {
                 "unit": suite.unit,
                 "seconds": time.perf_counter() - start,
-                "cases": [dataclasses.asdict(row) for row in rows],
-                "summary": figures,
+                "cases": [_in_json(dataclasses.asdict(row), suite.unit) for row in rows],
+                "summary": [_in_json(figure, suite.unit) for figure in figures],
             }
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
         print(f"\n{name}\n\n{_table(rows, suite.unit)}\n", flush=True)
