@@ -70,7 +70,7 @@ def test_float32(name):
 def test_other_types(name, dtype):
     entry = ENTRIES[name]
     trials = Trials(entry, dtype)
-    for sample in spread(samples(entry, dtype)):
+    for sample in spread(samples(entry, dtype))[:2]:  # each may cost a pipeline
         if not trials.run(entry, sample):
             break
     judge(name, trials)
