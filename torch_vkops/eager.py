@@ -92,6 +92,8 @@ def _stand_ins(value: Any, shared: dict[Buffer, Placeholder] | None) -> Any:
 
 
 def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], overlap: bool) -> _Call | None:
+    if torch.jit.is_tracing():  # it has to see the kernel's calls. Its shapes are tensors, so it never finds a plan
+        return None
     # A stand-in is never a lazy view, and a signature does not say whether a complex tensor is one.
     if any(tensor.is_neg() or tensor.is_complex() for tensor in _tensors_in((args, tuple(kwargs.values())))):
         return None

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE
@@ -44,3 +45,12 @@ def test_lazy_views_are_not_taken_for_plain_ones(monkeypatch):
     for view in (lambda x: x, torch.conj, lambda x: x.imag, lambda x: x.conj().imag):
         for function in (torch.clone, lambda x: F.pad(x, (1, 1), mode="circular")):
             torch.testing.assert_close(function(view(ours)).cpu(), function(view(theirs)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@torch.no_grad()
+def test_a_torchscript_trace_sees_a_cached_call():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4)).eval().to(DEVICE)
+    first, second = torch.randn(2, 1, 2, 4, 4).to(DEVICE)
+    model(first)
+    assert torch.equal(torch.jit.trace(model, first)(second).cpu(), model(second).cpu())

@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}  # of the error's norm, over the result's
 
 # Each takes a model, its images and a mode.
-ENTRANCES: dict[str, Callable[..., Any]] = {
+ENTRANCES: dict[str, Any] = {
     "eager": lambda model, images: model,
     "torch_vkops.compile": lambda model, images, mode=None: torch_vkops.compile(model, (images,), mode=mode),
     "torch.compile": lambda model, images, mode=None: torch.compile(model, backend="vkops", dynamic=False, mode=mode),
