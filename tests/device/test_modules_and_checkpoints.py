@@ -116,3 +116,10 @@ def test_inference_tensors_are_copied_and_saved():
         original = checkpoint(DEVICE)
         check_checkpoint(copy.deepcopy(original), DEVICE)
     check_checkpoint(torch.load(saved(original)), DEVICE)
+
+
+def test_a_released_pickle_opens():
+    """The file is `pickle.dumps(checkpoint(DEVICE))`. Every later version must open it, so never write it again."""
+    loaded = pickle.loads(RELEASED.with_name("pickle-0.1.0.pkl").read_bytes())
+    assert {tensor.device for tensor in loaded.values()} == {DEVICE}
+    torch.testing.assert_close(loaded, checkpoint("cpu"), rtol=0, atol=0, check_device=False)

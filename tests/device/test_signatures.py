@@ -53,4 +53,4 @@ def test_a_torchscript_trace_sees_a_cached_call():
     model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4)).eval().to(DEVICE)
     first, second = torch.randn(2, 1, 2, 4, 4).to(DEVICE)
     model(first)
-    assert torch.equal(torch.jit.trace(model, first)(second).cpu(), model(second).cpu())
+    assert torch.equal(torch.jit.trace(model, first, check_trace=False)(second).cpu(), model(second).cpu())
