@@ -224,3 +224,19 @@ def test_what_has_no_shader_is_a_reported_fallback(function, monkeypatch):
         function(x.to(DEVICE))
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     check(function, x)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda x, index: x.fill_(-1e9),
+        lambda x, index: x.index_fill_(0, index, -1e9),
+        lambda x, index: x.scatter_(0, index, -1e9),
+        lambda x, index: F.pad(x, (1, 0), value=-1e9),
+    ],
+    ids=["fill", "index_fill", "scatter", "pad"],
+)
+def test_a_value_beyond_the_dtype_is_refused(fill):
+    for device in ("cpu", DEVICE):
+        with pytest.raises(RuntimeError, match="overflow"):
+            call(fill, device, torch.zeros(3).half(), I([1]))

@@ -130,9 +130,9 @@ implements(aten._to_copy.default)(dispatch.generic_kernel(aten._to_copy.default)
 
 @implements(aten.fill_.Scalar)
 def fill_(target: torch.Tensor, value: Any) -> torch.Tensor:
-    element = torch.empty(1, dtype=target.dtype, device="cpu").fill_(value)  # converts, or refuses, as the CPU does
-    if target.numel():
-        launch(strided.fill, target, bytes(element.view(torch.uint8).tolist()))
+    element = strided.element_of(value, target.dtype, target.numel())
+    if element:
+        launch(strided.fill, target, element)
     return target
 
 

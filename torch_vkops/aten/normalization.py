@@ -52,6 +52,7 @@ def _over_last(
     name: str, input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, *options: Any
 ) -> tuple[Tensor, ...]:
     """`normalize` over the last dimensions. Statistics that are not saved stay empty."""
+    checks.same_device(name, input=input, weight=weight, bias=bias)
     shape, kept = tuple(shape), input.shape[: input.dim() - len(shape)]
     if not shape or input.shape[len(kept) :] != shape:
         raise RuntimeError(f"{name}: normalized_shape {shape} is not the end of the input's {tuple(input.shape)}")
@@ -109,6 +110,7 @@ overrides(aten._fused_rms_norm.default)(functools.partial(_rms_norm, saved=torch
 def _in_groups(
     input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, save: bool
 ) -> Results:
+    checks.same_device("group_norm", input=input, weight=weight, bias=bias)
     saved = _needs_shader("group_norm", input, weight, bias)
     channels_last = images.memory_format(input) != torch.contiguous_format
     return normalize(input, groups, weight, bias, eps, True, channels_last, saved if save else None)

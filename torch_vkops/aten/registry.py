@@ -22,8 +22,13 @@ KERNELS: dict[dispatch.Overload, Callable[..., Any]] = {}  # every operator that
 OVERRIDES: dict[dispatch.Overload, Callable[..., Any]] = {}  # those whose kernels also take fake tensors
 
 
-def implements(operator: dispatch.Overload, cached: bool = True) -> Callable[[Function], Function]:
-    """Without `cached` it runs on every call, as one must that changes metadata, reads values or returns a view."""
+def implements(
+    operator: dispatch.Overload, cached: bool = True, deterministic: bool = True
+) -> Callable[[Function], Function]:
+    """Without `cached` it runs on every call, as one must that changes metadata, reads values or returns a view.
+
+    One that is not `deterministic` gives way to the CPU under `torch.use_deterministic_algorithms`.
+    """
 
     def register(kernel: Function) -> Function:
         def or_on_cpu(*args: Any, **kwargs: Any) -> Any:
@@ -34,7 +39,14 @@ def implements(operator: dispatch.Overload, cached: bool = True) -> Callable[[Fu
             return fallback.because(why, operator, *args, **kwargs)
 
         wrapped = dispatch.untraced(or_on_cpu)
-        _library.impl(operator, eager.cached(wrapped, dispatch.schema(operator).is_mutable) if cached else wrapped, KEY)
+        quick = eager.cached(wrapped, dispatch.schema(operator).is_mutable) if cached else wrapped
+
+        def unless_forbidden(*args: Any, **kwargs: Any) -> Any:
+            if torch.are_deterministic_algorithms_enabled():
+                return fallback.because("its shader is not deterministic", operator, *args, **kwargs)
+            return quick(*args, **kwargs)
+
+        _library.impl(operator, quick if deterministic else dispatch.untraced(unless_forbidden), KEY)
         KERNELS[operator] = kernel
         return kernel
 

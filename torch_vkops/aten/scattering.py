@@ -33,7 +33,12 @@ def _write(
     return input
 
 
-@implements(aten.scatter_.src)
+def _scalar(like: torch.Tensor, value: Any) -> torch.Tensor:
+    """Two are filled, since only then is a value refused that the dtype cannot hold."""
+    return like.new_empty(2).fill_(value)[0]
+
+
+@implements(aten.scatter_.src, deterministic=False)
 def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
     checks.dimension("scatter", dim, input.dim())
     checks.same_device("scatter", input=input, index=index, src=src)
@@ -54,10 +59,10 @@ def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tens
 
 @implements(aten.scatter_.value)
 def scatter_value_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
-    return scatter_(input, dim, index, input.new_full((), value).expand(index.shape))
+    return scatter_(input, dim, index, _scalar(input, value).expand(index.shape))
 
 
-@implements(aten.index_copy_.default)
+@implements(aten.index_copy_.default, deterministic=False)
 def index_copy_(input: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     selections.check_vector("index_copy", index)
     selections.check_index("index_copy", input, index, [torch.int64])
@@ -81,11 +86,11 @@ def index_fill_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) 
         checks.dimension("index_fill", dim, input.dim())
         return input
     selection = selections.slices("index_fill", input, dim, index)
-    return _write("index_fill", input, selection, input.new_empty(()).fill_(value), wrap=True)
+    return _write("index_fill", input, selection, _scalar(input, value), wrap=True)
 
 
-@implements(aten.index_put_.default)
-@implements(aten._index_put_impl_.default)
+@implements(aten.index_put_.default, deterministic=False)
+@implements(aten._index_put_impl_.default, deterministic=False)
 def index_put_(
     input: torch.Tensor,
     indices: Sequence[torch.Tensor | None],
@@ -114,5 +119,5 @@ for _functional, _in_place, _out in (
     (aten.scatter.value, aten.scatter_.value, aten.scatter.value_out),
     (aten.index_copy.default, aten.index_copy_.default, aten.index_copy.out),
 ):
-    implements(_functional)(_on_a_copy(_in_place))
+    implements(_functional, deterministic=_functional is aten.scatter.value)(_on_a_copy(_in_place))
     implements_out_apart(_out, _functional, may_be_first=True)

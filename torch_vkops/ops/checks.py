@@ -31,9 +31,10 @@ def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
             raise RuntimeError(f"{operator}: {first} is {dtype} but {name} is {other}; they must have one dtype")
 
 
-def same_device(operator: str, **tensors: torch.Tensor) -> None:
-    if len({tensor.device for tensor in tensors.values()}) > 1:
-        found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+def same_device(operator: str, **tensors: torch.Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
         raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")
 
 

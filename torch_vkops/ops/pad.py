@@ -1,12 +1,11 @@
 """Padding with the arguments of `F.pad`, in one pass. A negative amount crops."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_vkops.kernels.operand import VECTOR_BYTES, Operand
+from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import Planner, check_indexable, divisor
 from torch_vkops.library import Operator
 from torch_vkops.ops import images, strided
@@ -38,11 +37,6 @@ def _allows(mode: str, size: int, before: int, after: int) -> bool:
     if mode == "circular":
         return 0 <= before <= size and 0 <= after <= size
     return size + before + after >= 0 and (mode == "replicate" or (before < size and after < size))
-
-
-def _element(value: Any, dtype: torch.dtype) -> bytes:
-    """Converts, or refuses, as the CPU does, which checks less when it fills a single element."""
-    return bytes(torch.empty(2, dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
 
 
 def check(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> torch.Tensor:
@@ -101,7 +95,7 @@ def _fill_and_copy(planner: Planner, result: Operand, input: Operand, pad: Seque
 
 
 def plan(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], mode: str, value: Any) -> None:
-    element = _element(value if any(amount > 0 for amount in pad) else 0, input.dtype)
+    element = strided.element_of(value if any(amount > 0 for amount in pad) else 0, input.dtype)
     first, *others = dims = _dims(result, input, pad)
     if len(dims) > _MAX_RANK or input.numel == 0:
         _fill_and_copy(planner, result, input, pad, element)
@@ -119,7 +113,7 @@ def plan(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], 
         GATHER=not (first.stride == 1 and aligned and (first.plain or mode == "constant")),
         source=input,
         target=result,
-        pattern=struct.unpack("<4I", element * (VECTOR_BYTES // len(element))),
+        pattern=strided.pattern(element),
         out_sizes=tuple(word for size in out_sizes[: _MAX_RANK - 1] for word in divisor(size)),
         sizes=tuple(dim.size for dim in dims),
         strides=tuple(dim.stride for dim in dims),

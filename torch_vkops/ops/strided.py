@@ -115,12 +115,21 @@ def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
     _launch_copy(planner, target, source, [_Dim(target.shape[-1], 1, source.strides[-1]), *outer], source.shape[-1])
 
 
+def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:
+    """Converts, or refuses, as the CPU does to fill `count` elements. It lets a single one overflow to infinity."""
+    return bytes(torch.empty(min(count, 2), dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
+
+
+def pattern(element: bytes) -> tuple[int, ...]:
+    """The words of a vector that repeats it."""
+    return struct.unpack("<4I", element * (VECTOR_BYTES // len(element)))
+
+
 def fill(planner: Planner, target: Operand, element: bytes) -> None:
-    pattern = struct.unpack("<4I", element * (VECTOR_BYTES // len(element)))
     for start, _, dims in _pieces(target, target):
         vector = _vector(start, dims)
         walk = _walk(_in_vectors(dims, vector))
-        planner.launch_each("fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern, **walk)
+        planner.launch_each("fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern(element), **walk)
 
 
 def dense(
