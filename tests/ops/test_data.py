@@ -240,3 +240,15 @@ def test_a_value_beyond_the_dtype_is_refused(fill):
     for device in ("cpu", DEVICE):
         with pytest.raises(RuntimeError, match="overflow"):
             call(fill, device, torch.zeros(3).half(), I([1]))
+
+
+@pytest.mark.parametrize("padding", [0, (1, 0)])
+def test_unfold(padding):
+    check(lambda x: F.unfold(x, (2, 3), (1, 2), padding, (2, 1)), channels_last(random(3, 4, 5, 8)))
+
+
+def test_equal():
+    x = torch.arange(6.0).to(DEVICE)
+    others = x.clone(), x.long(), x.flip(0), x[None]
+    assert [torch.equal(x, other) for other in others] == [True, True, False, False]
+    assert not torch.equal(x / x, x / x)

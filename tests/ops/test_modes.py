@@ -1,10 +1,9 @@
-"""A call that has been planned once is still right under modes, and on views, that its signature does not show."""
+"""Operators under torch's global modes."""
 
-import contextlib
+import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import DEVICE, call, label, random
 from torch import nn
 
@@ -35,3 +34,16 @@ def test_repeated_indices_are_left_to_the_cpu_if_results_must_be_deterministic(w
     with torch_vkops.profile() as profile:
         assert call(write, DEVICE, *args).tolist() == [4998, 4999, 0]
     assert profile.fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=label)
+@pytest.mark.parametrize(
+    "norm",
+    [nn.LocalResponseNorm(3, 1.0), nn.InstanceNorm2d(4, affine=True), nn.BatchNorm2d(4, track_running_stats=False)],
+    ids=lambda norm: type(norm).__name__,
+)
+def test_norms_need_no_fallback_with_gradients_on(norm, dtype):
+    x = random(2, 4, 5, 3, dtype=dtype)
+    actual = copy.deepcopy(norm).eval().to(DEVICE, dtype)(x.to(DEVICE).requires_grad_())
+    assert actual.requires_grad
+    torch.testing.assert_close(actual.cpu(), norm(x.float()).to(dtype), atol=1e-5, rtol=8 * torch.finfo(dtype).eps)

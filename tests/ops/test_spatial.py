@@ -181,7 +181,7 @@ def test_huge_windows_cost_no_more_than_the_image():
     "function",
     [
         lambda x: F.max_pool2d(x.double(), 2),
-        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.adaptive_avg_pool3d(x, 2),
         lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
         lambda x: F.conv_transpose3d(x, x[:, :1, None, :2, :2]),
     ],

@@ -1,4 +1,4 @@
-"""Batch norm with running statistics, which is a pointwise formula. With the batch's own it is a fallback."""
+"""Batch norm, which given its statistics is a pointwise formula. Updating running statistics is a fallback."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch_vkops.aten.formulas import FORMULAS, rehearse, unrounded
 from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops import images
+from torch_vkops.ops import checks, images
 from torch_vkops.ops.expression import Expression, Term, apply, evaluate
+from torch_vkops.ops.reduce import reduce_pair
 
 aten = torch.ops.aten
 Operand = torch.Tensor | Expression
@@ -74,11 +75,32 @@ def batch_norm(*args: Any) -> torch.Tensor:
     return _without_training(*args[:5], momentum, eps)[0]  # which a compiler can fold into a convolution
 
 
+def _with_own_statistics(
+    input: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """torch makes instance norm of this whenever gradients are on, as they are for a plain `model(x)`."""
+    checks.needs_shader(input.dtype)
+    checks.same_device("batch_norm", input=input, weight=weight, bias=bias)
+    saved = rehearse(aten.native_batch_norm.default, input, weight, bias, None, None, True, 0.0, eps)[0][1].dtype
+    variance, mean = reduce_pair(input, "var", [0, *range(2, input.dim())], False, torch.float32, 0.0)
+    weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+    result = evaluate(formula(input, weight, bias, mean, variance, False, 0.0, eps))
+    return result, mean.to(saved), (variance + eps).rsqrt().to(saved)
+
+
 @implements(aten.native_batch_norm.default)
 @implements(aten._native_batch_norm_legit.default)
 def native_batch_norm(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Only training has statistics of the batch to return."""
-    return evaluate(formula(*args)), args[3].new_empty(0), args[3].new_empty(0)
+    input, weight, bias, running_mean, running_var, training, _, eps = args
+    if training and running_mean is None and running_var is None and input.dim() > 1 and input.numel():
+        return _with_own_statistics(input, weight, bias, eps)
+    return evaluate(formula(*args)), running_mean.new_empty(0), running_mean.new_empty(0)
+
+
+@implements(aten._native_batch_norm_legit.no_stats)
+def native_batch_norm_without_statistics(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return native_batch_norm(*args[:3], None, None, *args[3:])
 
 
 @implements(_without_training)

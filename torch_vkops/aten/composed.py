@@ -1,5 +1,7 @@
 """Operators that are a few of the others."""
 
+from collections.abc import Sequence
+
 import torch
 
 from torch_vkops.aten.registry import implements, implements_out
@@ -24,6 +26,28 @@ def isin(
 
 
 implements_out(aten.isin.Tensor_Tensor_out, aten.isin.Tensor_Tensor)
+
+
+@implements(aten.equal.default, cached=False)
+def equal(input: torch.Tensor, other: torch.Tensor) -> bool:
+    checks.same_device("equal", input=input, other=other)
+    checks.needs_shader(input.dtype, other.dtype, integers=True)
+    return input.shape == other.shape and bool((input == other).all())
+
+
+@implements(aten.im2col.default)
+def im2col(
+    input: torch.Tensor, kernel: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> torch.Tensor:
+    """`F.unfold`."""
+    shape = aten.im2col(torch.empty_like(input, device="meta"), kernel, dilation, padding, stride).shape
+    windows = torch.constant_pad_nd(input, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else input
+    for dim, size, apart, step in zip((input.dim() - 2, input.dim() - 1), kernel, dilation, stride, strict=True):
+        windows = windows.unfold(dim, (size - 1) * apart + 1, step)[..., ::apart]
+    return windows.movedim((-2, -1), (-4, -3)).clone(memory_format=torch.contiguous_format).view(shape)
+
+
+implements_out(aten.im2col.out, aten.im2col.default)
 
 
 @implements(aten._weight_norm_interface.default)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_vkops import eager, fallback
-from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_logic
+from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_derived, formulas_logic
 from torch_vkops.aten.formulas import FORMULAS, device_of, rehearse
 from torch_vkops.aten.overlap import apart, refuse_expanded
 from torch_vkops.aten.registry import implements, implements_out, overrides, resize_out
@@ -16,7 +16,7 @@ from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops.expression import Expression, evaluate, evaluate_into
 from torch_vkops.program import layout_at
 
-__all__ = ["formulas_activations", "formulas_arithmetic", "formulas_logic"]
+__all__ = ["formulas_activations", "formulas_arithmetic", "formulas_derived", "formulas_logic"]
 
 aten = torch.ops.aten
 # Copies are only worth a formula inside a chain, and batch norm has a module of its own.

@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling in 2-D. torch makes the 1-D forms of these."""
+"""Max, average and adaptive pooling in 2-D, and average pooling in 3-D. torch makes the 1-D forms of these."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from torch_vkops.aten.registry import implements, implements_out, overrides
 from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops import images, pool
+from torch_vkops.ops import checks, images, pool
 
 aten = torch.ops.aten
 
@@ -53,3 +53,27 @@ def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torc
     if images.memory_format(input) == torch.channels_last:
         return input.mean((-2, -1)).view(input.shape[0], 1, 1, input.shape[1]).permute(0, 3, 1, 2)
     return input.mean((-2, -1), keepdim=True)
+
+
+# torch makes local response norm of this whenever gradients are on, as they are for a plain `model(x)`.
+@implements(aten.avg_pool3d.default)
+def avg_pool3d(
+    input: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> torch.Tensor:
+    """A mean over each plane, and then one across the planes."""
+    checks.needs_shader(input.dtype)
+    window, options = (kernel_size, stride or kernel_size, padding), (ceil_mode, count_include_pad)
+    shape = aten.avg_pool3d(torch.empty_like(input, device="meta"), *window, *options, divisor_override).shape
+    within, across = [[*sizes[-2:]] for sizes in window], [[s[0], w] for s, w in zip(window, (1, 1, 0), strict=True)]
+    planes = pool.avg_pool2d(input.flatten(0, -4).float(), *within, *options, divisor_override and 1)
+    result = pool.avg_pool2d(planes.flatten(2).unsqueeze(1), *across, *options, divisor_override)
+    return result.view(shape).to(input.dtype)
+
+
+implements_out(aten.avg_pool3d.out, aten.avg_pool3d.default)
