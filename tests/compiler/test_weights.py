@@ -75,6 +75,19 @@ def test_frozen_weights_stay(device):
     )
 
 
+@places
+def test_weights_stay_frozen_after_a_step_that_cannot_be_traced(device):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x @ self.weight, lambda x: x.cos(), (x,)).relu_() @ self.weight
+
+    model, x = Model(4, 4, bias=False).to(device), torch.ones(2, 4, device=device)
+    model.weight.fill_(1)
+    compiled = torch_vkops.compile(model, (x,))
+    model.weight.zero_()
+    assert_close(compiled(x), torch.full((2, 4), 16.0))
+
+
 @both
 @places
 def test_instances_of_one_class_keep_their_own_weights(compiler, device):

@@ -36,8 +36,8 @@ def is_module_state(placeholder: Node, example: Any) -> bool:
     """Whether an input of one of Dynamo's graphs is a parameter or a buffer."""
     if isinstance(example, torch.nn.Parameter):
         return True
-    name = placeholder._dynamo_source.name if isinstance(example, torch.Tensor) else ""  # type: ignore[attr-defined]
-    return "._buffers[" in name
+    source = getattr(placeholder, "_dynamo_source", None)
+    return isinstance(example, torch.Tensor) and source is not None and "._buffers[" in source.name
 
 
 def has_own_kernel(operator: OpOverload) -> bool:
@@ -74,3 +74,14 @@ def mend_fake_strides() -> None:
             return stock[function](mode, function, tensor.new_empty(tensor.shape), *args, **kwargs)
 
     op_implementations_dict.update({aten.convolution.default: convolution, aten.view.default: view})
+
+
+def mend_fake_new_tensor() -> None:
+    """`new_tensor` reads the device from dispatch keys that fake tensors of our device lack."""
+
+    def new_tensor(tensor: FakeTensor, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        if tensor.device != DEVICE:
+            return torch.Tensor.new_tensor(tensor, data, dtype=dtype, device=device, **kwargs)
+        return torch.tensor(data, dtype=dtype or tensor.dtype, device=device or DEVICE, **kwargs)
+
+    FakeTensor.new_tensor = new_tensor  # type: ignore[method-assign, assignment]

@@ -32,15 +32,12 @@ def _in_words(item: Any) -> str:
     return repr(item[1]) if isinstance(item[1], int | float | str | None) else f"an object of type {item[0].__name__}"
 
 
-class _Exportable(torch.overrides.TorchFunctionMode):
-    """Respells the methods that export gets wrong on our device."""
+class _KeepingContiguous(torch.overrides.TorchFunctionMode):
+    """Export would leave out `contiguous` wherever its guess at the strides says that it does nothing."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.contiguous:  # it would be left out wherever export guesses that it does nothing
+        if function is torch.Tensor.contiguous:
             function = torch.ops.aten.contiguous.default
-        elif function is torch.Tensor.new_tensor:  # it reads the device from dispatch keys that fake tensors lack
-            given = {name: item for name, item in (kwargs or {}).items() if item is not None}
-            return torch.tensor(*args[1:], **{"dtype": args[0].dtype, "device": args[0].device} | given)
         return function(*args, **kwargs or {})
 
 
@@ -48,7 +45,7 @@ def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     # Export takes parameters that were made in inference mode only in that mode.
     inference = any(weight.is_inference() for weight in model.parameters())
     try:
-        with torch.inference_mode(inference), torch.no_grad(), _Exportable():
+        with torch.inference_mode(inference), torch.no_grad(), _KeepingContiguous():
             # Export would take one tensor that is passed twice for one input.
             return torch.export.export(model, *dispatch.map_tensors(torch.clone, (args, kwargs)), strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:

@@ -154,8 +154,12 @@ class Graph:
     def mutated(self) -> set[object]:
         """The memories that something writes to once they are made. Inputs may overlap, so all count if one does."""
         found = {value(target).memory for node in self.nodes for target in written(node)}
-        if any(isinstance(node.target, Untraced) and node.target.writes for node in self.nodes):
-            found |= self._given_to(_is_untraced)
+        untraced = list(filter(_is_untraced, self.nodes))
+        if writers := [node for node in untraced if node.target.writes]:  # type: ignore[union-attr]
+            # They may write through a view, and a weight can be seen through one only as an operator's first argument.
+            viewed = _memories([first for node in untraced for first in node.args[:1]])  # type: ignore[misc]
+            found |= self._given_to(_is_untraced) - _memories(list(self.weights)) | viewed
+            found |= self._given_to(writers.__contains__)
         given = _memories([node for node in self.inputs if node not in self.weights])
         return found | given if found & _memories(self.inputs) else found
 

@@ -28,6 +28,7 @@ _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 tracing.mend_fake_strides()
+tracing.mend_fake_new_tensor()
 
 
 class _Recorder(TorchDispatchMode):
@@ -119,8 +120,13 @@ class _Recorder(TorchDispatchMode):
 def _may_write(source: Node) -> bool:
     if isinstance(source.target, OpOverload):
         return dispatch.schema(source.target).is_mutable
+    if source.op == "get_attr":  # such as a branch of `cond`
+        part = operator.attrgetter(str(source.target))(source.graph.owning_module)
+        return isinstance(part, GraphModule) and any(map(_may_write, part.graph.nodes))
     if isinstance(source.target, HigherOrderOperator):
-        return True
+        return any(_may_write(node) for node in source.all_input_nodes if node.op == "get_attr")
+    if source.op == "placeholder":
+        return False
     name, named = name_of(source.target), dict(source.kwargs)
     if inspect.isfunction(source.target):
         named |= zip(inspect.signature(source.target).parameters, source.args, strict=False)
