@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops import fallback, ops, runtime
-from torch_vkops.aten.registry import write_out
+from torch_vkops.aten.out import write_out
 from torch_vkops.backend import dispatch
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.errors import NoDeviceError

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.aten.registry import implements, implements_out
+from torch_vkops.aten.out import implements_out
+from torch_vkops.aten.registry import implements
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks
 

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 
 from torch_vkops import eager, fallback
+from torch_vkops.aten.overlap import is_dense, overlap, refuse_expanded
 from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors, transfer
-from torch_vkops.kernels.operand import extent
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
 from torch_vkops.ops import strided
-from torch_vkops.program import layout_at
 
 aten = torch.ops.aten
 
@@ -21,13 +20,6 @@ def _copy_apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Copies bytes, whatever the lazy bits, between tensors of one shape that do not overlap."""
     launch(strided.copy, target, source)
     return target
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    operand = layout_at(tensor, 0).operand(0)
-    return operand.is_dense(operand.order)
 
 
 def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
@@ -45,15 +37,6 @@ def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     result = torch.empty_like(tensor, device=device)
     dispatch.copy_lazy_bits(result, tensor)
     return result
-
-
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    (a_buffer, a_start), (b_buffer, b_start) = tensors.locate(a), tensors.locate(b)
-    return (
-        a_buffer is b_buffer
-        and a_start < b_start + extent(b.shape, b.stride()) * b.itemsize
-        and b_start < a_start + extent(a.shape, a.stride()) * a.itemsize
-    )
 
 
 def _within(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -103,8 +86,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         source = source.expand(target.shape)
     if target.numel() == 0:
         return
-    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
-        raise RuntimeError("copy_: several elements of the target share one memory location; clone() it first")
+    refuse_expanded(target)
     if not tensors.is_ours(source):
         _upload(target, source)
     elif tensors.is_ours(target):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements, resize_out
+from torch_vkops.aten.out import resize_out
+from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch

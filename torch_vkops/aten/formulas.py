@@ -16,7 +16,7 @@ from torch_vkops.backend import dispatch
 from torch_vkops.backend.dispatch import Function
 from torch_vkops.kernels.operand import dense_strides
 from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops import pointwise_layout as layout
+from torch_vkops.ops import layout
 from torch_vkops.ops.expression import Expression, Term, apply, cast, needs_program, on_host
 
 FORMULAS: dict[dispatch.Overload, Callable[..., Expression]] = {}

@@ -5,8 +5,7 @@ import torch
 from torch_vkops.aten.formulas import FORMULAS, Value, formula, holds, promoted, unrounded, where
 from torch_vkops.aten.formulas_logic import clamp
 from torch_vkops.kernels.operand import dense_strides
-from torch_vkops.ops import checks
-from torch_vkops.ops import pointwise_layout as layout
+from torch_vkops.ops import checks, layout
 from torch_vkops.ops.expression import Expression, Term, apply
 
 aten = torch.ops.aten

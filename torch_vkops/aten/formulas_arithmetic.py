@@ -8,7 +8,7 @@ import torch
 from torch_vkops.aten.formulas import FORMULAS, Value, formula, holds, promoted, unrounded, where
 from torch_vkops.kernels.operand import dense_strides
 from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops import pointwise_layout as layout
+from torch_vkops.ops import layout
 from torch_vkops.ops.expression import Expression, Term, apply, cast, needs_program
 
 aten = torch.ops.aten

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.aten.overlap import write_apart
-from torch_vkops.aten.registry import implements, implements_out
+from torch_vkops.aten.out import implements_out, write_apart
+from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.cat import cat
 from torch_vkops.ops.flip import flip

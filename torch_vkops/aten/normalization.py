@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements, implements_out, overrides
+from torch_vkops.aten.out import implements_out
+from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks, images
 from torch_vkops.ops.normalize import Results, normalize

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements, implements_out, write_out
+from torch_vkops.aten.out import implements_out, write_out
+from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
 from torch_vkops.ops import checks
 from torch_vkops.ops.cumsum import cumsum

@@ -14,7 +14,6 @@ from torch_vkops import eager, fallback
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.dispatch import Function
 from torch_vkops.backend.registration import AUTOGRAD_KEY, KEY
-from torch_vkops.errors import warn
 from torch_vkops.kernels.plan import NoShader
 
 _library = torch.library.Library("aten", "IMPL")
@@ -59,22 +58,6 @@ def implements_directly(operator: dispatch.Overload, kernel: Callable[..., Any])
     KERNELS[operator] = kernel
 
 
-def implements_out(operator: dispatch.Overload, functional: Callable[..., Any], cast: bool = False) -> None:
-    """Registers an `out=` overload as `functional` followed by `write_out`."""
-    names = [parameter.name for parameter in dispatch.schema(operator).arguments if parameter.is_out]
-
-    @implements(operator, cached=False)
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        outs = [kwargs.pop(name) for name in names]
-        given = [value for value in dispatch.leaves(args) if isinstance(value, torch.Tensor)]
-        if given and not any(map(tensors.is_ours, given)):
-            raise RuntimeError(f"out is on {outs[0].device}, but the other tensors are on {given[0].device}")
-        results = functional(*args, **kwargs)
-        if len(outs) == 1:
-            return write_out(outs[0], results, cast)
-        return tuple(write_out(out, result, cast) for out, result in zip(outs, results, strict=True))
-
-
 def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     """As `implements`, and also at the autograd key. The compiler traces `kernel`, and so sees what it calls.
 
@@ -103,20 +86,3 @@ def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = No
         return kernel
 
     return register
-
-
-def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> torch.Tensor:
-    """Finishes the `out=` form of an operator. With `cast`, `out` may have any dtype of a kind no lower."""
-    if out.device != result.device or not (
-        torch.can_cast(result.dtype, out.dtype) if cast else out.dtype == result.dtype
-    ):
-        raise RuntimeError(f"out must be {result.dtype} on {result.device}, but is {out.dtype} on {out.device}")
-    resize_out(out, result.shape)
-    return out.copy_(result)
-
-
-def resize_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
-    if out.shape != shape:
-        if out.numel():
-            warn(f"out was resized from {tuple(out.shape)} to {tuple(shape)}")
-        out.resize_(shape)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements, implements_out, overrides
+from torch_vkops.aten.out import implements_out
+from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import images
 from torch_vkops.ops.resize import MODES, resize

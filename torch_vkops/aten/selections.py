@@ -10,7 +10,7 @@ from torch_vkops.errors import OutOfRangeError
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks
 from torch_vkops.ops.gather import INDEX_DTYPES
-from torch_vkops.ops.pointwise_layout import broadcast
+from torch_vkops.ops.layout import broadcast
 
 MASK_DTYPES = (torch.bool, torch.uint8)
 

@@ -6,7 +6,7 @@ The operator is private. Users reach it through `scaled_dot_product_attention`, 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,6 +15,8 @@ from torch_vkops.kernels.plan import NoShader, Planner, ceil_div, round_up
 from torch_vkops.library import Operator
 from torch_vkops.ops import attention_tiles, checks
 from torch_vkops.ops.activation import widened
+from torch_vkops.ops.layout import broadcast
+from torch_vkops.ops.walk import Dim
 
 _NAME = "scaled_dot_product_attention"
 _PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions, as in attention/job.glsl
@@ -23,12 +25,10 @@ _DEEPEST = 1 << 16
 
 
 def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
-    result = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        result.append(next((size for size in sizes if size != 1), 1))
-        if any(size != 1 and size != result[-1] for size in sizes):
-            return None
-    return tuple(reversed(result))
+    try:
+        return broadcast(_NAME, shapes)
+    except RuntimeError:
+        return None
 
 
 def _batch_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> list[Any]:
@@ -110,17 +110,12 @@ def reference(
     return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0.0) @ widened(value)
 
 
-class _Dim(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # of each operand
-
-
-def _batch_dims(operands: Sequence[Operand]) -> list[_Dim]:
+def _batch_dims(operands: Sequence[Operand]) -> list[Dim]:
     """Fastest first, and joined where every operand allows. The last operand is the result.
 
     Where an operand has fewer heads than the result, the dimension is cut in two, and it has stride 0 in the faster.
     """
-    dims: list[_Dim] = []
+    dims: list[Dim] = []
     for dim in range(-3, -len(operands[-1].shape) - 1, -1):
         own = [(x.shape[dim], x.strides[dim]) if len(x.shape) >= -dim else (1, 0) for x in operands]
         for fine, coarse in itertools.pairwise(sorted({1, *(size for size, _ in own)}, reverse=True)):
@@ -130,10 +125,10 @@ def _batch_dims(operands: Sequence[Operand]) -> list[_Dim]:
             if dims and strides == tuple(dims[-1].size * stride for stride in dims[-1].strides):
                 dims[-1] = dims[-1]._replace(size=dims[-1].size * fine // coarse)
             else:
-                dims.append(_Dim(fine // coarse, strides))
+                dims.append(Dim(fine // coarse, strides))
     if len(dims) > _MAX_RANK:
         raise NoShader(f"more than {_MAX_RANK} batch dimensions cannot be joined")
-    return dims or [_Dim(1, (0,) * len(operands))]
+    return dims or [Dim(1, (0,) * len(operands))]
 
 
 def _matrix_strides(operand: Operand) -> tuple[int, int]:

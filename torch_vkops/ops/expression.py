@@ -12,8 +12,8 @@ import torch
 from torch_vkops.backend import dispatch
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import pointwise_program as programs
+from torch_vkops.ops.layout import Strided
 from torch_vkops.ops.pointwise import pointwise
-from torch_vkops.ops.pointwise_layout import Strided
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from torch_vkops.kernels.operand import Operand, dense_strides, extent
 from torch_vkops.kernels.plan import FAULT, Planner, check_indexable
 from torch_vkops.library import Operator
 from torch_vkops.ops import walk
-from torch_vkops.ops.pointwise_layout import broadcast
+from torch_vkops.ops.layout import broadcast
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _WRAPS, _FOLDED = 0x100, 0x200  # of data/indexing.glsl

@@ -11,10 +11,10 @@ import torch
 from torch_vkops.kernels.operand import TYPE_CODES, VECTOR_BYTES, Operand, dense_strides
 from torch_vkops.kernels.plan import FAULT, Planner, ceil_div, divisor
 from torch_vkops.library import Operator
-from torch_vkops.ops import pointwise_layout as layout
+from torch_vkops.ops import layout, strided
 from torch_vkops.ops import pointwise_program as programs
-from torch_vkops.ops import strided
 from torch_vkops.ops.pointwise_program import DTYPES, MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, NUMBERS, Step
+from torch_vkops.ops.walk import expanded, merged
 
 _WORDS = 15  # of push constants, for sizes, strides and scalars
 _MAX_RANK = 6
@@ -64,18 +64,8 @@ class _Walk(NamedTuple):
 
 
 def _walk(operands: Sequence[Operand], order: Sequence[int]) -> _Walk:
-    """Neighbouring dimensions are joined where every operand allows."""
-    sizes: list[int] = []
-    columns: list[list[int]] = []
-    for dim in reversed(order):
-        size, column = operands[0].shape[dim], [operand.strides[dim] for operand in operands]
-        if sizes and column == [stride * sizes[-1] for stride in columns[-1]]:
-            sizes[-1] *= size
-        elif size > 1:
-            sizes.append(size)
-            columns.append(column)
-    strides = [None if o.is_dense(order) else tuple(column[i] for column in columns) for i, o in enumerate(operands)]
-    return _Walk(tuple(sizes) or (1,), strides)
+    sizes, columns = zip(*merged(order, *operands), strict=True)
+    return _Walk(sizes, [None if o.is_dense(order) else tuple(c[k] for c in columns) for k, o in enumerate(operands)])
 
 
 def _width(operand: Operand, strides: tuple[int, ...] | None, row: int, vector: int) -> int:
@@ -175,7 +165,7 @@ def plan(
     """The result may have any strides, and may be an input."""
     shape, order = result.shape, result.order
     inputs = [strided.dense(planner, i, order) if _is_transposed(i, result) else i for i in inputs]
-    operands = [result, *(i.view(shape, layout.expanded(i.shape, i.strides, shape)) for i in inputs)]
+    operands = [result, *(expanded(input, shape) for input in inputs)]
     room = _WORDS - programs.scalar_words(scalars)
     # Operands are made dense until the others' strides fit: first those that are already of full size.
     waiting = sorted(range(len(operands)), key=lambda k: operands[k].strides.count(0))

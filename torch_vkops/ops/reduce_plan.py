@@ -1,7 +1,6 @@
 """Plans the passes of reduce/reduce.comp. Each takes one run of adjacent dimensions, and long runs go as a tree."""
 
 import enum
-import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 
 from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import Planner, power_of_two
-from torch_vkops.ops import reduce_walk
+from torch_vkops.ops import reduce_walk, scan
 
 _STATE_DTYPE = torch.complex128  # for its 16 bytes
 
@@ -50,16 +49,6 @@ class Reduction(NamedTuple):
         }
 
 
-def _runs(source: Operand, dims: Collection[int], order: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The sizes of the alternating runs of kept and reduced dimensions, and which are reduced, longest first."""
-    grouped = itertools.groupby((d for d in order if source.shape[d] > 1), key=dims.__contains__)
-    runs = [(math.prod(source.shape[d] for d in run), reduced) for reduced, run in grouped]
-    if not any(reduced for _, reduced in runs):
-        runs.insert(0, (1, True))
-    sizes = [size for size, _ in runs]
-    return sizes, sorted((i for i, (_, reduced) in enumerate(runs) if reduced), key=lambda i: -sizes[i])
-
-
 def _vector(source: Operand, reduction: Reduction, length: int, inner: int) -> int:
     if inner == 1:
         return source.vector(most=min(8, power_of_two(length)))
@@ -76,7 +65,7 @@ def passes(
     results: Sequence[Operand] = (),
 ) -> Operand:
     """`source` and `results` are dense in `order`. Without `results`, it returns the states that would give them."""
-    sizes, pending = _runs(source, dims, order) if source.numel else ([results[0].numel, 0], [1])
+    sizes, pending = scan.runs(source, dims, order) if source.numel else ([results[0].numel, 0], [1])
     terms = source
     while pending:
         run = pending[0]

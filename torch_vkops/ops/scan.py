@@ -4,7 +4,9 @@ No workgroup waits for another. An axis that is too long for one workgroup, or t
 into segments whose totals go through the same plan again, so long sums are added as a tree.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,6 +37,16 @@ def terms(planner: Planner, input: Operand, dtype: torch.dtype, order: Sequence[
     same_kind = accumulator(input.dtype) == accumulator(dtype)
     harmless = same_kind and dtype not in (torch.float16, torch.bfloat16, torch.bool)
     return strided.dense(planner, input, order, None if harmless else dtype)
+
+
+def runs(source: Operand, dims: Collection[int], order: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The sizes of the alternating runs of kept and reduced dimensions, and which are reduced, longest first."""
+    grouped = itertools.groupby((d for d in order if source.shape[d] > 1), key=dims.__contains__)
+    found = [(math.prod(source.shape[d] for d in run), reduced) for reduced, run in grouped]
+    if not any(reduced for _, reduced in found):
+        found.insert(0, (1, True))
+    sizes = [size for size, _ in found]
+    return sizes, sorted((i for i, (_, reduced) in enumerate(found) if reduced), key=lambda i: -sizes[i])
 
 
 def choose_walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> Walk:

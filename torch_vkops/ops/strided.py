@@ -1,6 +1,5 @@
 """Plans for copying, casting and filling tensors with any strides."""
 
-import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ import torch
 
 from torch_vkops.kernels.operand import TYPE_CODES, VECTOR_BYTES, Operand, opaque_code
 from torch_vkops.kernels.plan import NoShader, Planner, divisor
+from torch_vkops.ops import walk
 
 _MAX_RANK = 6  # what fits in the push constants
 _TAIL_WORTH_A_LAUNCH = 1 << 16
@@ -21,33 +21,24 @@ class _Dim(NamedTuple):
     source: int
 
 
-def _merged(shape: Sequence[int], target: Sequence[int], source: Sequence[int]) -> list[_Dim]:
-    """The dimensions, fastest in the target first, with neighbours joined where both sides allow."""
-    dims: list[_Dim] = []
-    for dim in sorted(map(_Dim, shape, target, source), key=lambda dim: dim.target):
-        if dims and dim[1:] == (dims[-1].size * dims[-1].target, dims[-1].size * dims[-1].source):
-            dims[-1] = dims[-1]._replace(size=dims[-1].size * dim.size)
-        elif dim.size > 1:
-            dims.append(dim)
-    return dims
+def _by_target(target: Operand) -> list[int]:
+    return sorted(range(len(target.shape)), key=target.strides.__getitem__)[::-1]
+
+
+def _named(dims: Sequence[walk.Dim]) -> list[_Dim]:
+    return [_Dim(size, *strides) for size, strides in dims if size > 1]
 
 
 def _pieces(target: Operand, source: Operand) -> Iterator[tuple[Operand, Operand, list[_Dim]]]:
-    """Cuts a job into launches: a long odd run into vectors and a tail, and a high rank into slices."""
-    dims = _merged(target.shape, target.strides, source.strides) or [_Dim(1, 1, 1)]
-    parts = [(0, 0, dims)]
-    if len(dims) == 1 and dims[0].size > _TAIL_WORTH_A_LAUNCH and (tail := dims[0].size % VECTOR_BYTES):
-        body = dims[0]._replace(size=dims[0].size - tail)
-        parts = [(0, 0, [body]), (body.size * body.target, body.size * body.source, [body._replace(size=tail)])]
-    elif len(dims) > _MAX_RANK:
-        sliced = sorted(dims[1:])[: len(dims) - _MAX_RANK]
-        kept = [dim for dim in dims if dim not in sliced]
-        parts = []
-        for index in itertools.product(*(range(dim.size) for dim in sliced)):
-            steps = list(zip(index, sliced, strict=True))
-            parts.append((sum(i * dim.target for i, dim in steps), sum(i * dim.source for i, dim in steps), kept))
-    for to, start, part in parts:
-        yield target.view((), skip=to), source.view((), skip=start), part
+    """Cuts a job into launches: a high rank into slices, and a long odd run into vectors and a tail."""
+    for joined, (to, start) in walk.pieces(_by_target(target), target, source, rank=_MAX_RANK):
+        first, *others = _named(joined) or [_Dim(1, 1, 1)]
+        tail = first.size % VECTOR_BYTES if first.size > _TAIL_WORTH_A_LAUNCH and not others else 0
+        body = first.size - tail
+        yield to, start, [first._replace(size=body), *others]
+        if tail:
+            rest = to.view((), skip=body * first.target), start.view((), skip=body * first.source)
+            yield *rest, [first._replace(size=tail)]
 
 
 def _vector(target: Operand, dims: list[_Dim], most: int = VECTOR_BYTES) -> int:
@@ -58,7 +49,7 @@ def _in_vectors(dims: list[_Dim], vector: int) -> list[_Dim]:
     return [_Dim(dims[0].size // vector, dims[0].target * vector, dims[0].source * vector), *dims[1:]]
 
 
-def _walk(dims: list[_Dim]) -> dict[str, Any]:
+def _arguments(dims: list[_Dim]) -> dict[str, Any]:
     return {
         "RANK": len(dims),
         "count": math.prod(dim.size for dim in dims),
@@ -96,7 +87,7 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
         source_strides=tuple(dim.source if dim.size > 1 else 0 for dim in dims),
         step=step,
         valid=valid,
-        **_walk(dims),
+        **_arguments(dims),
     )
 
 
@@ -111,7 +102,7 @@ def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
     if target.shape == source.shape:
         copy(planner, target, source)
         return
-    outer = _merged(target.shape[:-1], target.strides[:-1], source.strides[:-1])
+    outer = _named(walk.merged([dim for dim in _by_target(target) if dim < len(target.shape) - 1], target, source))
     _launch_copy(planner, target, source, [_Dim(target.shape[-1], 1, source.strides[-1]), *outer], source.shape[-1])
 
 
@@ -128,8 +119,10 @@ def pattern(element: bytes) -> tuple[int, ...]:
 def fill(planner: Planner, target: Operand, element: bytes) -> None:
     for start, _, dims in _pieces(target, target):
         vector = _vector(start, dims)
-        walk = _walk(_in_vectors(dims, vector))
-        planner.launch_each("fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern(element), **walk)
+        named = _arguments(_in_vectors(dims, vector))
+        planner.launch_each(
+            "fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern(element), **named
+        )
 
 
 def dense(

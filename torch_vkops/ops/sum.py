@@ -1,6 +1,5 @@
 """Sums over any set of dimensions."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -49,12 +48,7 @@ def plan(
         return
     # The input is read in its own memory order, as alternating runs of kept and summed dimensions.
     source = scan.terms(planner, input, result.dtype, order)
-    runs = [
-        (math.prod(input.shape[d] for d in run), summed)
-        for summed, run in itertools.groupby((d for d in order if input.shape[d] > 1), key=dims.__contains__)
-    ]
-    sizes = [size for size, _ in runs]
-    passes = sorted((i for i, (_, summed) in enumerate(runs) if summed), key=lambda i: -sizes[i])
+    sizes, passes = scan.runs(input, dims, order)
     last = result if result.is_dense(order) else planner.scratch(result.shape, result.dtype, order)
     for i in passes:
         outer, inner = math.prod(sizes[:i]), math.prod(sizes[i + 1 :])

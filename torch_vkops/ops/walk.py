@@ -1,4 +1,4 @@
-"""Steps through several tensors of one shape at once, as csrc_shaders/data/indexing.glsl does."""
+"""Steps through several tensors of one shape at once."""
 
 import itertools
 import math
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import divisor
-from torch_vkops.ops import pointwise_layout
+from torch_vkops.ops import layout
 
-_MAX_RANK = 4  # what fits in the push constants
+_MAX_RANK = 4  # what fits in the push constants of data/indexing.glsl
 
 
 class Dim(NamedTuple):
@@ -18,7 +18,7 @@ class Dim(NamedTuple):
 
 
 def expanded(operand: Operand, shape: Sequence[int]) -> Operand:
-    return operand.view(shape, pointwise_layout.expanded(operand.shape, operand.strides, shape))
+    return operand.view(shape, layout.expanded(operand.shape, operand.strides, shape))
 
 
 def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
@@ -33,10 +33,12 @@ def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
     return dims or [Dim(1, (0,) * len(operands))]
 
 
-def pieces(order: Sequence[int], *operands: Operand) -> Iterator[tuple[list[Dim], list[Operand]]]:
-    """For each launch, its dimensions and where it starts in each tensor. Only a high rank takes several."""
+def pieces(
+    order: Sequence[int], *operands: Operand, rank: int = _MAX_RANK
+) -> Iterator[tuple[list[Dim], list[Operand]]]:
+    """For each launch, its dimensions and where it starts in each tensor. Above `rank` it takes several."""
     dims = merged(order, *operands)
-    sliced = sorted(range(1, len(dims)), key=dims.__getitem__)[: max(len(dims) - _MAX_RANK, 0)]
+    sliced = sorted(range(1, len(dims)), key=dims.__getitem__)[: max(len(dims) - rank, 0)]
     kept = [dim for d, dim in enumerate(dims) if d not in sliced]
     for index in itertools.product(*(range(dims[d].size) for d in sliced)):
         skips = (sum(i * dims[d].strides[k] for i, d in zip(index, sliced, strict=True)) for k in range(len(operands)))
@@ -50,7 +52,7 @@ def vector(dims: Sequence[Dim], which: int, start: Operand, *steps: int) -> int:
 
 
 def arguments(dims: Sequence[Dim], width: int = 1) -> dict[str, Any]:
-    """For invocations that each take `width` elements of the fastest dimension."""
+    """Those of data/indexing.glsl, for invocations that each take `width` elements of the fastest dimension."""
     sizes = [dims[0].size // width, *(dim.size for dim in dims[1:])]
     return {
         "RANK": len(dims),

@@ -1,4 +1,4 @@
-"""The shape and memory order that PyTorch gives the result of a pointwise operator. Sizes may be symbolic."""
+"""The shape and memory order that PyTorch gives a result whose operands broadcast. Sizes may be symbolic."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
