@@ -4,7 +4,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -34,6 +34,13 @@ def _unwrap_floats(source: GraphModule) -> list[int]:
     return found
 
 
+class _Call(NamedTuple):
+    key: Any
+    first_weight: int
+    variant: Executable
+    function: Callable[..., Any]
+
+
 class _Compiled:
     """Traces for each set of input shapes, and binds that to each set of weights: modules of one class share this."""
 
@@ -48,6 +55,7 @@ class _Compiled:
         self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
         self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, Callable[..., Any]]]] = OrderedDict()
         self._states: dict[_Addresses, weights.Weights] = {}
+        self._last: _Call | None = None
         self._lock = threading.RLock()
         self._warn = executable.gradient_warning()
 
@@ -59,24 +67,34 @@ class _Compiled:
             args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
         others = [args[index] for index in self._others]
         key = tuple([(a.shape, a.stride()) if isinstance(a, torch.Tensor) else repr(a) for a in others])
+        # Checking hundreds of weights takes as long as a small model, so the last call's replay starts meanwhile.
+        last, results = self._last, None
+        if last and last.key == key and _address_of(args[last.variant.frozen[0]]) == last.first_weight:
+            results = last.function(*[args[index] for index in last.variant.varying])
         with self._lock:
-            variant, bound = self._variants.get(key) or self._add_variant(key, args)
-            self._variants.move_to_end(key)
-            frozen = [args[index] for index in variant.frozen]
-            addresses = tuple(map(_address_of, frozen))
-            state = self._states.get(addresses)
-            if state is None or not state.unchanged(frozen):
-                self._forget(addresses)
-                state = self._states[addresses] = weights.Weights(frozen, functools.partial(self._forget, addresses))
-            function = bound.get(addresses)
-            if function is None:
-                function = bound[addresses] = variant.bind(
-                    lambda index: weights.detached(args[index], self._on_cpu), state.store
-                )
-        results = function(*[args[index] for index in variant.varying])
+            variant, function = self._bound(key, args)
+        if results is None or not last or function is not last.function:
+            results = function(*[args[index] for index in variant.varying])
         for enabled in self._grad_mode:
             torch.set_grad_enabled(bool(enabled))
         return results
+
+    def _bound(self, key: Any, args: Sequence[Any]) -> tuple[Executable, Callable[..., Any]]:
+        variant, bound = self._variants.get(key) or self._add_variant(key, args)
+        self._variants.move_to_end(key)
+        frozen = [args[index] for index in variant.frozen]
+        addresses = tuple(map(_address_of, frozen))
+        state = self._states.get(addresses)
+        if state is None or not state.unchanged(frozen):
+            self._forget(addresses)
+            state = self._states[addresses] = weights.Weights(frozen, functools.partial(self._forget, addresses))
+        function = bound.get(addresses)
+        if function is None:
+            function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
+            bound[addresses] = function
+        harmless = frozen and variant.is_pure and not self._on_cpu
+        self._last = _Call(key, addresses[0], variant, function) if harmless else None
+        return variant, function
 
     def _add_variant(self, key: Any, args: Sequence[Any]) -> tuple[Executable, dict[_Addresses, Callable[..., Any]]]:
         self._variants[key] = Executable(self._source, args, self._weights, self._on_cpu, self._settings), {}
@@ -86,6 +104,7 @@ class _Compiled:
 
     def _forget(self, addresses: _Addresses) -> None:
         """The garbage collector may call this anywhere, so it takes no lock."""
+        self._last = None
         self._states.pop(addresses, None)
         for _, bound in list(self._variants.values()):
             bound.pop(addresses, None)

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from torch_vkops import capture, program, runtime
 from torch_vkops.backend import module
+from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler import constants, host, passes, stages
-from torch_vkops.compiler.graph import touches
+from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.segment import Segment, interpret
 from torch_vkops.compiler.trace import trace
 from torch_vkops.errors import warn
@@ -86,17 +88,34 @@ class Executable:
 
     @property
     def is_pure(self) -> bool:
-        """Whether a call, once it is bound, has no effect but its results."""
-        return not self.mutated and all(stage.replayed for stage in self._stages or ())
+        """Whether a call is known to have no effect but its results. That takes one `bind`."""
+        return self._stages is not None and not self.mutated and all(stage.replayed for stage in self._stages)
 
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
         """A function of the varying inputs. `weight` gives the frozen input with an index, on the device."""
         with torch.no_grad():
+            self._stages = self._stages or self._rehearse()
             fixed = constants.compute(self._graph, weight, store)
             if self._stages is None:
-                self._stages = stages.split(self._graph, fixed)
+                self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
         run = functools.partial(self._run, [self._function(stage, fixed) for stage in self._stages])
         return (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
+
+    def _rehearse(self) -> list[stages.Stage] | None:
+        """Splits the graph without its real constants, so that all pipelines, theirs too, are created side by side."""
+        inputs = self._graph.inputs
+        needs_data = any(is_foreign(node.target) or reads_raw_memory(node) for node in self._graph.constants)
+        if needs_data or not all(value(inputs[index]).on_device for index in self.frozen):
+            return None
+        rehearsal = capture.Capture((), (), tuned=False)
+        try:
+            with capture.collecting(rehearsal):
+                fixed = constants.compute(self._graph, lambda i: value(inputs[i]).stand_in(), constants.Store())
+        except NeedsHost:
+            return None
+        found, context = stages.split(self._graph, fixed, rehearsal), runtime.context()
+        context.pipelines.prepare(program.recipes(rehearsal.finish(()), context.limits))
+        return found
 
     def _function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:
         """A stage's function, its inputs and outputs, and the values that are not needed after it."""

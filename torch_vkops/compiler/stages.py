@@ -42,7 +42,7 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
     return ""
 
 
-def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) -> set[Node]:
+def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any], rehearsal: capture.Capture) -> set[Node]:
     """Finds them by trying each node on stand-ins."""
     values = {node: value(node).stand_in() for node in graph.inputs if is_tensor(node) and value(node).on_device}
     given = {value(node).memory for node in values}
@@ -51,7 +51,7 @@ def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) ->
         for node, item in constants.items()
     }
     found: set[Node] = set()
-    with capture.collecting(capture.Capture((), (), tuned=False)):
+    with capture.collecting(rehearsal):
         for node in nodes:
             unpacks = node.target is operator.getitem and node.args[0] in found
             reason = "" if unpacks else _reason_to_run_eagerly(node, values, given)
@@ -66,9 +66,10 @@ def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) ->
     return found
 
 
-def split(graph: Graph, constants: dict[Node, Any]) -> list[Stage]:
+def split(graph: Graph, constants: dict[Node, Any], rehearsal: capture.Capture) -> list[Stage]:
+    """`rehearsal` collects the launches that the replayed stages are likely to make."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node not in graph.constants]
-    eagerly = _eager_nodes(graph, nodes, constants)
+    eagerly = _eager_nodes(graph, nodes, constants, rehearsal)
     stages = []
     for replayed, group in itertools.groupby(nodes, lambda node: node not in eagerly):
         members = dict.fromkeys(group)

@@ -27,8 +27,6 @@ aten = torch.ops.aten
 _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
-tracing.mend_fake_strides()
-tracing.mend_fake_new_tensor()
 
 
 class _Recorder(TorchDispatchMode):

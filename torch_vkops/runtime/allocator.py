@@ -52,9 +52,9 @@ class Buffer:
     __slots__ = ("__weakref__", "_freed", "_span", "address", "block", "offset", "packed", "used", "version", "written")
 
     def __init__(self, span: _Span, freed: deque[_Span]) -> None:
-        self._span, self._freed = span, freed
+        self._span, self._freed, self.used = span, freed, span.used  # first: `__del__` needs them after Ctrl-C
         self.block, self.offset, self.address = span.block, span.offset, span.block.address + span.offset
-        self.used, self.written = span.used, 0
+        self.written = 0
         self.version = 0  # counts writes
         self.packed: dict[object, Buffer] | None = None  # rearranged copies; any write drops them
 

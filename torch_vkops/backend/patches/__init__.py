@@ -4,10 +4,9 @@ import functools
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.patches import autocast, local_response_norm, storage
+from torch_vkops.backend.patches import autocast, fake, local_response_norm, storage
 from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY
 
 _library = torch.library.Library("aten", "IMPL")
@@ -45,19 +44,6 @@ def _keep_parameters_when_modules_move() -> None:
         _library.impl(operator, compatible, key)
 
 
-def _give_fake_tensors_an_index() -> None:
-    """FakeTensor turns "cuda" into "cuda:0", but would keep "vulkan" as a device that differs from "vulkan:0"."""
-    original = FakeTensor.__new__
-
-    def indexed(value: Any) -> Any:
-        return DEVICE if isinstance(value, str | torch.device) and str(value) == NAME else value
-
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return original(cls, *map(indexed, args), **{name: indexed(value) for name, value in kwargs.items()})
-
-    FakeTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
-
-
 def _explain_dlpack() -> None:
     """A consumer calls one of these methods first, and torch's errors give no advice."""
 
@@ -81,5 +67,4 @@ def apply() -> None:
     autocast.apply()
     storage.apply()
     local_response_norm.apply()
-    if not STAND_BY:
-        _give_fake_tensors_an_index()
+    fake.apply()
