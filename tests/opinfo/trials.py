@@ -82,6 +82,12 @@ def assert_matches(entry, actual, expected, dtype):
     torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
+def without_tiny_divisors(tensor):
+    """The CPU's vector code gives NaN where the quotient overflows. test_pointwise.py has the right value."""
+    tiny = tensor.is_floating_point() and tensor == torch.finfo(tensor.dtype).tiny
+    return tensor.masked_fill(tiny, 1) if torch.as_tensor(tiny).any() else tensor
+
+
 class Trials:
     """`wrong` has the differences in value, which nothing excuses, and `refusals` those that a user is told of."""
 
@@ -92,6 +98,8 @@ class Trials:
     def run(self, function, sample, error_type=None, **more):
         """Returns whether the call stayed among operators and types that have shaders."""
         arguments = (sample.input, *sample.args), sample.kwargs | more
+        if self.entry.name in ("fmod", "remainder"):
+            arguments = tree_map_only(torch.Tensor, without_tiny_divisors, arguments)
         expected = outcome(function, arguments, CPU)
         with guarded(), fallbacks() as seen:
             actual = outcome(function, arguments, DEVICE)

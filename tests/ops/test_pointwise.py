@@ -252,3 +252,9 @@ def test_fp64_and_complex_fall_back(monkeypatch):
         check(torch.Tensor.exp_, random(5, dtype=torch.float64))
         check(lambda x: x * 2j, random(5))
     assert profile.fallbacks == {"aten::exp_": 1, "aten::mul": 1}
+
+
+@pytest.mark.parametrize("function", [torch.fmod, torch.remainder])
+def test_a_remainder_is_exact_where_the_quotient_overflows(function):
+    a, b = torch.tensor([7.5, 3e38, 1e30]), torch.tensor([torch.finfo(torch.float32).tiny, 0.3, 7e-20])
+    assert torch.equal(function(a.to(DEVICE), b.to(DEVICE)).cpu(), function(a.double(), b.double()).float())
