@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from entrances import assert_close, both, dynamo, places, randomised
-from isolation import python
+from isolation import call, python
 from support import DEVICE
 from torch import nn
 
@@ -19,6 +19,7 @@ import torch_vkops
 from torch_vkops import runtime, tuning
 from torch_vkops.compiler import schedule
 from torch_vkops.compiler.dynamo import SHAPES_KEPT
+from torch_vkops.runtime import commands
 
 
 def layers(count=6):
@@ -175,3 +176,18 @@ def test_the_backend_needs_no_import_and_no_device():
         torch.testing.assert_close(torch_vkops.compile(model, x)(x), model(x))
     """
     assert "runs on the CPU" in python("-c", textwrap.dedent(script), VKOPS_DEVICE="none", VKOPS_FALLBACK="warn").stderr
+
+
+def a_round_trip_records_nothing():
+    model, inputs = layers(3), torch.randn(12, 8, 16)
+    compiled = torch_vkops.compile(model, (inputs[0],))
+    with torch.no_grad():
+        for x in inputs[:4]:
+            compiled(x)
+        with mock.patch.object(commands, "record") as record:
+            assert_close([compiled(x) for x in inputs], list(model(inputs)))
+    assert not record.called
+
+
+def test_a_cpu_model_repeats_its_batches_through_staging_memory():
+    call(a_round_trip_records_nothing, VKOPS_DISABLE="unified_memory")

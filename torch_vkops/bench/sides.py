@@ -71,16 +71,20 @@ def compiled(workload: Workload, entrances: Sequence[str], tune: bool, turn: Tur
     return wrong or Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes))
 
 
+class _InFloat32(nn.Module):
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model.to(dtype), dtype
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(images.to(self.dtype)).float()
+
+
 def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     """From fp32 images to fp32 scores whatever the network's type, as ncnn does."""
     model, images = workload.build()
-
-    def call(function: Callable[..., torch.Tensor]) -> torch.Tensor:
-        return function(images.to(workload.dtype)).float()
-
-    example = (images.to(workload.dtype),)
-    functions = [torch_vkops.compile(model.to(workload.dtype), example, mode=mode) for mode in _modes(tune)]
-    return timed([(functools.partial(call, function), _CPU) for function in functions], turn(), workload)
+    functions = [torch_vkops.compile(_InFloat32(model, workload.dtype), images, mode=mode) for mode in _modes(tune)]
+    return timed([(functools.partial(function, images), _CPU) for function in functions], turn(), workload)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import fallback
-from torch_vkops.backend import dispatch, tensors, tracing
+from torch_vkops.backend import dispatch, tensors, tracing, transfer
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler.graph import is_foreign
 from torch_vkops.kernels.operand import VECTOR_BYTES, extent
@@ -97,7 +97,7 @@ def _write_back(item: torch.Tensor, there: torch.Tensor, raw: bool) -> None:
 
 
 def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sharing: Sharing) -> list[Any]:
-    twins = _upload_shared(inputs, sharing)
+    twins = _upload_shared(inputs, sharing) if sharing.shared else {}
     originals: dict[int, Any] = {}
     moved = list(inputs)
     for index, item in enumerate(inputs):
@@ -105,7 +105,7 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
             moved[index] = twins[id(item.untyped_storage())].view_like(item)
             originals[id(moved[index])] = item
         elif isinstance(item, torch.Tensor):
-            moved[index] = item.detach().to(DEVICE)
+            moved[index] = transfer.to_device(item)
     versions = [tensors.locate(moved[index])[0].version for index in sharing.mutated]
     results = function(*moved)
     for index, version in zip(sharing.mutated, versions, strict=True):
@@ -120,7 +120,7 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
             key = id(item.untyped_storage())
             if key not in twins and sharers[key] > 1:
                 twins[key] = _Twin(_bytes_of(item).cpu().untyped_storage(), 0)
-            originals[id(item)] = twins[key].view_like(item) if key in twins else item.cpu()
+            originals[id(item)] = twins[key].view_like(item) if key in twins else transfer.to_host(item)
         return originals[id(item)]
 
     return [on_host(item) for item in results]

@@ -7,6 +7,7 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api
+from torch_vkops.runtime.allocator import Block
 
 Command = tuple[Callable[..., object], tuple[Any, ...]]
 
@@ -47,8 +48,8 @@ def dispatcher(
     return dispatch
 
 
-def copy(buffer: api.Handle, source: api.Handle, target: api.Handle, *region: int) -> None:
-    lib.vkCmdCopyBuffer(buffer, source, target, 1, ffi.new("VkBufferCopy*", region))
+def copy(buffer: api.Handle, source: Block, target: Block, *region: int) -> None:
+    lib.vkCmdCopyBuffer(buffer, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", region))
 
 
 def allocate(device: api.Handle, pool: api.Handle, level: int) -> api.Handle:

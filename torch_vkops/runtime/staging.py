@@ -35,6 +35,7 @@ class Staging:
             target.packed = None
             fill(_mapped(target, offset, nbytes), 0)
             return
+        self._rewind()
         for start in range(0, nbytes, CHUNK):
             size = min(CHUNK, nbytes - start)
             chunk, at = self._reserve(size)
@@ -49,6 +50,7 @@ class Staging:
             self._stream.wait(source.written)
             drain(_mapped(source, offset, nbytes), 0)
             return
+        self._rewind()
         pending: deque[tuple[int, memoryview, int]] = deque()
         for start in range(0, nbytes, CHUNK):
             size = min(CHUNK, nbytes - start)
@@ -60,6 +62,11 @@ class Staging:
                 epoch, memory, position = pending.popleft()
                 self._stream.wait(epoch)
                 drain(memory, position)
+
+    def _rewind(self) -> None:
+        """Between transfers. The start of an idle buffer is in the host's cache, and makes a loop's batches repeat."""
+        if self._ring and self._stream.has_finished(self._ring[-1].used):
+            self._filled = 0
 
     def _reserve(self, nbytes: int) -> tuple[Buffer, int]:
         """A staging buffer and an offset in it, at which no unfinished command reads or writes."""

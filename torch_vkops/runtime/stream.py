@@ -54,7 +54,9 @@ class Stream:
         self._batch.append(command)
 
     def add(self, command: Command, repeatable: bool = False) -> None:
-        """The caller places the barriers, and calls `note`. A `repeatable` command keeps alive all it names."""
+        """The caller places the barriers, and calls `note`. A `repeatable` command equals none made later
+        for other Vulkan objects, even if those get the same handles.
+        """
         self._repeatable &= repeatable
         self._batch.append(command)
 
@@ -73,7 +75,7 @@ class Stream:
         self.barrier(full=True)
         self.note([source], [target])
         region = source.offset + source_offset, target.offset + target_offset, nbytes
-        self.add((commands.copy, (source.block.handle, target.block.handle, *region)))
+        self.add((commands.copy, (source.block, target.block, *region)), repeatable=True)
         self.barrier(full=True)
 
     def barrier(self, full: bool = False) -> None:
@@ -112,6 +114,10 @@ class Stream:
                 self.flush()
             self._enough_bytes = _FIRST_BATCH_BYTES
             queue.wait(min(epoch, queue.submitted))
+
+    def has_finished(self, epoch: int) -> bool:
+        """As far as the host knows."""
+        return epoch <= self._queue.finished
 
     def synchronize(self) -> None:
         self.wait(self.epoch)
