@@ -73,3 +73,21 @@ def use_the_device():
 def test_a_process_saves_its_pipelines_in_the_cache_folder_at_exit(tmp_path):
     isolation.call(use_the_device, VKOPS_CACHE_DIR=tmp_path)
     assert disk.read(tmp_path / f"pipelines-{runtime.adapter().cache_id}.bin")
+
+
+def test_only_our_own_files_are_listed_and_cleared(tmp_path):
+    ours = {
+        f"pipelines-{'a' * 16}.bin": "pipelines",
+        f"pipelines-{'a' * 16}.bin.{'0' * 16}.draft": "draft",
+        f"tuning-{'a' * 16}-{'b' * 16}.bin": "tuning",
+    }
+    others = ["notes.txt", "pipelines-mine.bin", "tuning.bin", f"pipelines-{'a' * 16}.bin.bak"]
+    for name in (*ours, *others):
+        (tmp_path / name).write_bytes(b"12345")
+    (tmp_path / f"pipelines-{'c' * 16}.bin").mkdir()
+    (tmp_path / f"pipelines-{'d' * 16}.bin").symlink_to(tmp_path / "notes.txt")
+    listed = disk.entries(tmp_path)
+    assert [(entry.path.name, entry.kind, entry.nbytes) for entry in listed] == [(*item, 5) for item in ours.items()]
+    assert disk.clear(tmp_path) == listed
+    assert disk.entries(tmp_path) == [] and len(list(tmp_path.iterdir())) == len(others) + 2
+    assert disk.entries(tmp_path / "missing") == disk.clear(tmp_path / "notes.txt") == []
