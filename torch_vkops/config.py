@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 FEATURES = ("coopmat", "subgroups", "float16", "int64", "unified_memory")
 
 
@@ -23,6 +21,15 @@ def device() -> str:
     return _text("VKOPS_DEVICE").lower()
 
 
+def local_rank() -> int | None:
+    """This process's number on its machine, from torchrun. The variable is not ours, so a bad value counts as none."""
+    try:
+        rank = int(_text("LOCAL_RANK"))
+    except ValueError:
+        return None
+    return rank if rank >= 0 else None
+
+
 def fallback() -> str:
     return _one_of("VKOPS_FALLBACK", _text("VKOPS_FALLBACK").lower() or "warn", ("warn", "error", "allow"))
 
@@ -37,6 +44,8 @@ def validate() -> bool:
 
 
 def cache_dir() -> Path:
+    import platformdirs  # deferred, to keep our own import quick
+
     return Path(_text("VKOPS_CACHE_DIR") or platformdirs.user_cache_dir("torch_vkops", appauthor=False)).expanduser()
 
 

@@ -6,7 +6,7 @@ import isolation
 import pytest
 
 from torch_vkops import NoDeviceError, runtime
-from torch_vkops.runtime.adapters import Adapter, choose
+from torch_vkops.runtime.adapters import Adapter, choose, why_chosen
 
 ADAPTERS = [
     Adapter(0, "llvmpipe (LLVM 15)", "software", "", (1, 3, 0)),
@@ -33,6 +33,48 @@ def test_by_index_or_part_of_a_name(wanted, index):
 def test_a_choice_that_cannot_be_met_lists_the_devices(wanted, reason):
     with pytest.raises(NoDeviceError, match=rf"{reason}.*1: Intel UHD 770; 2: NVIDIA GT 630 \(needs Vulkan 1.2\)"):
         choose(ADAPTERS, wanted)
+
+
+@pytest.fixture
+def by_rank(monkeypatch):
+    def index(rank, adapters=ADAPTERS, wanted=""):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        return choose(adapters, wanted).index
+
+    return index
+
+
+@pytest.mark.parametrize(("count", "indices"), [(1, [0, 0, 0]), (3, [1, 1, 1]), (4, [3, 3, 3]), (5, [3, 4, 3])])
+def test_ranks_take_the_usable_devices_of_the_best_kind_in_turn(by_rank, count, indices):
+    assert [by_rank(rank, ADAPTERS[:count]) for rank in range(3)] == indices
+
+
+def test_a_card_that_is_listed_twice_gets_one_rank(by_rank):
+    listed = [
+        ("RADV", (1, 7), b"a"),
+        ("AMDVLK", (1, 7), b"A"),  # the same card under another driver
+        ("RADV", (1, 7), b"b"),
+        ("AMDVLK", (1, 7), b"B"),
+        ("NVIDIA", (2, 9), b"c"),
+        ("NVIDIA", (2, 9), b"c"),  # the same card through another manifest
+    ]
+    adapters = [
+        Adapter(index, "card", "discrete", driver, (1, 3, 0), model=model, uuid=uuid)
+        for index, (driver, model, uuid) in enumerate(listed)
+    ]
+    assert [by_rank(rank, adapters) for rank in range(4)] == [0, 2, 4, 0]
+
+
+def test_a_named_device_outranks_the_rank(by_rank):
+    assert [by_rank(1, wanted=wanted) for wanted in ("3", "nvidia", "intel")] == [3, 3, 1]
+    assert why_chosen(ADAPTERS, "intel") == "VKOPS_DEVICE=intel names it"
+    assert why_chosen(ADAPTERS, "") == "LOCAL_RANK=1, and ranks take the discrete devices in turn: 3, 4"
+
+
+@pytest.mark.parametrize("rank", ["", "-1", "one", "1.0", "1,2", "\N{SUPERSCRIPT ONE}"])
+def test_a_malformed_rank_counts_as_none(by_rank, rank):
+    assert by_rank(rank) == 3
+    assert "LOCAL_RANK" not in why_chosen(ADAPTERS, "")
 
 
 def test_no_devices():

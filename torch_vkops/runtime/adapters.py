@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch_vkops import config
 from torch_vkops.errors import NoDeviceError
 
 KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
@@ -57,6 +58,8 @@ class Adapter:
     limits: Limits = Limits()
     cache_id: str = ""  # changes with the device and the driver
     unusable: str = ""  # what the device lacks, if it is below our needs
+    model: tuple[int, int] = (0, 0)  # the vendor's id and the product's
+    uuid: bytes = b""  # tells cards of one model apart, under one driver
 
     @property
     def features(self) -> frozenset[str]:
@@ -79,8 +82,23 @@ class Recipe(NamedTuple):
     subgroup_size: int  # 0 for any
 
 
+def _best(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """The usable devices of the best kind, each once.
+
+    A card may be listed by two drivers, which need not agree on its UUID, or twice by a driver with two manifests.
+    """
+    usable = [a for a in adapters if not a.unusable]
+    kind = min((a.kind for a in usable), key=KINDS.index, default=None)
+    drivers: dict[tuple[int, int], str] = {}
+    cards: dict[object, Adapter] = {}
+    for a in usable:
+        if a.kind == kind and drivers.setdefault(a.model, a.driver) == a.driver:
+            cards.setdefault((a.model, a.uuid if any(a.uuid) else a.index), a)
+    return list(cards.values())
+
+
 def choose(adapters: Sequence[Adapter], wanted: str) -> Adapter:
-    """The best usable device among those that `wanted`, the value of `VKOPS_DEVICE`, names."""
+    """The best device that `wanted`, the value of `VKOPS_DEVICE`, names. If it is empty, ranks share out the best."""
     listing = "; ".join(f"{a.index}: {a.name}" + (f" ({a.unusable})" if a.unusable else "") for a in adapters)
     if not adapters:
         raise NoDeviceError(f"No Vulkan driver reports a device.\n{DRIVER_HELP}")
@@ -93,7 +111,18 @@ def choose(adapters: Sequence[Adapter], wanted: str) -> Adapter:
         named = [a for a in adapters if wanted in a.name.lower()]
     if not named:
         raise NoDeviceError(f"VKOPS_DEVICE={wanted} matches no device. The devices are {listing}.")
-    usable = [a for a in named if not a.unusable]
-    if not usable:
+    best = _best(named)
+    if not best:
         raise NoDeviceError(f"No Vulkan device meets our needs. The devices are {listing}.\n{DRIVER_HELP}")
-    return min(usable, key=lambda a: KINDS.index(a.kind))
+    return best[0 if wanted else (config.local_rank() or 0) % len(best)]
+
+
+def why_chosen(adapters: Sequence[Adapter], wanted: str) -> str:
+    """The reason for what `choose` returns."""
+    if wanted:
+        return f"VKOPS_DEVICE={wanted} names it"
+    rank, best = config.local_rank(), _best(adapters)
+    if rank is None:
+        return "it is the first usable device of the best kind"
+    indices = ", ".join(str(a.index) for a in best)
+    return f"LOCAL_RANK={rank}, and ranks take the {best[0].kind} devices in turn: {indices}"
