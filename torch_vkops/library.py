@@ -1,4 +1,4 @@
-"""An operator is declared once, as a check, a CPU reference and a plan. This makes it a `torch.ops.vkops` operator."""
+"""An operator is declared once, as a check, a CPU reference and a plan. This makes it a `torch.ops` operator."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import NoShader, Plan, Planner
 from torch_vkops.runtime.adapters import Limits
 
-_library = torch.library.Library("vkops", "DEF")
-OPERATORS: dict[str, Operator] = {}
+TORCH_NAMESPACES = ("aten", "prim", "prims")
+OPERATORS: dict[str, Operator] = {}  # our own, by name
+DEFINED: set[dispatch.Overload] = set()  # those, and users'
+_library_of = functools.cache(functools.partial(torch.library.Library, kind="FRAGMENT"))
 
 
 @functools.cache
@@ -64,11 +66,13 @@ class Operator:
         check: Callable[..., Any],
         reference: Callable[..., Any],
         plan: Callable[..., None],
+        namespace: str = "vkops",
     ) -> None:
-        self.name = schema.partition("(")[0]
+        self.namespace, self.name = namespace, schema.partition("(")[0]
         self._check, self._reference, self._plan = check, reference, plan
-        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-        self.overload = getattr(torch.ops.vkops, self.name).default
+        library = _library_of(namespace)
+        library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        self.overload = getattr(getattr(torch.ops, namespace), self.name).default
         parameters = dispatch.schema(self.overload).arguments
         self._names = [parameter.name for parameter in parameters]
         self._tensor_lists = {parameter.name for parameter in parameters if "Tensor" in str(parameter.type)}
@@ -79,9 +83,11 @@ class Operator:
             ("CompositeExplicitAutograd", self._on_other_device),
             ("Autograd", self._without_autograd),
         ):
-            _library.impl(self.name, dispatch.untraced(kernel), key)
-        torch.library.register_fake(self.overload, self._on_fake, lib=_library)
-        OPERATORS[self.name] = self
+            library.impl(self.name, dispatch.untraced(kernel), key)
+        torch.library.register_fake(self.overload, self._on_fake, lib=library)
+        DEFINED.add(self.overload)
+        if namespace == "vkops":
+            OPERATORS[self.name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
@@ -116,7 +122,7 @@ class Operator:
         try:
             self.into(result, *arguments)
         except NoShader as reason:
-            return fallback.on_cpu(f"vkops::{self.name}", str(reason), self._on_cpu, *arguments)
+            return fallback.on_cpu(self.overload.name(), str(reason), self._on_cpu, *arguments)
         return result
 
     def _complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -148,10 +154,11 @@ class Operator:
 
     def _on_other_device(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._check_devices(self._complete(args, kwargs))
-        first = dispatch.leaves(args)[0]
+        first = next(leaf for leaf in dispatch.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        advice = ", or use torch_vkops.functional, which does" if self.namespace == "vkops" else ""
         raise RuntimeError(
-            f"torch.ops.vkops.{self.name} takes dense tensors on {DEVICE} or the CPU, but got one on {first.device} "
-            f"with layout {first.layout}. Move it, or use torch_vkops.functional, which does."
+            f"torch.ops.{self.namespace}.{self.name} takes dense tensors on {DEVICE} or the CPU, but got one on "
+            f"{first.device} with layout {first.layout}. Move it{advice}."
         )
 
     def _without_autograd(self, *args: Any, **kwargs: Any) -> Any:

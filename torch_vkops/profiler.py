@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,22 @@ class Kernel:
     name: str
     device_us: float
     start_us: float  # from the start of the first kernel
+    nbytes: int = 0  # read and written, counting each element once
+    flops: int = 0  # of a convolution, matrix product or attention, and otherwise 0
+
+
+def _rates(kernels: Sequence[Kernel]) -> dict[str, str]:
+    """A rate is empty where its work is not counted, or was too short for the device's clock."""
+    us = sum(kernel.device_us for kernel in kernels)
+    nbytes, flops = sum(kernel.nbytes for kernel in kernels), sum(kernel.flops for kernel in kernels)
+    return {
+        "GB/s": _three_digits(nbytes / us / 1e3) if nbytes and us else "",
+        "TFLOP/s": _three_digits(flops / us / 1e6) if flops and us else "",
+    }
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
 @dataclass
@@ -30,33 +47,36 @@ class Profile:
 
     def table(self) -> str:
         """One row for each shader, slowest first, and one for each operator that fell back."""
-        times = defaultdict(list)
+        by_name = defaultdict(list)
         for kernel in self.kernels:
-            times[kernel.name].append(kernel.device_us)
-        total = sum(kernel.device_us for kernel in self.kernels) or 1.0
+            by_name[kernel.name].append(kernel)
+        times = {name: sum(kernel.device_us for kernel in each) for name, each in by_name.items()}
+        total = sum(times.values()) or 1.0
         rows = [
-            (name, len(each), f"{sum(each):.1f}", f"{sum(each) / total:.1%}")
-            for name, each in sorted(times.items(), key=lambda item: -sum(item[1]))
+            (name, len(by_name[name]), f"{us:.1f}", f"{us / total:.1%}", *_rates(by_name[name]).values())
+            for name, us in sorted(times.items(), key=lambda item: -item[1])
         ]
-        rows += [(f"{name} (CPU fallback)", count, "", "") for name, count in self.fallbacks.items()]
-        return tables.render(("kernel", "calls", "device us", "share"), rows)
+        rows += [(f"{name} (CPU fallback)", count, "", "", "", "") for name, count in self.fallbacks.items()]
+        return tables.render(("kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"), rows)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """For Perfetto or chrome://tracing."""
         events = [
             {"name": k.name, "cat": "kernel", "ph": "X", "ts": k.start_us, "dur": k.device_us, "pid": 0, "tid": 0}
+            | {"args": {"bytes": k.nbytes} | {unit: float(rate) for unit, rate in _rates([k]).items() if rate}}
             for k in self.kernels
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 
 @contextlib.contextmanager
 def _timed(result: Profile) -> Iterator[None]:
     context = runtime.context()
-    clock, names = context.timestamps(), []
+    clock, steps = context.timestamps(), []
 
     def observe(step: program.Step | None) -> None:
         if step:
-            names.append(step.name)
+            steps.append((step.name, step.nbytes, step.flops))
         clock.mark()
 
     with context.lock:
@@ -70,8 +90,8 @@ def _timed(result: Profile) -> Iterator[None]:
             program.observers.remove(observe)
             moments = clock.take()
             result.submits = context.stream.submits - submits
-        spans = zip(names, moments[::2], moments[1::2], strict=False)
-        result.kernels = [Kernel(name, end - start, start) for name, start, end in spans]
+        spans = zip(steps, moments[::2], moments[1::2], strict=False)
+        result.kernels = [Kernel(name, end - start, start, *work) for (name, *work), start, end in spans]
 
 
 @contextlib.contextmanager

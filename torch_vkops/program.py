@@ -69,7 +69,8 @@ class Step:
         arguments = dict(launch.arguments)
         if arguments.keys() != interface.fields.keys():
             raise TypeError(f"{launch.shader} and its launch disagree on {arguments.keys() ^ interface.fields.keys()}")
-        self.name, self.label = launch.shader, launch.label
+        self.name, self.label = catalogue.title(launch.shader), launch.label
+        self.nbytes, self.flops = launch.nbytes, launch.flops
         self.reads, self.writes = map(tuple, catalogue.accesses(launch, limits))
         pointers: list[Pointer] = []
         block = bytearray(interface.push_bytes)

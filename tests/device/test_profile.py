@@ -7,9 +7,11 @@ import time
 
 import pytest
 import torch
+import torch.nn.functional as F
 from device_checks import DEVICE
 
 import torch_vkops
+from torch_vkops.profiler import Kernel, Profile
 
 
 def names(profile):
@@ -42,8 +44,61 @@ def test_times_are_in_microseconds():
 
 def test_table(profile):
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in profile.table().splitlines()]
-    assert rows[0] == ["kernel", "calls", "device us", "share"]
+    assert rows[0] == ["kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"]
     assert {row[0]: row[1] for row in rows[2:]} == {"fill": "1", "copy": "2", "aten::lgamma (CPU fallback)": "2"}
+
+
+def test_the_table_gives_each_shader_its_rates():
+    product = Kernel("product", 10.0, 0.0, nbytes=4_000_000, flops=3_000_000_000)
+    table = Profile([product, product, Kernel("copy", 60.0, 0.0, 75_000), Kernel("instant", 0.0, 0.0, 4)]).table()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]] == [
+        ["copy", "1", "60.0", "75.0%", "1.25", ""],
+        ["product", "2", "20.0", "25.0%", "400", "300"],
+        ["instant", "1", "0.0", "0.0%", "", ""],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "elements"),
+    [
+        (torch.add, [(64, 32), (32,)], 2 * 2048 + 32),
+        (torch.neg, [(1027,)], 2 * 1027),
+        (lambda x: x[:, ::4].contiguous(), [(64, 32)], 2 * 512),
+        (lambda x: x.sum(1), [(64, 32)], 2048 + 64),
+        (lambda *parts: torch.cat(parts, 1), [(8, 4), (8, 12)], 2 * 128),
+    ],
+)
+def test_bytes_count_each_element_once(function, shapes, elements):
+    inputs = [torch.ones(shape, device=DEVICE) for shape in shapes]
+    with torch_vkops.profile() as profile:
+        function(*inputs)
+    assert sum(kernel.nbytes for kernel in profile.kernels) == pytest.approx(4 * elements, rel=0.01)
+
+
+def test_a_lookup_counts_the_rows_that_it_reads():
+    table, indices = torch.ones(1000, 16, device=DEVICE), torch.arange(10, device=DEVICE)
+    with torch_vkops.profile() as profile:
+        F.embedding(indices, table)
+    assert [kernel.nbytes for kernel in profile.kernels] == [2 * 160 * 4]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes", "products"),
+    [
+        (torch.bmm, [(2, 8, 12), (2, 12, 16)], 2 * 8 * 12 * 16),
+        (F.conv2d, [(2, 16, 7, 7), (12, 16, 3, 3)], 2 * 12 * 25 * 16 * 9),
+        (lambda x, w: F.conv2d(x, w, groups=8), [(2, 8, 7, 7), (8, 1, 3, 3)], 2 * 8 * 25 * 9),
+        (F.scaled_dot_product_attention, [(1, 2, 4, 8)] * 3, 2 * 16 * 16),
+        (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), [(1, 2, 4, 8)] * 3, 2 * 10 * 16),
+    ],
+)
+def test_flops_are_two_for_each_product(function, shapes, products, compiled):
+    inputs = tuple(torch.ones(shape, device=DEVICE) for shape in shapes)
+    function = torch_vkops.compile(function, inputs) if compiled else function
+    with torch_vkops.profile() as profile:
+        function(*inputs)
+    assert sum(kernel.flops for kernel in profile.kernels) == 2 * products
 
 
 def test_chrome_trace(profile, tmp_path):

@@ -17,6 +17,7 @@ from torch_vkops import capture
 from torch_vkops.backend import dispatch
 from torch_vkops.backend.tracing import OpOverload
 from torch_vkops.kernels.operand import dense_strides
+from torch_vkops.library import DEFINED, TORCH_NAMESPACES
 from torch_vkops.program import Layout
 
 aten = torch.ops.aten
@@ -80,7 +81,7 @@ def written(node: Node) -> list[Node]:
 
 def is_foreign(target: Any) -> bool:
     """Whether it is another library's operator, which may assume anything that holds in eager mode."""
-    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prim", "prims", "vkops")
+    return isinstance(target, OpOverload) and target.namespace not in TORCH_NAMESPACES and target not in DEFINED
 
 
 def has_effects(node: Node) -> bool:

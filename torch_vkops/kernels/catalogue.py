@@ -1,4 +1,4 @@
-"""The SPIR-V that ships in the package, by the name of its source file."""
+"""The SPIR-V that ships in the package, by the name of its source file, and that which users add."""
 
 import functools
 import hashlib
@@ -10,6 +10,7 @@ from torch_vkops.kernels.plan import Launch, Pointer
 from torch_vkops.runtime.adapters import Limits
 
 FOLDER = Path(__file__).parent / "spv"
+_added: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,21 @@ class Shader:
     interface: spirv.Interface
 
 
+def add(title: str, code: bytes) -> str:
+    """Returns the name to launch it by. Plans are cached by such names, so other code gets another."""
+    name = f"{title}#{hashlib.sha256(code).hexdigest()[:16]}"
+    _added[name] = code
+    return name
+
+
+def title(name: str) -> str:
+    return name.partition("#")[0]
+
+
 @functools.cache
 def shader(name: str, limits: Limits) -> Shader:
     """The build of a shader that suits a device."""
-    code = (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
+    code = _added.get(name) or (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
     controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
     if limits.rounds_float16_to_even and not limits.portable:
         controls.append(spirv.ROUND_TO_EVEN_16)

@@ -38,6 +38,8 @@ class Launch:
     constants: tuple[tuple[str, int], ...]
     arguments: tuple[tuple[str, Any], ...]
     label: str = ""  # the part of a compiled graph that it computes
+    nbytes: int = 0  # read and written, counting each element once
+    flops: int = 0  # of a product, and otherwise 0
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ def check_indexable(what: str, count: int) -> None:
 
 def _argument(value: Any) -> Any:
     return ZEROS if value is None else Pointer(value.slot, value.offset) if isinstance(value, Operand) else value
+
+
+def _distinct_bytes(operand: Operand) -> int:
+    return min(operand.numel, extent(operand.shape, operand.strides)) * operand.itemsize
 
 
 class Planner:
@@ -131,16 +137,30 @@ class Planner:
         self._temporaries[-1] = replace(self._temporaries[-1], source=Pointer(weight.slot), packing=inner.finish())
         return result
 
-    def launch(self, shader: str, groups: int, **named: Any) -> None:
-        """Names in capitals are specialization constants, and the others are push constants.
-
-        An absent operand, None, points at zeros. Groups beyond one axis of the grid fold into a second,
-        so a shader may get a few more than `groups`.
+    def add(
+        self,
+        shader: str,
+        groups: int,
+        constants: dict[str, int],
+        arguments: dict[str, Any],
+        nbytes: int | None = None,
+        flops: int = 0,
+    ) -> None:
+        """An absent operand, None, points at zeros. Groups beyond one axis of the grid fold into a second,
+        so a shader may get a few more than `groups`. For a profile, `nbytes` is by default all that the operands hold.
         """
         rows = ceil_div(groups, self.limits.max_groups)
-        constants = tuple((name, int(value)) for name, value in named.items() if name.isupper())
-        arguments = tuple((name, _argument(value)) for name, value in named.items() if not name.isupper())
-        self._launches.append(Launch(shader, (ceil_div(groups, rows), rows), constants, arguments))
+        if nbytes is None:
+            nbytes = sum(map(_distinct_bytes, {value for value in arguments.values() if isinstance(value, Operand)}))
+        pushed = tuple((name, _argument(value)) for name, value in arguments.items())
+        grid = ceil_div(groups, rows), rows
+        self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, nbytes=nbytes, flops=flops))
+
+    def launch(self, shader: str, groups: int, nbytes: int | None = None, flops: int = 0, **named: Any) -> None:
+        """As `add`. Names in capitals are specialization constants, and the others are push constants."""
+        constants = {name: int(value) for name, value in named.items() if name.isupper()}
+        arguments = {name: value for name, value in named.items() if not name.isupper()}
+        self.add(shader, groups, constants, arguments, nbytes, flops)
 
     def launch_each(self, shader: str, count: int, threads: int = 0, **named: Any) -> None:
         """Launches one invocation for each of `count` items."""

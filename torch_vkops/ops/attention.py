@@ -152,6 +152,12 @@ def _layouts(operands: dict[str, Operand]) -> dict[str, Any]:
     return named
 
 
+def _pairs(queries: int, keys: int, is_causal: bool) -> int:
+    """Of a query and a key that it sees."""
+    diagonal = min(queries, keys) if is_causal else 0
+    return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+
+
 def plan(
     planner: Planner,
     result: Operand,
@@ -186,6 +192,7 @@ def plan(
     planner.launch(
         tiling.shader,
         tiling.groups(problem),
+        flops=2 * problem.batches * _pairs(queries, keys, is_causal) * (depth + width),
         THREADS=tiling.threads,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,

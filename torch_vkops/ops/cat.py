@@ -81,6 +81,7 @@ def _launch(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
     planner.launch_each(
         "cat",
         rows * columns,
+        nbytes=2 * rows * columns * unit * target.itemsize,
         UNIT=unit * target.itemsize,
         SOURCES=power_of_two(len(pieces)),
         STRIDED=_has_gaps(pieces),

@@ -166,6 +166,7 @@ def launch(
         "depthwise",
         batch * tiles_y * tiles_x * outputs // patch.vector,
         128,
+        flops=2 * result.numel * inputs * math.prod(window.kernel),
         TYPE=input.code,
         CHANNELS=channels,
         MULTIPLIER=multiplier,

@@ -1,6 +1,7 @@
 """Launches the product core of csrc_shaders/gemm, for convolutions and matrix products alike."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -128,6 +129,7 @@ def tiled(
         planner.launch(
             shader,
             groups,
+            flops=2 * math.prod(problem),
             THREADS=tiles.threads(tile, limits, shape),
             TILE_M=tile.m,
             TILE_N=tile.n,

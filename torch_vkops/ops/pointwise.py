@@ -129,6 +129,7 @@ def _launch(
             planner.launch(
                 f"pointwise_{next(capacity for capacity in _CAPACITIES if capacity >= len(steps))}",
                 ceil_div(invocations, planner.threads),
+                nbytes=tail * sum(operand.itemsize for operand in operands) if tail_of else None,
                 THREADS=planner.threads,
                 TAIL_OF=tail_of,
                 RANK=rank,

@@ -68,6 +68,8 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
     vector = _vector(target, dims, most=VECTOR_BYTES // source.itemsize)
     step = dims[0].source
     adjacent = step == 1 and source.vector(*(dim.source for dim in dims[1:]), most=vector) == vector
+    nbytes = target.itemsize * math.prod(dim.size for dim in dims)
+    nbytes += source.itemsize * math.prod(dim.size for dim in dims if dim.source)
     dims = _in_vectors(dims, vector)
     fastest = min((dim for dim in dims[1:] if dim.source), key=lambda dim: abs(dim.source), default=None)
     if fastest and abs(fastest.source) < abs(step) and not valid and len(dims) < _MAX_RANK:
@@ -77,6 +79,7 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
         dims[:1] = [first._replace(size=run), fastest, _Dim(first.size // run, first.target * run, first.source * run)]
     planner.launch_each(
         "copy",
+        nbytes=nbytes,
         FROM=source_code,
         TO=target_code,
         VECTOR=vector,
@@ -120,6 +123,7 @@ def fill(planner: Planner, target: Operand, element: bytes) -> None:
     for start, _, dims in _pieces(target, target):
         vector = _vector(start, dims)
         named = _arguments(_in_vectors(dims, vector))
+        named["nbytes"] = named["count"] * vector * target.itemsize
         planner.launch_each(
             "fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern(element), **named
         )

@@ -51,12 +51,13 @@ def vector(dims: Sequence[Dim], which: int, start: Operand, *steps: int) -> int:
     return start.vector(dims[0].size, *others, *steps) if first == 1 else 1
 
 
-def arguments(dims: Sequence[Dim], width: int = 1) -> dict[str, Any]:
-    """Those of data/indexing.glsl, for invocations that each take `width` elements of the fastest dimension."""
+def arguments(dims: Sequence[Dim], itemsize: int, width: int = 1) -> dict[str, Any]:
+    """Those of data/indexing.glsl, for invocations that each move `width` elements of the fastest dimension."""
     sizes = [dims[0].size // width, *(dim.size for dim in dims[1:])]
     return {
         "RANK": len(dims),
         "count": math.prod(sizes),
+        "nbytes": 2 * math.prod(sizes) * width * itemsize,
         "sizes": tuple(word for size in sizes[:-1] for word in divisor(size)),
         "strides": tuple(stride for dim in dims for stride in dim.strides),
     }

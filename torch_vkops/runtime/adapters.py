@@ -30,6 +30,7 @@ class Limits:
     compute_units: int = 16
     software: bool = False
     subgroup_size: int = 0  # 0 where a shader cannot rely on one size
+    subgroup_operations: int = 0  # VkSubgroupFeatureFlags, for users' shaders
     float16: bool = False
     int64: bool = False
     float16_fragment: Fragment | None = None

@@ -108,6 +108,7 @@ class PhysicalDevice:
 
     def _limits(self, kind: str, features: _Features, v12: Any, disabled: frozenset[str]) -> Limits:
         core, native = features.core.features, self.properties.limits
+        v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
         float16 = bool(features.v12.shaderFloat16 and features.v11.storageBuffer16BitAccess and core.shaderInt16)
         float16 = float16 and "float16" not in disabled
         int64 = bool(core.shaderInt64) and "int64" not in disabled
@@ -124,6 +125,7 @@ class PhysicalDevice:
             compute_units=self._compute_units(kind),
             software=kind == "software",
             subgroup_size=subgroup_size,
+            subgroup_operations=0 if "subgroups" in disabled else v11.subgroupSupportedOperations,
             float16=float16,
             int64=int64,
             float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
