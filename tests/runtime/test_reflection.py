@@ -5,6 +5,7 @@ import struct
 import pytest
 
 from torch_vkops.kernels import catalogue, spirv
+from torch_vkops.kernels.resources import resources
 from torch_vkops.kernels.spirv import Field
 from torch_vkops.runtime.pipelines import PUSH_BYTES
 
@@ -67,3 +68,13 @@ def test_float_controls_are_added_and_the_interface_kept():
     assert list(instructions(controlled, EXECUTION_MODE)[0][1:]) == mode
     assert spirv.reflect(controlled) == spirv.reflect(plain)
     assert spirv.with_float_controls(plain, []) == plain
+
+
+def test_a_workgroups_size_and_shared_memory_follow_the_constants():
+    module = spirv.Module(code("gemm_plain.spv"))
+    ids = module.interface().constants
+    tile = {"THREADS": 64, "TILE_M": 32, "TILE_N": 32, "OWN_M": 4, "OWN_N": 4}
+    small, large = (resources(module, {ids[n]: v for n, v in (tile | {"TILE_K": k}).items()}) for k in (8, 16))
+    assert small.shape == (64, 1, 1)
+    assert 2 * 32 * 8 * 4 <= small.shared_bytes == large.shared_bytes // 2 < 2 * 32 * 16 * 4
+    assert resources(spirv.Module(code("fill.spv")), {}).shared_bytes == 0

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 _HEADER_WORDS = 5
 # Opcodes, decorations and other enumerants, by their numbers in the SPIR-V specification.
-_NAME, _MEMBER_NAME, _EXECUTION_MODE, _CAPABILITY = 5, 6, 16, 17
-_INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER, _CONSTANT = 21, 22, 23, 28, 30, 32, 43
-_DECORATE, _MEMBER_DECORATE = 71, 72
-_SPEC_ID, _NON_WRITABLE, _OFFSET = 1, 24, 35
-_PUSH_CONSTANT = 9
-_COOPERATIVE_MATRIX = 6022
+_NAME, _MEMBER_NAME, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 5, 6, 15, 16, 17
+BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, RUNTIME_ARRAY, STRUCT, POINTER = 20, 21, 22, 23, 24, 28, 29, 30, 32
+TRUE, FALSE, CONSTANT, COMPOSITE = 41, 42, 43, 44
+SPEC_TRUE, SPEC_FALSE, SPEC_CONSTANT, SPEC_COMPOSITE, SPEC_OPERATION = 48, 49, 50, 51, 52
+_FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 54, 59, 71, 72
+SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, BINDING, _OFFSET = 1, 6, 11, 24, 33, 35
+_LOCAL_SIZE, _PUSH_CONSTANT = 17, 9
+COOPERATIVE_MATRIX = 6022
 PRESERVE_NAN_32 = (4466, 4461, 32)  # capability, execution mode, bit width
 ROUND_TO_EVEN_16 = (4467, 4462, 16)
 
 
 @dataclass(frozen=True)
 class Field:
-    """A push constant. `format` is for `struct`, and is "Q" for a buffer address."""
+    """A push constant. `format` is for `struct`, and is "Q" for a buffer address or empty for a type with none."""
 
     offset: int
     format: str
@@ -41,6 +43,8 @@ def _instructions(words: array) -> Iterator[tuple[int, int, array]]:
     at = _HEADER_WORDS
     while at < len(words):
         length = words[at] >> 16
+        if not 0 < length <= len(words) - at:
+            raise ValueError(f"the SPIR-V is truncated or damaged at word {at}")
         yield at, words[at] & 0xFFFF, words[at + 1 : at + length]
         at += length
 
@@ -49,49 +53,90 @@ def _string(words: array) -> str:
     return words.tobytes().split(b"\0")[0].decode()
 
 
-def reflect(code: bytes) -> Interface:
-    names: list[tuple[str, int]] = []  # `const int B = A` gives one constant a second name
-    member_names: dict[tuple[int, int], str] = {}
-    offsets: dict[tuple[int, int], int] = {}
-    spec_ids: dict[int, int] = {}
-    read_only: set[int] = set()
-    declared: dict[int, tuple[int, array]] = {}
-    cooperative = False
-    for _, opcode, operands in _instructions(array("I", code)):
-        if opcode == _NAME:
-            names.append((_string(operands[1:]), operands[0]))
+class Module:
+    """The declarations of a shader, by their ids."""
+
+    def __init__(self, code: bytes) -> None:
+        self.capabilities: set[int] = set()
+        self.entry_points: list[tuple[int, str]] = []  # execution model and name
+        self.local_size: tuple[int, ...] = ()
+        self.names: list[tuple[str, int]] = []  # `const int B = A` gives one constant a second name
+        self.member_names: dict[tuple[int, int], str] = {}
+        self.decorations: dict[int, dict[int, int]] = {}  # by decoration: the ids that have it, and its value
+        self.offsets: dict[tuple[int, int], int] = {}
+        self.read_only: set[int] = set()
+        self.types: dict[int, tuple[int, array]] = {}  # opcode and operands
+        self.constants: dict[int, tuple[int, int, array]] = {}  # opcode, type and operands
+        self.variables: list[tuple[int, int]] = []  # storage class and type
+        for _, opcode, operands in _instructions(array("I", code)):
+            if opcode == _FUNCTION:
+                break
+            self._declare(opcode, operands)
+
+    def _declare(self, opcode: int, operands: array) -> None:
+        if opcode == _CAPABILITY:
+            self.capabilities.add(operands[0])
+        elif opcode == _ENTRY_POINT:
+            self.entry_points.append((operands[0], _string(operands[2:])))
+        elif opcode == _EXECUTION_MODE and operands[1] == _LOCAL_SIZE:
+            self.local_size = tuple(operands[2:])
+        elif opcode == _NAME:
+            self.names.append((_string(operands[1:]), operands[0]))
         elif opcode == _MEMBER_NAME:
-            member_names[operands[0], operands[1]] = _string(operands[2:])
-        elif opcode == _DECORATE and operands[1] == _SPEC_ID:
-            spec_ids[operands[0]] = operands[2]
+            self.member_names[operands[0], operands[1]] = _string(operands[2:])
+        elif opcode == _DECORATE and len(operands) > 2:
+            self.decorations.setdefault(operands[1], {})[operands[0]] = operands[2]
         elif opcode == _MEMBER_DECORATE and operands[2] == _OFFSET:
-            offsets[operands[0], operands[1]] = operands[3]
+            self.offsets[operands[0], operands[1]] = operands[3]
         elif opcode == _MEMBER_DECORATE and operands[2] == _NON_WRITABLE:
-            read_only.add(operands[0])
-        elif opcode in (_INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER):
-            declared[operands[0]] = (opcode, operands[1:])
-        elif opcode == _CONSTANT:
-            declared[operands[1]] = (opcode, operands[2:])
-        elif opcode == _CAPABILITY:
-            cooperative |= operands[0] == _COOPERATIVE_MATRIX
+            self.read_only.add(operands[0])
+        elif BOOL <= opcode <= POINTER:
+            self.types[operands[0]] = opcode, operands[1:]
+        elif TRUE <= opcode <= SPEC_OPERATION:
+            self.constants[operands[1]] = opcode, operands[0], operands[2:]
+        elif opcode == _VARIABLE:
+            self.variables.append((operands[2], self.types[operands[0]][1][1]))
 
-    def layout(kind: int) -> str:
-        opcode, operands = declared[kind]
-        if opcode == _VECTOR:
-            return layout(operands[0]) * operands[1]
-        if opcode == _ARRAY:
-            return layout(operands[0]) * declared[operands[1]][1][0]
-        return "Q" if opcode == _POINTER else "f" if opcode == _FLOAT else "i" if operands[1] else "I"
+    def decorated(self, decoration: int) -> dict[int, int]:
+        return self.decorations.get(decoration, {})
 
-    pushed = (
-        operands[1] for opcode, operands in declared.values() if (opcode, operands[0]) == (_POINTER, _PUSH_CONSTANT)
-    )
-    block = next(kind for kind in pushed if declared[kind][0] == _STRUCT)
-    fields = {}
-    for index, kind in enumerate(declared[block][1]):
-        writes = declared[kind][0] == _POINTER and declared[kind][1][1] not in read_only
-        fields[member_names[block, index]] = Field(offsets[block, index], layout(kind), writes)
-    return Interface(fields, {name: spec_ids[i] for name, i in names if i in spec_ids}, cooperative)
+    def pushed(self) -> dict[str, tuple[int, int]]:
+        """The type and offset of each push constant. One whose name was stripped is called ""."""
+        return {
+            self.member_names.get((block, index), ""): (kind, self.offsets[block, index])
+            for storage, block in self.variables
+            if storage == _PUSH_CONSTANT
+            for index, kind in enumerate(self.types[block][1])
+        }
+
+    def specialized(self) -> dict[str, int]:
+        """The specialization constants, by name."""
+        return {name: constant for name, constant in self.names if constant in self.decorated(SPEC_ID)}
+
+    def format(self, kind: int) -> str:
+        """As in `Field`. Values have one if they are made of 32-bit numbers with no gaps."""
+        opcode, operands = self.types[kind]
+        if opcode == VECTOR:
+            return self.format(operands[0]) * operands[1]
+        if opcode == ARRAY and self.constants[operands[1]][0] == CONSTANT:
+            item = self.format(operands[0])
+            dense = self.decorated(ARRAY_STRIDE).get(kind) == 4 * len(item)
+            return item * self.constants[operands[1]][2][0] if dense else ""
+        if opcode in (INT, FLOAT) and operands[0] == 32:
+            return "f" if opcode == FLOAT else "i" if operands[1] else "I"
+        return "Q" if opcode == POINTER else ""
+
+    def interface(self) -> Interface:
+        fields = {}
+        for name, (kind, offset) in self.pushed().items():
+            opcode, operands = self.types[kind]
+            fields[name] = Field(offset, self.format(kind), opcode == POINTER and operands[1] not in self.read_only)
+        ids = {name: self.decorated(SPEC_ID)[constant] for name, constant in self.specialized().items()}
+        return Interface(fields, ids, COOPERATIVE_MATRIX in self.capabilities)
+
+
+def reflect(code: bytes) -> Interface:
+    return Module(code).interface()
 
 
 def with_float_controls(code: bytes, controls: list[tuple[int, int, int]]) -> bytes:
