@@ -4,14 +4,39 @@ Public: the names in `__all__`, `torch.vulkan`, and the operators in `torch.ops.
 underscore. Every other module of this package is private.
 """
 
+import gc
+import importlib
+import typing
+
 import torch
 
-from torch_vkops import aten, functional  # noqa: F401  (importing aten registers its kernels)
-from torch_vkops.backend import module, patches, registration
-from torch_vkops.compiler.explain import explain
-from torch_vkops.compiler.frozen import compile
-from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
-from torch_vkops.profiler import profile
+# All that we make here stays alive, and a full collection of torch's objects would take as long as the import itself.
+_collecting = gc.isenabled()
+gc.disable()
+try:
+    from torch_vkops import aten, functional  # noqa: F401  (importing aten registers its kernels)
+    from torch_vkops.backend import module, patches, registration
+    from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
+    from torch_vkops.profiler import profile
+finally:
+    if _collecting:
+        gc.enable()
+
+_DEFERRED = {"compile": "compiler.frozen", "explain": "compiler.explain"}  # each name's module, imported on first use
+if typing.TYPE_CHECKING:
+    from torch_vkops.compiler.explain import explain
+    from torch_vkops.compiler.frozen import compile
+else:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _DEFERRED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_DEFERRED[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_DEFERRED})
+
 
 __all__ = [
     "FallbackError",

@@ -59,6 +59,12 @@ def autograd_kernel(operator: Overload) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, _C.DispatchKey.Autograd)
 
 
+def register_fake(library: torch.library.Library, operator: Overload, kernel: Callable[..., Any]) -> None:
+    """As `torch.library.register_fake`, which looks through every loaded module to find out who is calling."""
+    entry = torch._library.simple_registry.singleton.find(operator.name())
+    library._registration_handles.append(entry.fake_impl.register(kernel, __name__, lib=library))
+
+
 def inductor(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
     """What `torch.compile` does with a graph by default."""
     from torch import _inductor
