@@ -5,11 +5,10 @@ import functools
 import hashlib
 import json
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from torch_vkops import config, runtime
+from torch_vkops import runtime
 from torch_vkops.kernels import catalogue
 from torch_vkops.kernels.plan import Plan
 from torch_vkops.program import Program, recipes
@@ -19,15 +18,24 @@ from torch_vkops.runtime.allocator import Buffer
 _CHOICES_KEPT = 20_000
 _FINALISTS = 4
 _ROUND_US = 500  # time enough to tell close rivals apart
-_lock = threading.Lock()
+_unsaved: dict[Path | None, dict[str, int]] = {}  # the choices that a file could not take
 
 
-def _path() -> Path:
-    return config.cache_dir() / f"tuning-{runtime.adapter().cache_id}-{catalogue.fingerprint()}.bin"
+def _choices(path: Path | None) -> dict[str, int]:
+    try:
+        stored = dict(json.loads(disk.read(path)).items())
+    except (ValueError, AttributeError, RecursionError):
+        stored = {}
+    return {key: choice for key, choice in stored.items() if type(choice) is int} | _unsaved.get(path, {})
 
 
-def _stored() -> dict[str, int]:
-    return json.loads(disk.read(_path()) or "{}")
+def _remember(path: Path | None, key: str, choice: int) -> None:
+    with disk.locked(path):
+        choices = dict([*_choices(path).items(), (key, choice)][-_CHOICES_KEPT:])
+        saved = disk.write(path, json.dumps(choices).encode())
+        _unsaved.clear()
+        if not saved:
+            _unsaved[path] = choices
 
 
 @contextlib.contextmanager
@@ -62,11 +70,9 @@ def _race(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]
 def fastest(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> Plan:
     """Runs the plans on `places`, which is harmless because they all write the same result."""
     key = hashlib.sha256(repr(plans).encode()).hexdigest()[:24]
-    with _lock:
-        choice = _stored().get(key)
-    if choice is None:
+    path = disk.locate(f"tuning-{runtime.adapter().cache_id}-{catalogue.fingerprint()}.bin")
+    choice = _choices(path).get(key, -1)
+    if not 0 <= choice < len(plans):
         choice = _race(title, plans, places)
-        with _lock:
-            kept = list(_stored().items())[-_CHOICES_KEPT:]  # read again: another process may have added some
-            disk.write(_path(), json.dumps(dict([*kept, (key, choice)])).encode())
+        _remember(path, key, choice)
     return plans[choice]

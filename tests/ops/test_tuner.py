@@ -1,7 +1,10 @@
 """`torch.vulkan.benchmark`."""
 
 import io
+import json
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -13,6 +16,7 @@ from support import DEVICE, forget_plans, planning_with, random
 from torch_vkops import runtime, tuning
 from torch_vkops.ops import tiles
 from torch_vkops.program import Program
+from torch_vkops.runtime import disk
 
 _RIVALS = 3  # test_product_core.py covers all the others
 
@@ -133,11 +137,43 @@ def test_a_damaged_cache_is_replaced(timings, tmp_path, damage):
         assert timings.called == timed
 
 
+@pytest.mark.parametrize(
+    "text", ["[1]", '{"KEY": 3}', '{"KEY": -1}', '{"KEY": "0"}', "\xff", "[" * 9999], ids=lambda t: ascii(t[:12])
+)
+def test_wrong_content_with_a_right_checksum_is_replaced(timings, tmp_path, text):
+    multiply()
+    (path,) = tmp_path.glob("tuning-*")
+    (key,) = json.loads(disk.read(path))
+    disk.write(path, text.replace("KEY", key).encode("latin-1"))
+    timings.reset_mock()
+    forget_plans()
+    multiply()
+    assert timings.called
+    assert json.loads(disk.read(path))[key] in range(_RIVALS)
+
+
+def test_writers_at_once_lose_no_choice(tmp_path, monkeypatch):
+    """Threads stand for processes: only the lock file is between them."""
+    path, write = tmp_path / "tuning.bin", disk.write
+    monkeypatch.setattr(disk, "write", lambda *args: time.sleep(0.02) or write(*args))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda index: tuning._remember(path, str(index), index), range(8)))
+    assert json.loads(disk.read(path)) == {str(index): index for index in range(8)}
+
+
+def test_the_oldest_choices_make_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "_CHOICES_KEPT", 2)
+    for key in "abc":
+        tuning._remember(tmp_path / "tuning.bin", key, 0)
+    assert json.loads(disk.read(tmp_path / "tuning.bin")) == {"b": 0, "c": 0}
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(timings, tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # unlike permissions, this also stops root
     monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path / "file" / "cache"))
     for timed in (True, False):
         timings.reset_mock()
+        forget_plans()
         multiply()
         assert timings.called == timed
 

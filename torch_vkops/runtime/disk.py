@@ -5,17 +5,26 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from torch_vkops import config
+
+MAX_BYTES = 64 << 20  # of one file's data
+_FILES_KEPT = 8  # of each kind: devices, drivers and versions of this package may share a folder
+_DRAFT_SECONDS = 3600  # an older one has lost its writer
+_LOCK_SECONDS = 10
 _DIGEST = hashlib.sha256().digest_size
+_LOCK = "torch_vkops.lock"
 _NAME = re.compile(r"(pipelines|tuning)(-[0-9a-f]{16}){1,2}\.bin(\.[0-9a-f]{16}\.draft)?")
 
 
 class Entry(NamedTuple):
     path: Path
-    kind: str  # "pipelines", "tuning" or "draft"
+    kind: str  # "pipelines", "tuning", "draft" or "lock"
     nbytes: int
     used: float  # as `time.time` counts
 
@@ -26,8 +35,8 @@ def entries(folder: Path) -> list[Entry]:
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir()):
             with contextlib.suppress(OSError):
-                if (name := _NAME.fullmatch(path.name)) and stat.S_ISREG((status := path.lstat()).st_mode):
-                    found.append(Entry(path, "draft" if name[3] else name[1], status.st_size, status.st_mtime))
+                if (kind := _kind(path.name)) and stat.S_ISREG((status := path.lstat()).st_mode):
+                    found.append(Entry(path, kind, status.st_size, status.st_mtime))
     return found
 
 
@@ -36,12 +45,65 @@ def clear(folder: Path) -> list[Entry]:
     return [entry for entry in entries(folder) if _remove(entry.path)]
 
 
-def _remove(path: Path) -> bool:
+def locate(name: str) -> Path | None:
+    """None where the cache folder depends on a home or working folder that does not exist."""
     try:
-        path.unlink()
+        return config.cache_dir().absolute() / name
+    except (RuntimeError, KeyError, OSError):
+        return None
+
+
+def read(path: Path | None) -> bytes:
+    if path is None:
+        return b""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _DIGEST + MAX_BYTES:  # opening a FIFO would wait
+            return b""
+        stored = path.read_bytes()
+    except OSError:
+        return b""
+    if stored[:_DIGEST] != _digest(path, data := stored[_DIGEST:]):
+        return b""
+    with contextlib.suppress(OSError):
+        os.utime(path)  # which spares it from `_prune`
+    return data
+
+
+def write(path: Path | None, data: bytes) -> bool:
+    """Replaces the file in one step, so that other processes see the old one or the new one. Returns whether it did."""
+    if path is None:
+        return False
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _prune(path)
+        draft.write_bytes(_digest(path, data) + data)
+        os.replace(draft, path)
     except OSError:
         return False
+    finally:
+        _remove(draft)
     return True
+
+
+@contextlib.contextmanager
+def locked(path: Path | None) -> Iterator[None]:
+    """For reading a file and writing it back. Where the lock cannot be had, the block runs without it."""
+    import filelock  # deferred, since only tuning needs it
+
+    with contextlib.ExitStack() as stack:
+        if path:
+            with contextlib.suppress(OSError, NotImplementedError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(path.with_name(_LOCK), timeout=_LOCK_SECONDS))
+        yield
+
+
+def _kind(name: str) -> str | None:
+    if match := _NAME.fullmatch(name):
+        return "draft" if match[3] else match[1]
+    return "lock" if name == _LOCK else None
 
 
 def _digest(path: Path, data: bytes) -> bytes:
@@ -49,19 +111,19 @@ def _digest(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def read(path: Path) -> bytes:
+def _prune(new: Path) -> None:
+    """Makes room for `new` by deleting the files that have gone unused for longest."""
+    counts = Counter([_kind(new.name)])
+    for path, kind, _, used in sorted(entries(new.parent), key=lambda entry: -entry.used):
+        if path != new:
+            counts[kind] += 1
+            if counts[kind] > _FILES_KEPT or (kind == "draft" and used < time.time() - _DRAFT_SECONDS):
+                _remove(path)
+
+
+def _remove(path: Path) -> bool:
     try:
-        stored = path.read_bytes()
+        path.unlink()
     except OSError:
-        return b""
-    return stored[_DIGEST:] if stored[:_DIGEST] == _digest(path, stored[_DIGEST:]) else b""
-
-
-def write(path: Path, data: bytes) -> None:
-    """Replaces the file in one step, so that other processes see the old one or the new one."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(_digest(path, data) + data)
-            os.replace(draft, path)
+        return False
+    return True
