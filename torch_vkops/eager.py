@@ -18,9 +18,11 @@ from torch_vkops.backend import dispatch, module, planning, tensors
 from torch_vkops.backend.planning import NeedsHost, Placeholder
 from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import VECTOR_BYTES
-from torch_vkops.program import PLANS_KEPT, Program
+from torch_vkops.program import Program
 from torch_vkops.runtime.allocator import Buffer
 
+_WEIGHT_KEPT = 16384  # of signatures. Each weighs 1 for a launch, about 4 KiB, and more if its key is long
+_PARTS_A_WEIGHT = 64
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
 _PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
@@ -37,7 +39,24 @@ class _Call(NamedTuple):
 
 
 _calls: dict[tuple[Any, ...], _Call | None] = {}  # None where the kernel has to run each time
-forget = _calls.clear
+_weight = 0
+
+
+def forget() -> None:
+    global _weight
+    _calls.clear()
+    _weight = 0
+
+
+def _keep(key: tuple[Any, ...], call: _Call | None) -> None:
+    """When full it starts again, which unlike an order of use costs a hit nothing."""
+    global _weight
+    if _weight >= _WEIGHT_KEPT:
+        forget()
+    _calls[key] = call
+    _weight += max(1, call.program.launches if call else 0) + len(key) // _PARTS_A_WEIGHT
+    if call:
+        runtime.context().pipelines.holders.add(forget)
 
 
 def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
@@ -161,10 +180,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
             parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
         call: Any = _calls.get(key := tuple(parts), False)
         if call is False:
-            call = _plan(kernel, args, kwargs, overlap)
-            if len(_calls) >= 4 * PLANS_KEPT:
-                forget()
-            _calls[key] = call
+            _keep(key, call := _plan(kernel, args, kwargs, overlap))
         if call is None:
             return kernel(*args, **kwargs)
         program, fresh, container, items = call

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,8 +23,9 @@ from torch_vkops.runtime.allocator import Buffer
 if TYPE_CHECKING:
     from torch_vkops.runtime.logical import Context
 
-PLANS_KEPT = 4096
+_PLANS_KEPT = 1024
 _PACKED_KEPT = 1024  # on one buffer, which may hold all of a model's weights
+_PACKED_TIMES, _PACKED_SPARE_BYTES = 8, 16 << 20  # their size, against the buffer's
 
 # Each is called with a step before its launch and with None after it, under the context's lock.
 observers: list[Callable[[Step | None], None]] = []
@@ -103,7 +105,7 @@ class Program:
         context.pipelines.prepare(recipes(plan, context.limits))
         self._steps = [Step(launch, context.limits) for launch in plan.launches]
         self._temporaries = [(t, t.packing and shared_program(t.packing)) for t in plan.temporaries]
-        self._traffic = plan.traffic
+        self._traffic, self.launches = plan.traffic, len(plan.launches)
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
         """`places` has the buffer and byte offset of each of the plan's operands."""
@@ -131,8 +133,14 @@ class Program:
         stream.recorded(self._traffic)
 
 
-# Plans for different batch and image sizes pack a weight alike, and must find each other's copy.
-shared_program = functools.lru_cache(PLANS_KEPT)(Program)
+_alive: weakref.WeakValueDictionary[Plan, Program] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def shared_program(plan: Plan) -> Program:
+    """Plans for different batch and image sizes pack a weight alike, and find each other's copy by its program."""
+    runtime.context().pipelines.holders.add(shared_program.cache_clear)
+    return _alive.get(plan) or _alive.setdefault(plan, Program(plan))
 
 
 def packed(temporary: Temporary, packing: Program, buffers: Sequence[Buffer], addresses: Sequence[int]) -> Buffer:
@@ -140,9 +148,11 @@ def packed(temporary: Temporary, packing: Program, buffers: Sequence[Buffer], ad
     slot, offset = temporary.source
     weight, address = buffers[slot], addresses[slot] + offset
     key = (packing, address)
-    if weight.packed is None or len(weight.packed) > _PACKED_KEPT:
-        weight.packed = {}
-    if key not in weight.packed:
+    if weight.packed is None or key not in weight.packed:
+        sizes = [copy.nbytes for copy in (weight.packed or {}).values()]
+        full = len(sizes) >= _PACKED_KEPT or sum(sizes) > _PACKED_TIMES * weight.nbytes + _PACKED_SPARE_BYTES
+        if weight.packed is None or full:
+            weight.packed = {}
         copy = tensors.allocate(temporary.nbytes)
         packing.launch([weight, copy], [address, copy.address])
         weight.packed[key] = copy

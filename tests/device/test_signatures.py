@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE
+from support import DEVICE, planning_with
+
+from torch_vkops import eager
 
 
 def test_a_second_call_does_not_plan():
@@ -26,6 +28,14 @@ def test_scalars_that_compare_equal_are_told_apart():
     x = torch.ones(2, dtype=torch.int32).to(DEVICE)
     assert [(x * one).dtype for one in (1, 1.0, 1)] == [torch.int32, torch.float32, torch.int32]
     assert [(x * zero).cpu().signbit().all().item() for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_long_signatures_count_for_more():
+    rows = list(torch.ones(200, 4, device=DEVICE))
+    with planning_with(eager, "_WEIGHT_KEPT", 100):
+        for count in range(180, 200):
+            assert torch.stack(rows[:count]).shape == (count, 4)
+            assert sum(len(key) > 180 for key in eager._calls) < 6
 
 
 def test_overlap_is_part_of_a_signature():

@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
-from torch_vkops import config
 from torch_vkops.errors import AllocationError, VulkanError
 from torch_vkops.runtime import blocks
 from torch_vkops.runtime.adapters import Adapter
@@ -36,13 +35,12 @@ class Context:
         self.lock = threading.RLock()
         self._physical = physical = instance.devices[adapter.index]
         self._device = physical.open(adapter.limits)
-        cache = config.cache_dir() / f"pipelines-{adapter.cache_id}.bin"
-        self.pipelines = Pipelines(self._device, cache, instance.raise_reports)
         assert physical.family is not None
         spin_seconds = _DISCRETE_SPIN_SECONDS if adapter.kind == "discrete" else _SPIN_SECONDS
         self.stream = Stream(
             Queue(self._device, physical.family, spin_seconds, instance.raise_reports), instance.raise_reports
         )
+        self.pipelines = Pipelines(self._device, adapter, self.stream, instance.raise_reports)
         self.recorder = Recorder(self._device, physical.family, self.stream)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         host = self._allocator(HOST_CACHED, HOST_COHERENT)

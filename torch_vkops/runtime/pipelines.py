@@ -1,42 +1,57 @@
-"""Compute pipelines, kept for the life of the process and cached on disk between processes."""
+"""Compute pipelines, of which the most recent are kept, and the driver's cache of them, which is kept on disk.
 
+A pipeline lives as long as its Python handle, which every command that binds it holds, and then until the device has
+finished all that was queued by that time. So nothing that can still run ever refers to a destroyed one.
+"""
+
+import contextlib
 import os
 import threading
 import time
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import vulkan as vk
 from vulkan import ffi, lib
 
+from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, commands, disk
-from torch_vkops.runtime.adapters import Recipe
+from torch_vkops.runtime.adapters import Adapter, Recipe
+from torch_vkops.runtime.stream import Stream
 
 PUSH_BYTES = 128
-_MAX_CACHE_BYTES = 128 << 20
+_KEPT, _KEPT_IN_SOFTWARE = 1024, 256  # lavapipe takes 1 to 3 MiB for each
+_WEIGH_EVERY = 64  # pipelines made. A driver may serialize its whole cache to tell the size
+_HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
 class Pipelines:
     """Thread-safe: drivers lock the pipeline cache themselves."""
 
-    def __init__(self, device: api.Handle, path: Path, validate: Callable[[], None]) -> None:
-        self._device, self._path, self._validate = device, path, validate
+    def __init__(self, device: api.Handle, adapter: Adapter, stream: Stream, validate: Callable[[], None]) -> None:
+        self._device, self._stream, self._validate = device, stream, validate
         push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, device, layout_info)
-        self._stored = disk.read(path)
-        cache_info = vk.VkPipelineCacheCreateInfo()
-        initial = ffi.from_buffer(self._stored)
-        cache_info.initialDataSize, cache_info.pInitialData = len(initial), initial
-        self._cache = api.create("VkPipelineCache", lib.vkCreatePipelineCache, device, cache_info)
-        self._made: dict[Recipe, api.Handle] = {}
+        self._lock = threading.RLock()
+        self._most = _KEPT_IN_SOFTWARE if adapter.limits.software else _KEPT
+        self._kept: OrderedDict[Recipe, api.Handle] = OrderedDict()
+        self._alive: weakref.WeakValueDictionary[Recipe, api.Handle] = weakref.WeakValueDictionary()
+        self._dead: deque[tuple[int, Callable[..., None], api.Handle]] = deque()
+        self._made = 0
+        self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
+        self._cache, self._stored_bytes = self._load()
+        self.holders: set[Callable[[], None]] = set()  # each empties a cache that keeps pipelines alive
         self.seconds = 0.0  # that callers of `prepare` have waited
 
     def get(self, recipe: Recipe) -> api.Handle:
-        if recipe not in self._made:
-            self._made[recipe] = self._create(recipe)
-        return self._made[recipe]
+        pipeline = self._alive.get(recipe) or self._create(recipe)
+        with self._lock:
+            pipeline = self._kept[recipe] = self._alive.setdefault(recipe, pipeline)
+            self._kept.move_to_end(recipe)
+        return pipeline
 
     def dispatcher(
         self, recipe: Recipe, groups: tuple[int, int], pack: Callable[[tuple[int, ...]], bytes]
@@ -47,23 +62,73 @@ class Pipelines:
         """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""
         wanted = set(recipes)
         start = time.perf_counter()
-        several = len(wanted - self._made.keys()) > 1 and threading.main_thread().is_alive()  # no new threads at exit
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        missing = sum(recipe not in self._alive for recipe in wanted)
+        if missing:
+            self._make_room(wanted)
+        several = missing > 1 and threading.main_thread().is_alive()  # no new threads at exit
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
             for _ in (pool.map if several else map)(self.get, wanted):
                 advance()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compiler
         self.seconds += time.perf_counter() - start
 
     def save(self) -> None:
         """A cache that has outgrown its bound starts again from nothing."""
+        cache = self._cache
+        if self._made and (size := self._size(cache)) != self._stored_bytes:
+            data = self._data(cache, size) if size <= disk.MAX_BYTES else b""
+            disk.write(self._path, data)
+            self._stored_bytes = len(data)
+
+    def _make_room(self, wanted: set[Recipe]) -> None:
+        """Lets half of them go at once, because the holders have to start again each time."""
+        with self._lock:
+            if len(wanted.union(self._kept)) > self._most:
+                old = [recipe for recipe in self._kept if recipe not in wanted]
+                for recipe in old[: len(self._kept) - self._most // 2]:
+                    del self._kept[recipe]
+                for forget in list(self.holders):
+                    forget()
+            while self._dead and self._stream.has_finished(self._dead[0][0]):
+                _, destroy, handle = self._dead.popleft()
+                destroy(self._device, handle, ffi.NULL)
+
+    def _owning(self, handle: api.Handle, destroy: Callable[..., None]) -> api.Handle:
+        # The collector can end a handle anywhere, even in a forked child, so that only leaves a note.
+        return ffi.gc(handle, lambda raw: self._dead.append((self._stream.epoch, destroy, raw)))
+
+    def _load(self) -> tuple[api.Handle, int]:
+        """Drivers have crashed on another's data, so it must start with the header that this one writes."""
+        empty, stored = self._new_cache(b""), disk.read(self._path)
+        header = self._data(empty, self._size(empty))[:_HEADER_BYTES]
+        if len(header) == _HEADER_BYTES and stored.startswith(header):
+            with contextlib.suppress(VulkanError):
+                return self._new_cache(stored), len(stored)
+        return empty, 0
+
+    def _new_cache(self, data: bytes) -> api.Handle:
+        info, initial = vk.VkPipelineCacheCreateInfo(), ffi.from_buffer(data)
+        info.initialDataSize, info.pInitialData = len(initial), initial
+        cache = api.create("VkPipelineCache", lib.vkCreatePipelineCache, self._device, info)
+        return self._owning(cache, lib.vkDestroyPipelineCache)
+
+    def _size(self, cache: api.Handle) -> int:
         size = ffi.new("size_t*")
-        if not self._made or lib.vkGetPipelineCacheData(self._device, self._cache, size, ffi.NULL):
-            return
-        data = ffi.new("char[]", size[0])
-        if size[0] != len(self._stored) and not lib.vkGetPipelineCacheData(self._device, self._cache, size, data):
-            self._stored = ffi.buffer(data, size[0])[:] if size[0] <= _MAX_CACHE_BYTES else b""
-            disk.write(self._path, self._stored)
+        return 0 if lib.vkGetPipelineCacheData(self._device, cache, size, ffi.NULL) else size[0]
+
+    def _data(self, cache: api.Handle, most: int) -> bytes:
+        """What fits in `most` bytes is a valid cache too."""
+        size, data = ffi.new("size_t*", most), ffi.new("char[]", most)
+        failed = lib.vkGetPipelineCacheData(self._device, cache, size, data) < 0
+        return b"" if failed else ffi.buffer(data, size[0])[:]
 
     def _create(self, recipe: Recipe) -> api.Handle:
+        with self._lock:
+            self._made += 1
+            if self._made % _WEIGH_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
+                self._cache = self._new_cache(b"")
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(recipe.code), pCode=recipe.code)
         module = api.create("VkShaderModule", lib.vkCreateShaderModule, self._device, module_info)
         values = ffi.new("uint32_t[]", [value for _, value in recipe.constants])
@@ -81,4 +146,4 @@ class Pipelines:
         lib.vkDestroyShaderModule(self._device, module, ffi.NULL)
         self._validate()
         api.check(result, "vkCreateComputePipelines")
-        return pipeline[0]
+        return self._owning(pipeline[0], lib.vkDestroyPipeline)
