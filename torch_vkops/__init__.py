@@ -22,10 +22,12 @@ finally:
     if _collecting:
         gc.enable()
 
-_DEFERRED = {"compile": "compiler.frozen", "explain": "compiler.explain"}  # each name's module, imported on first use
+# Each name's module, imported on first use.
+_DEFERRED = {"compile": "compiler.frozen", "define_operator": "custom", "explain": "compiler.explain"}
 if typing.TYPE_CHECKING:
     from torch_vkops.compiler.explain import explain
     from torch_vkops.compiler.frozen import compile
+    from torch_vkops.custom import define_operator
 else:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
@@ -44,6 +46,7 @@ __all__ = [
     "NoDeviceError",
     "VulkanError",
     "compile",
+    "define_operator",
     "device",
     "explain",
     "functional",

@@ -11,8 +11,8 @@ _NAME, _MEMBER_NAME, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 5, 6, 15, 16, 
 BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, RUNTIME_ARRAY, STRUCT, POINTER = 20, 21, 22, 23, 24, 28, 29, 30, 32
 TRUE, FALSE, CONSTANT, COMPOSITE = 41, 42, 43, 44
 SPEC_TRUE, SPEC_FALSE, SPEC_CONSTANT, SPEC_COMPOSITE, SPEC_OPERATION = 48, 49, 50, 51, 52
-_FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 54, 59, 71, 72
-SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, BINDING, _OFFSET = 1, 6, 11, 24, 33, 35
+_FUNCTION, _FUNCTION_END, _CALL, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 54, 56, 57, 59, 71, 72
+SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, _NON_READABLE, BINDING, _OFFSET = 1, 6, 11, 24, 25, 33, 35
 _LOCAL_SIZE, _PUSH_CONSTANT = 17, 9
 COOPERATIVE_MATRIX = 6022
 PRESERVE_NAN_32 = (4466, 4461, 32)  # capability, execution mode, bit width
@@ -53,6 +53,14 @@ def _string(words: array) -> str:
     return words.tobytes().split(b"\0")[0].decode()
 
 
+def is_whole(code: bytes) -> bool:
+    """Whether it ends with a function, and has every function that it calls."""
+    found = [(opcode, operands) for _, opcode, operands in _instructions(array("I", code))]
+    called = {operands[2] for opcode, operands in found if opcode == _CALL}
+    defined = {operands[1] for opcode, operands in found if opcode == _FUNCTION}
+    return bool(found) and found[-1][0] == _FUNCTION_END and called <= defined
+
+
 class Module:
     """The declarations of a shader, by their ids."""
 
@@ -65,6 +73,7 @@ class Module:
         self.decorations: dict[int, dict[int, int]] = {}  # by decoration: the ids that have it, and its value
         self.offsets: dict[tuple[int, int], int] = {}
         self.read_only: set[int] = set()
+        self.write_only: set[int] = set()
         self.types: dict[int, tuple[int, array]] = {}  # opcode and operands
         self.constants: dict[int, tuple[int, int, array]] = {}  # opcode, type and operands
         self.variables: list[tuple[int, int]] = []  # storage class and type
@@ -88,8 +97,8 @@ class Module:
             self.decorations.setdefault(operands[1], {})[operands[0]] = operands[2]
         elif opcode == _MEMBER_DECORATE and operands[2] == _OFFSET:
             self.offsets[operands[0], operands[1]] = operands[3]
-        elif opcode == _MEMBER_DECORATE and operands[2] == _NON_WRITABLE:
-            self.read_only.add(operands[0])
+        elif opcode == _MEMBER_DECORATE and operands[2] in (_NON_WRITABLE, _NON_READABLE):
+            (self.read_only if operands[2] == _NON_WRITABLE else self.write_only).add(operands[0])
         elif BOOL <= opcode <= POINTER:
             self.types[operands[0]] = opcode, operands[1:]
         elif TRUE <= opcode <= SPEC_OPERATION:

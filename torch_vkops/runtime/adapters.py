@@ -17,6 +17,7 @@ To get a Vulkan 1.2 driver:
   Windows         the current graphics driver from AMD, Intel or NVIDIA
   macOS           brew install vulkan-loader molten-vk"""
 
+PUSH_BYTES = 128  # all that Vulkan guarantees
 Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix product
 
 

@@ -1,0 +1,85 @@
+"""`torch_vkops.define_operator`: a user's shader as an operator, made as our own are."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from torch_vkops import eager
+from torch_vkops.backend import dispatch
+from torch_vkops.custom import source
+from torch_vkops.custom.binding import Binding
+from torch_vkops.custom.shader import Shader
+from torch_vkops.library import TORCH_NAMESPACES, Operator
+
+_FORM = 'such as "mine::scale(Tensor x, float by) -> Tensor"'
+_lock = threading.Lock()
+_defined: dict[str, tuple[Any, Binding]] = {}  # the schema and the newest binding, by qualified name
+
+
+def _parsed(text: str) -> Any:
+    try:
+        schema = dispatch.parse_schema(text)
+    except RuntimeError as error:
+        raise ValueError(f"expected a schema, {_FORM}, but got {text!r}: {error}") from None
+    types = [str(argument.type) for argument in schema.arguments if "Tensor" in str(argument.type)]
+    for broken, rule in (
+        ("::" not in schema.name, "a namespace"),
+        (schema.name.partition("::")[0] in ("vkops", *TORCH_NAMESPACES), "a namespace of your own"),
+        (schema.overload_name, "a name with no overload"),
+        ("Tensor" not in types, "a Tensor argument"),
+        (set(types) - {"Tensor", "Optional[Tensor]"}, "no lists of tensors"),
+        (any(argument.name == "count" for argument in schema.arguments), "no argument named count"),
+        ({str(result.type) for result in schema.returns} != {"Tensor"}, "results that are all Tensors"),
+        (any(item.alias_info for item in (*schema.arguments, *schema.returns)), "no written or aliased tensors"),
+    ):
+        if broken:
+            raise ValueError(f"expected a schema with {rule}, {_FORM}, but got {text!r}")
+    return schema
+
+
+def define_operator(
+    schema: str,
+    shader: source.Source,
+    *,
+    shape: Callable[..., Any],
+    reference: Callable[..., Any],
+    parameters: Callable[..., Mapping[str, Any]] | None = None,
+) -> Callable[..., Any]:
+    """Makes a compute shader the operator `torch.ops.<namespace>.<name>`, and returns that.
+
+    `shader` is GLSL text, SPIR-V bytes, or the `Path` of a file of either. Its push constants list a `readonly` buffer
+    named for each tensor, a writable buffer for each result, and then values, among them `uint count`.
+
+    The functions get all of the operator's arguments by position. `shape` returns empty tensors like the results, and
+    `reference` computes them on the CPU. `parameters` returns, by name, the shader's constants that are no arguments.
+    `count` is the number of invocations, by default the first result's elements.
+    """
+    parsed = _parsed(schema)
+    qualified = parsed.name
+    functions = {"shape": shape, "reference": reference} | ({} if parameters is None else {"parameters": parameters})
+    for role, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"{qualified}: `{role}` must be a function, but is {function!r}")
+    binding = Binding(parsed, Shader(qualified, source.load(qualified, shader)), shape, reference, parameters)
+    namespace, _, name = qualified.partition("::")
+    with _lock:
+        before = _defined.get(qualified)
+        if before is None:
+            Operator(
+                schema.partition("::")[2].strip(),
+                lambda *arguments: _defined[qualified][1].check(*arguments),
+                lambda *arguments: _defined[qualified][1].reference(*arguments),
+                lambda *arguments: _defined[qualified][1].plan(*arguments),
+                namespace,
+            )
+        elif str(before[0]) != str(parsed):
+            raise ValueError(f"{before[0]} is defined already, and a schema cannot change. Choose another name.")
+        _defined[qualified] = parsed, binding
+        if before:
+            eager.forget()
+            if "torch._dynamo" in sys.modules:
+                torch.compiler.reset()
+    return getattr(getattr(torch.ops, namespace), name)
