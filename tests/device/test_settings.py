@@ -15,12 +15,6 @@ import torch_vkops
 import torch_vkops.functional as V
 from torch_vkops import config, runtime
 
-OCCUPY_THE_VULKAN_SLOT = """
-import ctypes, pathlib, torch
-c10 = ctypes.CDLL(str(pathlib.Path(torch.__file__).parent / "lib" / "libc10.so"))
-guards = (ctypes.c_void_p * 21).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
-guards[int(torch._C._autograd.DeviceType.Vulkan)] = guards[int(torch._C._autograd.DeviceType.CPU)]
-"""
 HIDE_THE_LOADER = """
 import sys
 class NoLoader:
@@ -120,7 +114,7 @@ def use_the_stand_by():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names c10's library as Linux does")
 def test_the_stand_by():
-    assert isolation.call(use_the_stand_by, before=OCCUPY_THE_VULKAN_SLOT).stdout == "checked\n"
+    assert isolation.call(use_the_stand_by, before="import stand_by").stdout == "checked\n"
 
 
 def use_no_device():
