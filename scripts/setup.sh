@@ -1,9 +1,10 @@
-# Sourced by scripts/demo, scripts/test and .ci/run. It moves to the repository's root and defines `set_up`.
+# Sourced by the other scripts and by .ci/run. It moves to the repository's root and defines `set_up`.
 #
 #   PYTHON         the interpreter that .venv is made from (python3)
 #   TORCH_VERSION  the torch release to install (2.13.0)
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+TORCH="torch==${TORCH_VERSION:-2.13.0}"
 
 say() { echo "==> $*" >&2; }
 fail() { echo "error: $*" >&2; exit 1; }
@@ -52,12 +53,12 @@ make_venv() {
 
 # Does nothing if the same was installed from the same pyproject.toml.
 install_project() {
-  local torch="torch==${TORCH_VERSION:-2.13.0}" project=".${1:+[$1]}" record=.venv/installed state
-  state="$torch $(pwd -P) $(cksum <pyproject.toml)"
+  local project=".${1:+[$1]}" record=.venv/installed state
+  state="$TORCH $(pwd -P) $(cksum <pyproject.toml)"
   grep -qsxF "$state" "$record" || echo "$state" >"$record"
   grep -qxF "$project" "$record" && return
-  say "Installing $torch and $project into .venv"
-  .venv/bin/python -m pip install --quiet "$torch" --editable "$project"
+  say "Installing $TORCH and $project into .venv"
+  .venv/bin/python -m pip install --quiet "$TORCH" --editable "$project"
   echo "$project" >>"$record"
 }
 

@@ -76,6 +76,16 @@ def test_a_driver_that_cannot_be_had_stops_the_script(machine):
     assert "still no usable Vulkan driver" in said and "pytest" not in calls
 
 
+def test_the_shader_compiler_is_installed_if_it_can_be(machine):
+    (machine.root / "driver").touch()
+    calls, said = machine.run("test")
+    assert "without glslc" in said and "pytest" in calls
+    machine.pretend("pacman", "")
+    assert "shaderc" in machine.run("test")[0]
+    machine.pretend("glslc", "")
+    assert "shaderc" not in machine.run("test")[0]
+
+
 def test_pip_runs_only_when_what_is_wanted_changes(machine):
     (machine.root / "driver").touch()
     calls, _ = machine.run("test", "-k", "sum")
