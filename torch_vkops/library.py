@@ -84,7 +84,7 @@ class Operator:
             ("Autograd", self._without_autograd),
         ):
             library.impl(self.name, dispatch.untraced(kernel), key)
-        torch.library.register_fake(self.overload, self._on_fake, lib=library)
+        dispatch.register_fake(library, self.overload, self._on_fake)
         DEFINED.add(self.overload)
         if namespace == "vkops":
             OPERATORS[self.name] = self
