@@ -1,7 +1,8 @@
 # Sourced by the other scripts and by .ci/run. It moves to the repository's root and defines `set_up`.
 #
-#   PYTHON         the interpreter that .venv is made from (python3)
-#   TORCH_VERSION  the torch release to install (2.13.0)
+#   PYTHON            the interpreter that .venv is made from (python3)
+#   TORCH_VERSION     the torch release to install (2.13.0)
+#   UV_TORCH_BACKEND  if set, uv installs that build of torch; `cpu` is gigabytes smaller than the one that pip takes
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TORCH="torch==${TORCH_VERSION:-2.13.0}"
@@ -51,6 +52,11 @@ make_venv() {
   "$python" -m venv --clear .venv
 }
 
+# Takes the environment's folder.
+install_chosen_torch() {
+  [ -z "${UV_TORCH_BACKEND:-}" ] || uv pip install --quiet --python "$1/bin/python" "$TORCH"
+}
+
 # Does nothing if the same was installed from the same pyproject.toml.
 install_project() {
   local project=".${1:+[$1]}" record=.venv/installed state
@@ -58,6 +64,7 @@ install_project() {
   grep -qsxF "$state" "$record" || echo "$state" >"$record"
   grep -qxF "$project" "$record" && return
   say "Installing $TORCH and $project into .venv"
+  install_chosen_torch .venv
   .venv/bin/python -m pip install --quiet "$TORCH" --editable "$project"
   echo "$project" >>"$record"
 }

@@ -86,6 +86,13 @@ def test_the_shader_compiler_is_installed_if_it_can_be(machine):
     assert "shaderc" not in machine.run("test")[0]
 
 
+def test_uv_installs_torch_first_when_a_build_is_named(machine):
+    (machine.root / "driver").touch()
+    machine.pretend("uv", "")
+    calls, _ = machine.run("demo", UV_TORCH_BACKEND="cpu")
+    assert calls.index("uv pip install --quiet --python .venv/bin/python torch==2.13.0") < calls.index("--editable")
+
+
 def test_pip_runs_only_when_what_is_wanted_changes(machine):
     (machine.root / "driver").touch()
     calls, _ = machine.run("test", "-k", "sum")
