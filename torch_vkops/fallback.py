@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from torch_vkops import config
-from torch_vkops.backend import dispatch, planning
+from torch_vkops.backend import dispatch, planning, twins
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
-from torch_vkops.backend.tensors import is_ours, locate, view_of
+from torch_vkops.backend.tensors import is_ours, locate
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
-from torch_vkops.kernels.operand import VECTOR_BYTES, extent
 
 NO_SHADER = "it has no shader"
 counters: dict[int, Counter[str]] = {}  # one for each open profile
@@ -73,16 +72,9 @@ def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int
     mirrors = {}
     for buffer in {locate(tensor)[0] for tensor in written}:
         sharing = [tensor for tensor in given if tensor.numel() and locate(tensor)[0] is buffer]
-        if not sharing:
-            continue
-        start = min(locate(tensor)[1] for tensor in sharing) // VECTOR_BYTES * VECTOR_BYTES
-        end = max(locate(tensor)[1] + extent(tensor.shape, tensor.stride()) * tensor.itemsize for tensor in sharing)
-        span = view_of(sharing[0].untyped_storage(), (end - start,), (1,), torch.uint8, start)
-        storage = span.cpu().untyped_storage()
-        for tensor in sharing:
-            layout = (locate(tensor)[1] - start) // tensor.itemsize, tensor.shape, tensor.stride()
-            mirrors[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *layout)
-            dispatch.copy_lazy_bits(mirrors[id(tensor)], tensor)
+        if sharing:
+            twin = twins.twin(sharing, "cpu")
+            mirrors |= {id(tensor): twin.view_like(tensor) for tensor in sharing}
     return mirrors
 
 
@@ -102,8 +94,7 @@ def _to_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
 def _write_back(target: torch.Tensor, host: torch.Tensor) -> None:
     if target.shape != host.shape:
         target.set_(target.untyped_storage(), target.storage_offset(), host.shape, host.stride())
-    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())  # of an expanded target
-    target[distinct].copy_(host[distinct])
+    twins.copy_back(target, host)
 
 
 def _to_device(operator: str, result: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 from torch_vkops import fallback
 from torch_vkops.backend import dispatch, tensors, tracing, transfer
 from torch_vkops.backend.registration import DEVICE
+from torch_vkops.backend.twins import Twin, bytes_of, copy_back, twin
 from torch_vkops.compiler.graph import is_foreign
-from torch_vkops.kernels.operand import VECTOR_BYTES, extent
 
 aten = torch.ops.aten
 
@@ -51,49 +51,27 @@ class Sharing(NamedTuple):
     mutated: Sequence[int]
 
 
-class _Twin(NamedTuple):
-    """A storage's copy on the other side, in which each byte lies `shift` bytes further on."""
-
-    storage: torch.UntypedStorage
-    shift: int
-
-    def view_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        view = torch.empty(0, dtype=tensor.dtype, device=self.storage.device)
-        view.set_(self.storage, tensor.storage_offset() + self.shift // tensor.itemsize, tensor.shape, tensor.stride())
-        dispatch.copy_lazy_bits(view, tensor)
-        return view
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
-def _upload_shared(inputs: Sequence[Any], sharing: Sharing) -> dict[int, _Twin]:
-    """By the id of a storage, on either side. Only the part that the inputs span goes up: they may be of a data set."""
-    spans: dict[int, tuple[torch.Tensor, int, int]] = {}
+def _upload_shared(inputs: Sequence[Any], sharing: Sharing) -> dict[int, Twin]:
+    """By the id of a storage, on either side."""
+    groups: dict[int, list[torch.Tensor]] = {}
     for index in sharing.shared:
-        item, storage = inputs[index], inputs[index].untyped_storage()
-        start = item.storage_offset() * item.itemsize
-        end = start + extent(item.shape, item.stride()) * item.itemsize
-        start, end = (0, storage.nbytes()) if index in sharing.raw else (start - start % VECTOR_BYTES, end)
-        _, first, last = spans.get(id(storage), (item, start, end))
-        spans[id(storage)] = item, min(start, first), max(end, last)
+        item = inputs[index]
+        groups.setdefault(id(item.untyped_storage()), []).append(bytes_of(item) if index in sharing.raw else item)
     twins = {}
-    for key, (item, start, end) in spans.items():
-        there = _bytes_of(item)[start:end].to(DEVICE).untyped_storage()
-        twins[key], twins[id(there)] = _Twin(there, -start), _Twin(item.untyped_storage(), start)
+    for key, group in groups.items():
+        there = twins[key] = twin(group, DEVICE)
+        twins[id(there.storage)] = Twin(group[0].untyped_storage(), -there.shift)
     return twins
 
 
 def _write_back(item: torch.Tensor, there: torch.Tensor, raw: bool) -> None:
     """Only its own elements if possible, since another thread may be working on the rest of its storage."""
     if raw:
-        _bytes_of(item).copy_(_bytes_of(there))
+        bytes_of(item).copy_(bytes_of(there))
         torch.autograd.graph.increment_version(item)
     else:
         with torch.inference_mode(item.is_inference()):
-            distinct = tuple(slice(None if stride else 1) for stride in item.stride())  # of an expanded input
-            item.detach()[distinct].copy_(there[distinct])
+            copy_back(item.detach(), there)
 
 
 def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sharing: Sharing) -> list[Any]:
@@ -119,7 +97,7 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
         if id(item) not in originals:
             key = id(item.untyped_storage())
             if key not in twins and sharers[key] > 1:
-                twins[key] = _Twin(_bytes_of(item).cpu().untyped_storage(), 0)
+                twins[key] = twin([bytes_of(item)], "cpu")
             originals[id(item)] = twins[key].view_like(item) if key in twins else transfer.to_host(item)
         return originals[id(item)]
 
