@@ -28,6 +28,10 @@ _NUMBERS = {bool, int, float, complex}
 _PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
 
 
+class _HostValue(bytes):
+    """In a signature, the value of a 0-dim CPU tensor, which kernels take as a number."""
+
+
 class _Call(NamedTuple):
     """What is kept for a signature."""
 
@@ -48,26 +52,37 @@ def forget() -> None:
     _weight = 0
 
 
-def _keep(key: tuple[Any, ...], call: _Call | None) -> None:
-    """When full it starts again, which unlike an order of use costs a hit nothing."""
+def _learn(key: tuple[Any, ...], plan: Callable[[], _Call | None]) -> _Call | None:
+    """A full cache starts again, which unlike an order of use costs a hit nothing."""
     global _weight
+    any_value = tuple(part for part in key if type(part) is not _HostValue)
+    if _calls.get(any_value, False) is None:  # so that uploads of ever new numbers are not each planned in vain
+        return None
+    call = plan()
     if _weight >= _WEIGHT_KEPT:
         forget()
-    _calls[key] = call
+    _calls[key if call else any_value] = call
     _weight += max(1, call.program.launches if call else 0) + len(key) // _PARTS_A_WEIGHT
     if call:
         runtime.context().pipelines.holders.add(forget)
+    return call
 
 
 def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
     """Adds a signature to `key`, and each tensor to the other lists.
 
-    Raises AttributeError for a tensor that has no buffer of ours.
+    Raises AttributeError for a tensor that has no buffer of ours, unless it is a number on the CPU.
     """
     for value in values:
         kind = type(value)
         if kind is _Tensor or (kind not in _PLAIN and isinstance(value, _Tensor)):
-            buffer = value.untyped_storage().buffer
+            try:
+                buffer = value.untyped_storage().buffer
+            except AttributeError:
+                if kind is not _Tensor or value.dim() or not value.is_cpu or torch.jit.is_tracing():
+                    raise
+                key += _HostValue, value.dtype, _HostValue(marshal.dumps(value.item(), 2))
+                continue
             buffers.append(buffer)
             offset = value.storage_offset()
             if offset:
@@ -92,7 +107,7 @@ def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, list | tuple):
             yield from _tensors_in(value)
-        elif isinstance(value, _Tensor):
+        elif tensors.is_ours(value):
             yield value
 
 
@@ -100,7 +115,7 @@ def _stand_ins(value: Any, shared: dict[Buffer, Placeholder] | None) -> Any:
     """With `shared`, they overlap as the tensors do."""
     if isinstance(value, list | tuple):
         return type(value)(_stand_ins(item, shared) for item in value)
-    if not isinstance(value, _Tensor):
+    if not tensors.is_ours(value):
         return value
     if shared is None:
         return capture.stand_in_for(value)
@@ -129,7 +144,7 @@ def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     results = list(result) if container else [result]
     positions = {id(value): index for index, value in enumerate((*args, *kwargs.values()))}
     new = [tensor for tensor in results if tensor is not None and id(tensor) not in positions]
-    if not all(map(tensors.is_ours, new)):
+    if not all(tensors.is_ours(tensor) for tensor in results if tensor is not None):
         return None
     placeholders: list[Any] = [tensors.locate(tensor)[0] for tensor in new]
     if len(set(placeholders).difference(placeholder for placeholder, _ in given)) < len(placeholders):
@@ -180,7 +195,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
             parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
         call: Any = _calls.get(key := tuple(parts), False)
         if call is False:
-            _keep(key, call := _plan(kernel, args, kwargs, overlap))
+            call = _learn(key, functools.partial(_plan, kernel, args, kwargs, overlap))
         if call is None:
             return kernel(*args, **kwargs)
         program, fresh, container, items = call

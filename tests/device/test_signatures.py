@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, planning_with
 
 from torch_vkops import eager
+from torch_vkops.aten import formulas
 
 
 def test_a_second_call_does_not_plan():
@@ -28,6 +29,46 @@ def test_scalars_that_compare_equal_are_told_apart():
     x = torch.ones(2, dtype=torch.int32).to(DEVICE)
     assert [(x * one).dtype for one in (1, 1.0, 1)] == [torch.int32, torch.float32, torch.int32]
     assert [(x * zero).cpu().signbit().all().item() for zero in (0.0, -0.0)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.mul,
+        lambda x, number: number - x,
+        lambda x, number: x.clone().add_(number),
+        lambda x, number: torch.where(x > 1, x, number),
+        lambda x, number: x.masked_fill(x > 1, number),
+        lambda x, number: torch.add(x, number, out=torch.empty_like(x)),
+        lambda x, number: x.clone().copy_(number),
+        lambda x, number: number.to(x.device),
+    ],
+)
+def test_a_number_in_a_cpu_tensor_is_planned_once_for_each_value(function):
+    theirs, number = torch.arange(4.0), torch.tensor(0.0)
+    ours = theirs.to(DEVICE)
+    for value in (2.0, 0.0, -0.0, 3.0, 2.0):
+        expected = function(theirs, number.fill_(value))
+        function(ours, number)
+        with mock.patch.object(eager, "_plan") as plan, mock.patch.object(formulas, "rehearse") as rehearse:
+            result = function(ours, number.clone())
+        assert not plan.called and not rehearse.called
+        assert result.cpu().numpy().tobytes() == expected.numpy().tobytes()
+
+
+def test_a_cpu_number_keeps_its_dtype_and_is_no_target():
+    x = torch.ones((), dtype=torch.int8).to(DEVICE)
+    for dtype in (torch.int16, torch.int32, torch.bool):
+        assert (x * torch.ones((), dtype=dtype)).dtype == torch.promote_types(x.dtype, dtype)
+    for _ in range(2):
+        assert torch.zeros((), dtype=torch.int8).copy_(x).item() == 1
+
+
+def test_uploads_of_new_numbers_are_not_planned():
+    torch.tensor(0.25).to(DEVICE)
+    with mock.patch.object(eager, "_plan") as plan:
+        uploaded = torch.tensor(0.75).to(DEVICE)
+    assert uploaded.item() == 0.75 and not plan.called
 
 
 def test_long_signatures_count_for_more():
