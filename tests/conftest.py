@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import zlib
 
 import hypothesis
 import pytest
@@ -16,7 +17,7 @@ hypothesis.settings.register_profile(
     "vkops", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("vkops")
-pytest.register_assert_rewrite("oracles", "support")
+pytest.register_assert_rewrite("comparison", "oracles", "support")
 
 
 def pytest_configure(config):
@@ -26,6 +27,31 @@ def pytest_configure(config):
     hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder, "hypothesis"))
     if hasattr(config, "workerinput"):  # pytest-xdist already has a process for each core
         torch.set_num_threads(1)
+
+
+def _is_property(node):
+    return node.get_closest_marker("property") or hypothesis.is_hypothesis_test(getattr(node, "obj", None))
+
+
+def pytest_itemcollected(item):
+    if _is_property(item):
+        item.add_marker("property")
+
+
+def pytest_generate_tests(metafunc):
+    """TEST_EXAMPLES_SCALE repeats each property test with other seeds, as items that workers can share."""
+    scale = int(os.environ.get("TEST_EXAMPLES_SCALE", "1"))
+    if scale > 1 and _is_property(metafunc.definition):
+        metafunc.parametrize("seed", range(scale), indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def seed(request):
+    """Which repetition of a property test this is."""
+    repetition = getattr(request, "param", 0)
+    if repetition and hypothesis.is_hypothesis_test(request.function):
+        hypothesis.seed(zlib.crc32(request.node.name.encode()))(request.function)
+    return repetition
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from samples import T
 from support import FLOATS, INTEGERS, assert_same_layout, call, label, plain_path
 
 # Shrinking would make hundreds of pipelines.
-few = settings(max_examples=20, phases=[Phase.generate])
+few = settings(max_examples=8, phases=[Phase.generate])
 paths = pytest.mark.parametrize(
     ("dtypes", "path"),
     [(FLOATS[1:], contextlib.nullcontext), (FLOATS, plain_path)],
