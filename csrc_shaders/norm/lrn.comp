@@ -21,6 +21,8 @@ layout(push_constant) uniform Arguments {
   float scale, beta, k;
 };
 
+const int CHAIN = 256;  // terms added one after another: the rounding errors of equal terms do not cancel
+const bool CHAINS = BEFORE + AFTER > CHAIN;
 const int SIZE = SIZE_OF(TYPE);
 const int LEAD = WIDE ? 0 : (BEFORE + VECTOR - 1) / VECTOR * VECTOR;
 const int HELD = LEAD + CHUNK + (WIDE ? 0 : (AFTER + VECTOR - 1) / VECTOR * VECTOR);
@@ -47,11 +49,13 @@ void main() {
   Address from = advance(Address(source), start, SIZE), to = advance(Address(target), start, SIZE);
 
   if (WIDE) {
-    float squares = 0.0;
+    float squares = 0.0, earlier = 0.0;
     for (int i = -min(BEFORE, first); i <= min(AFTER, CHANNELS - 1 - first); i++) {
       float x = unpack(load(advance(from, i * step, SIZE), SIZE), 0, TYPE);
       squares += x * x;
+      if (CHAINS && (i & CHAIN - 1) == 0) earlier += squares, squares = 0.0;
     }
+    if (CHAINS) squares += earlier;
     store(to, SIZE, pack(vec4(normalized(unpack(load(from, SIZE), 0, TYPE), squares)), vec4(0), TYPE));
     return;
   }

@@ -15,6 +15,7 @@ layout(push_constant) uniform Arguments {
 };
 
 #include "norm/rescale.glsl"
+#include "reduce/moments.glsl"
 
 layout(constant_id = 10) const bool CENTRED = true;  // false for RMS norm
 layout(constant_id = 11) const int WEIGHT = 0;  // this and the next two are types, or 0 for an absent tensor
@@ -22,25 +23,24 @@ layout(constant_id = 12) const int BIAS = 0;
 layout(constant_id = 13) const int SAVED = 0;  // of `means` and `scales`
 layout(constant_id = 14) const bool PLANAR = false;  // a vector lies within one channel
 
-float deviation(int i, int v, float mean) {
-  precise float difference = CENTRED ? element(i, v) - mean : element(i, v);
-  return difference;
-}
-
-// The mean as a rounded value and a remainder, and the sum of squared deviations.
-vec3 moments() {
+// A huge mean is the sign that squares may overflow, which costs nothing an element.
+vec4 moments() {
   float mean = 0.0;
   if (CENTRED) {
     EACH mean += inside(i, v) ? element(i, v) * share : 0.0;
     mean = across_lanes(vec2(mean, 0), false).x;
   }
+  bool huge = CENTRED && MAY_OVERFLOW && abs(mean) > 1e17;
+  precise float unit = huge ? SHRINK : 1.0, centre = mean * unit;
   vec2 sums = vec2(0);
   EACH {
-    float x = inside(i, v) ? deviation(i, v, mean) : 0.0;
+    precise float x = inside(i, v) ? (CENTRED ? fma(element(i, v), unit, -centre) : element(i, v)) : 0.0;
     sums += vec2(x, x * x);
   }
   sums = across_lanes(sums, false);
-  return CENTRED ? vec3(mean, sums.x * share, sums.y - sums.x * share * sums.x) : vec3(0, 0, sums.y);
+  if (!CENTRED) return vec4(0, 0, 0, sums.y);
+  vec4 found = moments_around(centre, sums, float(length), share);
+  return huge ? regrown(found) : found;
 }
 
 uvec4 parameters(Source from, int channel, int type) {
@@ -55,13 +55,14 @@ void save(Target to, int index, float value) {
 void main() {
   begin_walk();
   load_step(segment, SIZE_OF(FROM));
-  vec3 found = WHOLE ? moments() : vec3(0), factors[PARTS];
+  vec3 found = WHOLE ? moments().yzw : vec3(0), factors[PARTS];
   UNROLLED(p, PARTS) {
     uint group = uint(column + p);
     int member = COLUMNS ? split(group, members) : 0;
     int index = COLUMNS ? outer * int(groups_of_sample.x) + int(group) : outer;
     if (!WHOLE) found = CENTRED ? statistic(index).yzw : vec3(0, 0, statistic(index).x);
-    float scale = inversesqrt((found.z < 0.0 ? 0.0 : found.z) * share + eps);
+    bool huge = MAY_OVERFLOW && found.z < 0.0;
+    float scale = inversesqrt(abs(found.z) * share + (huge ? 0.0 : eps)) * (huge ? SHRINK : 1.0);
     factors[p] = vec3(found.xy, scale);
     if (SAVED != 0 && live && lane + segment + member == 0) {
       if (CENTRED) save(means, index, is_nan(found.y) ? found.x : found.x + found.y);
@@ -78,7 +79,8 @@ void main() {
     vec4 values[2] = {vec4(0), vec4(0)};
     UNROLLED(v, VECTOR) {
       vec3 factor = factors[v % PARTS];
-      float x = deviation(i, v, factor.x) * factor.z;
+      precise float deviation = CENTRED ? element(i, v) - factor.x : element(i, v);
+      float x = deviation * factor.z;
       if (CENTRED) x -= factor.y * factor.z;
       if (WEIGHT != 0) x *= unpack(weights, PLANAR ? 0 : v, WEIGHT);
       if (BIAS != 0) x += unpack(biases, PLANAR ? 0 : v, BIAS);

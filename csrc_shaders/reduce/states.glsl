@@ -3,7 +3,9 @@
 //   NONZEROS, ZEROS       a count
 //   EXTREME               a key that orders as a signed integer, twice its index, and the key's low word if it has one
 //   EXPONENTIALS          the greatest term, and the sum of exp(term - greatest)
-//   MOMENTS               the count, the mean as a rounded value and a remainder, and the sum of squared deviations
+//   MOMENTS               as in moments.glsl
+#include "reduce/moments.glsl"
+
 #define State uvec4
 const int SUM = 0, POWERS = 1, PRODUCT = 2, NONZEROS = 3, ZEROS = 4, EXTREME = 5, EXPONENTIALS = 6, MOMENTS = 7;
 
@@ -26,15 +28,6 @@ State nothing() {
 
 // Equal infinities have no difference.
 float exp_below(float x, float top) { return x == top ? 1.0 : exp(x - top); }
-
-// The remainders keep the distance between two means accurate when it is far smaller than they are.
-vec4 combine_moments(vec4 a, vec4 b) {
-  precise float distance = (b.y - a.y) + (b.z - a.z);
-  float total = a.x + b.x, share = b.x / total;
-  precise float shift = a.z + distance * share, mean = a.y + shift, remainder = shift - (mean - a.y);
-  vec4 both = vec4(total, mean, remainder, a.w + b.w + distance * share * distance * a.x);
-  return b.x == 0.0 ? a : a.x == 0.0 ? b : both;
-}
 
 State combine(State a, State b) {
   vec4 x = uintBitsToFloat(a), y = uintBitsToFloat(b);

@@ -43,11 +43,26 @@ State of_element(int i, int v) {
   return of_floats(x, 0.0);
 }
 
-// The state of one part of a step. EXPONENTIALS and MOMENTS go over it twice, which is cheaper than combining.
-State of_step(int part) {
 #define EACH UNROLLED(i, LOADS) UNROLLED(v, ALONG)
 #define OR_ELSE(value, otherwise) (inside(i, v) ? (value) : (otherwise))
 #define X element(i, part + v)
+
+vec4 moments_of_step(int part, float unit) {
+  float terms = 0.0, mean = 0.0;
+  vec2 sums = vec2(0);
+  EACH terms += OR_ELSE(1.0, 0.0);
+  float share = 1.0 / max(terms, 1.0);
+  EACH mean += OR_ELSE(X, 0.0) * (unit * share);
+  EACH {
+    precise float deviation = OR_ELSE(X * unit - mean, 0.0);
+    sums += vec2(deviation, deviation * deviation);
+  }
+  if (MAY_OVERFLOW && unit == 1.0 && sums.y > MOST_SQUARES) sums.y = NOT_A_NUMBER;
+  return moments_around(mean, sums, terms, share);
+}
+
+// The state of one part of a step. EXPONENTIALS and MOMENTS go over it twice, which is cheaper than combining.
+State of_step(int part) {
   if (STATE == EXPONENTIALS) {
     float top = -INFINITY, sum = 0.0;
     EACH top = OR_ELSE(X > top ? X : top, top);
@@ -55,16 +70,9 @@ State of_step(int part) {
     return of_floats(top, sum);
   }
   if (STATE == MOMENTS) {
-    float terms = 0.0, mean = 0.0, sum = 0.0, squares = 0.0;
-    EACH terms += OR_ELSE(1.0, 0.0);
-    float share = 1.0 / max(terms, 1.0);
-    EACH mean += OR_ELSE(X, 0.0) * share;
-    EACH {
-      precise float deviation = OR_ELSE(X - mean, 0.0);
-      sum += deviation;
-      squares += deviation * deviation;
-    }
-    return floatBitsToUint(vec4(terms, mean, sum * share, squares - sum * share * sum));
+    vec4 moments = moments_of_step(part, 1.0);
+    if (MAY_OVERFLOW && is_nan(moments.w)) moments = regrown(moments_of_step(part, SHRINK));
+    return floatBitsToUint(moments);
   }
   State state = nothing();
   EACH state = combine(state, OR_ELSE(of_element(i, part + v), nothing()));
@@ -88,8 +96,11 @@ uvec4 result_of(State state) {
   if (STATE == SUM) value = divided(x.x, denominator);
   if (STATE == POWERS && DEGREE != 1) value = DEGREE == 2 ? sqrt(x.x) : raised(x.x, 1.0 / power);
   if (STATE == EXPONENTIALS) value = is_nan(x.y) ? x.y : x.y == 0.0 ? -INFINITY : x.x + log(x.y);
-  if (STATE == MOMENTS) value = divided(x.w < 0.0 ? 0.0 : x.w, denominator);
-  if (ROOT) value = sqrt(value);
+  if (STATE == MOMENTS) {
+    precise float unit = x.w < 0.0 ? 1.0 / SHRINK : 1.0, variance = divided(abs(x.w), denominator);
+    precise float spread = ROOT ? sqrt(variance) * unit : variance * unit * unit;
+    value = spread;
+  }
   return TO == FLOAT16 ? uvec4(pack_pair(value, 0.0, TO), 0, 0, 0) : narrow_float(value, TO);
 }
 

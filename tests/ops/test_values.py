@@ -181,6 +181,13 @@ def test_lrn_with_a_huge_size_covers_all_channels(size, device):
     assert_within_bound(result, exact, exact.abs())
 
 
+@pytest.mark.parametrize("value", [0.1, 1.7])
+def test_equal_terms_of_a_wide_lrn_window_do_not_drift(value):
+    x = torch.full((1, 6000, 1), value)
+    exact = x.double() / (x.double() ** 2 * 6000)
+    assert_within_bound(torch.ops.vkops.local_response_norm(x.to(DEVICE), 12000, 12000.0, 1.0, 0.0), exact, exact)
+
+
 @devices
 def test_lrn_of_zeros_with_k_0_is_nan(device):
     assert check("local_response_norm", torch.zeros(2, 8, 3, 5), 3, k=0.0, device=device).isnan().all()
@@ -224,6 +231,36 @@ def test_a_bad_value_reaches_only_later_sums_of_its_own_line(shape, dim, bad):
     x.movedim(dim, -1)[1, 20] = bad
     assert (~check("cumsum", x, dim).isfinite()).sum() == shape[dim] - 20
     assert (~check("sum", x, dim).isfinite()).sum() == 1
+
+
+rows_of = pytest.mark.parametrize("length", [37, 40001])
+
+
+@rows_of
+def test_a_spread_may_have_squares_that_overflow(length):
+    x = random(6, length) * torch.tensor([1, 1e18, 1e19, 1e25, 1e37, 1])[:, None]
+    x[5, :2] = torch.tensor([3e38, -3e38])
+    for function in (torch.var, torch.std):
+        torch.testing.assert_close(function(x.to(DEVICE), 1).cpu(), function(x.double(), 1).float(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(F.layer_norm(x[3:4].to(DEVICE), [length]).cpu(), F.layer_norm(x[3:4] / 1e20, [length]))
+
+
+@rows_of
+def test_equal_numbers_have_no_spread_however_large(length):
+    x = torch.tensor([0.1, -1e9, 1.2345e15, 1e22, -1e30, 3e38])[:, None].repeat(1, length)
+    deviation, mean = torch.std_mean(x.to(DEVICE), 1)
+    assert_equal(deviation.cpu(), torch.zeros(6))
+    assert_equal(mean.cpu(), x[:, 0])
+    assert_equal(F.layer_norm(x.to(DEVICE), [length]).cpu(), torch.zeros_like(x))
+
+
+@rows_of
+def test_the_mean_beside_a_variance_keeps_an_infinity(length):
+    x = random(6, length)
+    x[0, 0], x[1, 20], x[2, -1], x[3, ::9], x[4, 0], x[4, -1], x[5, 3] = inf, -inf, inf, inf, inf, -inf, nan
+    variance, mean = torch.var_mean(x.to(DEVICE), 1)
+    assert_equal(variance.cpu(), [nan] * 6)
+    assert_equal(mean.cpu(), [inf, -inf, inf, inf, nan, nan])
 
 
 @devices
