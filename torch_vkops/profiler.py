@@ -37,6 +37,14 @@ def _three_digits(value: float) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
+def _event(kernel: Kernel) -> dict[str, object]:
+    """Perfetto counts whole nanoseconds, and drops a kernel that rounding makes overlap the one before it."""
+    start, end = math.ceil(kernel.start_us * 1e3), math.floor((kernel.start_us + kernel.device_us) * 1e3)
+    rates = {unit: float(rate) for unit, rate in _rates([kernel]).items() if rate}
+    span = {"ph": "X", "ts": start / 1e3, "dur": max(end - start - 1, 0) / 1e3, "pid": 0, "tid": 0}
+    return {"name": kernel.name, "cat": "kernel", **span, "args": {"bytes": kernel.nbytes, **rates}}
+
+
 @dataclass
 class Profile:
     """Complete once its `with` block has ended."""
@@ -61,11 +69,7 @@ class Profile:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """For Perfetto or chrome://tracing."""
-        events = [
-            {"name": k.name, "cat": "kernel", "ph": "X", "ts": k.start_us, "dur": k.device_us, "pid": 0, "tid": 0}
-            | {"args": {"bytes": k.nbytes} | {unit: float(rate) for unit, rate in _rates([k]).items() if rate}}
-            for k in self.kernels
-        ]
+        events = [_event(kernel) for kernel in self.kernels]
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 

@@ -96,7 +96,7 @@ def test_a_lookup_counts_the_rows_that_it_reads():
 def test_flops_are_two_for_each_product(function, shapes, products, compiled):
     inputs = tuple(torch.ones(shape, device=DEVICE) for shape in shapes)
     function = torch_vkops.compile(function, inputs) if compiled else function
-    with torch_vkops.profile() as profile:
+    with torch.no_grad(), torch_vkops.profile() as profile:
         function(*inputs)
     assert sum(kernel.flops for kernel in profile.kernels) == 2 * products
 
@@ -104,8 +104,18 @@ def test_flops_are_two_for_each_product(function, shapes, products, compiled):
 def test_chrome_trace(profile, tmp_path):
     profile.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [(e["name"], e["dur"], e["ph"]) for e in events] == [(k.name, k.device_us, "X") for k in profile.kernels]
-    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(events))
+    assert [(e["name"], e["ph"], e["args"]["bytes"]) for e in events] == [
+        (k.name, "X", k.nbytes) for k in profile.kernels
+    ]
+    assert [e["dur"] for e in events] == pytest.approx([k.device_us for k in profile.kernels], abs=4e-3)
+
+
+def test_kernels_that_follow_at_once_do_not_overlap_in_whole_nanoseconds(tmp_path):
+    moments = itertools.pairwise(tick * 0.0520833 for tick in range(0, 7000, 7))
+    Profile([Kernel("k", end - start, start) for start, end in moments]).export_chrome_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    for a, b in itertools.pairwise(events):
+        assert round(a["ts"] * 1e3) + round(a["dur"] * 1e3) <= int(b["ts"] * 1e3)
 
 
 def test_launches_are_submitted_in_batches():
