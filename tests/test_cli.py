@@ -1,17 +1,22 @@
-"""`python -m torch_vkops`."""
+"""The command line as a whole, and its small commands."""
 
-import importlib.util
-import json
+import io
 import os
+import subprocess
+import sys
+import threading
 from unittest import mock
 
 import isolation
 import pytest
 import torch
 
+import torch_vkops
 import torch_vkops.functional as V
 from torch_vkops import cli, runtime
-from torch_vkops.bench import networks, sides, workers
+from torch_vkops.commands import info
+from torch_vkops.progress import Bar
+from torch_vkops.runtime import disk
 
 
 def rows(output):
@@ -48,7 +53,7 @@ def test_demo_fails_on_one_wrong_element(spoil, capsys, monkeypatch):
     assert capsys.readouterr().out.endswith("Wrong: cumsum.\n")
 
 
-@pytest.mark.parametrize("command", ["info", "demo"])
+@pytest.mark.parametrize("command", ["info", "demo", "check"])
 def test_with_no_driver_a_command_says_how_to_get_one(command):
     done = isolation.python("-m", "torch_vkops", command, status=1, **isolation.drivers(os.devnull))
     assert "mesa-vulkan-drivers" in done.stderr and "Traceback" not in done.stderr
@@ -61,83 +66,80 @@ def test_a_bad_setting_is_one_line(capsys, monkeypatch):
     assert line.startswith("VKOPS_DISABLE has the unknown value 'everything'")
 
 
-@pytest.mark.parametrize(("argv", "text"), [([], "{info,demo,bench}"), (["bench", "nothing"], "no suite 'nothing'")])
+@pytest.mark.parametrize(
+    ("argv", "text"), [([], "{info,demo,check,bench,cache}"), (["bench", "nothing"], "no suite 'nothing'")]
+)
 def test_bad_usage(argv, text, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(argv)
     assert text in capsys.readouterr().err
 
 
-@pytest.fixture
-def bench(tmp_path, capsys):
-    """Runs a quick suite, and gives its exit status, its part of the report, and what was printed."""
-
-    def run(suite, match, *options):
-        path = tmp_path / "report.json"
-        status = cli.main(["bench", suite, "--quick", "--match", match, "--json", str(path), *options])
-        return status, json.loads(path.read_text())["suites"][suite], capsys.readouterr().out
-
-    return run
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"torch_vkops {torch_vkops.__version__}\n"
 
 
-def test_bench_times_an_operator_with_and_without_tuning(bench):
-    status, report, output = bench("eager", "host time of add", "--tune")
-    (case,), (figure,) = report["cases"], report["summary"]
-    assert status == 0 and case["name"] in output and figure["least"] == 0.4
-    assert figure["value"] == pytest.approx(case["peers_us"]["eager"] / case["us"])
-    assert figure["untuned"] == pytest.approx(case["peers_us"]["eager"] / case["untuned_us"])
+@pytest.mark.parametrize(
+    ("typed", "named"), [("bin/vkops", "vkops"), ("vkops.exe", "vkops"), ("x/__main__.py", "python -m torch_vkops")]
+)
+def test_messages_name_the_command_as_it_was_typed(typed, named, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [typed, "cache", "burn"])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    assert f"usage: {named} cache" in capsys.readouterr().err
 
 
-def test_bench_gives_a_wrong_operator_no_time(bench, monkeypatch):
-    monkeypatch.setattr(V, "cumsum", lambda x, dim: torch.cumsum(x, dim) * 1.001)
-    status, report, output = bench("scan", "cumsum 32x16384 dim 0")
-    assert status == 1 and "WRONG" in output and report["cases"][0]["us"] is None
-    assert not any(figure["met"] for figure in report["summary"])
+def test_ctrl_c_leaves_no_traceback(capsys, monkeypatch):
+    monkeypatch.setattr(info, "run", mock.Mock(side_effect=KeyboardInterrupt))
+    assert cli.main(["info"]) == 130
+    assert capsys.readouterr().err == "Interrupted.\n"
 
 
-def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
-    reference = sides.reference
-    monkeypatch.setattr(sides, "reference", lambda workload: reference(workload) * 1.05)
-    status, report, output = bench("eager", "AlexNet")
-    (case,) = report["cases"]
-    assert status == 1 and "WRONG" in output and case["us"] is None and not case["peers_us"]
+def test_a_closed_pipe_is_silent():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as pipe:
+        command = [sys.executable, "-m", "torch_vkops", "cache"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, cwd=isolation.TESTS.parent, timeout=600)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_bench_keeps_our_figure_when_a_peer_fails(bench, monkeypatch):
-    monkeypatch.setattr(sides, "peer_eager", mock.Mock(side_effect=MemoryError("too large")))
-    status, report, output = bench("models", "AlexNet batch 1 fp16 on the device")
-    assert status == 0 and [case["us"] > 0 for case in report["cases"]] == [True, True]
-    assert "eager: MemoryError: too large" in output
+def test_a_console_that_is_not_unicode(monkeypatch, tmp_path):
+    monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path / "56\N{SUPERSCRIPT TWO}"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert cli.main(["cache"]) == 0
+    assert b"56?" in sys.stdout.buffer.getvalue()
 
 
-def test_a_worker_that_dies_is_a_failure_with_its_output():
-    worker = workers.Worker(print, PYTHONHASHSEED="never")
-    worker.wait()
-    worker.close()
-    failure = worker.take_turn(torch.zeros(1)).failure
-    assert "PYTHONHASHSEED" in failure and failure.endswith("status 1")
+def test_cache_shows_and_clears_only_our_files_with_no_device(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(runtime, "instance", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(runtime, "adapter", runtime.instance)
+    ours, theirs = tmp_path / f"pipelines-{'0' * 16}.bin", tmp_path / "thesis.bin"
+    for path in (ours, theirs):
+        path.write_bytes(bytes(3 << 20))
+    for argv in (["cache"], ["cache", "show"]):
+        assert cli.main(argv) == 0
+        assert [row[:2] for row in rows(capsys.readouterr().out)[1:]] == [[ours.name, "3.0 MiB"]]
+    with mock.patch.object(disk, "clear", return_value=[]):
+        assert cli.main(["cache", "clear"]) == 1 and ours.name in capsys.readouterr().err
+    assert cli.main(["cache", "clear"]) == 0 and "Deleted 1 file, 3.0 MiB" in capsys.readouterr().out
+    assert list(tmp_path.iterdir()) == [theirs]
+    assert cli.main(["cache"]) == 0 and "nothing of ours" in capsys.readouterr().out
 
 
-def test_bench_runs_a_compiled_network_from_host_to_host(bench):
-    status, report, _ = bench("models", "ResNet-50 batch 1 fp32 host")
-    (case,) = report["cases"]
-    assert status == 0 and case["us"] > 0 and not case["failures"]
-    assert ("ncnn" in case["ratios"]) == bool(importlib.util.find_spec("ncnn"))
-
-
-def test_bench_starts_with_empty_caches_and_then_warm_ones(bench):
-    status, report, _ = bench("start", "torch_vkops.compile")
-    seconds = {case["tags"][0]: case["s"] for case in report["cases"]}
-    assert status == 0 and len(seconds) == 4
-    assert [figure["value"] for figure in report["summary"]] == [
-        seconds["first result, empty caches"],
-        seconds["pipelines, warm caches"],
-    ]
-
-
-def test_bench_counts_the_weights_in_every_peak(bench):
-    status, report, _ = bench("memory", "ResNet-50")
-    model, _ = networks.Workload("ResNet-50", 1, small=True).build()
-    weights = sum(weight.nbytes for weight in model.half().parameters()) / 2**20
-    assert status == 0 and len(report["cases"]) == 2
-    assert all(case["MiB"] > weights < case["peers_MiB"]["eager"] for case in report["cases"])
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_progress_bar_has_no_thread_and_keeps_the_terminal_to_itself(terminal, monkeypatch):
+    screen = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    bar, threads = Bar(2), set(threading.enumerate())
+    with bar.shown():
+        bar.say("conv [first]")
+        print("a warning", file=sys.stderr)
+        assert set(threading.enumerate()) <= threads and not sys.stderr.isatty()
+    assert screen.buffer.getvalue().endswith(b"a warning\n")
+    assert (b"conv [first]" in screen.buffer.getvalue()) == terminal

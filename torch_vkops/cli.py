@@ -1,60 +1,36 @@
-"""`python -m torch_vkops`: the commands `info`, `demo` and `bench`."""
+"""The command line, as `vkops` and as `python -m torch_vkops`."""
 
 import argparse
+import io
+import os
 import sys
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 import torch_vkops
-from torch_vkops import bench, config, demo, runtime, tables
+from torch_vkops import config
+from torch_vkops.commands import bench, cache, check, demo, info
 from torch_vkops.errors import VulkanError
-from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, Fragment
+
+_AS_MODULE = "python -m torch_vkops"
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports these signals
 
 
-def _device_row(adapter: Adapter) -> tuple[str, ...]:
-    features = ", ".join(name for name in config.FEATURES if name in adapter.features) or "none"
-    return (
-        f"{adapter.index}: {adapter.name}",
-        adapter.kind,
-        adapter.driver,
-        ".".join(map(str, adapter.api_version)),
-        f"{adapter.total_memory / 2**30:.1f} GiB",
-        f"unusable: {adapter.unusable}" if adapter.unusable else features,
-    )
-
-
-def _shape(fragment: Fragment | None) -> str:
-    return "x".join(map(str, fragment)) if fragment else "none"
-
-
-def _info(arguments: argparse.Namespace) -> int:
-    print(f"torch_vkops {torch_vkops.__version__}, torch {torch.__version__}\n")
-    if config.device() != "none" and (adapters := runtime.instance().adapters):
-        header = ("device", "kind", "driver", "Vulkan", "memory", "features")
-        print(tables.render(header, map(_device_row, adapters)), end="\n\n")
-    chosen = runtime.adapter()
-    limits = chosen.limits
-    print(f"Chosen: {chosen.index}: {chosen.name}, as torch device {torch_vkops.device()}")
-    print(f"Matrix units: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
-    if config.disabled():
-        print(f"Switched off by VKOPS_DISABLE: {', '.join(sorted(config.disabled()))}")
-    print(f"Cache folder: {config.cache_dir()}")
-    if chosen.kind == "software":
-        print(f"\nThis is a software driver: its results are right, but it is slow.\n{DRIVER_HELP}")
-    return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m torch_vkops", description="PyTorch operators on Vulkan.")
+def _parser(program: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=program, description="PyTorch on any GPU through Vulkan.")
+    parser.add_argument("--version", action="version", version=f"torch_vkops {torch_vkops.__version__}")
+    parser.set_defaults(program=program)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, run, summary in (
-        ("info", _info, "list the devices and their features, and say which is chosen"),
-        ("demo", lambda arguments: demo.run(), "run each core operator against PyTorch"),
-        ("bench", bench.run, "time operators and models beside PyTorch's"),
-    ):
-        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
-    bench.add_arguments(commands.choices["bench"])
+    for module in (info, demo, check, bench, cache):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
     return parser
 
 
@@ -64,9 +40,7 @@ def _fail(error: Exception) -> int:
     return 1
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 for a wrong result, a bad setting or no usable device."""
-    arguments = _parser().parse_args(argv)
+def _run(arguments: argparse.Namespace) -> int:
     try:
         config.check()
     except ValueError as error:
@@ -75,3 +49,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.run(arguments)
     except (VulkanError, torch.OutOfMemoryError) as error:
         return _fail(error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 for a wrong result, a bad setting or no usable device."""
+    program = "vkops" if Path(sys.argv[0]).stem == "vkops" else _AS_MODULE
+    # On the command line there is no user code for a warning to point at.
+    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n".replace(_AS_MODULE, program)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        try:
+            return _run(_parser(program).parse_args(argv))
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return _PIPE_CLOSED

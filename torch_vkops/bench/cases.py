@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops import functional as V
+from torch_vkops import ops
+from torch_vkops.library import Operator
 
 Function = Callable[..., torch.Tensor]
 Shape = tuple[int, ...]
@@ -31,6 +33,8 @@ class Case:
     flops: int = 0
     host_to_host: bool = False
     burst: bool = False  # times the host, not the device
+    # From the inputs to the operator that `ours` ends in and its arguments, so that its pipelines can be made ahead.
+    ends_in: Callable[..., tuple[Operator, tuple[Any, ...]]] | None = None
 
 
 class Layer(NamedTuple):
@@ -124,6 +128,9 @@ def _convolution(layer: Layer, batch: int, dtype: torch.dtype, activation: str, 
     def whole(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return _IN_PLACE[activation](F.conv2d(x, w, b, **options))
 
+    def ends_in(*tensors: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
+        return ops.conv2d.conv2d, (*tensors, [layer.stride] * 2, [padding] * 2, [1, 1], layer.groups, activation)
+
     tag = f"{_NAMES[dtype]} batch {batch}"
     groups = f" in {layer.groups} groups" if 1 < layer.groups < layer.inputs else ""
     peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}
@@ -139,6 +146,7 @@ def _convolution(layer: Layer, batch: int, dtype: torch.dtype, activation: str, 
         scale=math.prod(weight[1:]) ** -0.5,
         flops=2 * batch * out * out * math.prod(weight),
         host_to_host=host_to_host,
+        ends_in=ends_in,
     )
 
 
@@ -178,6 +186,10 @@ def conv(shrink: int) -> Iterator[Case]:
         yield _convolution(layer, max(1, 32 // shrink), torch.float16, "relu")
 
 
+def _product(form: str, a: torch.Tensor, b: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
+    return ops.matmul.matmul, (a, b if form == "mm" else b.t(), None, None, 1.0, 1.0, "none")
+
+
 def matmul(shrink: int) -> Iterator[Case]:
     for m, k, n, dtype in (
         (4096, 4096, 4096, torch.float16),
@@ -197,6 +209,7 @@ def matmul(shrink: int) -> Iterator[Case]:
                 frozenset({tag} if form == "mm" else ()),
                 scale=k**-0.5,
                 flops=2 * rows * k * n,
+                ends_in=functools.partial(_product, form),
             )
 
 

@@ -12,6 +12,7 @@ from torch_vkops.backend import module
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.bench import timing
 from torch_vkops.bench.cases import Case
+from torch_vkops.program import recipes
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # of the error's norm, over the result's
 
@@ -32,6 +33,8 @@ class Row:
     peers: dict[str, float] = field(default_factory=dict)
     ratios: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # why a side has no figure
+    launches: int | None = None  # in one call of a compiled model
+    submits: int | None = None
 
     def compare(self, values: Sequence[float]) -> None:
         """Takes our figure, then our tuned one if there is one, and sets them against the peers'."""
@@ -65,12 +68,21 @@ def copy_bandwidth(shrink: int) -> float:
     return 2 * there.nbytes / min(times)
 
 
-def inputs(case: Case) -> list[torch.Tensor]:
-    """Random, and on the peer's device."""
-    tensors = [torch.randn(shape, device=timing.peer_device()) for shape in case.shapes]
+def inputs(case: Case, device: torch.device) -> list[torch.Tensor]:
+    tensors = [torch.randn(shape, device=device) for shape in case.shapes]
     tensors[0] *= case.scale
     formats = (torch.channels_last if case.channels_last and t.dim() == 4 else torch.contiguous_format for t in tensors)
     return [t.to(case.dtype, memory_format=layout) for t, layout in zip(tensors, formats, strict=True)]
+
+
+def create_pipelines(cases: Sequence[Case], tune: bool) -> None:
+    """Those of all the cases at once. One case has too few to keep every core busy."""
+    context, plans = runtime.context(), []
+    for case in cases:
+        if case.ends_in:
+            operator, arguments = case.ends_in(*inputs(case, torch.device("meta")))
+            plans += operator.plans(arguments, context.limits, rivals=tune)
+    context.pipelines.prepare(recipe for plan in plans for recipe in recipes(plan, context.limits))
 
 
 def error(result: torch.Tensor, expected: torch.Tensor) -> float:
@@ -78,7 +90,7 @@ def error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def measure(case: Case, bandwidth: float, tune: bool) -> Row:
-    theirs = inputs(case)
+    theirs = inputs(case, timing.peer_device())
     with cudnn(benchmark=False):  # it runs only once
         expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]

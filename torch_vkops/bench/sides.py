@@ -47,6 +47,16 @@ def _modes(tune: bool) -> tuple[str | None, ...]:
     return (None, "max-autotune") if tune else (None,)
 
 
+def _counted(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
+    """Follows the timing, which a profile would disturb."""
+    counts = []
+    for call in calls:
+        with torch_vkops.profile() as profile:
+            call()
+        counts.append((len(profile.kernels), profile.submits))
+    return outcome._replace(counts=tuple(counts))
+
+
 def both_eager(workload: Workload, turn: Turn) -> Outcome:
     """Ours, and the peer's."""
     model, images = place(*workload.build(), DEVICE, workload.dtype)
@@ -68,7 +78,7 @@ def compiled(workload: Workload, entrances: Sequence[str], tune: bool, turn: Tur
     expected = turn()
     outcomes = [timed([(call, DEVICE)], expected, workload) for call in calls]
     wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
-    return wrong or Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes))
+    return wrong or _counted(Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes)), calls)
 
 
 class _InFloat32(nn.Module):
@@ -84,7 +94,8 @@ def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     """From fp32 images to fp32 scores whatever the network's type, as ncnn does."""
     model, images = workload.build()
     functions = [torch_vkops.compile(_InFloat32(model, workload.dtype), images, mode=mode) for mode in _modes(tune)]
-    return timed([(functools.partial(function, images), _CPU) for function in functions], turn(), workload)
+    calls = [functools.partial(function, images) for function in functions]
+    return _counted(timed([(call, _CPU) for call in calls], turn(), workload), calls)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, torch.Tensor]:

@@ -52,15 +52,6 @@ SUITES = {
         lambda shrink: [*cases.small_operators(), *trials.eager(shrink)],
         (Target("mean", "eager", 0.8, "CNNs"), Target("least", "eager", 1 / 2.5, "small add")),
     ),
-    "models": Suite(
-        trials.models,
-        (
-            Target("mean", "fastest", 1.0, "CNNs, torch_vkops.compile"),
-            Target("mean", "inductor", 1.0, "CNNs, torch.compile"),
-            Target("least", "ncnn", 3, "host to host"),
-            Target("mean", "fastest", 0.6, "ViT, torch_vkops.compile"),
-        ),
-    ),
     "start": Suite(
         trials.start,
         (
@@ -70,4 +61,14 @@ SUITES = {
         "s",
     ),
     "memory": Suite(trials.memory, (Target("least", "eager", 1.0),), "MiB"),
+    # Last, since it has a round to itself, and `start` and `memory` can share one with `eager`.
+    "models": Suite(
+        trials.models,
+        (
+            Target("mean", "fastest", 1.0, "CNNs, torch_vkops.compile"),
+            Target("mean", "inductor", 1.0, "CNNs, torch.compile"),
+            Target("least", "ncnn", 3, "host to host"),
+            Target("mean", "fastest", 0.6, "ViT, torch_vkops.compile"),
+        ),
+    ),
 }

@@ -2,15 +2,13 @@
 
 import contextlib
 import importlib.util
-import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from torch_vkops import runtime
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.bench import sides, timing
 from torch_vkops.bench.measure import Row
@@ -18,7 +16,6 @@ from torch_vkops.bench.networks import CONVOLUTIONAL, NETWORKS, Workload
 from torch_vkops.bench.workers import Outcome, Side, Worker, attempt
 
 _COMPILERS = ("torch_vkops.compile", "torch.compile")
-_TRIAL_BYTES = 6 << 30  # of device memory, for all of one trial's processes
 _CACHES = ("VKOPS_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
@@ -56,6 +53,8 @@ def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures:
             row.failures[peer] = outcome.failure or f"wrong by {outcome.error:.1e}"
     if ours.figures:
         row.compare(ours.figures[figures])
+        if ours.counts:
+            row.launches, row.submits = ours.counts[figures][-1]
     elif ours.failure:
         row.failures["ours"] = ours.failure
     return row
@@ -176,20 +175,3 @@ def start(shrink: int) -> Iterator[Trial]:
 def memory(shrink: int) -> Iterator[Trial]:
     workload = _large("ResNet-50", shrink)
     yield Trial(_name(workload), workload, _memory)
-
-
-def run(trials: Sequence[Trial], tune: bool) -> Iterator[Row]:
-    """As many trials get ready at once as the machine has room for. Nothing is timed until all of them are."""
-    room = max(1, min((os.cpu_count() or 1) // 2, runtime.adapter().total_memory // _TRIAL_BYTES))
-    for first in range(0, len(trials), room):
-        together = trials[first : first + room]
-        with contextlib.ExitStack() as stack:
-            stage = Stage(stack, tune)
-            begun = [trial.begin(trial, stage) for trial in together]
-            for worker in stage.workers:
-                stack.callback(worker.dismiss)  # all of them, before any is waited for
-            results = [sides.reference(trial.workload) for trial in together]
-            for worker in stage.workers:
-                worker.wait()
-            for rows, expected in zip(begun, results, strict=True):
-                yield from rows(expected)

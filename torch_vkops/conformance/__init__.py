@@ -1,0 +1,1 @@
+"""The cases that `check` and `demo` run on a device, and how they are judged."""
