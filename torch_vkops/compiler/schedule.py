@@ -1,5 +1,6 @@
 """Orders a plan's launches into levels that need no barrier within them, and lays its temporaries out by lifetime."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,24 +57,41 @@ def spans(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Lim
     ]
 
 
+class _Layout:
+    """An arena being filled. Taken bytes are listed by level, so that placing a span costs no more in a long model."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.offsets: dict[int, int] = {}
+        self._alive: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._born: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def lowest_free(self, span: Span) -> int:
+        later = [taken for level in range(span.first + 1, span.last + 1) for taken in self._born[level]]
+        offset = 0
+        for start, end in sorted(self._alive[span.first] + later):
+            if start - offset >= span.nbytes:
+                break
+            offset = max(offset, end)
+        return offset
+
+    def place(self, span: Span, offset: int) -> None:
+        taken = offset, offset + span.nbytes
+        self.offsets[span.slot], self.nbytes = offset, max(self.nbytes, taken[1])
+        self._born[span.first].append(taken)
+        for level in range(span.first, span.last + 1):
+            self._alive[level].append(taken)
+
+
 def arenas(temporaries: Sequence[Span], most_bytes: int) -> list[Arena]:
     """Largest first, each at the lowest offset that is free all its life. One arena, unless that is too large."""
-    placed: list[list[tuple[int, Span]]] = []
+    layouts: list[_Layout] = []
     for span in sorted(temporaries, key=lambda span: -span.nbytes):
-        for others in placed:
-            offset = 0
-            for start, other in sorted(
-                item for item in others if item[1].first <= span.last and span.first <= item[1].last
-            ):
-                if start - offset >= span.nbytes:
-                    break
-                offset = max(offset, start + other.nbytes)
-            if offset + span.nbytes <= most_bytes:
-                others.append((offset, span))
+        for layout in layouts:
+            if (offset := layout.lowest_free(span)) + span.nbytes <= most_bytes:
                 break
         else:
-            placed.append([(0, span)])
-    return [
-        Arena(max(start + span.nbytes for start, span in members), {span.slot: start for start, span in members})
-        for members in placed
-    ]
+            layouts.append(layout := _Layout())
+            offset = 0
+        layout.place(span, offset)
+    return [Arena(layout.nbytes, layout.offsets) for layout in layouts]
