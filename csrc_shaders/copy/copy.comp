@@ -3,6 +3,7 @@
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
+#include "include/slices.glsl"
 
 layout(constant_id = 1) const int FROM = FLOAT32;
 layout(constant_id = 2) const int TO = FLOAT32;
@@ -23,7 +24,8 @@ layout(push_constant) uniform Arguments {
 void main() {
   uint rest = item_index();
   if (rest >= count) return;
-  int from = 0, to = 0, first = 0;
+  ivec3 start = slice_start(rest);
+  int to = start.x, from = start.y, first = 0;
   UNROLLED(dim, RANK) {
     int position = dim == RANK - 1 ? int(rest) : split(rest, sizes[dim]);
     from += position * source_strides[dim];

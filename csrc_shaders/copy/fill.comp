@@ -1,6 +1,7 @@
 // Writes one bit pattern all over a strided tensor. Dimensions are as in copy.comp.
 #version 460
 #include "include/common.glsl"
+#include "include/slices.glsl"
 
 layout(constant_id = 1) const int SIZE = 4;  // bytes an element
 layout(constant_id = 2) const int RANK = 1;
@@ -17,7 +18,7 @@ layout(push_constant) uniform Arguments {
 void main() {
   uint rest = item_index();
   if (rest >= count) return;
-  int to = 0;
+  int to = slice_start(rest).x;
   UNROLLED(dim, RANK) to += (dim == RANK - 1 ? int(rest) : split(rest, sizes[dim])) * target_strides[dim];
   store(advance(Address(target), to, SIZE), VECTOR * SIZE, pattern);
 }

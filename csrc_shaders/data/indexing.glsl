@@ -1,6 +1,7 @@
 // What the indexing shaders share. They walk three strided tensors at once, as ops/walk.py describes them in the
 // push constants `sizes` and `strides`; dimension 0 is the fastest among invocations.
 #include "include/fault.glsl"
+#include "include/slices.glsl"
 
 layout(constant_id = 80) const int RANK = 1;
 
@@ -10,7 +11,7 @@ const int FOLDED = 0x200;  // fold_indices.comp made it, and has reported its fa
 
 // The offsets in each tensor, in elements, of an item that is `width` long in dimension 0.
 ivec3 locate(uint item, int width) {
-  ivec3 offsets = ivec3(0);
+  ivec3 offsets = slice_start(item);
   UNROLLED(dim, RANK) {
     int position = (dim == RANK - 1 ? int(item) : split(item, sizes[dim % 3])) * (dim == 0 ? width : 1);
     offsets += position * ivec3(strides[3 * dim], strides[3 * dim + 1], strides[3 * dim + 2]);

@@ -14,11 +14,7 @@ layout(push_constant) uniform Arguments {
   float noise;  // fewer units than this are what rounding the step left of zero
 };
 
-uvec2 steps(uint n) {
-  uint high, low;
-  umulExtended(step.x, n, high, low);
-  return uvec2(low, high + step.y * n);
-}
+uvec2 steps(uint n) { return multiply64(step, uvec2(n, 0)); }
 
 void main() {
   uint i = item_index();

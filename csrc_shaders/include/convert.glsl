@@ -7,6 +7,12 @@ uvec2 add64(uvec2 a, uvec2 b) {
 
 uvec2 negate64(uvec2 a) { return add64(~a, uvec2(1, 0)); }
 
+uvec2 multiply64(uvec2 a, uvec2 b) {
+  uint high, low;
+  umulExtended(a.x, b.x, high, low);
+  return uvec2(low, high + a.x * b.y + a.y * b.x);
+}
+
 uvec2 widen_integer(uvec4 item, int type) {
   if (SIZE_OF(type) == 8) return item.xy;
   if (KIND_OF(type) == BOOL) return uvec2(item.x != 0u ? 1 : 0, 0);

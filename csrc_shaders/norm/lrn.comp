@@ -44,7 +44,7 @@ void main() {
   if (rest >= count) return;
   int step = INTERLEAVED ? 1 : int(inner.x);
   int position = INTERLEAVED ? 0 : split(rest, inner);
-  int first = split(rest, (CHANNELS + CHUNK - 1) / CHUNK) * CHUNK;
+  int first = split(rest, (CHANNELS - 1) / CHUNK + 1) * CHUNK;
   int start = (int(rest) * CHANNELS + first) * step + position;
   Address from = advance(Address(source), start, SIZE), to = advance(Address(target), start, SIZE);
 

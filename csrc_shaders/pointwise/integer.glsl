@@ -4,12 +4,6 @@ bool is_negative(uvec2 a) { return int(a.y) < 0; }
 bool is_short(uvec2 a) { return a.y == uint(int(a.x) >> 24) && int(a.y) >> 1 == int(a.y); }  // exact as an fp32
 bool below(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
 
-uvec2 multiply64(uvec2 a, uvec2 b) {
-  uint high, low;
-  umulExtended(a.x, b.x, high, low);
-  return uvec2(low, high + a.x * b.y + a.y * b.x);
-}
-
 // No dimension has this size, by which runtime/faults.py knows the report.
 void report_zero_division(Address fault) { report_index(fault, uvec2(0), -1); }
 

@@ -41,10 +41,6 @@ State combine(State a, State b) {
     bool earlier = INDEXED && b.y < a.y, on_a_tie = LONG_KEY && a.z != b.z ? b.z > a.z : earlier;
     return int(b.x) > int(a.x) || (b.x == a.x && on_a_tie) ? b : a;
   }
-  if (STATE == PRODUCT && INTEGER) {
-    uint high, low;
-    umulExtended(a.x, b.x, high, low);
-    return State(low, high + a.x * b.y + a.y * b.x, 0, 0);
-  }
+  if (STATE == PRODUCT && INTEGER) return State(multiply64(a.xy, b.xy), 0, 0);
   return of_floats(STATE == PRODUCT ? x.x * y.x : x.x + y.x, 0.0);
 }

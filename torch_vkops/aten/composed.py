@@ -44,7 +44,8 @@ def im2col(
     shape = aten.im2col(torch.empty_like(input, device="meta"), kernel, dilation, padding, stride).shape
     windows = torch.constant_pad_nd(input, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else input
     for dim, size, apart, step in zip((input.dim() - 2, input.dim() - 1), kernel, dilation, stride, strict=True):
-        windows = windows.unfold(dim, (size - 1) * apart + 1, step)[..., ::apart]
+        span = (size - 1) * apart + 1  # a step that is never taken could overflow a stride
+        windows = windows.unfold(dim, span, min(step, windows.size(dim)))[..., :: min(apart, span)]
     return windows.movedim((-2, -1), (-4, -3)).clone(memory_format=torch.contiguous_format).view(shape)
 
 

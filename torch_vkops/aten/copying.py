@@ -1,24 +1,38 @@
 """Copies, casts and fills: on the device, and between it and other devices."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from torch_vkops import eager, fallback
+from torch_vkops import eager, fallback, runtime
 from torch_vkops.aten.overlap import is_dense, overlap, refuse_expanded
 from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors, transfer
+from torch_vkops.kernels.operand import MAX_INDEX
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
 from torch_vkops.ops import strided
 
 aten = torch.ops.aten
 
+_PART = 1 << 30
+
+
+def _in_parts(target: torch.Tensor, *sources: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
+    """Cuts up dense tensors of one layout that are too long to index, as the bytes of a large storage are."""
+    each, count = (target, *sources), target.numel()
+    long = count > MAX_INDEX and target.nbytes <= runtime.adapter().max_allocation
+    if long and is_dense(target) and all(_same_strides(target, source) for source in sources):
+        return zip(*(tensor.as_strided((count,), (1,)).split(_PART) for tensor in each), strict=True)
+    return iter([each])
+
 
 @eager.cached
 def _copy_apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Copies bytes, whatever the lazy bits, between tensors of one shape that do not overlap."""
-    launch(strided.copy, target, source)
+    for parts in _in_parts(target, source):
+        launch(strided.copy, *parts)
     return target
 
 
@@ -26,10 +40,13 @@ def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
     return tensor.is_conj(), tensor.is_neg()
 
 
+def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+
+
 def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether equal values have equal bytes at equal offsets, in two tensors of one shape."""
-    strides = a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
-    return strides and a.dtype == b.dtype and _lazy_bits(a) == _lazy_bits(b)
+    return _same_strides(a, b) and a.dtype == b.dtype and _lazy_bits(a) == _lazy_bits(b)
 
 
 def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
@@ -107,14 +124,21 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 
 # Each is several calls into Python, unless it is cached whole.
 implements(aten.clone.default)(dispatch.generic_kernel(aten.clone.default))
-implements(aten._to_copy.default)(dispatch.generic_kernel(aten._to_copy.default))
+_stock_to_copy = dispatch.generic_kernel(aten._to_copy.default)
+
+
+@implements(aten._to_copy.default)
+def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    """With `non_blocking`, torch would ask the stand-by for pinned memory."""
+    return _stock_to_copy(tensor, **options)
 
 
 @implements(aten.fill_.Scalar)
 def fill_(target: torch.Tensor, value: Any) -> torch.Tensor:
     element = strided.element_of(value, target.dtype, target.numel())
     if element:
-        launch(strided.fill, target, element)
+        for (part,) in _in_parts(target):
+            launch(strided.fill, part, element)
     return target
 
 

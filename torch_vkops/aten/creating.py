@@ -9,7 +9,7 @@ import torch
 from torch_vkops.aten.out import resize_out
 from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
-from torch_vkops.kernels.plan import NoShader
+from torch_vkops.kernels.plan import NoShader, check_indexable
 from torch_vkops.launch import launch
 from torch_vkops.ops import arange, checks
 
@@ -24,6 +24,7 @@ def _length(operator: dispatch.Overload, dtype: torch.dtype, *args: Any) -> int:
 def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction, *exact: Fraction) -> torch.Tensor:
     """As on the CPU, an `out` with the right number of elements keeps its shape."""
     checks.needs_shader(out.dtype, integers=True)
+    check_indexable("the range", length)
     if out.numel() != length:
         resize_out(out, (length,))
     if length:
@@ -56,6 +57,7 @@ def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
     for name, size in (("n", n), ("m", m)):
         if size < 0:
             raise RuntimeError(f"eye: {name} must be greater or equal to 0, got {size}")
+    check_indexable(f"eye: a matrix of {n} by {m}", n * m)
     out.resize_(n, m).zero_().diagonal().fill_(1)
     return out
 

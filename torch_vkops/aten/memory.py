@@ -9,6 +9,7 @@ from torch_vkops.aten.registry import implements, implements_directly
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import check_device
 from torch_vkops.kernels.operand import dense_strides, extent
+from torch_vkops.kernels.plan import check_representable
 
 aten = torch.ops.aten
 
@@ -36,6 +37,7 @@ def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> 
 def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"size {tuple(size)} and stride {tuple(stride)} must be equally long and not negative")
+    check_representable("a stride of", stride)
 
 
 @implements(aten.empty_strided.default)

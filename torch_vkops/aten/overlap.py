@@ -5,17 +5,14 @@ from typing import Any
 import torch
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.kernels.operand import extent
-from torch_vkops.program import layout_at
+from torch_vkops.kernels import operand
+from torch_vkops.kernels.operand import extent, memory_order
 
 _REFUSAL = "unsupported operation: {} refer to a single memory location. Please clone() the tensor first."
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    operand = layout_at(tensor, 0).operand(0)
-    return operand.is_dense(operand.order)
+    return tensor.is_contiguous() or operand.is_dense(tensor.shape, tensor.stride(), memory_order(tensor.stride()))
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

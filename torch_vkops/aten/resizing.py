@@ -7,6 +7,7 @@ import torch
 
 from torch_vkops.aten.out import implements_out
 from torch_vkops.aten.registry import implements, overrides
+from torch_vkops.kernels.operand import MAX_INDEX
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import images
 from torch_vkops.ops.resize import MODES, resize
@@ -28,6 +29,8 @@ def _register(packet: Any, mode: str, sides: int) -> None:
         scales = rest[-1]
         if (size is None) == (scales is None) or not input.dim() - 2 == len(size or scales or ()) == sides:
             raise NoShader("torch's own says what is wrong")
+        if any(isinstance(scale, float) and not abs(scale) <= MAX_INDEX for scale in scales or ()):
+            raise RuntimeError(f"interpolate: scale_factor must be at most {MAX_INDEX:,}, but is {tuple(scales)}")
         size = size or [torch.sym_int(side * scale) for side, scale in zip(input.shape[2:], scales, strict=True)]
         return resize(input, size, mode, interpolates and rest[0], scales)
 

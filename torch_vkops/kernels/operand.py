@@ -38,6 +38,16 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] | None = None) -> bool:
+    """Whether a layout has no gaps or overlap with its dimensions in `order`; by default, whether it is contiguous."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order), strict=True))
+
+
+def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from slowest to fastest."""
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements from the first to the last, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -66,13 +76,10 @@ class Operand:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The dimensions from slowest to fastest in memory."""
-        return tuple(sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim]))
+        return memory_order(self.strides)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        """Whether it has no gaps or overlap with its dimensions in `order`; by default, whether it is contiguous."""
-        wanted = dense_strides(self.shape, order)
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        return is_dense(self.shape, self.strides, order)
 
     def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> Operand:
         """Another layout of the same memory, starting `skip` elements in."""

@@ -83,6 +83,12 @@ def check_indexable(what: str, count: int) -> None:
         raise RuntimeError(f"{what} spans {count:,} elements; the limit on Vulkan is {MAX_INDEX:,}")
 
 
+def check_representable(what: str, numbers: Sequence[int]) -> None:
+    """torch counts in 64 bits, and says nothing useful about more. Symbolic sizes pass."""
+    if any(isinstance(number, int) and number >= 1 << 63 for number in numbers):
+        raise RuntimeError(f"{what} {tuple(numbers)} is too large for any tensor")
+
+
 def _argument(value: Any) -> Any:
     return ZEROS if value is None else Pointer(value.slot, value.offset) if isinstance(value, Operand) else value
 
@@ -103,8 +109,9 @@ class Planner:
         self._temporaries: list[Temporary] = []
         self._packings: dict[int, tuple[Operand, Sequence[int], Pack]] = {}
         for operand in operands:
+            check_indexable(f"a tensor of shape {operand.shape}", operand.numel)
             check_indexable(
-                f"a tensor of shape {operand.shape}", max(operand.numel, extent(operand.shape, operand.strides))
+                f"a view of shape {operand.shape} and strides {operand.strides}", extent(operand.shape, operand.strides)
             )
 
     def choose(self, options: Sequence[T]) -> T:

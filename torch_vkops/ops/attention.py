@@ -22,6 +22,7 @@ _NAME = "scaled_dot_product_attention"
 _PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions, as in attention/job.glsl
 _LONGEST = 1 << 30  # leaves the shaders room to count past the end
 _DEEPEST = 1 << 16
+_MOST_SPLITS = 1 << 13  # one invocation merges them, and lavapipe cuts its loops short
 
 
 def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
@@ -173,10 +174,15 @@ def plan(
     (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
     if max(queries, keys, width) > _LONGEST or depth > _DEEPEST:
         raise NoShader(f"its shaders take lengths up to {_LONGEST:,} and heads up to {_DEEPEST:,}")
+    # No limit binds the strides of an empty tensor.
+    query, key, value = (x if x.numel else x.view(x.shape, [0] * len(x.shape)) for x in (query, key, value))
+    mask = mask if keys else None
     problem = attention_tiles.Problem(
         math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0
     )
     tiling = planner.choose(attention_tiles.ranked(problem, planner.limits))
+    if tiling.splits > _MOST_SPLITS:
+        raise NoShader(f"on this device its shaders cannot share out {keys:,} keys")
     matrix = mask.view((1, 1, *mask.shape), (0, 0, *mask.strides)) if mask else result.view((1, 1))
     vector = min(map(_vector, (query, key, value, result)))
     shared = _layouts({"query": query, "key": key, "value": value, "mask": matrix, "target": result})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vkops.kernels.operand import Operand, dense_strides
-from torch_vkops.kernels.plan import Planner, divisor, power_of_two
+from torch_vkops.kernels.plan import Planner, check_representable, divisor, power_of_two
 from torch_vkops.library import Operator
 from torch_vkops.ops import checks, strided, walk, window
 
@@ -49,6 +49,7 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
                 f"cat: Sizes of tensors must match except in dimension {dim}, but got {tuple(first)} and {tuple(other)}"
             )
     shape = [*first[:dim], sum(other[dim] for other in shapes), *first[dim + 1 :]]
+    check_representable("cat: a result of shape", shape)
     last = all(tensor.dim() in (4, 5) and window.is_channels_last(tensor) for tensor in tensors)
     strides = dense_strides(shape, (0, *range(2, rank), 1) if last else None)
     return tensors[0].new_empty_strided(shape, strides, dtype=dtype)

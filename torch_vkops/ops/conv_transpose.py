@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops.kernels.operand import Operand
-from torch_vkops.kernels.plan import NoShader, Planner, ceil_div, check_indexable, divisor
+from torch_vkops.kernels.plan import NoShader, Planner, ceil_div, check_indexable, check_representable, divisor
 from torch_vkops.library import Operator
 from torch_vkops.ops import activation, checks, conv2d, gemm, strided
 from torch_vkops.ops import window as windows
@@ -59,6 +59,7 @@ def check(
     ]
     if image[0] < 1 or image[1] < 1:
         raise RuntimeError(f"{_NAME}: padding {window.padding} leaves a result of size {tuple(image)}")
+    check_representable(f"{_NAME}: with this stride and dilation, a result of size", image)
     channels_last = input.numel() != 0 and (windows.is_channels_last(input) or windows.is_channels_last(weight))
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty((input.shape[0], channels, *image), dtype=input.dtype, device=input.device, memory_format=layout)
@@ -89,9 +90,11 @@ class _Axis(NamedTuple):
 
 def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int) -> _Axis:
     check_indexable("one side of the result, with its padding,", (size - 1) * stride + kernel * dilation + extra)
+    if size == 1:  # the stride is never taken, and may be of any size
+        stride = min(stride, kernel * dilation + extra)
     common = math.gcd(stride, dilation)
     period, apart = stride // common, dilation // common
-    if period > _LONGEST_PERIOD or stride >= 1 << 31:
+    if period > _LONGEST_PERIOD:
         raise NoShader(f"its shader does not take a stride of {stride}")
     most, phases = ceil_div(kernel, period), min(kernel, period)
     long = kernel - (most - 1) * period

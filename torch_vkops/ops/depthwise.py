@@ -155,9 +155,10 @@ def launch(
     multiplier = outputs * inputs // channels
     planar = not result.is_dense(CHANNELS_LAST) or channels == outputs == 1
     source = strided.dense(planner, input, None if planar else CHANNELS_LAST)
+    step = 1 if planar else channels
     packed, bias = strided.dense(planner, packed), bias and strided.dense(planner, bias)
-    # The shader forms the address of each row's padding before it skips it.
-    check_indexable("the input with its padding", source.numel + 2 * window.padding[1] * channels)
+    # The shader forms the address of a row's padding, and steps from there.
+    check_indexable("a row of the input, with its padding,", (input.shape[3] + window.padding[1]) * step)
     vector = source.vector(channels, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
     vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
     patch = _patch(window, image, vector, planar, inputs > 1, result.numel // planner.limits.compute_units)

@@ -37,20 +37,19 @@ def _fold(planner: Planner, a: _Index, b: _Index) -> _Index:
     shape = broadcast("index", [a.values.shape, b.values.shape])
     folded, step = planner.scratch(shape, torch.int32), math.gcd(a.step, b.step) or 1
     bounds, steps = (a.bound, b.bound), (a.step // step, b.step // step)
-    operands = folded, walk.expanded(a.values, shape), walk.expanded(b.values, shape)
-    for dims, (target, first, second) in walk.pieces(folded.order, *operands):
-        planner.launch_each(
-            "fold_indices",
-            FIRST=a.kind,
-            SECOND=b.kind,
-            first=first,
-            second=second,
-            target=target,
-            fault=FAULT,
-            bounds=bounds,
-            steps=steps,
-            **walk.arguments(dims, target.itemsize),
-        )
+    dims = walk.merged(folded.order, folded, walk.expanded(a.values, shape), walk.expanded(b.values, shape))
+    planner.launch_each(
+        "fold_indices",
+        FIRST=a.kind,
+        SECOND=b.kind,
+        first=a.values,
+        second=b.values,
+        target=folded,
+        fault=FAULT,
+        bounds=bounds,
+        steps=steps,
+        **walk.arguments(dims),
+    )
     return _Index(folded, folded.itemsize | _FOLDED, extent(bounds, steps), step)
 
 
@@ -108,14 +107,14 @@ def plan(
     wrap: bool,
     order: Sequence[int] | None,
 ) -> None:
-    *operands, named = _as_one(planner, input, indices, wrap, result.shape)
-    for dims, (target, source, index) in walk.pieces(result.order, result, *operands):
-        width = walk.vector(dims, 0, target)
-        row = 1 if dims[0].strides[2] else min(width, walk.vector(dims, 1, source, named["step"]))
-        rows = row * result.itemsize >= 4 and row > 1
-        width = row if rows else min(width, _MOST_LANES)
-        named |= {"source": source, "index": index, "target": target}
-        planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, target.itemsize, width))
+    source, index, named = _as_one(planner, input, indices, wrap, result.shape)
+    dims = walk.merged(result.order, result, source, index)
+    width = walk.vector(dims, 0, result)
+    row = 1 if dims[0].strides[2] else min(width, walk.vector(dims, 1, source, named["step"]))
+    rows = row * result.itemsize >= 4 and row > 1
+    width = row if rows else min(width, _MOST_LANES)
+    named |= {"source": source, "index": index, "target": result}
+    planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, width))
 
 
 gather = Operator(
@@ -127,17 +126,17 @@ def scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap:
     """Plans the reverse of `gather`, in place. `values` is not empty, and broadcasts to the shape of what is picked."""
     shape = broadcast("index", [output.shape[len(indices) :], *(index.shape for index in indices)])
     check_indexable(f"a selection of shape {shape}", math.prod(shape))
-    rest, one, named = _as_one(planner, output, indices, wrap, shape)
+    target, index, named = _as_one(planner, output, indices, wrap, shape)
     values = walk.expanded(values, shape)
-    order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or rest.strides[d] or one.strides[d]))
-    for dims, (target, source, index) in walk.pieces(order, rest, values, one):
-        width = min(walk.vector(dims, 0, target, named["step"]), walk.vector(dims, 1, source))
-        width = 1 if dims[0].strides[2] else width
-        named |= {"VECTOR": width, "source": source, "index": index, **walk.arguments(dims, target.itemsize, width)}
-        whole = output.itemsize <= 4 <= width * output.itemsize
-        if whole or extent(values.shape, values.strides) == 1:
-            planner.launch_each("scatter", PASS=_DIRECT, target=target, claims=None, **named)
-        else:
-            claims = planner.scratch((extent(output.shape, output.strides) // width,), torch.int32)
-            planner.launch_each("scatter", PASS=_CLAIM, target=claims, claims=None, **named)
-            planner.launch_each("scatter", PASS=_CLAIMED, target=target, claims=claims, **named)
+    order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or target.strides[d] or index.strides[d]))
+    dims = walk.merged(order, target, values, index)
+    width = min(walk.vector(dims, 0, target, named["step"]), walk.vector(dims, 1, values))
+    width = 1 if dims[0].strides[2] else width
+    named |= {"VECTOR": width, "source": values, "index": index, **walk.arguments(dims, width)}
+    whole = output.itemsize <= 4 <= width * output.itemsize
+    if whole or extent(values.shape, values.strides) == 1:
+        planner.launch_each("scatter", PASS=_DIRECT, target=target, claims=None, **named)
+    else:
+        claims = planner.scratch((extent(output.shape, output.strides) // width,), torch.int32)
+        planner.launch_each("scatter", PASS=_CLAIM, target=claims, claims=None, **named)
+        planner.launch_each("scatter", PASS=_CLAIMED, target=target, claims=claims, **named)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops.kernels.operand import FLOATS, Operand
-from torch_vkops.kernels.plan import Planner
+from torch_vkops.kernels.plan import Planner, check_representable
 from torch_vkops.ops import strided
 from torch_vkops.ops.window import CHANNELS_LAST, is_channels_last
 
@@ -25,6 +25,7 @@ def memory_format(input: torch.Tensor) -> torch.memory_format:
 def result(input: torch.Tensor, sides: Sequence[int]) -> torch.Tensor:
     """Like `input`, but for the sizes of its last dimensions."""
     shape = (*input.shape[: input.dim() - len(sides)], *sides)
+    check_representable("a result of shape", shape)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format(input))
 
 

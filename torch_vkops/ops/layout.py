@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_vkops.kernels.operand import dense_strides
+from torch_vkops.kernels.operand import is_dense
 
 
 class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-    def is_dense(self, order: Sequence[int]) -> bool:
-        wanted = dense_strides(self.shape, order)
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
 
 def broadcast(operator: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -39,7 +35,7 @@ def result_order(shape: tuple[int, ...], operands: Sequence[Strided]) -> tuple[i
     rank = len(shape)
     if all(operand.shape == shape for operand in operands):
         for usual in (tuple(range(rank)), (0, 2, 3, 1)):
-            if len(usual) == rank and all(operand.is_dense(usual) for operand in operands):
+            if len(usual) == rank and all(is_dense(*operand, usual) for operand in operands):
                 return usual
     strides = [expanded(*operand, shape) for operand in operands]
 

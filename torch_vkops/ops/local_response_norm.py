@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops.kernels.operand import FLOATS, Operand
-from torch_vkops.kernels.plan import Planner, ceil_div, divisor
+from torch_vkops.kernels.plan import NoShader, Planner, ceil_div, divisor
 from torch_vkops.library import Operator
 from torch_vkops.ops import activation, checks, strided
 
 _WIDEST_IN_REGISTERS = 32
+_WIDEST = 16384  # one invocation adds a whole window, and lavapipe cuts its loops short at 65,535 turns
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -56,6 +57,8 @@ def plan(planner: Planner, result: Operand, input: Operand, size: int, alpha: fl
     channels = input.shape[1]
     inner = math.prod(input.shape[dim] for dim in order[order.index(1) + 1 :])
     before, after = _reach(size, channels)
+    if min(before + 1 + after, channels) > _WIDEST:
+        raise NoShader(f"its shader takes windows of at most {_WIDEST:,} channels")
     wide = before + after >= _WIDEST_IN_REGISTERS
     vector = source.vector(channels) if inner == 1 and not wide else 1
     chunk = 1 if wide else _chunk(channels, vector, inner == 1)

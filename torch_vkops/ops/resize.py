@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from torch_vkops.kernels.operand import Operand
-from torch_vkops.kernels.plan import Planner, divisor
+from torch_vkops.kernels.plan import NoShader, Planner, divisor
 from torch_vkops.library import Operator
 from torch_vkops.ops import activation, checks, images
 from torch_vkops.ops.window import CHANNELS_LAST
 
 aten = torch.ops.aten
+
+_EXACT_POSITIONS = 1 << 23  # of pixels' centres in fp32. The CPU's short cuts use integers
 
 
 class Mode(NamedTuple):
@@ -85,6 +87,8 @@ def plan(
     steps = []
     for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True):
         short_cut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
+        if short_cut and new > _EXACT_POSITIONS:
+            raise NoShader(f"fp32 cannot tell the pixels of a side of {new:,} apart")
         steps.append(_step(old, new, 0 if short_cut else scale, align_corners and taps > 1))
     source, inner = images.dense(planner, result, input)
     height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)

@@ -30,15 +30,14 @@ def _named(dims: Sequence[walk.Dim]) -> list[_Dim]:
 
 
 def _pieces(target: Operand, source: Operand) -> Iterator[tuple[Operand, Operand, list[_Dim]]]:
-    """Cuts a job into launches: a high rank into slices, and a long odd run into vectors and a tail."""
-    for joined, (to, start) in walk.pieces(_by_target(target), target, source, rank=_MAX_RANK):
-        first, *others = _named(joined) or [_Dim(1, 1, 1)]
-        tail = first.size % VECTOR_BYTES if first.size > _TAIL_WORTH_A_LAUNCH and not others else 0
-        body = first.size - tail
-        yield to, start, [first._replace(size=body), *others]
-        if tail:
-            rest = to.view((), skip=body * first.target), start.view((), skip=body * first.source)
-            yield *rest, [first._replace(size=tail)]
+    """Cuts a long odd run into vectors and a tail. Any other job is one launch."""
+    first, *others = _named(walk.merged(_by_target(target), target, source)) or [_Dim(1, 1, 1)]
+    tail = first.size % VECTOR_BYTES if first.size > _TAIL_WORTH_A_LAUNCH and not others else 0
+    body = first.size - tail
+    yield target, source, [first._replace(size=body), *others]
+    if tail:
+        rest = target.view((), skip=body * first.target), source.view((), skip=body * first.source)
+        yield *rest, [first._replace(size=tail)]
 
 
 def _vector(target: Operand, dims: list[_Dim], most: int = VECTOR_BYTES) -> int:
@@ -50,11 +49,9 @@ def _in_vectors(dims: list[_Dim], vector: int) -> list[_Dim]:
 
 
 def _arguments(dims: list[_Dim]) -> dict[str, Any]:
-    return {
-        "RANK": len(dims),
-        "count": math.prod(dim.size for dim in dims),
-        "sizes": tuple(word for dim in dims for word in divisor(dim.size)),
-        "target_strides": tuple(dim.target if dim.size > 1 else 0 for dim in dims),
+    return walk.slices([walk.Dim(size, (target, source)) for size, target, source in dims], _MAX_RANK) | {
+        "sizes": tuple(word for dim in dims[:_MAX_RANK] for word in divisor(dim.size)),
+        "target_strides": tuple(dim.target if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
     }
 
 
@@ -87,7 +84,7 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
         PADDED=bool(valid),
         source=source,
         target=target,
-        source_strides=tuple(dim.source if dim.size > 1 else 0 for dim in dims),
+        source_strides=tuple(dim.source if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
         step=step,
         valid=valid,
         **_arguments(dims),
@@ -106,7 +103,8 @@ def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
         copy(planner, target, source)
         return
     outer = _named(walk.merged([dim for dim in _by_target(target) if dim < len(target.shape) - 1], target, source))
-    _launch_copy(planner, target, source, [_Dim(target.shape[-1], 1, source.strides[-1]), *outer], source.shape[-1])
+    step = source.strides[-1] if source.shape[-1] > 1 else 0
+    _launch_copy(planner, target, source, [_Dim(target.shape[-1], 1, step), *outer], source.shape[-1])
 
 
 def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:

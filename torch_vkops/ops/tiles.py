@@ -8,6 +8,7 @@ from torch_vkops.runtime.adapters import Fragment, Limits
 
 _RIVALS = 16
 _DEEPEST = 16384  # terms that one workgroup adds
+_MOST_PARTIALS = 1 << 28  # sums in scratch memory, which would otherwise grow as m * n * k
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHALLOW = 1024  # up to this k, starting a workgroup is a noticeable part of a job
 _MOST_JOBS = 16
@@ -143,7 +144,8 @@ _PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
 
 def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
     """Tiles, each with a number of parts to split k into, the most promising first."""
-    costs, least = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, ceil_div(problem.k, _DEEPEST)
+    costs, results = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, problem.m * problem.n * problem.batches
+    least = min(ceil_div(problem.k, _DEEPEST), max(_MOST_PARTIALS // results, 1))
     estimates = {}
     for tile in available(limits, fragment):
         if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:

@@ -1,8 +1,7 @@
 """Steps through several tensors of one shape at once."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_vkops.kernels.operand import Operand
@@ -33,31 +32,25 @@ def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
     return dims or [Dim(1, (0,) * len(operands))]
 
 
-def pieces(
-    order: Sequence[int], *operands: Operand, rank: int = _MAX_RANK
-) -> Iterator[tuple[list[Dim], list[Operand]]]:
-    """For each launch, its dimensions and where it starts in each tensor. Above `rank` it takes several."""
-    dims = merged(order, *operands)
-    sliced = sorted(range(1, len(dims)), key=dims.__getitem__)[: max(len(dims) - rank, 0)]
-    kept = [dim for d, dim in enumerate(dims) if d not in sliced]
-    for index in itertools.product(*(range(dims[d].size) for d in sliced)):
-        skips = (sum(i * dims[d].strides[k] for i, d in zip(index, sliced, strict=True)) for k in range(len(operands)))
-        yield kept, [operand.view((), skip=skip) for operand, skip in zip(operands, skips, strict=True)]
-
-
 def vector(dims: Sequence[Dim], which: int, start: Operand, *steps: int) -> int:
     """The most elements in one access to tensor number `which`, if it also moves by `steps`."""
     first, *others = (dim.strides[which] for dim in dims)
     return start.vector(dims[0].size, *others, *steps) if first == 1 else 1
 
 
-def arguments(dims: Sequence[Dim], itemsize: int, width: int = 1) -> dict[str, Any]:
-    """Those of data/indexing.glsl, for invocations that each move `width` elements of the fastest dimension."""
-    sizes = [dims[0].size // width, *(dim.size for dim in dims[1:])]
-    return {
-        "RANK": len(dims),
-        "count": math.prod(sizes),
-        "nbytes": 2 * math.prod(sizes) * width * itemsize,
-        "sizes": tuple(word for size in sizes[:-1] for word in divisor(size)),
-        "strides": tuple(stride for dim in dims for stride in dim.strides),
+def slices(dims: Sequence[Dim], rank: int) -> dict[str, Any]:
+    """The rank and count of a walk, and the constants of include/slices.glsl for its dimensions past `rank`."""
+    named = {"RANK": min(len(dims), rank), "count": math.prod(dim.size for dim in dims)}
+    for k, (size, strides) in enumerate(dims[rank:]):
+        named |= {"SLICE": math.prod(dim.size for dim in dims[:rank]), f"SLOW{k}_SIZE": size}
+        named |= {f"SLOW{k}_{which}": stride % 2**32 for which, stride in enumerate(strides)}  # may be negative
+    return named
+
+
+def arguments(dims: Sequence[Dim], width: int = 1) -> dict[str, Any]:
+    """Those of data/indexing.glsl, for invocations that each take `width` elements of the fastest dimension."""
+    dims = [dims[0]._replace(size=dims[0].size // width), *dims[1:]]
+    return slices(dims, _MAX_RANK) | {
+        "sizes": tuple(word for dim in dims[:_MAX_RANK][:-1] for word in divisor(dim.size)),
+        "strides": tuple(stride for dim in dims[:_MAX_RANK] for stride in dim.strides),
     }

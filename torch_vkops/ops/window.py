@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_vkops.kernels.plan import check_indexable
+from torch_vkops.kernels.plan import check_indexable, check_representable
 from torch_vkops.ops import checks
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -86,4 +86,5 @@ def result(
     image = [(padded[i] - window.span[i]) // window.stride[i] + 1 for i in range(2)]
     layout = torch.channels_last if channels_last and input.numel() != 0 else torch.contiguous_format
     shape = (input.shape[0], channels if input.shape[1] != 0 else 0, *image)  # PyTorch's rule for no input channels
+    check_representable(f"{operator}: with this padding, a result of shape", shape)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
