@@ -1,17 +1,26 @@
 """Plans, rivals included, fit the least that Vulkan guarantees and what real devices offer. No device is needed."""
 
 import dataclasses
+import functools
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from samples import CASES, Case, T
 from support import FLOATS
+from torch import nn
 
+from torch_vkops import launch, program, runtime
 from torch_vkops.backend import dispatch
-from torch_vkops.kernels import catalogue
-from torch_vkops.kernels.plan import FAULT, ZEROS, Pointer, divisor
+from torch_vkops.compiler import executable
+from torch_vkops.kernels import catalogue, spirv
+from torch_vkops.kernels.plan import ZEROS, Pointer, divisor
+from torch_vkops.kernels.resources import resources
 from torch_vkops.library import OPERATORS
 from torch_vkops.ops import gemm, tiles
+from torch_vkops.ops.pointwise_program import Step, encode
 from torch_vkops.runtime.adapters import Limits
 
 PUSH_BYTES = 128
@@ -19,6 +28,7 @@ _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float
 _MATRICES = dataclasses.replace(_FULL, float16_fragment=(16, 16, 16))
 DEVICES = {
     "least": Limits(),
+    "raspberry_pi": Limits(max_invocations=256, compute_units=8),
     "no_matrix_units": _FULL,
     "large": dataclasses.replace(_MATRICES, shared_bytes=49152, compute_units=132, bfloat16_fragment=(16, 16, 16)),
     "wide_subgroups": dataclasses.replace(_MATRICES, subgroup_size=64, shared_bytes=65536),
@@ -28,8 +38,15 @@ DEVICES = {
 }
 devices = pytest.mark.parametrize("limits", DEVICES.values(), ids=DEVICES)
 
+SUBGROUPS = (4, 8, 16, 32, 64, 128)
+# All that the runtime takes. AMD and NVIDIA report 16x16x16, Intel 8x8x16 or 8x16x16, and lavapipe 8x8x8.
+FRAGMENTS = list(itertools.product((8, 16), repeat=3))
+_BASES = (DEVICES["least_with_matrix_units"], DEVICES["large"])
+
+_IMAGE, _PLANE, _DEEP = T(16, 32, 1024, 2047), T(1, 1, 32768, 32767), T(1, 2**22, 15, 16)
+_ADD = encode([Step("add", torch.float32, (0, 1))])
 LARGE = [
-    Case(operator, "large", args, {}, dtype, False)
+    Case(operator, "large", args, {}, dtype, channels_last)
     for dtype in FLOATS[:2]
     for operator, *args in [
         ("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1)),
@@ -48,7 +65,45 @@ LARGE = [
         ("_matmul", T(1, 2**30), T(2**30, 1)),
         ("_matmul", T(1, 2), T(2, 2**29 + 1)),
         ("_matmul", T(2**24, 2, 2), T(2**24, 2, 2)),
+        ("_matmul", T(1, 8192), T(8192, 8192)),
+        ("_matmul", T(4096, 4096), T(4096, 4096, view=lambda b: b.mT)),
+        ("_matmul", T(4096, 4096, view=lambda a: a.mT), T(4096, 4096)),
+        ("_attention", T(8, 4096, 256), T(8, 4096, 256), T(8, 4096, 512), T(8, 4096, 4096)),
+        ("_attention", T(8, 512, 64), T(8, 512, 64), T(8, 512, 64), T(512, 512, dtype=torch.bool)),
+        ("_attention", T(4, 65536), T(4, 65536), T(4, 65536)),
+        ("conv2d", _IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32),
+        ("_conv2d_fused", _IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", _IMAGE),
+        ("_conv_transpose2d", T(16, 32, 512, 1023), T(32, 32, 4, 4), T(32), 2, 1),
+        ("prepack_depthwise_weight", T(2**26, 1, 3, 3)),
+        ("depthwise_conv2d", _PLANE, T(1, 3, 3, 4)),
+        ("depthwise_conv2d", _DEEP, T(2**20, 3, 3, 4)),
+        ("local_response_norm", _DEEP, 9),
+        ("_cat", [T(2**30 - 1), T(2**30)]),
+        ("_cat", [T(2**27, 3), T(2**27, 5)], 1),
+        ("_gather", T(1000, 15), [T(2**27, 1, dtype=torch.int64)]),
+        ("_band", T(46000, 46001), None, 0),
+        ("_flip", _IMAGE, [1, 3]),
+        ("_pointwise", [T(2**31 - 1), T(1)], _ADD, [], [0]),
+        ("_pointwise", [T(46000, 46001), T(46001, 46000, view=lambda x: x.mT)], _ADD, [], [0, 1]),
+        *[("_reduce", _IMAGE, "mean", dims, False, torch.float32) for dims in ([0], [1], [3], [0, 2, 3])],
+        *[("_reduce_pair", _IMAGE, kind, [dim], False, dtype) for kind in ("max", "var") for dim in (1, 3)],
+        *[("_softmax", input, dim) for input in (_IMAGE, _DEEP, T(2, 2**30 - 1)) for dim in (1, -1)],
+        ("_normalize", T(2**28, 7), 1, T(7), T(7), 1e-5),
+        ("_normalize", T(1, 2**30), 1, None, None, 1e-5),
+        *[
+            (pool, input, size, [1, 1])
+            for pool in ("_max_pool2d", "_max_pool2d_with_indices", "_avg_pool2d")
+            for input, size in [(_PLANE, 2), (_IMAGE, 3), (_IMAGE, 1024)]
+        ],
+        *[
+            (pool, input, size)
+            for pool in ("_adaptive_avg_pool2d", "_adaptive_max_pool2d")
+            for input, size in [(_IMAGE, 1), (_IMAGE, 1000), (_DEEP, 7)]
+        ],
+        *[("_resize", T(1, 3, 64, 64), [26000, 26001], mode) for mode in ("nearest", "linear")],
+        *[("_pad", _IMAGE, [1, 2, 3, 4], mode) for mode in ("constant", "reflect")],
     ]
+    for channels_last in (False, True)[: 1 + (len(getattr(args[0], "shape", ())) == 4)]
 ]
 
 
@@ -56,63 +111,145 @@ def count_tensors(values):
     return sum(isinstance(value, torch.Tensor) for value in dispatch.leaves(values))
 
 
-def plans_of(case, limits):
-    with torch.device("meta" if case.name == "large" else "cpu"):
-        args, kwargs = case.make()
-    operator = OPERATORS[case.operator]
-    arguments = operator._complete(args, kwargs)
-    for index, parameter in enumerate(operator.overload._schema.arguments):
-        if parameter.N and isinstance(arguments[index], int):
-            arguments[index] = [arguments[index]] * parameter.N
-    given, results = (count_tensors(values) for values in (arguments, operator.check(*arguments)))
-    return operator.plans(arguments, limits, rivals=True), given, results
+@functools.cache
+def calls_of(name):
+    """Each case, with its arguments followed by its results, and the numbers of tensors in the two."""
+    calls, operator = [], OPERATORS[name]
+    for case in (case for case in CASES + LARGE if case.operator == name):
+        with torch.device("meta" if case.name == "large" else "cpu"):
+            arguments = operator._complete(*case.make())
+        for index, parameter in enumerate(operator.overload._schema.arguments):
+            if parameter.N and isinstance(arguments[index], int):
+                arguments[index] = [arguments[index]] * parameter.N
+        results = operator.check(*arguments)
+        calls.append((case, (*arguments, results), count_tensors(arguments), count_tensors(results)))
+    return calls
+
+
+@functools.cache
+def module_of(code):
+    return spirv.Module(code)
+
+
+@functools.cache
+def resources_of(recipe):
+    return resources(module_of(recipe.code), dict(recipe.constants))
+
+
+def assert_launch_fits(launch, limits):
+    interface = catalogue.shader(launch.shader, limits).interface
+    constants, arguments = dict(launch.constants), dict(launch.arguments)
+    assert interface.push_bytes <= PUSH_BYTES
+    assert arguments.keys() == interface.fields.keys()
+    assert constants.keys() <= interface.constants.keys()
+    needs = resources_of(program.recipe(launch, limits))
+    assert 1 <= needs.invocations <= limits.max_invocations, launch
+    assert needs.shared_bytes <= limits.shared_bytes, launch
+    assert all(1 <= groups <= limits.max_groups for groups in launch.groups), launch
+    if interface.cooperative:
+        assert limits.float16_fragment
+        assert constants["SUBGROUP"] == limits.subgroup_size and needs.invocations % limits.subgroup_size == 0
+    for name, field in interface.fields.items():
+        value = arguments[name]
+        assert isinstance(value, Pointer) == (field.format == "Q"), name
+        if field.format not in "Qf":
+            words = value if isinstance(value, tuple) else (value,)
+            assert len(words) <= len(field.format), name
+            assert all(-(2**31) <= word < 2 ** (31 if field.format[0] == "i" else 32) for word in words), name
 
 
 def assert_fits(plan, limits, given, results=1):
     """The results are the last operands."""
     operands = given + results
-    filled = {ZEROS.slot, *range(given)}
+    filled = set(range(given))
     for slot, temporary in enumerate(plan.temporaries, operands):
         if temporary.packing:
             assert_fits(temporary.packing, limits, 1)
             filled.add(slot)
-    for launch in plan.launches:
-        interface = catalogue.shader(launch.shader, limits).interface
-        constants, arguments = dict(launch.constants), dict(launch.arguments)
-        assert interface.push_bytes <= PUSH_BYTES
-        assert arguments.keys() == interface.fields.keys()
-        assert constants.keys() <= interface.constants.keys()
-        assert 1 <= constants["THREADS"] <= limits.max_invocations
-        assert all(1 <= groups <= limits.max_groups for groups in launch.groups)
-        assert not interface.cooperative or limits.float16_fragment
-        reads, writes = set(), set()
-        for name, field in interface.fields.items():
-            value = arguments[name]
-            assert isinstance(value, Pointer) == (field.format == "Q"), name
-            if field.format == "Q":
-                (writes if field.writes else reads).add(value.slot)
-            elif field.format != "f":
-                words = value if isinstance(value, tuple) else (value,)
-                assert len(words) <= len(field.format), name
-                assert all(-(2**31) <= word < 2 ** (31 if field.format[0] == "i" else 32) for word in words), name
+    for each in plan.launches:
+        assert_launch_fits(each, limits)
+        reads, writes = catalogue.accesses(each, limits)
         assert reads <= filled, "reads memory that nothing has written"
-        assert writes <= {FAULT.slot, *range(given, operands + len(plan.temporaries))}, "writes to an input"
+        assert writes <= set(range(given, operands + len(plan.temporaries))), "writes to an input"
+        fields = catalogue.shader(each.shader, limits).interface.fields
+        assert not any(fields[name].writes and value == ZEROS for name, value in each.arguments), "writes to the zeros"
         filled |= writes
     assert not plan.launches or given in filled, "leaves the result unwritten"
 
 
-@devices
-@pytest.mark.parametrize("name", OPERATORS)
-def test_plans_fit_the_device_and_the_shaders(name, limits):
-    cases = [case for case in CASES + LARGE if case.operator == name]
-    assert cases
-    for case in cases:
-        plans, *operands = plans_of(case, limits)
-        for plan in plans:
-            try:
+def assert_all_fit(name, calls, limits):
+    for case, arguments, *operands in calls:
+        try:
+            for plan in launch.plans(OPERATORS[name]._fill, arguments, limits, rivals=True):
                 assert_fits(plan, limits, *operands)
-            except AssertionError as error:
-                raise AssertionError(f"{case}: {error}") from error
+        except Exception as error:
+            raise AssertionError(f"{case} on {limits}: {error!r}") from error
+
+
+@devices
+@pytest.mark.parametrize("name", {case.operator: None for case in CASES})
+def test_plans_fit_the_device_and_the_shaders(name, limits):
+    assert {"large"} < {case.name for case, *_ in calls_of(name)}
+    assert_all_fit(name, calls_of(name), limits)
+
+
+@pytest.mark.parametrize("subgroup", SUBGROUPS)
+@pytest.mark.parametrize("name", ["_matmul", "_conv2d_fused", "_attention"])
+def test_plans_fit_any_matrix_units(name, subgroup):
+    """Only plans for matrix units depend on the subgroup size."""
+    calls = [call for call in calls_of(name) if call[0].dtype == torch.float16 and call[0].name in ("large", "typical")]
+    for fragment, base in itertools.product(FRAGMENTS, _BASES):
+        assert_all_fit(name, calls, dataclasses.replace(base, subgroup_size=subgroup, float16_fragment=fragment))
+
+
+class Fusible(nn.Module):
+    """Has work for each of the compiler's passes, and a chain that is too long and wide for one pointwise launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.SiLU(), nn.LocalResponseNorm(5)
+        )
+        self.block = nn.Sequential(nn.Conv2d(32, 32, 5, padding=2, groups=32), nn.ReLU6(), nn.Conv2d(32, 32, 1))
+        self.encoder = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU())
+        self.scales = nn.ParameterList(torch.ones(32, 1, 1) for _ in range(9))
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = F.relu(self.block(x) + x)
+        for step, scale in enumerate(self.scales):
+            x = torch.sigmoid(x * scale + step) * x.mT
+        tokens = self.encoder(F.max_pool2d(x, 2).flatten(2).mT)
+        return F.scaled_dot_product_attention(tokens, tokens, tokens).softmax(-1).mean(1)
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(1, torch.float32), (400, torch.float16)], ids=["small", "large"])
+def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
+    x = torch.empty(batch, 3, 384, 384, dtype=dtype)
+    with torch.no_grad():
+        exported = torch.export.export(Fusible().eval().to(dtype), (x,))
+    state = [exported.state_dict[spec.target] for spec in exported.graph_signature.input_specs[:-1]]
+    context, untuned = SimpleNamespace(), launch.plans
+
+    def plans(function, arguments, limits, rivals):
+        for plan in untuned(function, arguments, limits, rivals=True):
+            for each in plan.launches:
+                assert_launch_fits(each, limits)
+        return untuned(function, arguments, limits)
+
+    def prepare(recipes):
+        for needs in map(resources_of, recipes):
+            assert needs.invocations <= context.limits.max_invocations
+            assert needs.shared_bytes <= context.limits.shared_bytes
+
+    context.pipelines = SimpleNamespace(prepare=prepare)
+    monkeypatch.setattr(runtime, "context", lambda: context)
+    monkeypatch.setattr(launch, "plans", plans)
+    settings = executable.settings(None, None)
+    compiled = executable.Executable(exported.graph_module, [*state, x], range(len(state)), True, settings)
+    for context.limits in DEVICES.values():
+        with torch.no_grad():
+            assert [stage.replayed for stage in compiled._rehearse()] == [True]
 
 
 @devices

@@ -57,8 +57,9 @@ class Image(NamedTuple):
 
 
 def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
-    """The shape that the device's matrix units multiply in `dtype`, if they do."""
-    return {torch.float16: limits.float16_fragment, torch.bfloat16: limits.bfloat16_fragment}.get(dtype)
+    """The shape that the device's matrix units multiply in `dtype`, if they do and a tile for them fits."""
+    shape = {torch.float16: limits.float16_fragment, torch.bfloat16: limits.bfloat16_fragment}.get(dtype)
+    return shape if tiles.available(limits, shape) else None
 
 
 def _finish(
