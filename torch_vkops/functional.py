@@ -39,6 +39,8 @@ def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
 @dispatch.untraced
 def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     dispatch.break_graph()
+    if args[0].is_cpu and torch.compiler.is_exporting() and dispatch.is_traced(args[0]):
+        return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph
     home, args = args[0].device, tuple(map(_without_gradient, args))
     layout = operator.check_anywhere(*args, **kwargs)
     try:
@@ -87,7 +89,8 @@ def _convolve(
         span = ops.window.window(operator.name, weight.shape[kernel_dims], stride, [0], dilation).span
         padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
         if any(extra):  # as in PyTorch, the odd row and column go at the end
-            operator.check_anywhere(input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
+            if not torch.compiler.is_compiling():  # its meta tensors would enter the graph
+                operator.check_anywhere(input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
             input = F.pad(input, (0, extra[1], 0, extra[0]))
     elif isinstance(padding, str):
         raise RuntimeError(f"{operator.name}: padding must be 'same', 'valid' or integers, but got {padding!r}")

@@ -10,6 +10,7 @@ from support import DEVICE, moved
 from torch.utils._pytree import tree_leaves
 
 import torch_vkops
+import torch_vkops.functional as V
 
 
 def writes_a_slice(x, w):
@@ -317,3 +318,12 @@ def test_inference_mode(compiler, device):
     with torch.inference_mode():
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
         assert len(launches(model, torch.randn(2, 4), compiler=compiler, device=device)) == 1
+
+
+@both
+@places
+def test_a_model_may_call_the_wrappers(compiler, device):
+    def model(x, w):
+        return V.cumsum(V.conv2d(x + 1, w, padding="same", activation="relu"), 1) * 2
+
+    assert launches(model, torch.randn(1, 4, 5, 5), torch.randn(4, 4, 2, 2), compiler=compiler, device=device)
