@@ -1,9 +1,12 @@
 """The `VKOPS_*` settings, the stand-by device, and machines with no device."""
 
+import multiprocessing
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import isolation
 import pytest
@@ -13,15 +16,17 @@ from device_checks import DEVICE, FLOATS, assert_same_bits, check_six_operators,
 
 import torch_vkops
 import torch_vkops.functional as V
-from torch_vkops import config, runtime
+from torch_vkops import config, program, runtime
+from torch_vkops.kernels import spirv
 
+SYSTEMS = "Ubuntu.*mesa-vulkan-drivers.*Windows.*macOS.*molten-vk"
+# SPIR-V capabilities
+NARROW_OR_WIDE_TYPES, SUBGROUP_OPERATIONS, COOPERATIVE_MATRIX = {9, 11, 22, 4433}, set(range(61, 69)), 6022
 HIDE_THE_LOADER = """
-import sys
-class NoLoader:
-    def find_spec(self, name, *rest):
-        if name == "vulkan":
-            raise OSError("Cannot find Vulkan SDK version")  # as the binding does
-sys.meta_path.insert(0, NoLoader())
+import importlib.util, runpy, sys, types
+ffi = runpy.run_path(importlib.util.find_spec("vulkan").submodule_search_locations[0] + "/_vulkancache.py")["ffi"]
+hiding = types.SimpleNamespace(dlopen=lambda name: ffi.dlopen("no_such_" + name))
+sys.modules["vulkan._vulkancache"] = types.SimpleNamespace(ffi=hiding)
 """
 
 
@@ -91,6 +96,45 @@ def test_disabling_a_feature_takes_only_what_depends_on_it(feature):
     assert left == offered - ({feature} if feature == "unified_memory" else {feature, "coopmat"})
 
 
+def take_the_path_without(feature):
+    os.environ["VKOPS_DISABLE"] = feature
+    with mock.patch.object(program, "recipe", wraps=program.recipe) as made:
+        check_six_operators(DEVICE, torch.float16)
+    recipes = [program.recipe(*call.args) for call in made.call_args_list]
+    used = set().union(*(spirv.Module(recipe.code).capabilities for recipe in recipes))
+    left = torch.vulkan.get_device_properties().features
+    assert feature not in left
+    assert bool(used & NARROW_OR_WIDE_TYPES) == ({"float16", "int64"} <= left)
+    assert (COOPERATIVE_MATRIX in used) == any(recipe.subgroup_size for recipe in recipes) == ("coopmat" in left)
+    assert "coopmat" in left or not used & SUBGROUP_OPERATIONS
+    mapped = torch.ones(2, device=DEVICE).untyped_storage().buffer.block.mapped
+    assert (mapped is not None) == ("unified_memory" in left)
+
+
+def disable_each_feature():
+    """A process reads the setting once. Forking before that spares each an import of torch."""
+    for feature in config.FEATURES:
+        child = multiprocessing.get_context("fork").Process(target=take_the_path_without, args=[feature])
+        child.start()
+        child.join()
+        assert child.exitcode == 0, feature
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_each_switch_changes_what_runs():
+    isolation.call(disable_each_feature, OMP_NUM_THREADS=1)
+
+
+def test_a_queue_without_timestamps_is_timed_by_the_host(monkeypatch):
+    monkeypatch.setattr(runtime.instance().devices[runtime.adapter().index], "timestamp_bits", 0)
+    x = torch.ones(8, 64, device=DEVICE)
+    with torch_vkops.profile() as profile:
+        total = x.cumsum(1).sum()
+    assert total.item() == 8 * 32 * 65
+    assert len(profile.kernels) >= 2 and all(kernel.device_us > 0 for kernel in profile.kernels)
+    assert min(runtime.context().time_us([x.neg, x.sum], 2)) > 0
+
+
 def use_the_stand_by():
     assert torch_vkops.device() == torch.device("privateuseone:0")
     check_six_operators(DEVICE)
@@ -107,6 +151,19 @@ def use_the_stand_by():
     file = saved(checkpoint(DEVICE))
     assert b"vulkan:0" in file.getvalue() and b"privateuseone" not in file.getvalue()
     check_checkpoint(torch.load(file), DEVICE)
+    assert x.to("cpu", non_blocking=True).equal(x.cpu())
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        expected = layer(tokens := torch.randn(1, 3, 8))
+        torch.testing.assert_close(layer.to(DEVICE)(tokens.to(DEVICE)).cpu(), expected)
+    accelerator, loss = torch.accelerator.current_accelerator(), (x.requires_grad_() * x).cpu().sum()
+    if accelerator is None:
+        loss.backward()
+        assert x.grad.tolist() == (2 * x).tolist()
+    else:
+        with pytest.raises(RuntimeError, match=f"backward pass on privateuseone:0.*{accelerator.type}"):
+            loss.backward()
+    assert torch.accelerator.current_accelerator() == accelerator
     torch.manual_seed(0)
     assert next(iter(torch.utils.data.DataLoader([1, 2], batch_size=2, pin_memory=True))).tolist() == [1, 2]
     print("checked")
@@ -144,10 +201,33 @@ def use_no_device():
     [
         ({"VKOPS_DEVICE": "none"}, "VKOPS_DEVICE=none"),
         ({"VKOPS_DEVICE": "no such card"}, "matches no device. The devices are 0: "),
-        (isolation.drivers(os.devnull), "mesa-vulkan-drivers"),
-        ({"before": HIDE_THE_LOADER}, "loader is not installed"),
+        (isolation.drivers(os.devnull), f"No Vulkan driver.*{SYSTEMS}"),
+        ({"before": HIDE_THE_LOADER}, f"loader is not installed.*{SYSTEMS}"),
     ],
     ids=["switched off", "unknown name", "no driver", "no loader"],
 )
 def test_no_device(options, advice):
-    assert advice in isolation.call(use_no_device, VKOPS_FALLBACK=None, VKOPS_VALIDATE=None, **options).stdout
+    message = isolation.call(use_no_device, VKOPS_FALLBACK=None, VKOPS_VALIDATE=None, **options).stdout
+    assert re.search(advice, message, re.DOTALL)
+
+
+def compile_with_no_loader():
+    model, x = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).eval(), torch.randn(1, 3, 5, 5)
+
+    def with_a_wrapper(x):
+        return V.cumsum(x + 1, 1) * 2
+
+    for compiler in (lambda f: torch.compile(f, backend="vkops"), lambda f: torch_vkops.compile(f, (x,))):
+        for function, expected in [(model, model(x)), (with_a_wrapper, (x + 1).cumsum(1) * 2)]:
+            os.environ["VKOPS_FALLBACK"] = "allow"
+            with torch.no_grad(), torch_vkops.profile() as profile:
+                compiled = compiler(function)
+                torch.testing.assert_close(compiled(x), expected.detach())
+            assert profile.fallbacks["the compiled model"]
+            os.environ["VKOPS_FALLBACK"] = "error"
+            with torch.no_grad(), pytest.raises(torch_vkops.FallbackError, match=f"(?s){SYSTEMS}"):
+                compiled(x)
+
+
+def test_both_compilers_work_with_no_loader():
+    isolation.call(compile_with_no_loader, before=HIDE_THE_LOADER)

@@ -37,6 +37,8 @@ def shader(name: str, limits: Limits) -> Shader:
     controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
     if limits.rounds_float16_to_even and not limits.portable:
         controls.append(spirv.ROUND_TO_EVEN_16)
+    if limits.preserves_float16_denormals and not limits.portable:
+        controls.append(spirv.PRESERVE_DENORMALS_16)
     return Shader(spirv.with_float_controls(code, controls), spirv.reflect(code))
 
 

@@ -17,6 +17,7 @@ _LOCAL_SIZE, _PUSH_CONSTANT = 17, 9
 COOPERATIVE_MATRIX = 6022
 PRESERVE_NAN_32 = (4466, 4461, 32)  # capability, execution mode, bit width
 ROUND_TO_EVEN_16 = (4467, 4462, 16)
+PRESERVE_DENORMALS_16 = (4464, 4459, 16)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ To get a Vulkan 1.2 driver:
   Fedora          sudo dnf install vulkan-loader mesa-vulkan-drivers
   NVIDIA          the vendor's driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=graphics,compute,utility
   Windows         the current graphics driver from AMD, Intel or NVIDIA
-  macOS           brew install vulkan-loader molten-vk"""
+  macOS           brew install vulkan-loader molten-vk; export DYLD_FALLBACK_LIBRARY_PATH=$(brew --prefix)/lib"""
 
 PUSH_BYTES = 128  # all that Vulkan guarantees
 Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix product
@@ -38,6 +38,7 @@ class Limits:
     bfloat16_fragment: Fragment | None = None
     preserves_nan: bool = False
     rounds_float16_to_even: bool = False
+    preserves_float16_denormals: bool = False
 
     @property
     def portable(self) -> bool:

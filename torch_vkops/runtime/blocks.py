@@ -1,11 +1,12 @@
 """Creates and destroys the Vulkan allocations that buffers are cut from."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops.errors import VulkanError
+from torch_vkops.errors import AllocationError, VulkanError
 from torch_vkops.runtime import api
 from torch_vkops.runtime.allocator import Block
 
@@ -15,23 +16,55 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
     | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
 )
+_LOCAL, _VISIBLE = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
+_NEEDS_A_FEATURE = lib.VK_MEMORY_PROPERTY_PROTECTED_BIT | vk.VK_MEMORY_PROPERTY_DEVICE_COHERENT_BIT_AMD
 
 
-def create(device: api.Handle, memory_types: Sequence[int], size: int, preferences: Sequence[int]) -> Block:
+class MemoryType(NamedTuple):
+    number: int
+    flags: int
+    heap: int
+    heap_size: int
+    max_allocation: int
+    spare: bool  # it is not device-local, but serves as that when the rest is full
+
+    def has(self, wanted: int) -> bool:
+        return (self.flags | _LOCAL * self.spare) & wanted == wanted
+
+
+def usable_types(memory: Any, max_allocation: int, integrated: bool) -> list[MemoryType]:
+    """From a VkPhysicalDeviceMemoryProperties, in the order in which to try them.
+
+    An integrated GPU may call only a small part of the memory that it shares local, so the rest is spare. Any other
+    keeps to its largest local heap: a second is usually the small window through which the host sees the first.
+    """
+    types = []
+    for number, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount]):
+        flags, size = kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size
+        if not flags & _NEEDS_A_FEATURE:
+            spare = integrated and not flags & _LOCAL
+            types.append(MemoryType(number, flags, kind.heapIndex, size, min(size, max_allocation), spare))
+    if integrated:
+        return types
+    main = max((kind for kind in types if kind.has(_LOCAL)), key=lambda kind: kind.heap_size)
+    return [kind if kind.heap == main.heap else kind._replace(flags=kind.flags & ~_LOCAL) for kind in types]
+
+
+def create(device: api.Handle, memory_types: Sequence[MemoryType], size: int, preferences: Sequence[int]) -> Block:
     """Uses the first of `preferences` that a memory type has, and maps the block if that is host-visible."""
+    if all(size > kind.max_allocation for kind in memory_types):  # even the buffer would be invalid
+        raise AllocationError(f"the device cannot allocate {size:,} bytes in one piece")
     handle = api.create("VkBuffer", lib.vkCreateBuffer, device, vk.VkBufferCreateInfo(size=size, usage=_USAGE))
     block = Block(size, 0, handle, ffi.NULL)
     try:
         needs = ffi.new("VkMemoryRequirements*")
         lib.vkGetBufferMemoryRequirements(device, handle, needs)
-        index, wanted = _memory_type(memory_types, needs.memoryTypeBits, preferences)
-        addressable = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=index)
-        block.memory = api.create("VkDeviceMemory", lib.vkAllocateMemory, device, info)
+        candidates, wanted = _candidates(memory_types, needs.memoryTypeBits, preferences)
+        block.memory = _allocate(device, candidates, needs.size)
         api.check(lib.vkBindBufferMemory(device, handle, block.memory, 0), "vkBindBufferMemory")
         query = vk.VkBufferDeviceAddressInfo(buffer=handle)
         block.address = lib.vkGetBufferDeviceAddress(device, ffi.addressof(query))
-        if wanted & vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT:
+        if wanted & _VISIBLE:
             pointer = ffi.new("void**")
             api.check(lib.vkMapMemory(device, block.memory, 0, size, 0, pointer), "vkMapMemory")
             block.mapped = memoryview(ffi.buffer(pointer[0], size))
@@ -46,9 +79,26 @@ def destroy(device: api.Handle, block: Block) -> None:
     lib.vkFreeMemory(device, block.memory, ffi.NULL)
 
 
-def _memory_type(memory_types: Sequence[int], allowed: int, preferences: Sequence[int]) -> tuple[int, int]:
+def _candidates(types: Sequence[MemoryType], allowed: int, preferences: Sequence[int]) -> tuple[list[MemoryType], int]:
+    """A type from each heap that has one. Drivers list the plainest and fastest first."""
     for wanted in preferences:
-        for index, flags in enumerate(memory_types):
-            if allowed >> index & 1 and flags & wanted == wanted:
-                return index, wanted
+        by_heap: dict[int, MemoryType] = {}
+        for kind in sorted(types, key=lambda kind: kind.spare and bool(wanted & _LOCAL)):
+            if allowed >> kind.number & 1 and kind.has(wanted):
+                by_heap.setdefault(kind.heap, kind)
+        if by_heap:
+            return list(by_heap.values()), wanted
     raise VulkanError(f"the device has no memory type with the properties {preferences[-1]:#x}")
+
+
+def _allocate(device: api.Handle, candidates: Sequence[MemoryType], size: int) -> api.Handle:
+    reason = f"the device cannot allocate {size:,} bytes in one piece"
+    addressable = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+    for kind in candidates:
+        if size <= kind.max_allocation:
+            info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=size, memoryTypeIndex=kind.number)
+            try:
+                return api.create("VkDeviceMemory", lib.vkAllocateMemory, device, info)
+            except AllocationError as error:
+                reason = str(error)
+    raise AllocationError(reason)

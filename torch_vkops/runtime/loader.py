@@ -13,9 +13,33 @@ _LAYER = "VK_LAYER_KHRONOS_validation"
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 
 
+class _NoLayer(Exception):
+    """Unlike a missing driver, this is no reason to run on the CPU."""
+
+
 class Instance:
     def __init__(self, validate: bool, disabled: frozenset[str]) -> None:
         self._reports: list[str] = []
+        if not hasattr(lib, "vkGetBufferDeviceAddress"):  # we call functions of 1.2 through the loader's exports
+            raise NoDeviceError(f"The Vulkan loader is older than 1.2.\n{DRIVER_HELP}")
+        try:
+            self.handle = self._create(validate)
+            devices = api.listed("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, self.handle)
+        except _NoLayer:
+            raise VulkanError(
+                f"VKOPS_VALIDATE=1 needs {_LAYER}, which the loader cannot load. "
+                "Install vulkan-validationlayers or the Vulkan SDK, or set VK_LAYER_PATH."
+            ) from None
+        except VulkanError as error:
+            raise NoDeviceError(f"No Vulkan driver is installed or working ({error}).\n{DRIVER_HELP}") from None
+        if validate:
+            self._listen()
+        # Layers that hide devices may fill in fewer than they counted.
+        self.devices = [physical.PhysicalDevice(self.handle, device) for device in devices if device != ffi.NULL]
+        self.adapters = [device.describe(index, disabled) for index, device in enumerate(self.devices)]
+
+    @staticmethod
+    def _create(validate: bool) -> api.Handle:
         offered = api.listed("VkExtensionProperties", lib.vkEnumerateInstanceExtensionProperties, ffi.NULL)
         portability = any(api.text(e.extensionName) == _PORTABILITY for e in offered)
         layers = [_LAYER] * validate
@@ -32,21 +56,10 @@ class Instance:
         )
         handle = ffi.new("VkInstance*")
         result = lib.vkCreateInstance(ffi.addressof(info), ffi.NULL, handle)
-        if result == vk.VK_ERROR_LAYER_NOT_PRESENT:
-            raise VulkanError(
-                f"VKOPS_VALIDATE=1 needs {_LAYER}, which the loader cannot load. "
-                "Install vulkan-validationlayers or the Vulkan SDK, or set VK_LAYER_PATH."
-            )
-        try:
-            api.check(result, "vkCreateInstance")
-            self.handle = handle[0]
-            devices = api.listed("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, self.handle)
-        except VulkanError as error:
-            raise NoDeviceError(f"No Vulkan driver is installed or working ({error}).\n{DRIVER_HELP}") from None
-        if validate:
-            self._listen()
-        self.devices = [physical.PhysicalDevice(self.handle, device) for device in devices]
-        self.adapters = [device.describe(index, disabled) for index, device in enumerate(self.devices)]
+        if validate and result == vk.VK_ERROR_LAYER_NOT_PRESENT:
+            raise _NoLayer
+        api.check(result, "vkCreateInstance")
+        return handle[0]
 
     def _listen(self) -> None:
         def report(severity: int, kind: int, data: Any, user: Any) -> int:

@@ -1,5 +1,6 @@
 """Asks a physical device what it offers, and opens it with the features that our shaders use."""
 
+import functools
 import hashlib
 import os
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops.runtime import api
+from torch_vkops.errors import VulkanError
+from torch_vkops.runtime import api, blocks
 from torch_vkops.runtime.adapters import Adapter, Fragment, Limits
 
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
@@ -41,19 +43,38 @@ class PhysicalDevice:
         self._instance, self.handle = instance, handle
         self.properties = ffi.new("VkPhysicalDeviceProperties*")
         lib.vkGetPhysicalDeviceProperties(handle, self.properties)
-        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
-        lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
-        self.memory_types = [self.memory.memoryTypes[i].propertyFlags for i in range(self.memory.memoryTypeCount)]
-        offered = api.listed("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, handle, ffi.NULL)
-        self._extensions = {api.text(e.extensionName) for e in offered}
+        packed = self.properties.apiVersion
+        self._version = (packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF)
+        self._name = api.text(self.properties.deviceName)
+        self._kind = _KINDS.get(self.properties.deviceType, "other")
         families = api.listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
-        self.family = next((i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+        computing = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+        self.family = min(computing, key=lambda i: not families[i].timestampValidBits, default=None)
         self.timestamp_bits = 0 if self.family is None else families[self.family].timestampValidBits
 
+    @functools.cached_property
+    def memory_types(self) -> list[blocks.MemoryType]:
+        memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
+        lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
+        most = self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize
+        if self._version >= (1, 3):
+            most = min(most, self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize)
+        return blocks.usable_types(memory, most, integrated=self._kind == "integrated")
+
+    @functools.cached_property
+    def _extensions(self) -> set[str]:
+        offered = api.listed("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, self.handle, ffi.NULL)
+        return {api.text(e.extensionName) for e in offered}
+
     def describe(self, index: int, disabled: frozenset[str]) -> Adapter:
-        packed = self.properties.apiVersion
-        version = (packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF)
-        name, kind = api.text(self.properties.deviceName), _KINDS.get(self.properties.deviceType, "other")
+        """A driver that fails here makes its own device unusable, and no other."""
+        try:
+            return self._describe(index, disabled)
+        except VulkanError as error:
+            return Adapter(index, self._name, self._kind, "unknown", self._version, unusable=str(error))
+
+    def _describe(self, index: int, disabled: frozenset[str]) -> Adapter:
+        name, kind, version = self._name, self._kind, self._version
         if version < (1, 2):
             return Adapter(index, name, kind, "unknown", version, unusable="needs Vulkan 1.2")
         features = _Features(version >= (1, 3), _COOPMAT in self._extensions, _BFLOAT16 in self._extensions)
@@ -62,9 +83,11 @@ class PhysicalDevice:
         driver = f"{api.text(v12.driverName)} {api.text(v12.driverInfo)}"
         if not features.v12.bufferDeviceAddress or self.family is None:
             return Adapter(index, name, kind, driver, version, unusable="needs buffer device addresses and compute")
-        heaps = [self.memory.memoryHeaps[i] for i in range(self.memory.memoryHeapCount)]
-        shared = DEVICE_LOCAL | HOST_CACHED
-        unified = kind != "discrete" and any(flags & shared == shared for flags in self.memory_types)
+        if not features.v12.timelineSemaphore:
+            return Adapter(index, name, kind, driver, version, unusable="needs timeline semaphores")
+        for_tensors = [memory for memory in self.memory_types if memory.has(DEVICE_LOCAL)]
+        unified = kind != "discrete" and any(memory.has(HOST_CACHED) and not memory.spare for memory in for_tensors)
+        v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
         identity = f"{name} {driver} {self.properties.driverVersion} {list(self.properties.pipelineCacheUUID)}"
         return Adapter(
             index,
@@ -72,11 +95,13 @@ class PhysicalDevice:
             kind,
             driver,
             version,
-            total_memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
-            max_allocation=self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize,
+            total_memory=sum({memory.heap: memory.heap_size for memory in for_tensors}.values()),
+            max_allocation=max(memory.max_allocation for memory in for_tensors),
             unified_memory=unified and "unified_memory" not in disabled,
             limits=self._limits(kind, features, v12, disabled),
             cache_id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            model=(self.properties.vendorID, self.properties.deviceID),
+            uuid=bytes(list(v11.deviceUUID)),
         )
 
     def open(self, limits: Limits) -> api.Handle:
@@ -99,7 +124,10 @@ class PhysicalDevice:
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=required + [_COOPMAT] * coopmat + [_BFLOAT16] * bfloat16,
         )
-        return api.create("VkDevice", lib.vkCreateDevice, self.handle, info)
+        try:
+            return api.create("VkDevice", lib.vkCreateDevice, self.handle, info)
+        except VulkanError as error:
+            raise type(error)(f"{self._name} cannot be opened: {error}. VKOPS_DEVICE chooses another.") from None
 
     def _query(self, struct: Any) -> Any:
         head = vk.VkPhysicalDeviceProperties2()
@@ -117,7 +145,7 @@ class PhysicalDevice:
         coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
         coopmat = coopmat and float16 and int64 and subgroup_size
         bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
-        independent = v12.roundingModeIndependence != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode for fp16 would have to be fp32's too
         return Limits(
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
@@ -131,7 +159,9 @@ class PhysicalDevice:
             float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
             bfloat16_fragment=self._fragment(_BFLOAT16_ENUM) if bfloat16 else None,
             preserves_nan=bool(v12.shaderSignedZeroInfNanPreserveFloat32),
-            rounds_float16_to_even=bool(v12.shaderRoundingModeRTEFloat16) and independent,
+            rounds_float16_to_even=bool(v12.shaderRoundingModeRTEFloat16) and v12.roundingModeIndependence != tied,
+            preserves_float16_denormals=bool(v12.shaderDenormPreserveFloat16)
+            and v12.denormBehaviorIndependence != tied,
         )
 
     def _subgroup_size(self, features: _Features) -> int:

@@ -1,9 +1,10 @@
 """Device timestamps, placed in the stream."""
 
+import time
+
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api
 from torch_vkops.runtime.stream import Stream
 
@@ -11,18 +12,24 @@ _POOL = 512
 
 
 class Timestamps:
-    """A list of moments on the device's clock. Not thread-safe: the context's lock guards it."""
+    """A list of moments on the device's clock. Not thread-safe: the context's lock guards it.
+
+    A queue that has no clock is waited for at each moment and timed by the host, which adds the time of a submission.
+    """
 
     def __init__(self, device: api.Handle, stream: Stream, valid_bits: int, period_ns: float) -> None:
-        if not valid_bits:
-            raise VulkanError("this device's compute queue has no timestamps, so its work cannot be timed")
         self._device, self._stream = device, stream
         self._mask, self._period_us = (1 << valid_bits) - 1, period_ns / 1e3
         self._pools: list[api.Handle] = []
         self._count = 0
+        self._host_seconds: list[float] = []
 
     def mark(self) -> None:
         """Adds the moment at which all earlier commands have finished. Later launches do not overlap them."""
+        if not self._mask:
+            self._stream.synchronize()
+            self._host_seconds.append(time.perf_counter())
+            return
         if self._count % _POOL == 0:
             info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_POOL)
             self._pools.append(api.create("VkQueryPool", lib.vkCreateQueryPool, self._device, info))
@@ -35,6 +42,9 @@ class Timestamps:
     def take(self) -> list[float]:
         """Waits for the device, and returns and forgets the moments, in microseconds from the first."""
         self._stream.synchronize()
+        if not self._mask:
+            seconds, self._host_seconds = self._host_seconds, []
+            return [(moment - seconds[0]) * 1e6 for moment in seconds]
         ticks: list[int] = []
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         for pool in self._pools:
