@@ -8,9 +8,11 @@ import isolation
 import numpy as np
 import pytest
 import torch
-import transformers
-from PIL import Image
+import torch.distributed as dist
+from support import DEVICE
+from torch.distributed import _functional_collectives
 
+Image, transformers = pytest.importorskip("PIL.Image"), pytest.importorskip("transformers")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named as on Linux")
 
 EXAMPLE = isolation.TESTS.parent / "examples" / "classify_folder.py"
@@ -112,3 +114,30 @@ def test_a_folder_with_nothing_to_classify(example, model, tmp_path, capsys):
     with pytest.raises(SystemExit):
         example["main"]([str(tmp_path / "missing")])
     assert "is not a folder" in capsys.readouterr().err
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_collectives_refuse_our_tensors(process_group, monkeypatch):
+    """As fallbacks they would fill a copy on the host, later, and leave the tensor as it was."""
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    x = torch.ones(4, device=DEVICE)
+    for collective in (
+        lambda: dist.all_reduce(x),
+        lambda: dist.broadcast(x, 0),
+        lambda: dist.all_gather([torch.empty_like(x)], x),
+        lambda: dist.irecv(x, 0),
+        lambda: _functional_collectives.all_reduce(x, "sum", process_group),
+    ):
+        with pytest.raises(RuntimeError, match=r"torch.distributed cannot .* tensor\.cpu\(\)"):
+            collective()
+    gathered = [None]
+    dist.all_gather_object(gathered, x)
+    dist.barrier()
+    assert gathered[0].device == DEVICE and gathered[0].tolist() == [1] * 4

@@ -111,6 +111,11 @@ def _ours_in(values: Any) -> list[torch.Tensor]:
 @dispatch.untraced
 def run(operator: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
     """The kernel of every operator that has no other."""
+    if "c10d" in operator.namespace:  # a collective writes after it has returned, and its schema does not say where
+        raise RuntimeError(
+            f"torch.distributed cannot send or receive a {DEVICE} tensor ({operator.name()}). "
+            "Pass tensor.cpu(), and move the result back."
+        )
     return because(NO_SHADER, operator, *args, **kwargs)
 
 
