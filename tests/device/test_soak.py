@@ -16,7 +16,7 @@ from support import DEVICE
 from torch import nn
 
 from torch_vkops import eager, program
-from torch_vkops.compiler import dynamo
+from torch_vkops.compiler import dynamo, trace
 
 _TURNS = 4000
 _SAMPLES, _WARM_UP_SAMPLES = 20, 8
@@ -109,6 +109,7 @@ def soak():
     from torch_vkops.runtime import pipelines, queue  # they must see the census
 
     eager._WEIGHT_KEPT, dynamo.SHAPES_KEPT, queue._BATCHES_KEPT, program._PACKED_KEPT = 256, 2, 8, 64
+    trace._FAKE_RESULTS_KEPT = 64
     pipelines._KEPT = pipelines._KEPT_IN_SOFTWARE = 64
     found = list(samples(census, channels=48))
     assert census.made["Pipeline"] > 2 * pipelines._KEPT

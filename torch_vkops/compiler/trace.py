@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+_FAKE_RESULTS_KEPT = 8192
 
 
 class _Recorder(TorchDispatchMode):
@@ -181,6 +182,8 @@ def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: An
 
 def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], moving: bool) -> Graph:
     """Inputs that are not tensors keep their example's value. With `moving`, the CPU's tensors go to the device."""
+    if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch keeps one for each operator and shape, with no bound
+        FakeTensorMode.cache_clear()
     graph = Graph()
     tracer = _Tracer(source, graph, moving)
     inputs = [graph.fx.placeholder(f"input_{index}") for index in range(len(examples))]
