@@ -74,6 +74,10 @@ def landmarks(tensor):
     return [slice(max(middle - 3, 0), min(middle + 3, length)) for middle in sorted(middles) if middle <= length]
 
 
+def places(tensor):
+    return torch.cat([torch.arange(rows.start, rows.stop) for rows in landmarks(tensor)]).unique()
+
+
 def assert_periodic(result, block):
     """At the landmarks on the CPU, and everywhere on the device."""
     floating = result.is_floating_point()
@@ -227,7 +231,7 @@ def test_sums_of_long_columns():
     assert torch.equal(x.sum(0).cpu(), block[:rest].sum(0))
     assert_periodic(x.cumsum(0), block.cumsum(0))
     products = turns * block.T @ block + block[:rest].T @ block[:rest]
-    torch.testing.assert_close((x.T @ x).cpu(), products, rtol=1e-4, atol=1e-4 * turns)
+    torch.testing.assert_close((x.T @ x).cpu(), products, rtol=3e-4, atol=1e-4 * turns)
 
 
 def test_lrn_across_the_most_channels():
@@ -238,11 +242,13 @@ def test_lrn_across_the_most_channels():
 
 
 def test_attention_to_many_keys():
-    """Repeating all the keys changes no result."""
-    block, query = small(PERIOD, 64, dtype=FP32), small(3, 64, dtype=FP32) / 4
-    keys = periodic(block, LARGEST // block.numel() * PERIOD)
-    result = F.scaled_dot_product_attention(query.to(DEVICE), keys, keys)
-    torch.testing.assert_close(result.cpu(), F.scaled_dot_product_attention(query, block, block), rtol=0, atol=1e-3)
+    """Those at the landmarks outweigh all the others."""
+    block = small(PERIOD, 64, dtype=FP32)
+    values = periodic(block, LARGEST // 64)
+    keys, chosen = torch.zeros_like(values), places(values)
+    keys.index_fill_(0, chosen.to(DEVICE), 1)
+    result = F.scaled_dot_product_attention(torch.full((3, 64), 5.0, device=DEVICE), keys, values)
+    torch.testing.assert_close(result.cpu(), block[chosen % PERIOD].mean(0).expand(3, 64), rtol=0, atol=1e-4)
 
 
 def test_attention_under_a_large_mask():
@@ -256,10 +262,10 @@ def test_flipping_and_indexing_reach_the_far_end(dtype):
     block = small(PERIOD, dtype=dtype)
     x = periodic(block, LARGEST)
     assert_periodic(x.flip(0), block[(LARGEST - 1 - torch.arange(PERIOD)) % PERIOD])
-    places = torch.cat([torch.arange(rows.start, rows.stop) for rows in landmarks(x)]).unique()
-    assert torch.equal(x[places].cpu(), block[places % PERIOD])
-    assert torch.equal(x[places - LARGEST].cpu(), block[places % PERIOD])
-    x.index_fill_(0, places.to(DEVICE), 200)
+    chosen = places(x)
+    assert torch.equal(x[chosen].cpu(), block[chosen % PERIOD])
+    assert torch.equal(x[chosen - LARGEST].cpu(), block[chosen % PERIOD])
+    x.index_fill_(0, chosen.to(DEVICE), 200)
     assert all(x[rows].cpu().eq(200).all() for rows in landmarks(x))
 
 

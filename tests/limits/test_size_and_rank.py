@@ -1,7 +1,5 @@
 """What happens at the largest size, the largest rank, and the limits of single shaders."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,13 +10,15 @@ from torch_vkops.aten import copying
 from torch_vkops.kernels import catalogue
 from torch_vkops.kernels.operand import MAX_INDEX
 from torch_vkops.kernels.plan import NoShader
+from torch_vkops.launch import launch
 from torch_vkops.library import OPERATORS
+from torch_vkops.ops import gather
 from torch_vkops.runtime.adapters import Limits
 
 
-def plan(name, *arguments, limits=Limits()):  # noqa: B008
+def plan(name, *arguments, software=False):
     operator = OPERATORS[name]
-    return operator.plans(operator._complete(arguments, {}), limits)[0]
+    return operator.plans(operator._complete(arguments, {}), Limits(software=software))[0]
 
 
 def meta(*shape):
@@ -31,6 +31,17 @@ def test_the_largest_tensor_is_planned_and_a_larger_one_is_named():
         plan("sum", meta(MAX_INDEX + 1))
     with pytest.raises(RuntimeError, match=r"a view of shape \(2,\) and strides \(2147483647,\)"):
         plan("sum", meta(2, MAX_INDEX)[:, 0])
+
+
+def test_an_address_advances_by_nearly_16_gib():
+    """The plan takes a short tensor for the end of the largest one."""
+
+    def from_the_end(planner, result, end, index):
+        gather.plan(planner, result, end.view((MAX_INDEX,), skip=end.numel - MAX_INDEX), [index], True, None)
+
+    end, result = torch.tensor([5, 6, 7], device=DEVICE), torch.empty(2, dtype=torch.int64, device=DEVICE)
+    launch(from_the_end, result, end, torch.tensor([-1, MAX_INDEX - 3], device=DEVICE))
+    assert result.tolist() == [7, 5]
 
 
 def test_padding_takes_nothing_from_the_largest_depthwise_input():
@@ -87,7 +98,7 @@ def test_keys_too_many_for_a_software_device_fall_back():
     arguments = meta(1, 8), meta(2**27, 8), meta(2**27, 8)
     assert plan("_attention", *arguments).launches
     with pytest.raises(NoShader, match="134,217,728 keys"):
-        plan("_attention", *arguments, limits=dataclasses.replace(Limits(), software=True))
+        plan("_attention", *arguments, software=True)
 
 
 def reverse(x):
@@ -107,7 +118,7 @@ OF_ANY_RANK = {
     "flip": lambda x: x.flip(list(range(0, x.dim(), 2))),
     "gather": lambda x: reverse(x).view(x.shape).gather(0, picks(x)),
     "scatter": lambda x: x.long().scatter(0, picks(x), reverse(x).view(x.shape).long()),
-    "index": lambda x: x[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0].view(2, 2)[picks(x), reverse(picks(x)).view(x.shape)],
+    "index": lambda x: x[(0,) * 12].view(2, 2)[picks(x), reverse(picks(x)).view(x.shape)],
     "sum": lambda x: x.sum(list(range(0, x.dim(), 2))),
 }
 
@@ -123,7 +134,6 @@ def test_dimensions_that_cannot_be_joined_cost_no_launches(name):
 
 def test_the_most_dimensions_above_1_fit_the_shaders():
     x = meta(*[2] * 30)
-    (copy,) = plan("_flip", x, list(range(0, 30, 2))).launches
-    (gather,) = plan("_gather", x[None], [reverse(x.long())]).launches
-    for launch in (copy, gather):
-        assert dict(launch.constants).keys() <= catalogue.shader(launch.shader, Limits()).interface.constants.keys()
+    for made in (plan("_flip", x, list(range(0, 30, 2))), plan("_gather", x[None], [reverse(x.long())])):
+        (only,) = made.launches
+        assert dict(only.constants).keys() <= catalogue.shader(only.shader, Limits()).interface.constants.keys()
