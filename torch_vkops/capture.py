@@ -5,15 +5,14 @@ Eager mode does this once for each signature of a kernel, and the compiler once 
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.backend import planning, tensors
+from torch_vkops.backend import tensors
 from torch_vkops.backend.planning import Placeholder
 from torch_vkops.kernels import catalogue
 from torch_vkops.kernels.operand import extent
@@ -21,16 +20,6 @@ from torch_vkops.kernels.plan import Launch, Plan, Pointer, Temporary
 from torch_vkops.program import Layout, layout_at
 
 Place = tuple[Any, int]  # a placeholder, and an offset in bytes
-
-
-@contextlib.contextmanager
-def collecting(capture: Capture | None) -> Iterator[None]:
-    """With None, launches run as usual."""
-    before, planning.state.capture = planning.state.capture, capture
-    try:
-        yield
-    finally:
-        planning.state.capture = before
 
 
 def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:

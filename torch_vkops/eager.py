@@ -16,7 +16,6 @@ import torch
 from torch_vkops import capture, runtime
 from torch_vkops.backend import dispatch, module, planning, tensors
 from torch_vkops.backend.planning import NeedsHost, Placeholder
-from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import VECTOR_BYTES
 from torch_vkops.program import Program
 from torch_vkops.runtime.allocator import Buffer
@@ -136,7 +135,7 @@ def _plan(kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     given = [tensors.locate(tensor) for tensor in _tensors_in((args, tuple(kwargs.values())))]
     collected = capture.Capture(given, given, bool(module.benchmark))
     try:
-        with capture.collecting(collected):
+        with planning.collecting(collected):
             result = kernel(*args, **kwargs)
     except NeedsHost:
         return None
@@ -176,7 +175,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
     @dispatch.untraced
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if state.capture is not None or (at_autograd and intercepted(args, kwargs)):
+        if state.scope is not None or (at_autograd and intercepted(args, kwargs)):
             return kernel(*args, **kwargs)
         parts: list[Any] = [kernel, module.benchmark, default_dtype()]
         buffers: list[Buffer] = []
@@ -203,10 +202,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
         context = runtime.context()
         with context.lock:
             for layout in fresh:
-                try:
-                    buffer = context.allocate(layout[0])
-                except AllocationError as error:
-                    raise torch.OutOfMemoryError(str(error)) from None
+                buffer = context.allocate(layout[0])
                 buffers.append(buffer)
                 addresses.append(buffer.address)
                 made.append(wrap(buffer, *layout))

@@ -13,7 +13,11 @@ class NoDeviceError(VulkanError):
 
 
 class AllocationError(VulkanError):
-    """The driver has no memory left. Callers of the tensor layer see `torch.OutOfMemoryError`."""
+    """The driver has no memory left."""
+
+
+# What callers see when emptying the cache has not helped. The tensor layer makes it `torch.OutOfMemoryError`.
+out_of_memory: type[Exception] = MemoryError
 
 
 class OutOfRangeError(IndexError, RuntimeError):

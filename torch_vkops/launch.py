@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops import capture, runtime, tuning
+from torch_vkops import runtime, tuning
 from torch_vkops.backend import module, planning, tensors
 from torch_vkops.kernels.operand import VECTOR_BYTES, Operand, extent
 from torch_vkops.kernels.plan import Plan, Planner
@@ -43,7 +43,7 @@ def plans(function: Callable[..., None], arguments: Sequence[Any], limits: Limit
 
 def _fastest(rivals: Sequence[Plan], operands: Sequence[Operand]) -> Plan:
     """Times them on scratch memory, since the tensors may have none."""
-    with capture.collecting(None):
+    with planning.collecting(None):
         sizes = (VECTOR_BYTES + extent(operand.shape, operand.strides) * operand.itemsize for operand in operands)
         places = [(tensors.allocate(size), o.misalignment) for size, o in zip(sizes, operands, strict=True)]
         for (buffer, _), operand in zip(places, operands, strict=True):
@@ -57,7 +57,7 @@ def launch(function: Callable[..., None], *arguments: Any) -> None:
     found: list[tuple[torch.Tensor, Operand]] = []
     _operands(arguments, found)
     places = [tensors.locate(tensor) for tensor, _ in found]
-    collector = planning.state.capture
+    collector = planning.collector()
     tuned = bool(module.benchmark) if collector is None else collector.tuned
     plan, *others = plans(function, arguments, runtime.context().limits, rivals=tuned)
     if others:

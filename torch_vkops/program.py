@@ -148,12 +148,12 @@ def packed(temporary: Temporary, packing: Program, buffers: Sequence[Buffer], ad
     slot, offset = temporary.source
     weight, address = buffers[slot], addresses[slot] + offset
     key = (packing, address)
-    if weight.packed is None or key not in weight.packed:
-        sizes = [copy.nbytes for copy in (weight.packed or {}).values()]
-        full = len(sizes) >= _PACKED_KEPT or sum(sizes) > _PACKED_TIMES * weight.nbytes + _PACKED_SPARE_BYTES
-        if weight.packed is None or full:
-            weight.packed = {}
+    copies = weight.packed or {}  # another name, since running out of memory drops the weight's
+    if key not in copies:
+        sizes = [copy.nbytes for copy in list(copies.values())]
+        if len(sizes) >= _PACKED_KEPT or sum(sizes) > _PACKED_TIMES * weight.nbytes + _PACKED_SPARE_BYTES:
+            copies = {}
         copy = tensors.allocate(temporary.nbytes)
         packing.launch([weight, copy], [address, copy.address])
-        weight.packed[key] = copy
-    return weight.packed[key]
+        copies[key], weight.packed = copy, copies
+    return copies[key]

@@ -32,9 +32,10 @@ def test_a_call_is_one_submit_and_records_only_its_edges(compiler):
     compiled, stream = compiler(layers(9).to(DEVICE), (x,)), runtime.context().stream
     compiled(x).cpu()
     submits = stream.submits
-    with mock.patch.object(stream, "add", wraps=stream.add) as add:
+    with mock.patch.object(stream, "extend", wraps=stream.extend) as extend:
         compiled(x)
-    assert (stream.submits - submits, add.call_count) == (1, 3)
+    commands = [command for command in extend.call_args.args[0] if command is not stream.BARRIER]
+    assert (stream.submits - submits, len(commands)) == (1, 3)
 
 
 @both

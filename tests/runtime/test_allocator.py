@@ -58,7 +58,7 @@ def test_the_smallest_gap_that_fits_is_used(driver):
 def test_free_neighbours_join_and_pass_on_their_last_use(driver, order):
     buffers = {index: driver.allocator.allocate(ALIGNMENT) for index in range(4)}
     for index, epoch in enumerate([5, 9, 7, 99]):
-        buffers[index].used = buffers[index].written = epoch
+        buffers[index].span.used = buffers[index].written = epoch
     for index in order:
         del buffers[index]
     driver.allocator.collect()
@@ -75,7 +75,7 @@ def test_dead_memory_is_joined_before_a_new_block_is_made(driver):
 
 def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
     low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
-    address, low.used = low.address, 7
+    address, low.span.used = low.address, 7
     del low, high, other
     assert driver.allocator.reuse(256) is None
     again = driver.allocator.reuse(400)
@@ -83,7 +83,7 @@ def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
 
 
 def test_both_halves_of_a_split_inherit_the_last_use(driver):
-    driver.allocator.allocate(2 * ALIGNMENT).used = 4
+    driver.allocator.allocate(2 * ALIGNMENT).span.used = 4
     driver.allocator.collect()
     halves = [driver.allocator.allocate(ALIGNMENT) for _ in range(2)]
     assert [half.used for half in halves] == [4, 4]
@@ -91,7 +91,7 @@ def test_both_halves_of_a_split_inherit_the_last_use(driver):
 
 def test_release_waits_for_free_blocks_and_keeps_the_others(driver):
     kept = driver.allocator.allocate(1)
-    driver.allocator.allocate(40 * MIB).used = 12
+    driver.allocator.allocate(40 * MIB).span.used = 12
     driver.release()
     assert driver.events == [12, "destroy"]
     assert driver.blocks == [kept.block] and driver.allocator.reserved == kept.block.size
@@ -112,7 +112,7 @@ def test_live_buffers_never_overlap_and_reuse_is_ordered(steps):
         earlier = {used for start, end, used in history if start < buffer.address + size and buffer.address < end}
         assert not earlier & {other.used for other in live.values() if other is not buffer}
         assert buffer.used >= max(earlier, default=0)
-        buffer.used = epoch
+        buffer.span.used = epoch
         history.append((buffer.address, buffer.address + size, epoch))
         del buffer
     live.clear()

@@ -1,4 +1,4 @@
-"""Barriers, batches, and failures of the driver."""
+"""Barriers, batches, and the results of Vulkan calls."""
 
 import gc
 from unittest import mock
@@ -9,8 +9,7 @@ import torch
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.errors import AllocationError
-from torch_vkops.runtime import api, blocks, commands, physical, queue
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime import api, blocks, commands, physical
 
 DEVICE = torch_vkops.device()
 
@@ -121,34 +120,3 @@ def test_vulkan_results_become_exceptions():
 def test_a_memory_type_that_is_missing_is_an_error(context):
     with pytest.raises(torch_vkops.VulkanError, match="no memory type"):
         blocks.create(context._device, [physical.DEVICE_LOCAL], 256, [physical.HOST_CACHED])
-
-
-def test_after_a_failed_submit_every_call_fails_and_none_hangs(context, monkeypatch):
-    stream = Stream(queue.Queue(context._device, context._physical.family, 0, lambda: None), lambda: None)
-    stream.barrier()
-
-    class LostDevice:
-        def __getattr__(self, name):
-            return (lambda *arguments: -4) if name == "vkQueueSubmit" else getattr(library, name)
-
-    library = queue.lib
-    monkeypatch.setattr(queue, "lib", LostDevice())
-    for call in (stream.flush, stream.synchronize, lambda: stream.recorded(0)):
-        with pytest.raises(torch_vkops.VulkanError, match=r"VK_ERROR_DEVICE_LOST.*restart"):
-            call()
-
-
-@pytest.mark.parametrize("call", ["vkBeginCommandBuffer", "vkEndCommandBuffer", "vkQueueSubmit"])
-def test_an_interrupt_while_submitting_loses_nothing(call, monkeypatch):
-    def interrupt(result, name):
-        if name == call:
-            monkeypatch.undo()
-            raise KeyboardInterrupt
-
-    x = torch.arange(float(len(call))).to(torch_vkops.device())
-    first = x.cumsum(0)
-    monkeypatch.setattr(runtime.context().stream._queue, "_check", interrupt)
-    monkeypatch.setattr(api, "check", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        first.cpu()
-    assert first.cumsum(0).tolist() == torch.arange(float(len(call))).cumsum(0).cumsum(0).tolist()

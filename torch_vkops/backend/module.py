@@ -46,7 +46,7 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return runtime.opened() is not None
+    return runtime.is_open()
 
 
 def device_count() -> int:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops import runtime
+from torch_vkops import errors, runtime
 from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, STAND_BY
-from torch_vkops.errors import AllocationError
 from torch_vkops.kernels.operand import extent
 from torch_vkops.runtime.allocator import Buffer
 
+errors.out_of_memory = torch.OutOfMemoryError
 _C: Any = torch._C
 _storage_at = _C._construct_storage_from_data_pointer
 _in_inference_mode = torch.is_inference_mode_enabled
@@ -28,12 +28,9 @@ _next_tag = itertools.chain.from_iterable(
 
 
 def allocate(nbytes: int) -> Buffer:
-    if planning.state.capture is not None:
+    if planning.state.scope is not None and planning.collector() is not None:
         return planning.Placeholder(nbytes)  # type: ignore[return-value]
-    try:
-        return runtime.context().allocate(nbytes)
-    except AllocationError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
+    return runtime.context().allocate(nbytes)
 
 
 def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:

@@ -39,9 +39,7 @@ def upload(target: torch.Tensor, host: torch.Tensor) -> None:
         else:
             torch.frombuffer(memory, dtype=torch.uint8).copy_(raw[start : start + len(memory)])
 
-    context = runtime.context()
-    with context.lock:
-        context.staging.upload(*tensors.locate(target), host.nbytes, fill)
+    runtime.context().staging.upload(*tensors.locate(target), host.nbytes, fill)
 
 
 def download(host: torch.Tensor, source: torch.Tensor) -> None:
@@ -55,9 +53,8 @@ def download(host: torch.Tensor, source: torch.Tensor) -> None:
             raw[start : start + len(memory)].copy_(torch.frombuffer(memory, dtype=torch.uint8))
 
     context = runtime.context()
-    with context.lock:
-        context.staging.download(*tensors.locate(source), host.nbytes, drain)
-        context.faults.check()
+    context.staging.download(*tensors.locate(source), host.nbytes, drain)
+    context.faults.check()
 
 
 @functools.lru_cache(256)

@@ -61,6 +61,7 @@ class _Compiled:
 
     @dispatch.untraced
     def __call__(self, *args: Any) -> Sequence[Any]:
+        runtime.context()  # raises in a forked child, where the lock may never be released
         if torch.is_grad_enabled():
             self._warn()
         if self._floats:

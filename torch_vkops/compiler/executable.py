@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_vkops import capture, program, runtime
-from torch_vkops.backend import module
+from torch_vkops.backend import module, planning
 from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler import constants, host, passes, stages
@@ -109,7 +109,7 @@ class Executable:
             return None
         rehearsal = capture.Capture((), (), tuned=False)
         try:
-            with capture.collecting(rehearsal):
+            with planning.collecting(rehearsal):
                 fixed = constants.compute(self._graph, lambda i: value(inputs[i]).stand_in(), constants.Store())
         except NeedsHost:
             return None

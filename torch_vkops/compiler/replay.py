@@ -59,9 +59,9 @@ class Replay:
             self._parts = self._record(range(len(constants), operands))
 
     def _record(self, varying: range) -> list:
-        """Barriers, steps and recordings, in order."""
+        """Commands, and the steps that each call turns into commands."""
         parts: list = []
-        recorder = runtime.context().recorder
+        context = runtime.context()
 
         def fixed(step: Step | None) -> bool:
             return step is None or not any(slot in varying for slot in (*step.reads, *step.writes))
@@ -70,30 +70,25 @@ class Replay:
             steps = list(group)
             if is_fixed and any(steps):
                 parts.append(
-                    recorder.record([(step.dispatch, step.select(self._addresses)) if step else None for step in steps])
+                    context.recorder.record([(s.dispatch, s.select(self._addresses)) if s else None for s in steps])
                 )
             else:
-                parts += steps
+                parts += [step or context.stream.BARRIER for step in steps]
         return parts
 
     def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
         """Takes the varying operands. Those that are written must overlap no other."""
-        context = runtime.context()
-        with context.lock:
-            stream, every = context.stream, self._addresses
-            every[self._varying] = addresses
-            try:
-                parts: list = self._steps if program.observers else self._parts
-                for part in parts:
-                    if part is None:
-                        stream.barrier()
-                    elif type(part) is Step:
-                        program.announce(part)
-                        stream.add((part.dispatch, part.select(every)), repeatable=True)
-                        program.announce(None)
-                    else:
-                        stream.add(part, repeatable=True)
-            finally:
-                stream.note([*self._held, *buffers], [buffers[index] for index in self.written])
-            if not stream.held:
-                stream.flush()
+        every = self._addresses.copy()
+        every[self._varying] = addresses
+        reads, writes = [*self._held, *buffers], [buffers[index] for index in self.written]
+        commands = [(part.dispatch, part.select(every)) if type(part) is Step else part for part in self._parts]
+        stream = runtime.context().stream
+        with stream.lock:
+            if program.observers:
+                for step in filter(None, self._steps):
+                    program.announce(step)
+                    stream.extend([stream.BARRIER, (step.dispatch, step.select(every))], reads, writes)
+                    program.announce(None)
+            else:
+                stream.extend(commands, reads, writes)  # at once, so that no other replay comes into its arenas
+            stream.start()

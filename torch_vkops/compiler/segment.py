@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops import capture, eager
+from torch_vkops import capture, eager, runtime
 from torch_vkops.backend import planning, tensors
 from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.compiler.graph import title
@@ -20,8 +20,8 @@ _LAYOUTS_KEPT = 4
 
 
 def evaluate(node: Node, values: dict[Node, Any]) -> Any:
-    if planning.state.capture is not None:
-        planning.state.capture.label = title(node)
+    if collector := planning.collector():
+        collector.label = title(node)
     return node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))  # type: ignore[operator]
 
 
@@ -65,7 +65,7 @@ class Segment:
             source: constants[source] for n in nodes for source in n.all_input_nodes if source in constants
         }
         self._recorded: dict[tuple[Any, ...], _Recorded | None] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         parts: list[Any] = []
@@ -74,6 +74,7 @@ class Segment:
         eager.describe(inputs, parts, buffers, addresses)
         recorded: Any = self._recorded.get(key := tuple(parts), False)
         if recorded is False:
+            runtime.context()  # raises in a forked child, where the lock may never be released
             with self._lock, torch.no_grad():
                 recorded = self._recorded[key] if key in self._recorded else self._record(inputs)
                 self._recorded = dict(list(self._recorded.items())[1 - _LAYOUTS_KEPT :]) | {key: recorded}
@@ -110,7 +111,7 @@ class Segment:
         given = [tensors.locate(tensor) for tensor in stand_ins.values()]
         collected = capture.Capture(given, given[: len(constants)], self._tuned)
         try:
-            with capture.collecting(collected):
+            with planning.collecting(collected):
                 outputs = interpret(self._nodes, self._constants | stand_ins, self._outputs)
                 # Whoever gets a result may write to it.
                 fixed = {placeholder for placeholder, _ in given[: len(constants)]}

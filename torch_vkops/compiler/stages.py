@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from torch_vkops import capture
+from torch_vkops.backend import planning
 from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.backend.tracing import OpOverload
 from torch_vkops.compiler.graph import Graph, Untraced, is_foreign, is_tensor, reads_raw_memory, value
@@ -51,7 +52,7 @@ def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any], re
         for node, item in constants.items()
     }
     found: set[Node] = set()
-    with capture.collecting(rehearsal):
+    with planning.collecting(rehearsal):
         for node in nodes:
             unpacks = node.target is operator.getitem and node.args[0] in found
             reason = "" if unpacks else _reason_to_run_eagerly(node, values, given)

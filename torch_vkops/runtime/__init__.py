@@ -5,13 +5,16 @@ The `vulkan` binding raises at import where there is no loader, so modules that 
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import os
 import threading
 from typing import TYPE_CHECKING
 
-from torch_vkops import config
-from torch_vkops.errors import NoDeviceError, VulkanError, warn
+from torch_vkops import config, errors
+from torch_vkops.errors import AllocationError, NoDeviceError, VulkanError, warn
+from torch_vkops.runtime import leaving
 from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, choose
 
 if TYPE_CHECKING:
@@ -20,25 +23,38 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _instance: Instance | None = None
-_context: Context | None = None
-_forked = False
+_opened: Context | None = None
+_context: Context | None = None  # the same while any thread may use it, so that the usual case is a single test
+_refusal = ""  # why this process can no longer use Vulkan
+_started = _leaving = False
+
+
+def _admit() -> None:
+    if _leaving and threading.current_thread().daemon:
+        raise SystemExit  # ends this thread, silently
+    if _refusal:
+        raise VulkanError(_refusal)
 
 
 def instance() -> Instance:
     """The Vulkan instance. Raises `NoDeviceError` where there is no loader or driver."""
-    global _instance
-    if _forked:
-        raise VulkanError(
-            "Vulkan was in use before this process forked, and drivers do not survive a fork. "
-            "Start worker processes with the 'spawn' method."
-        )
+    global _instance, _started
+    _admit()
     with _lock:
         if _instance is None:
             try:
+                _started = True
                 from torch_vkops.runtime.loader import Instance
+
+                _instance = Instance(config.validate(), config.disabled())
             except OSError as error:
                 raise NoDeviceError(f"The Vulkan loader is not installed.\n{DRIVER_HELP}") from error
-            _instance = Instance(config.validate(), config.disabled())
+            except ImportError as error:
+                raise NoDeviceError(
+                    f"The Python package vulkan cannot be imported ({error}). Run: pip install vulkan"
+                ) from error
+            finally:
+                _started = _instance is not None
         return _instance
 
 
@@ -65,17 +81,31 @@ def is_available() -> bool:
     return isinstance(_choice(), Adapter)
 
 
+def is_open() -> bool:
+    return _opened is not None
+
+
 def opened() -> Context | None:
-    """The context, if something has opened it."""
-    return _context
+    """The context, if something has opened it. Raises as `context` does once Vulkan cannot be used."""
+    _admit()
+    return _opened
+
+
+def lost(reason: str) -> VulkanError:
+    """The error that this call and every later one must raise."""
+    global _context, _refusal
+    _refusal = _refusal or f"the Vulkan device is lost and its tensors with it ({reason}); restart the process"
+    _context = None
+    return VulkanError(_refusal)
 
 
 def context() -> Context:
-    global _context
+    global _context, _opened
     if _context is not None:
         return _context
+    _admit()
     with _lock:
-        if _context is None:
+        if _opened is None:
             chosen, owner = adapter(), instance()
             from torch_vkops.runtime.logical import Context
 
@@ -84,13 +114,34 @@ def context() -> Context:
                     f"torch_vkops found no GPU and uses the software driver {chosen.name}, which is slow. "
                     "Run `python -m torch_vkops info` for help, or set VKOPS_DEVICE to choose it silently."
                 )
-            _context = Context(owner, chosen)
-        return _context
+            try:
+                _opened = Context(owner, chosen)
+            except AllocationError as error:
+                raise errors.out_of_memory(f"Vulkan has too little memory to open {chosen.name}: {error}") from None
+        if not (_refusal or _leaving):
+            _context = _opened
+        return _opened
 
 
 def _after_fork() -> None:
-    global _context, _forked, _lock
-    _forked, _context, _lock = _instance is not None, None, threading.RLock()
+    global _context, _opened, _refusal, _lock
+    _context, _opened, _lock = None, None, threading.RLock()
+    if _started:
+        _refusal = (
+            "Vulkan was in use before this process forked, and drivers do not survive a fork. "
+            "Start worker processes with the 'spawn' method."
+        )
+
+
+@atexit.register  # now, so that the handlers of the code that imports us run before it
+def _at_exit() -> None:
+    global _context, _leaving
+    _context, _leaving = None, True
+    if _started:
+        leaving.wait_for_daemons()
+    if _opened and not _refusal:
+        with contextlib.suppress(VulkanError):
+            _opened.finish()
 
 
 if hasattr(os, "register_at_fork"):

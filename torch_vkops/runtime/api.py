@@ -1,22 +1,42 @@
 """Helpers for calling the `vulkan` binding's raw library, which is several times quicker than its wrappers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import vulkan as vk
 from vulkan import ffi
 
+from torch_vkops import errors, runtime
 from torch_vkops.errors import AllocationError, VulkanError
 
 Handle = Any  # a cffi pointer
+_Result = TypeVar("_Result")
 
 _OUT_OF_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_TOO_MANY_OBJECTS)
 
 
-def check(result: int, call: str) -> None:
+def check(result: int, call: str, vital: bool = False) -> None:
+    """If a `vital` call fails for any reason but memory, nothing on the device can be trusted."""
     if result < 0:
-        kind = AllocationError if result in _OUT_OF_MEMORY else VulkanError
-        raise kind(f"{call} failed with {ffi.string(ffi.cast('VkResult', result))}")
+        message = f"{call} failed with {ffi.string(ffi.cast('VkResult', result))}"
+        if result in _OUT_OF_MEMORY:
+            raise AllocationError(message)
+        raise runtime.lost(message) if vital or result == vk.VK_ERROR_DEVICE_LOST else VulkanError(message)
+
+
+def retrying(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """If the driver has no memory for it, frees all that it can, under the context's lock, and tries again."""
+    try:
+        return function(*arguments)
+    except AllocationError:
+        pass
+    context = runtime.opened()
+    if context:
+        context.relieve()
+    try:
+        return function(*arguments)
+    except AllocationError as error:
+        raise errors.out_of_memory(f"Vulkan is out of memory: {error}. {context.usage() if context else ''}") from None
 
 
 def create(kind: str, function: Callable[..., int], owner: Handle, info: Any) -> Handle:

@@ -1,14 +1,13 @@
 """An open device with its allocator, stream, staging and pipelines."""
 
-import atexit
 import contextlib
 import functools
-import os
-import threading
+import gc
 from collections.abc import Callable, Sequence
 
-from torch_vkops.errors import AllocationError, VulkanError
-from torch_vkops.runtime import blocks
+from torch_vkops import errors
+from torch_vkops.errors import AllocationError
+from torch_vkops.runtime import api, blocks
 from torch_vkops.runtime.adapters import Adapter
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
 from torch_vkops.runtime.faults import Faults
@@ -28,62 +27,85 @@ _SPIN_SECONDS, _DISCRETE_SPIN_SECONDS = 300e-6, 20e-3
 
 
 class Context:
-    """Hold `lock` to use `allocator`, `stream`, `staging`, `recorder` or timestamps; these methods take it."""
+    """Hold `lock` to use `allocator`, `stream`, `recorder` or timestamps; these methods take it."""
 
     def __init__(self, instance: Instance, adapter: Adapter) -> None:
         self.adapter, self.limits = adapter, adapter.limits
-        self.lock = threading.RLock()
         self._physical = physical = instance.devices[adapter.index]
         self._device = physical.open(adapter.limits)
         assert physical.family is not None
         spin_seconds = _DISCRETE_SPIN_SECONDS if adapter.kind == "discrete" else _SPIN_SECONDS
-        self.stream = Stream(
-            Queue(self._device, physical.family, spin_seconds, instance.raise_reports), instance.raise_reports
-        )
+        self._queue = Queue(self._device, physical.family, spin_seconds, instance.raise_reports)
+        self.stream = Stream(self._queue, instance.raise_reports)
+        self.lock, self._relieving = self.stream.lock, False
         self.pipelines = Pipelines(self._device, adapter, self.stream, instance.raise_reports)
         self.recorder = Recorder(self._device, physical.family, self.stream)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
-        host = self._allocator(HOST_CACHED, HOST_COHERENT)
-        self.staging = Staging(self.stream, functools.partial(host.allocate, exact=True))
+        self._host = self._allocator(HOST_CACHED, HOST_COHERENT)
+        self.staging = Staging(self.stream, functools.partial(api.retrying, self._exactly, self._host))
         # Shaders point a load here when it falls outside its tensor. It has a block of its own, outside the statistics.
         self.zeros = self._allocator(DEVICE_LOCAL).allocate(ALIGNMENT, exact=True)
         self.staging.upload(
             self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
         )
-        self.faults = Faults(host.allocate(ALIGNMENT, exact=True), self.stream.synchronize)
+        self.faults = Faults(self._exactly(self._host, ALIGNMENT), self.stream)
         self.fixed_addresses = (self.faults.address, self.zeros.address)  # of a plan's negative slots
-        atexit.register(self._finish, os.getpid())
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Empties the cache and tries again before it raises `AllocationError`."""
+        """Empties the cache and tries again before it raises `errors.out_of_memory`."""
         with self.lock:
             if reused := self.allocator.reuse(nbytes):
                 return reused
-            if nbytes <= self.adapter.max_allocation:
-                with contextlib.suppress(AllocationError):
-                    reserved = self.allocator.reserved
-                    buffer = self.allocator.allocate(nbytes)
-                    # Growing tensors leave ever larger blocks behind, and on shared memory no driver ever refuses.
-                    if self.allocator.reserved > max(reserved, 2 * self.allocator.peak + _SPARE_BYTES):
-                        self.empty_cache()
-                    return buffer
-                self.empty_cache()
-                with contextlib.suppress(AllocationError):
-                    return self.allocator.allocate(nbytes, exact=True)
-            raise AllocationError(
-                f"Vulkan is out of memory: tried to allocate {nbytes:,} bytes on {self.adapter.name}, which has "
-                f"{self.adapter.total_memory:,} and allows {self.adapter.max_allocation:,} in one piece; "
-                f"{self.allocator.allocated:,} are allocated and {self.allocator.reserved:,} reserved."
-            )
+            if nbytes > self.adapter.max_allocation:
+                raise errors.out_of_memory(
+                    f"Vulkan is out of memory: tried to allocate {nbytes:,} bytes. {self.usage()}"
+                )
+            with contextlib.suppress(AllocationError):
+                reserved = self.allocator.reserved
+                buffer = self.allocator.allocate(nbytes)
+                # Growing tensors leave ever larger blocks behind, and on shared memory no driver ever refuses.
+                if self.allocator.reserved > max(reserved, 2 * self.allocator.peak + _SPARE_BYTES):
+                    self.allocator.release(self.stream.wait)
+                return buffer
+            return api.retrying(self._exactly, self.allocator, nbytes)
+
+    def usage(self) -> str:
+        return (
+            f"{self.adapter.name} has {self.adapter.total_memory:,} bytes and allows {self.adapter.max_allocation:,} "
+            f"in one piece; {self.allocator.allocated:,} are allocated and {self.allocator.reserved:,} reserved."
+        )
 
     def synchronize(self) -> None:
-        with self.lock:
-            self.stream.synchronize()
-            self.faults.check()
+        self.stream.synchronize()
+        self.faults.check()
 
     def empty_cache(self) -> None:
+        self.stream.synchronize()  # here, so that other threads need not wait too
         with self.lock:
-            self.allocator.release(self.stream.wait)
+            self._release()
+
+    def relieve(self) -> None:
+        """Frees all that can be made again, and the tensors that only garbage refers to."""
+        with self.lock:
+            if self._relieving:  # freeing may have to submit, and that may fail too
+                return
+            try:
+                self._relieving = True
+                gc.collect()
+                for buffer in self.allocator.buffers():
+                    buffer.packed = None
+                with contextlib.suppress(errors.out_of_memory):
+                    self.stream.wait(self._queue.submitted)
+                    self._queue.release()
+                    self._release()
+            finally:
+                self._relieving = False
+
+    def finish(self) -> None:
+        """Drivers crash if they are unloaded while they work. The rest is left to the operating system."""
+        self._queue.synchronous = True  # for exit handlers that are yet to run
+        self._queue.wait(self._queue.submitted)
+        self.pipelines.save()
 
     def timestamps(self) -> Timestamps:
         period = self._physical.properties.limits.timestampPeriod
@@ -94,8 +116,9 @@ class Context:
         with self.lock:
             clock = self.timestamps()
             self.stream.flush()
-            self.stream.held = True
+            held = self.stream.held
             try:
+                self.stream.held = True
                 clock.mark()
                 for body in bodies:
                     for repeat in range(repeats):
@@ -104,7 +127,7 @@ class Context:
                         body()
                     clock.mark()
             finally:
-                self.stream.held = False
+                self.stream.held = held
                 moments = clock.take()
         return [(moments[i + 1] - moments[i]) / repeats for i in range(len(bodies))]
 
@@ -114,10 +137,15 @@ class Context:
             lambda size: blocks.create(device, types, size, preferences), functools.partial(blocks.destroy, device)
         )
 
-    def _finish(self, pid: int) -> None:
-        """Drivers crash if they are unloaded while they work. The rest is left to the operating system."""
-        if os.getpid() == pid:
-            with contextlib.suppress(VulkanError):
-                with self.lock:
-                    self.stream.synchronize()
-                self.pipelines.save()
+    def _exactly(self, allocator: Allocator, nbytes: int) -> Buffer:
+        try:
+            with self.lock:
+                return allocator.allocate(nbytes, exact=True)
+        except AllocationError as error:
+            raise AllocationError(f"tried to allocate {nbytes:,} bytes, and {error}") from None
+
+    def _release(self) -> None:
+        self.staging.release()
+        self.allocator.release(self.stream.wait)
+        self._host.release(self.stream.wait)
+        self.recorder.release()

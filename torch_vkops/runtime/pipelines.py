@@ -56,12 +56,15 @@ class Pipelines:
     def dispatcher(
         self, recipe: Recipe, groups: tuple[int, int], pack: Callable[[tuple[int, ...]], bytes]
     ) -> Callable[..., None]:
-        return commands.dispatcher(self.get(recipe), self.layout, groups, pack)
+        return commands.dispatcher(api.retrying(self.get, recipe), self.layout, groups, pack)
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""
-        wanted = set(recipes)
         start = time.perf_counter()
+        api.retrying(self._prepare, set(recipes), advance)
+        self.seconds += time.perf_counter() - start
+
+    def _prepare(self, wanted: set[Recipe], advance: Callable[[], None]) -> None:
         missing = sum(recipe not in self._alive for recipe in wanted)
         if missing:
             self._make_room(wanted)
@@ -72,7 +75,6 @@ class Pipelines:
                 advance()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compiler
-        self.seconds += time.perf_counter() - start
 
     def save(self) -> None:
         """A cache that has outgrown its bound starts again from nothing."""

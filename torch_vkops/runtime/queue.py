@@ -4,21 +4,22 @@ A loop over a model makes the same batches again and again, addresses included, 
 That spares the host four calls into the driver for each launch.
 """
 
+import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, commands
 from torch_vkops.runtime.commands import Command
 
 _BATCHES_KEPT = 128
 _MAX_IN_FLIGHT = 64
 _WAIT_SLICE_NS = 100_000_000  # Python sees Ctrl-C between slices
+_LOST_COUNT = 2**64 - 1  # some drivers signal this, and report success
 
 
 @dataclass(slots=True)
@@ -27,8 +28,16 @@ class _CommandBuffer:
     number: int = 0  # of its last batch
 
 
+@dataclass(slots=True)
+class Batch:
+    commands: list[Command] = field(default_factory=list)
+    number: int = 0
+    repeatable: bool = True
+    result: list[int] = field(default_factory=list)  # of its submit, once that has been made
+
+
 class Queue:
-    """Not thread-safe: the context's lock guards it."""
+    """Only `wait` is thread-safe: the context's lock guards the rest."""
 
     def __init__(self, device: api.Handle, family: int, spin_seconds: float, validate: Callable[[], None]) -> None:
         self._device, self._spin_seconds, self._validate = device, spin_seconds, validate
@@ -45,27 +54,32 @@ class Queue:
         self._submit = vk.VkSubmitInfo(
             pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
         )
-        self._submit_arguments = [self._queue], [1], [ffi.addressof(self._submit)], [ffi.NULL]
-        self._await = vk.VkSemaphoreWaitInfo(pSemaphores=[self._semaphore], pValues=[0])
+        self._submit_arguments = [(self._queue, 1, ffi.addressof(self._submit), ffi.NULL)]
         self._counter = ffi.new("uint64_t*")
         self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()
         self._spent: deque[_CommandBuffer] = deque()
         self._recent: deque[int] = deque(maxlen=_MAX_IN_FLIGHT)
         self.submitted = self.finished = 0
-        self.failure = ""
+        self.synchronous = False  # whether each submit waits
 
-    def submit(self, batch: Sequence[Command], number: int, repeatable: bool, result: list[int]) -> None:
-        """If Ctrl-C interrupts this, call it again with the same arguments. `result` starts empty."""
-        if not result:
+    def submit(self, batch: Batch) -> None:
+        """Submits it once, however often this is interrupted and called again, even from within itself."""
+        while not batch.result:
             if len(self._recent) == _MAX_IN_FLIGHT:
                 self.wait(self._recent[0])
-            self._submit.pCommandBuffers[0] = self._recorded(batch, number, repeatable).handle
-            self._signal.pSignalSemaphoreValues[0] = number
-            # `extend` makes the call and notes its result in one step, which no signal handler can come between.
-            result.extend(map(lib.vkQueueSubmit, *self._submit_arguments))
-        self._check(result[0], "vkQueueSubmit")
-        self.submitted = number
-        self._recent.append(number)
+            handle, call = self._recorded(batch).handle, itertools.starmap(lib.vkQueueSubmit, self._submit_arguments)
+            if not batch.result:
+                self._submit.pCommandBuffers[0], self._signal.pSignalSemaphoreValues[0] = handle, batch.number
+                # `extend` makes the call and notes its result in one step, which no signal handler can come between.
+                batch.result.extend(call)
+        if batch.result[0] < 0:
+            api.check(batch.result.pop(), "vkQueueSubmit", vital=True)  # with no memory, it has done nothing
+        batch.commands.clear()  # which stops a call that this one has interrupted from recording any more of them
+        if batch.number > self.submitted:
+            self.submitted = batch.number
+            self._recent.append(batch.number)
+        if self.synchronous:
+            self.wait(batch.number)
 
     def wait(self, number: int) -> None:
         """For a batch that has been submitted."""
@@ -74,19 +88,33 @@ class Queue:
         deadline = time.perf_counter() + self._spin_seconds
         while self._poll() < number:
             if time.perf_counter() > deadline:
-                self._await.pValues[0] = number
-                result = lib.vkWaitSemaphores(self._device, ffi.addressof(self._await), _WAIT_SLICE_NS)
-                self._check(result, "vkWaitSemaphores")
+                info = vk.VkSemaphoreWaitInfo(pSemaphores=[self._semaphore], pValues=[number])
+                result = lib.vkWaitSemaphores(self._device, ffi.addressof(info), _WAIT_SLICE_NS)
+                api.check(result, "vkWaitSemaphores", vital=True)
         self._validate()
 
-    def _recorded(self, batch: Sequence[Command], number: int, repeatable: bool) -> _CommandBuffer:
-        key = tuple(batch) if repeatable else ()
+    def release(self) -> None:
+        """Frees the command buffers that the device has finished with."""
+        kept, self._kept = self._kept, OrderedDict()
+        spent, self._spent = self._spent, deque()
+        for buffer in (*spent, *kept.values()):
+            if buffer.number <= self.finished:
+                self._free(buffer)
+            else:
+                self._spent.append(buffer)
+
+    def _recorded(self, batch: Batch) -> _CommandBuffer:
+        key = tuple(batch.commands) if batch.repeatable else ()
         buffer = self._kept.pop(key, None)
         if buffer is None:
             buffer = self._idle()
-            commands.record(buffer.handle, batch)
-        buffer.number = number
-        if not repeatable:
+            try:
+                commands.record(buffer.handle, batch.commands)
+            except BaseException:
+                self._free(buffer)
+                raise
+        buffer.number = max(buffer.number, batch.number)
+        if batch.result or not batch.repeatable:
             self._spent.append(buffer)
             return buffer
         self._kept[key] = buffer
@@ -95,20 +123,20 @@ class Queue:
         return buffer
 
     def _idle(self) -> _CommandBuffer:
-        if self._spent and (self._spent[0].number <= self.finished or self._spent[0].number <= self._poll()):
+        if self._spent and self._spent[0].number > self.finished:
+            self._poll()
+        if self._spent and self._spent[0].number <= self.finished:
             return self._spent.popleft()
         return _CommandBuffer(commands.allocate(self._device, self._pool, vk.VK_COMMAND_BUFFER_LEVEL_PRIMARY))
 
-    def _poll(self) -> int:
-        self._check(lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, self._counter), "waiting")
-        self.finished = min(self._counter[0], self.submitted)
-        return self.finished
+    def _free(self, buffer: _CommandBuffer) -> None:
+        lib.vkFreeCommandBuffers(self._device, self._pool, 1, [buffer.handle])
 
-    def _check(self, result: int, call: str) -> None:
-        """After a failed submit or wait nothing on the device can be trusted, so every later call fails too."""
-        if result < 0:
-            try:
-                api.check(result, call)
-            except VulkanError as error:
-                self.failure = f"the Vulkan device is lost and its tensors with it ({error}); restart the process"
-                raise VulkanError(self.failure) from None
+    def _poll(self) -> int:
+        result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, self._counter)
+        if result < 0 or self._counter[0] == _LOST_COUNT:
+            api.check(result or vk.VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue", vital=True)
+        finished = min(self._counter[0], self.submitted)
+        if finished > self.finished:
+            self.finished = finished
+        return self.finished

@@ -35,9 +35,18 @@ class Recorder:
 
     def record(self, sequence: Sequence[Command | None]) -> Command:
         """None stands for a barrier."""
-        while self._dead:
-            self._stream.wait(self._dead[0][0])
-            lib.vkDestroyCommandPool(self._device, self._dead.popleft()[1], ffi.NULL)
+        self.release()
+        return api.retrying(self._record, sequence)
+
+    def release(self) -> None:
+        """Frees the recordings that have died, each when the device has finished with it."""
+        for dead in list(self._dead):
+            self._stream.wait(dead[0])
+            if dead in self._dead:  # a finalizer may have freed it meanwhile
+                self._dead.remove(dead)
+                lib.vkDestroyCommandPool(self._device, dead[1], ffi.NULL)
+
+    def _record(self, sequence: Sequence[Command | None]) -> Command:
         pool_info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=self._family)
         pool = api.create("VkCommandPool", lib.vkCreateCommandPool, self._device, pool_info)
         recording = Recording(pool, self._stream, self._dead)

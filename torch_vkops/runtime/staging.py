@@ -19,64 +19,90 @@ def _mapped(buffer: Buffer, offset: int, nbytes: int) -> memoryview:
     return buffer.block.mapped[buffer.offset + offset : buffer.offset + offset + nbytes]
 
 
-class Staging:
-    """Not thread-safe: the context's lock guards it."""
+class _Ring:
+    """Staging buffers, for one transfer at a time."""
 
     def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
-        self._ring: deque[Buffer] = deque()
+        self._buffers: deque[Buffer] = deque()
         self._filled = CHUNK
 
-    def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor) -> None:
-        """Returns once `fill` has supplied every byte; the device may still be copying."""
-        if target.block.mapped is not None:
-            self._stream.wait(target.used)
-            target.version += 1
-            target.packed = None
-            fill(_mapped(target, offset, nbytes), 0)
-            return
-        self._rewind()
-        for start in range(0, nbytes, CHUNK):
-            size = min(CHUNK, nbytes - start)
-            chunk, at = self._reserve(size)
-            fill(_mapped(chunk, at, size), start)
-            self._stream.copy(chunk, at, target, offset + start, size)
-            if size >= CHUNK // 8:
-                self._stream.flush()
-        self._stream.recorded(nbytes)
-
-    def download(self, source: Buffer, offset: int, nbytes: int, drain: Visitor) -> None:
-        if source.block.mapped is not None:
-            self._stream.wait(source.written)
-            drain(_mapped(source, offset, nbytes), 0)
-            return
-        self._rewind()
-        pending: deque[tuple[int, memoryview, int]] = deque()
-        for start in range(0, nbytes, CHUNK):
-            size = min(CHUNK, nbytes - start)
-            chunk, at = self._reserve(size)
-            self._stream.copy(source, offset + start, chunk, at, size)
-            self._stream.flush()
-            pending.append((chunk.written, _mapped(chunk, at, size), start))
-            while len(pending) >= _RING or (pending and start + size == nbytes):
-                epoch, memory, position = pending.popleft()
-                self._stream.wait(epoch)
-                drain(memory, position)
-
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
         """Between transfers. The start of an idle buffer is in the host's cache, and makes a loop's batches repeat."""
-        if self._ring and self._stream.has_finished(self._ring[-1].used):
+        if self._buffers and self._stream.has_finished(self._buffers[-1].used):
             self._filled = 0
 
-    def _reserve(self, nbytes: int) -> tuple[Buffer, int]:
+    def reserve(self, nbytes: int) -> tuple[Buffer, int]:
         """A staging buffer and an offset in it, at which no unfinished command reads or writes."""
         if self._filled + nbytes > CHUNK:
-            if len(self._ring) < _RING:
-                self._ring.append(self._allocate(CHUNK))
-            else:
-                self._stream.wait(self._ring[0].used)
-                self._ring.rotate(-1)
+            self._buffers.append(self._allocate(CHUNK) if len(self._buffers) < _RING else self._buffers.popleft())
+            self._stream.wait(self._buffers[-1].used)
             self._filled = 0
         at = self._filled
         self._filled += -(-nbytes // ALIGNMENT) * ALIGNMENT
-        return self._ring[-1], at
+        return self._buffers[-1], at
+
+
+class Staging:
+    """Thread-safe. It holds the stream's lock only to add commands, and not to wait or to copy."""
+
+    def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
+        self._stream, self._allocate = stream, allocate
+        self._idle: list[_Ring] = []  # a transfer that fails keeps its ring, which then dies
+
+    def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor) -> None:
+        """Returns once `fill` has supplied every byte; the device may still be copying."""
+        stream = self._stream
+        if target.block.mapped is not None:
+            stream.wait(target.used)
+            try:
+                fill(_mapped(target, offset, nbytes), 0)
+            finally:
+                target.version += 1
+                target.packed = None
+            return
+        ring = self._ring()
+        for start in range(0, nbytes, CHUNK):
+            size = min(CHUNK, nbytes - start)
+            chunk, at = ring.reserve(size)
+            fill(_mapped(chunk, at, size), start)
+            with stream.lock:
+                stream.copy(chunk, at, target, offset + start, size)
+                if size >= CHUNK // 8:
+                    stream.start()
+                else:
+                    stream.recorded(size)
+        self._idle.append(ring)
+
+    def download(self, source: Buffer, offset: int, nbytes: int, drain: Visitor) -> None:
+        stream = self._stream
+        if source.block.mapped is not None:
+            stream.wait(source.written)
+            drain(_mapped(source, offset, nbytes), 0)
+            return
+        ring = self._ring()
+        pending: deque[tuple[int, memoryview, int]] = deque()
+        for start in range(0, nbytes, CHUNK):
+            size = min(CHUNK, nbytes - start)
+            chunk, at = ring.reserve(size)
+            with stream.lock:
+                stream.copy(source, offset + start, chunk, at, size)
+                stream.flush()
+            pending.append((chunk.written, _mapped(chunk, at, size), start))
+            while len(pending) >= _RING or (pending and start + size == nbytes):
+                epoch, memory, position = pending.popleft()
+                stream.wait(epoch)
+                drain(memory, position)
+        self._idle.append(ring)
+
+    def release(self) -> None:
+        """Drops the rings that only transfers at the same time have needed."""
+        del self._idle[:-1]
+
+    def _ring(self) -> _Ring:
+        try:
+            ring = self._idle.pop()
+        except IndexError:
+            return _Ring(self._stream, self._allocate)
+        ring.rewind()
+        return ring

@@ -3,29 +3,37 @@
 Commands between two barriers share an *epoch* and may overlap. A launch starts a new epoch only if it
 touches a buffer that this epoch wrote, or writes one that this epoch read. A batch's number is its last epoch,
 so an epoch also tells the host how long to wait.
+
+A signal handler or a finalizer may raise, or run operators, at any call, loop or new container. So lines that must
+happen together have none of those between them, and buffers are marked both before and after their commands are added.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 
-from torch_vkops.errors import VulkanError
-from torch_vkops.runtime import commands
+from torch_vkops import errors
+from torch_vkops.runtime import api, commands
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command
-from torch_vkops.runtime.queue import Queue
+from torch_vkops.runtime.queue import Batch, Queue
 
 _BATCH_COMMANDS = 64
 # This much traffic takes longer than a submit, so an idle device should start on it. A busy one can wait for more.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
+_LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`, which is not a call
 
 
 class Stream:
-    """Not thread-safe: the context's lock guards it."""
+    """Hold `lock` for all but `wait`, `synchronize` and `has_finished`."""
+
+    BARRIER = LAUNCH_BARRIER
 
     def __init__(self, queue: Queue, validate: Callable[[], None]) -> None:
         self._queue, self._validate = queue, validate
+        self.lock = threading.RLock()
         self._batch: list[Command] = []
         self._repeatable = True
-        self._closed: tuple[list[Command], int, bool, list[int]] | None = None  # the arguments of a submit under way
+        self._closed: Batch | None = None  # until its submit has succeeded
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
         self.epoch = 1
         self.submits = 0
@@ -39,81 +47,96 @@ class Stream:
             if buffers[index].written == epoch:
                 hazard = True
         for index in writes:
-            if buffers[index].used == epoch:
+            if buffers[index].span.used == epoch:
                 hazard = True
         if hazard:
-            self._batch.append(LAUNCH_BARRIER)
-            self.epoch = epoch = epoch + 1
+            self._batch += _LAUNCH_BARRIER
+            self.epoch = epoch = self.epoch + 1
         for index in reads:
-            buffers[index].used = epoch
+            buffers[index].span.used = epoch
         for index in writes:
             buffer = buffers[index]
-            buffer.used = buffer.written = epoch
+            buffer.span.used = buffer.written = epoch
             buffer.version += 1
             buffer.packed = None
         self._batch.append(command)
+        if self.epoch != epoch:
+            self._note([buffers[index] for index in reads], [buffers[index] for index in writes])
 
-    def add(self, command: Command, repeatable: bool = False) -> None:
-        """The caller places the barriers, and calls `note`. A `repeatable` command equals none made later
-        for other Vulkan objects, even if those get the same handles.
-        """
-        self._repeatable &= repeatable
+    def add(self, command: Command) -> None:
+        """For a command that touches no buffer, and whose Vulkan objects may not outlive its batch."""
+        self._repeatable = False
         self._batch.append(command)
 
-    def note(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
-        """For commands up to now that did not go through `launch`."""
+    def extend(self, sequence: Sequence[Command], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        """Adds all of `sequence` or none. It has barriers of its own, and begins with one."""
         epoch = self.epoch
-        for buffer in reads:
-            buffer.used = epoch
-        for buffer in writes:
-            buffer.used = buffer.written = epoch
-            buffer.version += 1
-            buffer.packed = None
+        self._note(reads, writes)
+        self._batch += sequence
+        if self.epoch != epoch:
+            self._note(reads, writes)
 
     def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, nbytes: int) -> None:
         """A transfer. It has a full barrier on each side, which lets launches use the cheaper kind."""
-        self.barrier(full=True)
-        self.note([source], [target])
         region = source.offset + source_offset, target.offset + target_offset, nbytes
-        self.add((commands.copy, (source.block, target.block, *region)), repeatable=True)
-        self.barrier(full=True)
+        sequence = (commands.copy, (source.block, target.block, *region)), FULL_BARRIER
+        target.version += 1
+        target.packed = None
+        self._batch += _FULL_BARRIER
+        self.epoch += 1
+        source.span.used = target.span.used = target.written = self.epoch
+        self._batch += sequence
+        self.epoch += 1
 
-    def barrier(self, full: bool = False) -> None:
-        self._batch.append(FULL_BARRIER if full else LAUNCH_BARRIER)
+    def barrier(self) -> None:
+        self._batch += _LAUNCH_BARRIER
         self.epoch += 1
 
     def recorded(self, nbytes: int) -> None:
         """Ends an operation that moves about `nbytes`, and submits if the batch is now worth it."""
         self._bytes += nbytes
-        worth_it = len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes
-        if (worth_it and not self.held) or self._queue.failure:
+        if len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes:
             self._enough_bytes = min(2 * self._enough_bytes, _LARGEST_BATCH_BYTES)
-            self.flush()
+            self.start()
+
+    def start(self) -> None:
+        """Submits if it can. The work stays queued if not, so the error belongs to whoever waits for it."""
+        if not self.held:
+            try:  # noqa: SIM105, which is slower
+                self.flush()
+            except errors.out_of_memory:
+                pass
 
     def flush(self) -> None:
-        """Submits the open batch. If Ctrl-C interrupts that, the next flush finishes it."""
-        if self._queue.failure:
-            self._batch.clear()
-            raise VulkanError(self._queue.failure)
-        while self._closed or self._batch:
-            if not self._closed:
-                last = self.epoch
-                self.barrier(full=True)
-                self._closed, self._batch = (self._batch, last, self._repeatable, []), []
+        """Submits the open batch. If that fails or is interrupted, the next flush finishes it."""
+        epoch = self.epoch
+        while self._closed or (self._batch and self._queue.submitted < epoch):
+            new = Batch()
+            if self._batch and not self._closed:
+                new.number, new.repeatable = self.epoch, self._repeatable
+                self._batch += _FULL_BARRIER
+                self.epoch += 1
+                self._closed, new.commands, self._batch = new, self._batch, new.commands
                 self._repeatable, self._bytes = True, 0
-            self._queue.submit(*self._closed)
-            self._closed = None
-            self.submits += 1
-            self._validate()
+            if batch := self._closed:
+                api.retrying(self._queue.submit, batch)
+                if self._closed is batch:
+                    self._closed = None
+                    self.submits += 1
+                self._validate()
 
     def wait(self, epoch: int) -> None:
-        """Returns when the commands of `epoch` have finished and the host can see their writes."""
+        """Returns when the commands of `epoch` have finished and the host can see their writes.
+
+        Other threads can go on meanwhile, unless the caller holds the lock.
+        """
         queue = self._queue
         if epoch > queue.finished:
-            if epoch > queue.submitted or queue.failure:
-                self.flush()
+            if epoch > queue.submitted:
+                with self.lock:
+                    self.flush()
             self._enough_bytes = _FIRST_BATCH_BYTES
-            queue.wait(min(epoch, queue.submitted))
+            api.retrying(queue.wait, min(epoch, queue.submitted))
 
     def has_finished(self, epoch: int) -> bool:
         """As far as the host knows."""
@@ -121,3 +144,12 @@ class Stream:
 
     def synchronize(self) -> None:
         self.wait(self.epoch)
+
+    def _note(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        epoch = self.epoch
+        for buffer in reads:
+            buffer.span.used = epoch
+        for buffer in writes:
+            buffer.span.used = buffer.written = epoch
+            buffer.version += 1
+            buffer.packed = None

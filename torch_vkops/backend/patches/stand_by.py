@@ -27,7 +27,7 @@ def _allow_backward() -> None:
     @functools.wraps(stock)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None and runtime.opened():
+        if accelerator is None and runtime.is_open():
             _C._rename_privateuse1_backend(NAME)
             _C._accelerator_getAccelerator = lambda: None
         try:
