@@ -9,6 +9,7 @@ from support import DEVICE
 from torch import nn
 
 import torch_vkops
+from torch_vkops.compiler.dynamo import STATES_KEPT
 
 
 def network():
@@ -181,3 +182,17 @@ def test_new_shapes_share_the_weights_and_a_dead_model_frees_them(device):
     assert first - start > size / 2 > allocated() - second
     del model, compiled
     assert allocated() - start < size / 2
+
+
+def test_buffers_that_a_model_has_replaced_do_not_each_keep_a_copy_of_its_weights():
+    class Recurrent(nn.Linear):
+        def forward(self, x):
+            self.state = super().forward(self.state + x).tanh()
+            return self.state
+
+    model, x = Recurrent(256, 256), torch.randn(1, 256)
+    model.register_buffer("state", torch.zeros(1, 256))
+    twin, compiled, start = copy.deepcopy(model), dynamo(model, ()), allocated()
+    history = [compiled(x) for _ in range(3 * STATES_KEPT)]
+    assert allocated() - start < (STATES_KEPT + 1) * model.weight.nbytes
+    assert_close(history, [twin(x) for _ in history])

@@ -16,6 +16,7 @@ from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.errors import NoDeviceError
 
 SHAPES_KEPT = 8
+STATES_KEPT = 8  # of the buffers that go with one set of parameters
 _Addresses = tuple[int, ...]
 _address_of = torch.Tensor.data_ptr
 
@@ -88,6 +89,7 @@ class _Compiled:
         state = self._states.get(addresses)
         if state is None or not state.unchanged(frozen):
             self._forget(addresses)
+            self._forget_old_buffers(frozen)
             state = self._states[addresses] = weights.Weights(frozen, functools.partial(self._forget, addresses))
         function = bound.get(addresses)
         if function is None:
@@ -102,6 +104,13 @@ class _Compiled:
         if len(self._variants) > SHAPES_KEPT:
             self._variants.popitem(last=False)
         return self._variants[key]
+
+    def _forget_old_buffers(self, frozen: Sequence[torch.Tensor]) -> None:
+        """A model may replace a buffer on each call, and its caller may keep them all."""
+        parameters = {_address_of(weight) for weight in frozen if isinstance(weight, torch.nn.Parameter)}
+        alike = [addresses for addresses in list(self._states) if parameters and parameters.issubset(addresses)]
+        for addresses in alike[: 1 - STATES_KEPT]:
+            self._forget(addresses)
 
     def _forget(self, addresses: _Addresses) -> None:
         """The garbage collector may call this anywhere, so it takes no lock."""
