@@ -130,6 +130,12 @@ def test_cache_shows_and_clears_only_our_files_with_no_device(capsys, monkeypatc
     assert cli.main(["cache"]) == 0 and "nothing of ours" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("command", ["info", "cache"])
+def test_with_no_home_there_is_no_cache_folder(command, capsys, monkeypatch):
+    monkeypatch.setenv("VKOPS_CACHE_DIR", "~no-such-user/cache")
+    assert cli.main([command]) == 0 and "Cache folder: none" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_progress_bar_has_no_thread_and_keeps_the_terminal_to_itself(terminal, monkeypatch):
     screen = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)

@@ -5,12 +5,16 @@ import sys
 import time
 from collections.abc import Sequence
 
-from torch_vkops import config, tables
+from torch_vkops import tables
 from torch_vkops.runtime import disk
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="show by default")
+
+
+def folder_line() -> str:
+    return f"Cache folder: {disk.locate('') or 'none can be found, so nothing is kept; set VKOPS_CACHE_DIR'}"
 
 
 def _size(nbytes: int) -> str:
@@ -23,8 +27,10 @@ def _total(entries: Sequence[disk.Entry]) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns 1 if a file could not be deleted."""
-    folder = config.cache_dir()
-    print(f"Cache folder: {folder}")
+    folder = disk.locate("")
+    print(folder_line())
+    if folder is None:
+        return 0
     if arguments.action == "clear":
         print(f"Deleted {_total(disk.clear(folder))}.", flush=True)
         if left := disk.entries(folder):

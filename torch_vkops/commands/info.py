@@ -6,6 +6,7 @@ import torch
 
 import torch_vkops
 from torch_vkops import config, runtime, tables
+from torch_vkops.commands import cache
 from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, Fragment, why_chosen
 
 DEVICE_COLUMNS = ("device", "kind", "driver", "Vulkan", "memory", "features")
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Matrix units: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
     if config.disabled():
         print(f"Switched off by VKOPS_DISABLE: {', '.join(sorted(config.disabled()))}")
-    print(f"Cache folder: {config.cache_dir()}")
+    print(cache.folder_line())
     if chosen.kind == "software":
         print(f"\nThis is a software driver: its results are right, but it is slow.\n{DRIVER_HELP}")
     return 0
