@@ -18,6 +18,7 @@ from torch import nn
 from torch_vkops import eager, program
 from torch_vkops.compiler import dynamo, trace
 
+_PRIMARY = vulkan.VK_COMMAND_BUFFER_LEVEL_PRIMARY
 _TURNS = 4000
 _SAMPLES, _WARM_UP_SAMPLES = 20, 8
 # A full cache is emptied, so use goes up and down. A leak of one object for every fourth operator would exceed this.
@@ -37,15 +38,12 @@ class Census:
         if verb is None:
             setattr(self, name, value)
             return value
-        kind, makes = (
-            name.removeprefix(verb).replace("ComputePipelines", "Pipeline"),
-            verb in ("vkCreate", "vkAllocate"),
-        )
+        kind = name.removeprefix(verb).replace("ComputePipelines", "Pipeline")
+        makes = verb in ("vkCreate", "vkAllocate")
 
         def counted(*args):
-            if (
-                kind != "CommandBuffers" or args[1].level == vulkan.VK_COMMAND_BUFFER_LEVEL_PRIMARY
-            ):  # others go with pools
+            freed_with_pool = name == "vkAllocateCommandBuffers" and args[1].level != _PRIMARY
+            if not freed_with_pool:
                 self.alive[kind] += 1 if makes else -1
                 self.made[kind] += makes
             return value(*args)

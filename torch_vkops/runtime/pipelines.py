@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,16 +28,15 @@ _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor,
 
 
 class Pipelines:
-    """Thread-safe: drivers lock the pipeline cache themselves."""
+    """Thread-safe with no lock: drivers lock their cache themselves, and a race at worst makes a pipeline twice."""
 
     def __init__(self, device: api.Handle, adapter: Adapter, stream: Stream, validate: Callable[[], None]) -> None:
         self._device, self._stream, self._validate = device, stream, validate
         push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, device, layout_info)
-        self._lock = threading.RLock()
         self._most = _KEPT_IN_SOFTWARE if adapter.limits.software else _KEPT
-        self._kept: OrderedDict[Recipe, api.Handle] = OrderedDict()
+        self._kept: dict[Recipe, api.Handle] = {}  # in order of use
         self._alive: weakref.WeakValueDictionary[Recipe, api.Handle] = weakref.WeakValueDictionary()
         self._dead: deque[tuple[int, Callable[..., None], api.Handle]] = deque()
         self._made = 0
@@ -47,10 +46,9 @@ class Pipelines:
         self.seconds = 0.0  # that callers of `prepare` have waited
 
     def get(self, recipe: Recipe) -> api.Handle:
-        pipeline = self._alive.get(recipe) or self._create(recipe)
-        with self._lock:
-            pipeline = self._kept[recipe] = self._alive.setdefault(recipe, pipeline)
-            self._kept.move_to_end(recipe)
+        pipeline = self._alive.get(recipe) or self._alive.setdefault(recipe, self._create(recipe))
+        self._kept.pop(recipe, None)
+        self._kept[recipe] = pipeline
         return pipeline
 
     def dispatcher(
@@ -86,16 +84,16 @@ class Pipelines:
 
     def _make_room(self, wanted: set[Recipe]) -> None:
         """Lets half of them go at once, because the holders have to start again each time."""
-        with self._lock:
-            if len(wanted.union(self._kept)) > self._most:
-                old = [recipe for recipe in self._kept if recipe not in wanted]
-                for recipe in old[: len(self._kept) - self._most // 2]:
-                    del self._kept[recipe]
-                for forget in list(self.holders):
-                    forget()
-            while self._dead and self._stream.has_finished(self._dead[0][0]):
-                _, destroy, handle = self._dead.popleft()
-                destroy(self._device, handle, ffi.NULL)
+        kept = list(self._kept)
+        if len(wanted.union(kept)) > self._most:
+            for recipe in [recipe for recipe in kept if recipe not in wanted][: max(0, len(kept) - self._most // 2)]:
+                self._kept.pop(recipe, None)
+            for forget in list(self.holders):
+                forget()
+        with contextlib.suppress(IndexError):
+            while self._stream.has_finished((dead := self._dead.popleft())[0]):
+                dead[1](self._device, dead[2], ffi.NULL)
+            self._dead.appendleft(dead)
 
     def _owning(self, handle: api.Handle, destroy: Callable[..., None]) -> api.Handle:
         # The collector can end a handle anywhere, even in a forked child, so that only leaves a note.
@@ -127,10 +125,9 @@ class Pipelines:
         return b"" if failed else ffi.buffer(data, size[0])[:]
 
     def _create(self, recipe: Recipe) -> api.Handle:
-        with self._lock:
-            self._made += 1
-            if self._made % _WEIGH_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
-                self._cache = self._new_cache(b"")
+        self._made += 1
+        if self._made % _WEIGH_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
+            self._cache = self._new_cache(b"")
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(recipe.code), pCode=recipe.code)
         module = api.create("VkShaderModule", lib.vkCreateShaderModule, self._device, module_info)
         values = ffi.new("uint32_t[]", [value for _, value in recipe.constants])
