@@ -84,7 +84,7 @@ def _draw_bar(axes: Any, y: float, bar: Bar, ratios: list[float]) -> None:
     if len(ratios) > 1:
         axes.scatter(ratios, [y] * len(ratios), s=9, color=_INK, alpha=0.55, linewidths=0, zorder=4)
     axes.text(-0.015, y, bar.label, transform=edge, ha="right", va="center", color=_INK)
-    number = f"{mean:.{2 if mean < 10 else 1 if mean < 100 else 0}f}\N{MULTIPLICATION SIGN}"
+    number = f"{mean:.{max(0, (2 if mean >= 1 else 1) - math.floor(math.log10(mean)))}f}\N{MULTIPLICATION SIGN}"
     axes.text(1.105, y, number, transform=edge, ha="right", va="center", color=colour, weight="bold")
     axes.text(1.12, y, bar.peer, transform=edge, va="center", color=_FAINT, size=9)
 
