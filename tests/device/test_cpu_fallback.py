@@ -101,7 +101,7 @@ def test_in_place_and_out_return_their_argument():
 
 @pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
 def test_quantized_tensors_are_refused():
-    with pytest.raises(NotImplementedError, match="quantized tensor"):
+    with pytest.raises(NotImplementedError, match=r"quantized tensor|QuantizedPrivateUse1"):
         torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.quint8).to(DEVICE)
 
 

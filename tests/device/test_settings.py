@@ -156,13 +156,13 @@ def use_the_stand_by():
     with torch.no_grad():
         expected = layer(tokens := torch.randn(1, 3, 8))
         torch.testing.assert_close(layer.to(DEVICE)(tokens.to(DEVICE)).cpu(), expected)
-    accelerator, loss = torch.accelerator.current_accelerator(), (x.requires_grad_() * x).cpu().sum()
-    if accelerator is None:
+    accelerator, loss = torch.accelerator.current_accelerator(), (x.requires_grad_() * x).sum()
+    another = mock.patch.object(torch.accelerator, "current_accelerator", return_value=torch.device("cuda"))
+    with another, pytest.raises(RuntimeError, match=r"backward pass on privateuseone:0.*cuda"):
         loss.backward()
+    if not torch.accelerator.is_available():
+        loss.cpu().backward()
         assert x.grad.tolist() == (2 * x).tolist()
-    else:
-        with pytest.raises(RuntimeError, match=f"backward pass on privateuseone:0.*{accelerator.type}"):
-            loss.backward()
     assert torch.accelerator.current_accelerator() == accelerator
     torch.manual_seed(0)
     assert next(iter(torch.utils.data.DataLoader([1, 2], batch_size=2, pin_memory=True))).tolist() == [1, 2]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
+from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import DEVICE, NAME
 
 _C: Any = torch._C
@@ -16,31 +17,38 @@ def _leave_the_fused_transformer() -> None:
     torch.utils.backend_registration._privateuse1_backend_name = ""
 
 
+@functools.cache
+def _become_the_accelerator() -> None:
+    """Only in C++: Python code that knew of it would try to pin memory."""
+    accelerator, or_cpu = _C._accelerator_getAccelerator(), _C._get_accelerator()
+    _C._rename_privateuse1_backend(NAME)
+    _C._accelerator_getAccelerator = lambda: accelerator
+    _C._get_accelerator = lambda check=False: or_cpu
+
+
 def _allow_backward() -> None:
     """torch's engine takes PrivateUse1 gradients only if that is the process's one accelerator, which is for good.
 
-    So we wait until it may be needed, never displace another, and keep it from Python, which would try to pin memory.
+    So we wait until it may be needed, and never displace one that works.
     """
     autograd: Any = torch.autograd
     stock = autograd._engine_run_backward
 
+    @dispatch.untraced
     @functools.wraps(stock)
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None and runtime.is_open():
-            _C._rename_privateuse1_backend(NAME)
-            _C._accelerator_getAccelerator = lambda: None
-        try:
-            return stock(*args, **kwargs)
-        except RuntimeError as error:
-            if accelerator is None or "opt_ready_stream" not in str(error):
-                raise
-            raise RuntimeError(
-                f"torch cannot run a backward pass on {DEVICE}, the stand-by for the vulkan device, in a build for "
-                f"{accelerator.type}. Train on another device, or use torch's CPU build."
-            ) from error
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if runtime.is_open():
+            other = torch.accelerator.current_accelerator(check_available=True)
+            if other is None:
+                _become_the_accelerator()
+            elif any(map(tensors.is_ours, roots)):
+                raise RuntimeError(
+                    f"torch cannot run a backward pass on {DEVICE}, the stand-by for the vulkan device, beside "
+                    f"{other.type}. Train on that, or use torch's CPU build."
+                )
+        return stock(roots, *args, **kwargs)
 
-    autograd._engine_run_backward = run_backward
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_backward
 
 
 def apply() -> None:
