@@ -36,6 +36,7 @@ class Card:
     heaps: tuple = (4 * GIB,)
     types: tuple = ((LOCAL | CACHED, 0),)  # flags and heap
     minor: int = 3
+    vendor: int = 0
     offers: dict = field(default_factory=dict)  # features and properties, by name
     extensions: tuple | None = ()  # None if listing them fails
     queues: tuple = ((vk.VK_QUEUE_COMPUTE_BIT, 64),)  # flags and timestamp bits
@@ -101,7 +102,7 @@ class Driver:
     def vkGetPhysicalDeviceProperties(self, device, properties):
         card, limits = self.card(device), properties.limits
         properties.deviceName, properties.deviceType = b"card %d" % number(device), card.kind
-        properties.apiVersion = vk.VK_MAKE_VERSION(1, card.minor, 0)
+        properties.apiVersion, properties.vendorID = vk.VK_MAKE_VERSION(1, card.minor, 0), card.vendor
         limits.maxComputeWorkGroupInvocations, limits.maxComputeSharedMemorySize = 1024, 32768
         limits.maxComputeWorkGroupSize, limits.maxComputeWorkGroupCount = [512] * 3, [65535] * 3
 
@@ -239,6 +240,11 @@ def test_no_block_passes_the_largest_size(limit, start):
     instance, _ = start(Card(offers={limit: GIB}))
     assert instance.adapters[0].max_allocation == GIB
     assert types_taken(instance, [GIB + 2 * MIB, GIB]) == [None, 0]
+
+
+def test_nvidia_may_pass_the_soft_limit_on_allocations(start):
+    card = Card(DISCRETE, (24 * GIB,), vendor=0x10DE, offers={"maxBufferSize": 1024 * GIB})
+    assert start(card)[0].adapters[0].max_allocation == 24 * GIB
 
 
 def test_moltenvk(start):

@@ -13,6 +13,7 @@ from torch_vkops.runtime import api, blocks
 from torch_vkops.runtime.adapters import Adapter, Fragment, Limits
 
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
+_NVIDIA = 0x10DE
 _COOPMAT = "VK_KHR_cooperative_matrix"
 _BFLOAT16 = "VK_KHR_shader_bfloat16"
 # VK_KHR_shader_bfloat16 is newer than the binding's headers. This is its sType and its component type.
@@ -58,7 +59,9 @@ class PhysicalDevice:
         lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
         most = self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize
         if self._version >= (1, 3):
-            most = min(most, self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize)
+            buffer = self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize
+            # The first limit is only where allocations may begin to fail, and NVIDIA's drivers go past it.
+            most = buffer if self.properties.vendorID == _NVIDIA else min(most, buffer)
         return blocks.usable_types(memory, most, integrated=self._kind == "integrated")
 
     @functools.cached_property
