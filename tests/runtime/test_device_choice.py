@@ -65,6 +65,10 @@ def test_a_card_that_is_listed_twice_gets_one_rank(by_rank):
     assert [by_rank(rank, adapters) for rank in range(4)] == [0, 2, 4, 0]
 
 
+def test_a_real_device_says_which_card_it_is():
+    assert runtime.adapter().model[0] and len(runtime.adapter().uuid) == 16
+
+
 def test_a_named_device_outranks_the_rank(by_rank):
     assert [by_rank(1, wanted=wanted) for wanted in ("3", "nvidia", "intel")] == [3, 3, 1]
     assert why_chosen(ADAPTERS, "intel") == "VKOPS_DEVICE=intel names it"
