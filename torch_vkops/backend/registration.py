@@ -4,8 +4,10 @@ Stock wheels know the `vulkan` device and lack only its device guard. Where we c
 PrivateUse1. It is not renamed, because a renamed one becomes `torch.accelerator` and breaks pinned memory.
 """
 
+import contextlib
 import ctypes
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,13 +29,30 @@ class _VulkanGuard(_C._acc.DeviceGuard):
         return kind
 
 
+def _guards() -> Any:
+    """torch's table of device guards, by device type."""
+    library, symbol = _REGISTRIES.get(sys.platform, ("libc10.so", _ITANIUM))
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / library))
+    return (ctypes.c_void_p * (int(_TYPES.PrivateUse1) + 1)).in_dll(c10, symbol)
+
+
+@contextlib.contextmanager
+def guard_hidden() -> Iterator[None]:
+    """Inside, torch knows no `vulkan` device, on any thread. Not for the stand-by."""
+    guards, vulkan = _guards(), int(_TYPES.Vulkan)
+    ours = guards[vulkan]
+    try:
+        guards[vulkan] = None
+        yield
+    finally:
+        guards[vulkan] = ours
+
+
 def _claim_vulkan() -> bool:
     """torch takes a Python guard for PrivateUse1 alone, so register one there, move it, and restore that slot."""
-    library, symbol = _REGISTRIES.get(sys.platform, ("libc10.so", _ITANIUM))
     vulkan, spare = int(_TYPES.Vulkan), int(_TYPES.PrivateUse1)
     try:
-        c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / library))
-        guards = (ctypes.c_void_p * (spare + 1)).in_dll(c10, symbol)
+        guards = _guards()
     except (OSError, ValueError):
         return False
     if guards[vulkan]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.patches import autocast, fake, local_response_norm, stand_by, storage
+from torch_vkops.backend.patches import autocast, autograd, fake, local_response_norm, stand_by, storage
 from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY
 
 _library = torch.library.Library("aten", "IMPL")
@@ -70,3 +70,5 @@ def apply() -> None:
     fake.apply()
     if STAND_BY:
         stand_by.apply()
+    else:
+        autograd.apply()
