@@ -62,7 +62,7 @@ def test_a_compiled_model_is_refused_before_it_allocates_or_writes(frozen):
     x = torch.zeros(2**16, device=DEVICE)
     torch.vulkan.reset_peak_memory_stats()
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"\(65536, 65536\) spans .* the limit on Vulkan"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"\(65536, 65536\) spans .* the limit on Vulkan"):
         (torch_vkops.compile(model, (x,)) if frozen else torch.compile(model, backend="vkops"))(x)
     assert torch.vulkan.max_memory_allocated() < torch.vulkan.memory_allocated() + 4 * x.nbytes
     assert not x.any()
