@@ -48,7 +48,7 @@ def _fold(planner: Planner, a: _Index, b: _Index) -> _Index:
         fault=FAULT,
         bounds=bounds,
         steps=steps,
-        **walk.arguments(dims),
+        **walk.arguments(dims, folded.itemsize),
     )
     return _Index(folded, folded.itemsize | _FOLDED, extent(bounds, steps), step)
 
@@ -114,7 +114,7 @@ def plan(
     rows = row * result.itemsize >= 4 and row > 1
     width = row if rows else min(width, _MOST_LANES)
     named |= {"source": source, "index": index, "target": result}
-    planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, width))
+    planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, result.itemsize, width))
 
 
 gather = Operator(
@@ -132,7 +132,7 @@ def scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap:
     dims = walk.merged(order, target, values, index)
     width = min(walk.vector(dims, 0, target, named["step"]), walk.vector(dims, 1, values))
     width = 1 if dims[0].strides[2] else width
-    named |= {"VECTOR": width, "source": values, "index": index, **walk.arguments(dims, width)}
+    named |= {"VECTOR": width, "source": values, "index": index, **walk.arguments(dims, target.itemsize, width)}
     whole = output.itemsize <= 4 <= width * output.itemsize
     if whole or extent(values.shape, values.strides) == 1:
         planner.launch_each("scatter", PASS=_DIRECT, target=target, claims=None, **named)

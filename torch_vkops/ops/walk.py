@@ -47,10 +47,11 @@ def slices(dims: Sequence[Dim], rank: int) -> dict[str, Any]:
     return named
 
 
-def arguments(dims: Sequence[Dim], width: int = 1) -> dict[str, Any]:
-    """Those of data/indexing.glsl, for invocations that each take `width` elements of the fastest dimension."""
+def arguments(dims: Sequence[Dim], itemsize: int, width: int = 1) -> dict[str, Any]:
+    """Those of data/indexing.glsl, for invocations that each move `width` elements of the fastest dimension."""
     dims = [dims[0]._replace(size=dims[0].size // width), *dims[1:]]
     return slices(dims, _MAX_RANK) | {
+        "nbytes": 2 * math.prod(dim.size for dim in dims) * width * itemsize,
         "sizes": tuple(word for dim in dims[:_MAX_RANK][:-1] for word in divisor(dim.size)),
         "strides": tuple(stride for dim in dims[:_MAX_RANK] for stride in dim.strides),
     }
