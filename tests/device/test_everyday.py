@@ -1,7 +1,5 @@
 """Idioms that models use, and advice where one cannot work."""
 
-from multiprocessing.reduction import ForkingPickler
-
 import isolation
 import numpy as np
 import pytest
@@ -80,7 +78,7 @@ with torch.autocast("cpu"):
         pytest.param(lambda x: torch.autocast(x.device.type), r"\.half\(\)", id="autocast"),
         pytest.param(torch.from_dlpack, r"tensor\.cpu\(\)", id="DLPack to torch"),
         pytest.param(np.from_dlpack, r"tensor\.cpu\(\)", id="DLPack to numpy"),
-        pytest.param(ForkingPickler.dumps, r"Send tensor\.cpu\(\)", id="sharing"),
+        pytest.param(lambda x: torch.multiprocessing.spawn(print, (x,)), r"Send tensor\.cpu\(\)", id="sharing"),
         pytest.param(torch.Tensor.to_sparse, "Keep it on the CPU", id="sparse"),
     ],
 )

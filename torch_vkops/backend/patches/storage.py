@@ -3,9 +3,12 @@
 import functools
 import io
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.data._utils import collate
 
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
@@ -65,7 +68,29 @@ def _refuse_sharing(storage: Any, *args: Any) -> NoReturn:
     )
 
 
+def _send(storage: Any) -> tuple[Any, ...]:
+    """A queue gets a copy: it drops what it cannot pickle, and its reader, such as a `DataLoader`, waits for ever.
+
+    A new process's arguments are meant to be shared, and refusing them raises in the caller.
+    """
+    if _is_ours(storage) and get_spawning_popen() is None:
+        return _restore, (storage.cpu(), NAME)
+    return torch.multiprocessing.reductions.reduce_storage(storage)
+
+
+def _collate_on_the_device() -> None:
+    stock = collate.default_collate_fn_map[torch.Tensor]
+
+    @functools.wraps(stock)
+    def stack(batch: Any, **options: Any) -> torch.Tensor:  # in a worker, torch's stacks into shared memory
+        return torch.stack(list(batch)) if tensors.is_ours(batch[0]) else stock(batch, **options)
+
+    collate.default_collate_fn_map[torch.Tensor] = stack
+
+
 def apply() -> None:
+    ForkingPickler.register(torch.UntypedStorage, _send)
+    _collate_on_the_device()
     torch.serialization.register_package(15, _tag, _restore)
     _replace(torch.TypedStorage, "__reduce__", _reduce)
     methods: dict[str, Callable[..., Any]] = {
