@@ -11,6 +11,7 @@ from torch_vkops import errors, runtime
 from torch_vkops.backend import dispatch, planning
 from torch_vkops.backend.registration import DEVICE, STAND_BY
 from torch_vkops.kernels.operand import extent
+from torch_vkops.kernels.plan import check_representable
 from torch_vkops.runtime.allocator import Buffer
 
 errors.out_of_memory = torch.OutOfMemoryError
@@ -75,6 +76,7 @@ def view_of(
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     nbytes = extent(shape, strides) * dtype.itemsize
+    check_representable("a size in bytes of", [nbytes])
     return wrap(allocate(nbytes), nbytes, shape, strides, dtype)
 
 

@@ -30,6 +30,13 @@ INFERENCE_MODE_SWITCHES = (
 )
 
 
+def alone() -> Any:
+    """The lock that Dynamo holds while it traces. `torch.export` patches the whole process too, but takes none."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
 def is_module_state(placeholder: Node, example: Any) -> bool:
     """Whether an input of one of Dynamo's graphs is a parameter or a buffer."""
     if isinstance(example, torch.nn.Parameter):

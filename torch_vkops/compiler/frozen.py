@@ -42,10 +42,11 @@ class _KeepingContiguous(torch.overrides.TorchFunctionMode):
 
 
 def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    runtime.opened()  # raises in a forked child, where the lock may never be released
     # Export takes parameters that were made in inference mode only in that mode.
     inference = any(weight.is_inference() for weight in model.parameters())
     try:
-        with torch.inference_mode(inference), torch.no_grad(), _KeepingContiguous():
+        with tracing.alone(), torch.inference_mode(inference), torch.no_grad(), _KeepingContiguous():
             # Export would take one tensor that is passed twice for one input.
             return torch.export.export(model, *dispatch.map_tensors(torch.clone, (args, kwargs)), strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:

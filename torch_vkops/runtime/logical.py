@@ -148,4 +148,4 @@ class Context:
         self.staging.release()
         self.allocator.release(self.stream.wait)
         self._host.release(self.stream.wait)
-        self.recorder.release()
+        self.stream.destroy_dead()

@@ -9,6 +9,7 @@ happen together have none of those between them, and buffers are marked both bef
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from torch_vkops import errors
@@ -24,7 +25,7 @@ _LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`,
 
 
 class Stream:
-    """Hold `lock` for all but `wait`, `synchronize` and `has_finished`."""
+    """Hold `lock` for all but `wait`, `synchronize`, `has_finished` and `destroy_later`."""
 
     BARRIER = LAUNCH_BARRIER
 
@@ -35,6 +36,7 @@ class Stream:
         self._repeatable = True
         self._closed: Batch | None = None  # until its submit has succeeded
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
+        self._dead: deque[tuple[int, Callable[[], None]]] = deque()
         self.epoch = 1
         self.submits = 0
         self.held = False  # while set, only `flush` and `wait` submit
@@ -144,6 +146,17 @@ class Stream:
 
     def synchronize(self) -> None:
         self.wait(self.epoch)
+
+    def destroy_later(self, destroy: Callable[[], None]) -> None:
+        """For a Vulkan object that commands up to now may use. It only leaves a note, so a finalizer may call it."""
+        self._dead.append((self.epoch, destroy))
+
+    def destroy_dead(self) -> None:
+        for dead in list(self._dead):
+            self.wait(dead[0])
+            if dead in self._dead:  # a finalizer may have destroyed it meanwhile
+                self._dead.remove(dead)
+                dead[1]()
 
     def _note(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
         epoch = self.epoch

@@ -1,5 +1,6 @@
 """Device timestamps, placed in the stream."""
 
+import functools
 import time
 
 import vulkan as vk
@@ -30,28 +31,38 @@ class Timestamps:
             self._stream.synchronize()
             self._host_seconds.append(time.perf_counter())
             return
-        if self._count % _POOL == 0:
-            info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_POOL)
-            self._pools.append(api.create("VkQueryPool", lib.vkCreateQueryPool, self._device, info))
-            self._stream.add((lib.vkCmdResetQueryPool, (self._pools[-1], 0, _POOL)))
-        self._stream.barrier()
-        query = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pools[-1], self._count % _POOL
-        self._stream.add((lib.vkCmdWriteTimestamp, query))
+        index = self._count
         self._count += 1
+        while len(self._pools) <= index // _POOL:
+            info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_POOL)
+            pool = api.retrying(api.create, "VkQueryPool", lib.vkCreateQueryPool, self._device, info)
+            self._stream.add((lib.vkCmdResetQueryPool, (pool, 0, _POOL)))
+            self._pools.append(pool)
+        self._stream.barrier()
+        query = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pools[index // _POOL], index % _POOL
+        self._stream.add((lib.vkCmdWriteTimestamp, query))
 
     def take(self) -> list[float]:
         """Waits for the device, and returns and forgets the moments, in microseconds from the first."""
-        self._stream.synchronize()
         if not self._mask:
+            self._stream.synchronize()
             seconds, self._host_seconds = self._host_seconds, []
             return [(moment - seconds[0]) * 1e6 for moment in seconds]
+        pools, count, self._pools, self._count = self._pools, self._count, [], 0
         ticks: list[int] = []
-        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        for pool in self._pools:
-            part = ffi.new("uint64_t[]", min(_POOL, self._count - len(ticks)))
-            result = lib.vkGetQueryPoolResults(self._device, pool, 0, len(part), 8 * len(part), part, 8, flags)
-            api.check(result, "vkGetQueryPoolResults")
-            lib.vkDestroyQueryPool(self._device, pool, ffi.NULL)
-            ticks.extend(part)
-        self._pools, self._count = [], 0
+        try:
+            self._stream.synchronize()
+            for pool in pools:
+                ticks += api.retrying(self._read, pool, min(_POOL, count - len(ticks)))
+        finally:
+            for pool in pools:
+                self._stream.destroy_later(functools.partial(lib.vkDestroyQueryPool, self._device, pool, ffi.NULL))
+        self._stream.destroy_dead()
         return [((tick - ticks[0]) & self._mask) * self._period_us for tick in ticks]
+
+    def _read(self, pool: api.Handle, count: int) -> list[int]:
+        """Without the flag that waits, which would do so for ever on a mark that Ctrl-C has cut short."""
+        ticks = ffi.new("uint64_t[]", count)
+        result = lib.vkGetQueryPoolResults(self._device, pool, 0, count, 8 * count, ticks, 8, vk.VK_QUERY_RESULT_64_BIT)
+        api.check(result, "vkGetQueryPoolResults")
+        return list(ticks)
