@@ -54,6 +54,7 @@ implements_out(aten.im2col.out, aten.im2col.default)
 
 @implements(aten._weight_norm_interface.default)
 def weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    checks.same_dtype("weight_norm", v=v, g=g)
     checks.needs_shader(v.dtype, g.dtype)
     others = [other + 1 for other in range(v.dim()) if other != dim]
     norm = torch.linalg.vector_norm(v.unsqueeze(0), dim=[0, *others], keepdim=True, dtype=torch.float32)
