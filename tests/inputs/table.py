@@ -1,0 +1,78 @@
+"""The form of the table of calls, and what its entries share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from draws import Call, Draw, call
+from support import FLOATS, INTEGERS
+
+aten = torch.ops.aten
+ANY, NUMBERS, WHOLE = FLOATS * 2 + INTEGERS, FLOATS * 2 + INTEGERS[1:], INTEGERS[1:]
+
+
+class Entry(NamedTuple):
+    name: str
+    build: Callable[[Draw], Call]
+    dtypes: tuple[torch.dtype, ...]
+    # From a call in float64, the magnitudes that its error is a small part of. Without it the result is exact.
+    terms: Callable[[Call], Any] | None = None
+    most: float = math.inf  # beyond this an fp32 step overflows, here or on the CPU, in a way that depends on order
+    any_nonfinite: bool = False  # whether an infinity ends as NaN depends on the order of steps
+
+    def draw(self, seed, shapes=None, numbers="ordinary"):
+        draw = Draw(f"{self.name} {seed}", self.dtypes, shapes, numbers, self.most)
+        return draw, self.build(draw)
+
+
+FAMILIES: dict[str, list[Entry]] = {}
+
+
+def add(family, dtypes, terms=None, most=math.inf, any_nonfinite=False, /, **builders):
+    entries = [Entry(name, build, dtypes, terms, most, any_nonfinite) for name, build in builders.items()]
+    FAMILIES.setdefault(family, []).extend(entries)
+
+
+def each(names, arguments):
+    """Builders for functions of torch or F that take the same arguments. `arguments` ends with any keywords."""
+
+    def builder(name):
+        function = next(getattr(space, name) for space in (torch, F, aten) if hasattr(space, name))
+
+        def build(d):
+            *args, last = arguments(d)
+            return call(function, *args, **last) if isinstance(last, dict) else call(function, *args, last)
+
+        return build
+
+    return {name: builder(name.split("__with")[0]) for name in names.split()}
+
+
+def itself(c):
+    return c.run()
+
+
+def magnitudes(c):
+    return c.map(lambda t: t.abs() if t.is_floating_point() else t).run()
+
+
+def at_least_1(c):
+    return c.run().abs() + 1
+
+
+def largest(c):
+    return max([1.0] + [t.nan_to_num(0, 0, 0).abs().max().item() for t in c.tensors if t.numel()])
+
+
+def one(d):
+    return (d.input(),)
+
+
+def alike(count):
+    return lambda d: (x := d.input(), *(d.like(x) for _ in range(count - 1)))
+
+
+def with_number(d):
+    return d.input(), d.number()

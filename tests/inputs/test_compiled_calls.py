@@ -1,0 +1,50 @@
+"""The calls in the table through both compilers: each by itself, and in random chains with views and writes."""
+
+import math
+import random
+
+import pytest
+import torch
+from calls import FAMILIES, turn_of
+from chains import Chain
+from comparison import assert_right, naming, on_cpu
+from compilers import COMPILERS, run_together
+from draws import NUMBERS
+from support import DEVICE, guarded, moved
+
+pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+compilers = pytest.mark.parametrize("compiler", COMPILERS)
+
+
+@compilers
+@pytest.mark.parametrize("family", FAMILIES)
+def test_calls(family, compiler, seed):
+    """The inputs are those of the eager test, whose pipelines serve again."""
+    cases = []
+    for entry in turn_of(family, seed):
+        _, call = entry.draw(seed, numbers=random.Random(f"{entry.name} {seed} {compiler}").choice(NUMBERS))
+        if expected := on_cpu(call):
+            cases.append((entry, call, expected))
+    results = run_together(compiler, [call for _, call, _ in cases])
+    for (entry, call, expected), result in zip(cases, results, strict=True):
+        with naming(entry.name, call):
+            assert_right(entry, call, result, expected)
+
+
+@compilers
+@pytest.mark.parametrize("part", range(2))
+def test_chains(part, compiler, seed):
+    chain = Chain(f"{part} {compiler} {seed}")
+    with naming(chain), torch.no_grad():
+        tolerances, model = chain.tolerances(), chain.on(DEVICE)
+        expected = model(*moved(chain.inputs))
+        compiled = COMPILERS[compiler](model, moved(chain.inputs))
+        for _ in ("recorded", "replayed"):
+            inputs = moved(chain.inputs)
+            with guarded():
+                results = [*compiled(*inputs)[: len(chain.outputs)], *inputs]
+            for result, eager, tolerance in zip(results, expected, tolerances, strict=True):
+                assert (result.shape, result.dtype) == (eager.shape, eager.dtype)
+                if tolerance < math.inf:
+                    torch.testing.assert_close(result.cpu().double(), eager.cpu().double(), rtol=0, atol=tolerance)

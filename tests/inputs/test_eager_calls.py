@@ -1,0 +1,131 @@
+"""Every call in the table, with every kind of troublesome input, in guarded memory."""
+
+import random
+
+import pytest
+import torch
+from calls import FAMILIES, turn_of
+from comparison import REFUSED, assert_right, naming, on_cpu
+from draws import NUMBERS, Call
+from support import DEVICE, guarded, moved
+from torch.utils._pytree import tree_leaves
+
+from torch_vkops.errors import FallbackError
+
+pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
+families = pytest.mark.parametrize("family", FAMILIES)
+
+
+def check(entry, call):
+    expected = on_cpu(call)
+    with naming(entry.name, call), guarded():
+        given = call.map(moved)
+        if expected is None:
+            with pytest.raises(REFUSED):
+                tree_leaves(given.run())[0].cpu()
+            return
+        results = given.run()
+        assert_right(entry, call, results, expected)
+        for before, after in zip(call.tensors, given.tensors, strict=True):
+            torch.testing.assert_close(after.cpu(), before, rtol=0, atol=0, equal_nan=True, msg="an input was changed")
+
+
+@families
+def test_views_and_numbers(family, seed):
+    for entry in turn_of(family, seed):
+        for numbers in NUMBERS:
+            check(entry, entry.draw(seed, numbers=numbers)[1])
+
+
+@families
+def test_empty_tensors(family, seed):
+    for entry in FAMILIES[family]:
+        call = entry.draw(seed, "empty")[1]
+        if not all(t.numel() for t in call.tensors):
+            check(entry, call)
+
+
+def _bytes(tensor):
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0).cpu().view(torch.uint8)
+
+
+def check_write(entry, in_place, seed):
+    """The target is a view, and may share memory with an input. Inputs count as read before anything is written."""
+    draw, call = entry.draw(seed)
+    expected = on_cpu(call)
+    if expected is None or len(expected) > 1 or (in_place and not isinstance(call.args[0], torch.Tensor)):
+        return
+    like = call.args[0] if in_place else expected[0]
+    target = draw.laid_out(like, expand=False)
+    if in_place and (like.shape, like.dtype) != (expected[0].shape, expected[0].dtype):
+        return
+    if not (form := call.writing(target.clone(), in_place)) or on_cpu(form) is None:
+        return
+    inputs = call.tensors
+    # Indices, divisors and variances must keep their values.
+    free = [i for i, t in enumerate(inputs) if i >= in_place and t.dtype == like.dtype and t.is_floating_point()]
+    shared = draw.choice(free) if free and draw.random() < 0.7 else None
+    memory = torch.cat([_bytes(target).view(like.dtype), draw.values([9], like.dtype)])
+    layouts = {"target": (target.shape, target.stride(), target.storage_offset())}
+    if shared is not None:
+        source = inputs[shared]
+        memory = torch.cat([memory, draw.values([len(_bytes(source)) // like.itemsize], like.dtype)])
+        same = source.shape == target.shape and draw.flag()
+        layouts[shared] = layouts["target"] if same else (source.shape, source.stride(), draw.randint(0, 9))
+    if in_place:
+        layouts[0] = layouts["target"]
+
+    def placed(memory, move):
+        views = {key: memory.as_strided(*layout) for key, layout in layouts.items()}
+        return call.given(views[i] if i in views else move(t) for i, t in enumerate(inputs)), views["target"]
+
+    call, _ = placed(memory, lambda t: t)
+    with naming(entry.name, "in place" if in_place else "out", call, layouts), guarded():
+        after = memory.to(DEVICE)
+        given, target = placed(after, moved)
+        try:
+            given.writing(target, in_place).run()
+        except FallbackError:
+            raise
+        except REFUSED:
+            if on_cpu(Call.writing(*placed(memory.clone(), lambda t: t), in_place)) is not None:
+                raise
+        else:
+            assert_right(entry, call, target, on_cpu(call))
+            memory.as_strided(*layouts["target"]).copy_(target.cpu())
+        assert torch.equal(_bytes(after), _bytes(memory)), "memory outside the target was written"
+
+
+@families
+def test_targets_may_be_views_and_overlap_inputs(family, seed):
+    for entry in turn_of(family, seed):
+        check_write(entry, random.Random(f"{entry.name} {seed}").random() < 0.5, seed)
+
+
+@families
+def test_mixed_devices_are_both_named(family, seed):
+    for entry in FAMILIES[family]:
+        call = entry.draw(seed, "small")[1]
+        tensors = call.tensors
+        if len(tensors) < 2 or not all(t.dim() for t in tensors) or on_cpu(call) is None or entry.name == "copy":
+            continue
+        for odd in range(1 if entry.name in ("index", "index_put") else len(tensors)):  # indices may be on the CPU
+            with naming(entry.name, odd, call), pytest.raises(RuntimeError, match=f"(?s)(?=.*cpu)(?=.*{DEVICE.type})"):
+                call.given(t if i == odd else moved(t) for i, t in enumerate(tensors)).run()
+
+
+@families
+def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(family, seed):
+    for entry in turn_of(family, seed):
+        draw, call = entry.draw(seed)
+        odd = draw.choice(call.tensors[: 2 if "transpose" in entry.name else None])  # the CPU takes any bias there
+        if len(call.tensors) > 1 and odd.is_floating_point() and all(t.dim() for t in call.tensors):
+            other = torch.float16 if odd.dtype == torch.float32 else torch.float32
+            check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
+
+
+def test_a_repeated_dimension_is_refused(seed):
+    for entry in FAMILIES["reductions"] + FAMILIES["statistics"] + FAMILIES["data"]:
+        call = entry.draw(seed, "small")[1]
+        if isinstance(dims := call.args[-1], list) and isinstance(dims[0], int):
+            check(entry, call._replace(args=(*call.args[:-1], [*dims, dims[0] - call.tensors[0].dim()])))
