@@ -114,14 +114,18 @@ REFUSED = {
     "linspace_out": lambda x, n: torch.linspace(0, 1, n, out=x.view(-1)),
     "eye": lambda x, n: torch.eye(n, device=x.device),
     "eye_out": lambda x, n: torch.eye(n, 1, out=x.view(-1, 1)),
+    "empty": lambda x, n: x.new_empty(n, n, 2),
     "sum_of_nothing": lambda x, n: hollow(x, 1, 0, n).sum(0),
+    "expanded_pointwise": lambda x, n: repeated(x, n) + 1,
     "expanded_sum": lambda x, n: repeated(x, n).sum(),
+    "expanded_clone": lambda x, n: repeated(x, n).clone(),
     "expanded_fill": lambda x, n: repeated(x, n).fill_(1),
     "expanded_softmax": lambda x, n: repeated(x, n).softmax(0),
     "expanded_cat": lambda x, n: torch.cat([repeated(x, n)] * 2),
     "expanded_dot": lambda x, n: repeated(x, n) @ repeated(x, n),
     "expanded_outer": lambda x, n: repeated(x, n // 2**15, 1) @ repeated(x, 1, 2**15),
     "expanded_keys": lambda x, n: F.scaled_dot_product_attention(repeated(x, 1, 1), *[repeated(x, n, 1)] * 2),
+    "expanded_index": lambda x, n: x.index_fill_(0, x.view(torch.int64)[0, 0, 0, :1].expand(n), 1.0),
 }
 
 
