@@ -69,7 +69,7 @@ def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int
 
     So the CPU's kernel sees, and may refuse, the same aliasing, and draws random numbers in the same order.
     """
-    mirrors = {}
+    mirrors: dict[int, torch.Tensor] = {}
     for buffer in {locate(tensor)[0] for tensor in written}:
         sharing = [tensor for tensor in given if tensor.numel() and locate(tensor)[0] is buffer]
         if sharing:
