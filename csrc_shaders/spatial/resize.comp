@@ -22,6 +22,7 @@ layout(push_constant) uniform Arguments {
 };
 
 const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS, PARTS = (LANES + 3) / 4;
+const bool COPIES = TAPS_H * TAPS_W == 1;
 
 struct Taps { ivec4 places; vec4 weights; };
 
@@ -53,13 +54,13 @@ void main() {
     Taps across = taps(x + pixel, scale_w, second_w, width, TAPS_W);
     UNROLLED(i, TAPS_H) UNROLLED(j, TAPS_W) {
       uvec4 bits = load(advance(Address(source), (lines[i] + across.places[j]) * inner + lane, SIZE), LANES * SIZE);
-      float weight = (TAPS_H == 1 ? 1.0 : down.weights[i]) * across.weights[j];
-      if (TAPS_W == 1 && PLANAR) set_item(nearest, pixel, SIZE, bits);
-      else if (TAPS_W == 1) nearest = bits;
+      float weight = (TAPS_H == 1 ? 1.0 : down.weights[i]) * (TAPS_W == 1 ? 1.0 : across.weights[j]);
+      if (COPIES && PLANAR) set_item(nearest, pixel, SIZE, bits);
+      else if (COPIES) nearest = bits;
       else if (PLANAR) results[pixel / 4 & 1][pixel & 3] += weight * unpack(bits, 0, TYPE);
       else UNROLLED(part, PARTS) results[part & 1] += weight * unpack4(bits, part, TYPE);
     }
   }
-  uvec4 bits = TAPS_W == 1 ? nearest : pack(results[0], results[1], TYPE);
+  uvec4 bits = COPIES ? nearest : pack(results[0], results[1], TYPE);
   store(advance(Address(target), int(item_index()) * VECTOR, SIZE), VECTOR * SIZE, bits);
 }

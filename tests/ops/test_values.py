@@ -233,6 +233,16 @@ def test_a_bad_value_reaches_only_later_sums_of_its_own_line(shape, dim, bad):
     assert (~check("sum", x, dim).isfinite()).sum() == 1
 
 
+@layouts
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("size", [(4, 9), (9, 6), (4, 6)], ids=str)
+def test_nan_does_not_spread_along_a_side_that_keeps_its_size(size, align_corners, layout):
+    x = random(1, 4, 4, 6).contiguous(memory_format=layout)
+    x[0, 1, 2, 3] = nan
+    ours, theirs = (F.interpolate(t, size, mode="bilinear", align_corners=align_corners) for t in (x.to(DEVICE), x))
+    torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+
+
 rows_of = pytest.mark.parametrize("length", [37, 40001])
 
 

@@ -84,12 +84,13 @@ def plan(
     checks.needs_shader(input.dtype, integers=taps == 1)
     # The CPU has two kernels, which do not always choose the same pixel.
     general = len(size) == 1 or not (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
-    steps = []
+    steps, sides = [], []
     for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True):
         short_cut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
         if short_cut and new > _EXACT_POSITIONS:
             raise NoShader(f"fp32 cannot tell the pixels of a side of {new:,} apart")
         steps.append(_step(old, new, 0 if short_cut else scale, align_corners and taps > 1))
+        sides.append(1 if short_cut else taps)  # a neighbour of weight 0 would still pass on NaN
     source, inner = images.dense(planner, result, input)
     height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)
     vector = source.vector(inner) if inner > 1 else result.vector(size[-1], most=max(2, 16 // taps**2))
@@ -99,8 +100,8 @@ def plan(
         TYPE=input.code,
         VECTOR=vector,
         PLANAR=inner == 1,
-        TAPS_H=taps if len(size) == 2 else 1,
-        TAPS_W=taps,
+        TAPS_H=sides[0] if len(size) == 2 else 1,
+        TAPS_W=sides[-1],
         CENTRED=not align_corners if taps > 1 else mode == "nearest-exact",
         source=source,
         target=result,
