@@ -163,8 +163,9 @@ class Planner:
         grid = ceil_div(groups, rows), rows
         self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, nbytes=nbytes, flops=flops))
 
-    def launch(self, shader: str, groups: int, nbytes: int | None = None, flops: int = 0, **named: Any) -> None:
-        """As `add`. Names in capitals are specialization constants, and the others are push constants."""
+    def launch(self, shader: str, groups: int, **named: Any) -> None:
+        """As `add`, with its `nbytes` and `flops`. Other names are push constants, or in capitals specialize."""
+        nbytes, flops = named.pop("nbytes", None), named.pop("flops", 0)
         constants = {name: int(value) for name, value in named.items() if name.isupper()}
         arguments = {name: value for name, value in named.items() if not name.isupper()}
         self.add(shader, groups, constants, arguments, nbytes, flops)
