@@ -66,10 +66,6 @@ LARGE = [
         ("_matmul", T(1, 2), T(2, 2**29 + 1)),
         ("_matmul", T(2**24, 2, 2), T(2**24, 2, 2)),
         ("_matmul", T(1, 8192), T(8192, 8192)),
-        ("_matmul", T(4096, 4096), T(4096, 4096, view=lambda b: b.mT)),
-        ("_matmul", T(4096, 4096, view=lambda a: a.mT), T(4096, 4096)),
-        ("_attention", T(8, 4096, 256), T(8, 4096, 256), T(8, 4096, 512), T(8, 4096, 4096)),
-        ("_attention", T(8, 512, 64), T(8, 512, 64), T(8, 512, 64), T(512, 512, dtype=torch.bool)),
         ("_attention", T(4, 65536), T(4, 65536), T(4, 65536)),
         ("conv2d", _IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32),
         ("_conv2d_fused", _IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", _IMAGE),
@@ -105,6 +101,18 @@ LARGE = [
     ]
     for channels_last in (False, True)[: 1 + (len(getattr(args[0], "shape", ())) == 4)]
 ]
+# These keep any device busy, so they get its largest tiles.
+LARGE += [
+    Case(operator, "large_tiles", args, {}, dtype, False)
+    for dtype in FLOATS[:2]
+    for operator, *args in [
+        ("_matmul", T(4096, 4096), T(4096, 4096, view=lambda b: b.mT)),
+        ("_matmul", T(4096, 4096, view=lambda a: a.mT), T(4096, 4096)),
+        ("_attention", T(8, 4096, 256), T(8, 4096, 256), T(8, 4096, 512), T(8, 4096, 4096)),
+        ("_attention", T(8, 512, 64), T(8, 512, 64), T(8, 512, 64), T(512, 512, dtype=torch.bool)),
+        ("_conv2d_fused", T(64, 64, 56, 56), T(256, 64, 3, 3)),
+    ]
+]
 
 
 def count_tensors(values):
@@ -116,7 +124,7 @@ def calls_of(name):
     """Each case, with its arguments followed by its results, and the numbers of tensors in the two."""
     calls, operator = [], OPERATORS[name]
     for case in (case for case in CASES + LARGE if case.operator == name):
-        with torch.device("meta" if case.name == "large" else "cpu"):
+        with torch.device("meta" if case.name in ("large", "large_tiles") else "cpu"):
             arguments = operator._complete(*case.make())
         for index, parameter in enumerate(operator.overload._schema.arguments):
             if parameter.N and isinstance(arguments[index], int):
@@ -197,7 +205,8 @@ def test_plans_fit_the_device_and_the_shaders(name, limits):
 @pytest.mark.parametrize("name", ["_matmul", "_conv2d_fused", "_attention"])
 def test_plans_fit_any_matrix_units(name, subgroup):
     """Only plans for matrix units depend on the subgroup size."""
-    calls = [call for call in calls_of(name) if call[0].dtype == torch.float16 and call[0].name in ("large", "typical")]
+    calls = [call for call in calls_of(name) if call[0].dtype == torch.float16 and call[0].name == "large_tiles"]
+    assert calls
     for fragment, base in itertools.product(FRAGMENTS, _BASES):
         assert_all_fit(name, calls, dataclasses.replace(base, subgroup_size=subgroup, float16_fragment=fragment))
 
