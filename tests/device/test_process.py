@@ -19,6 +19,7 @@ from device_checks import DEVICE
 import torch_vkops
 import torch_vkops.functional as V
 from torch_vkops import runtime
+from torch_vkops.backend.tracing import FakeTensorMode
 
 
 def in_child(work):
@@ -113,7 +114,9 @@ def test_threads_may_do_everything_at_once(monkeypatch):
 @pytest.mark.parametrize("entrance", ["frozen", "dynamo"])
 def test_threads_may_compile_at_once(entrance):
     torch.compiler.reset()
-    start = threading.Barrier(2)
+    torch.compile(Chain(), backend="vkops")  # two first look-ups of a back end would race in torch
+    with FakeTensorMode():  # with no CUDA device, torch 2.11 crashes once the first thread to enter one has ended
+        start = threading.Barrier(2)
 
     def work(rows):
         model, x = Chain(), whole(rows, 6)
@@ -158,12 +161,13 @@ def all_refused(uses, words):
 @contextlib.contextmanager
 def locks_held_elsewhere():
     """The device's and every compiled model's."""
-    owners = [item for item in gc.get_objects() if type(item).__name__ in ("_Compiled", "Segment", "Pipelines")]
+    owners = [item for item in gc.get_objects() if type(item).__name__ in ("_Compiled", "Segment")]
+    locks = runtime._lock, runtime.context().lock, *(owner._lock for owner in owners)
     held, done = threading.Event(), threading.Event()
 
     def hold():
         with contextlib.ExitStack() as stack:
-            for lock in (runtime._lock, runtime.context().lock, *(owner._lock for owner in owners)):
+            for lock in locks:
                 stack.enter_context(lock)
             held.set()
             done.wait()
