@@ -128,6 +128,7 @@ def test_collectives_refuse_our_tensors(process_group, monkeypatch):
     """As fallbacks they would fill a copy on the host, later, and leave the tensor as it was."""
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     x = torch.ones(4, device=DEVICE)
+    refusal = r"torch.distributed cannot .* tensor\.cpu\(\)|No backend .* privateuseone"  # torch's, on the stand-by
     for collective in (
         lambda: dist.all_reduce(x),
         lambda: dist.broadcast(x, 0),
@@ -135,7 +136,7 @@ def test_collectives_refuse_our_tensors(process_group, monkeypatch):
         lambda: dist.irecv(x, 0),
         lambda: _functional_collectives.all_reduce(x, "sum", process_group),
     ):
-        with pytest.raises(RuntimeError, match=r"torch.distributed cannot .* tensor\.cpu\(\)"):
+        with pytest.raises(RuntimeError, match=refusal):
             collective()
     gathered = [None]
     dist.all_gather_object(gathered, x)
