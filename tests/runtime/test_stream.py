@@ -9,7 +9,7 @@ import torch
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.errors import AllocationError
-from torch_vkops.runtime import api, blocks, commands, physical
+from torch_vkops.runtime import api, blocks, commands
 
 DEVICE = torch_vkops.device()
 
@@ -119,4 +119,4 @@ def test_vulkan_results_become_exceptions():
 
 def test_a_memory_type_that_is_missing_is_an_error(context):
     with pytest.raises(torch_vkops.VulkanError, match="no memory type"):
-        blocks.create(context._device, [physical.DEVICE_LOCAL], 256, [physical.HOST_CACHED])
+        blocks.create(context._device, context._physical.memory_types, 256, [1 << 30])

@@ -55,7 +55,6 @@ class Queue:
             pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
         )
         self._submit_arguments = [(self._queue, 1, ffi.addressof(self._submit), ffi.NULL)]
-        self._counter = ffi.new("uint64_t*")
         self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()
         self._spent: deque[_CommandBuffer] = deque()
         self._recent: deque[int] = deque(maxlen=_MAX_IN_FLIGHT)
@@ -133,10 +132,11 @@ class Queue:
         lib.vkFreeCommandBuffers(self._device, self._pool, 1, [buffer.handle])
 
     def _poll(self) -> int:
-        result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, self._counter)
-        if result < 0 or self._counter[0] == _LOST_COUNT:
+        counter = ffi.new("uint64_t*")  # not shared: the validation layer knows a count only once its call returns
+        result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, counter)
+        if result < 0 or counter[0] == _LOST_COUNT:
             api.check(result or vk.VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue", vital=True)
-        finished = min(self._counter[0], self.submitted)
+        finished = min(counter[0], self.submitted)
         if finished > self.finished:
             self.finished = finished
         return self.finished
