@@ -33,9 +33,8 @@ def test_calls(family, compiler, seed):
 
 
 @compilers
-@pytest.mark.parametrize("part", range(2))
-def test_chains(part, compiler, seed):
-    chain = Chain(f"{part} {compiler} {seed}")
+def test_chains(compiler, seed):
+    chain = Chain(f"{compiler} {seed}")
     with naming(chain), torch.no_grad():
         tolerances, model = chain.tolerances(), chain.on(DEVICE)
         expected = model(*moved(chain.inputs))

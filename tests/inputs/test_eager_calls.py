@@ -62,9 +62,10 @@ def check_write(entry, in_place, seed):
     if not (form := call.writing(target.clone(), in_place)) or on_cpu(form) is None:
         return
     inputs = call.tensors
-    # Indices, divisors and variances must keep their values.
+    # Indices and integer divisors must keep their values.
     free = [i for i, t in enumerate(inputs) if i >= in_place and t.dtype == like.dtype and t.is_floating_point()]
-    shared = draw.choice(free) if free and draw.random() < 0.7 else None
+    # PyTorch's own `linear` writes the product before it reads the bias.
+    shared = draw.choice(free) if free and entry.name != "linear" and draw.random() < 0.7 else None
     memory = torch.cat([_bytes(target).view(like.dtype), draw.values([9], like.dtype)])
     layouts = {"target": (target.shape, target.stride(), target.storage_offset())}
     if shared is not None:
@@ -118,7 +119,8 @@ def test_mixed_devices_are_both_named(family, seed):
 def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(family, seed):
     for entry in turn_of(family, seed):
         draw, call = entry.draw(seed)
-        odd = draw.choice(call.tensors[: 2 if "transpose" in entry.name else None])  # the CPU takes any bias there
+        any_bias = entry.name == "linear" or "transpose" in entry.name  # on some of the CPU's paths
+        odd = draw.choice(call.tensors[:2] if any_bias else call.tensors)
         if len(call.tensors) > 1 and odd.is_floating_point() and all(t.dim() for t in call.tensors):
             other = torch.float16 if odd.dtype == torch.float32 else torch.float32
             check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
