@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops import fallback, ops, runtime
-from torch_vkops.aten.out import write_out
 from torch_vkops.backend import dispatch
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.library import Operator, warn_no_gradient
+from torch_vkops.registry.out import write_out
 
 __all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
 

@@ -7,7 +7,7 @@ import pytest
 from torch_vkops.kernels import catalogue, spirv
 from torch_vkops.kernels.resources import resources
 from torch_vkops.kernels.spirv import Field
-from torch_vkops.runtime.pipelines import PUSH_BYTES
+from torch_vkops.runtime.adapters import PUSH_BYTES
 
 FILES = sorted(path.name for path in catalogue.FOLDER.glob("*.spv"))
 CAPABILITY, EXECUTION_MODE = 17, 16

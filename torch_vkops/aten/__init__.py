@@ -5,7 +5,7 @@ import functools
 import torch
 
 from torch_vkops import fallback
-from torch_vkops.aten import (
+from torch_vkops.aten import (  # noqa: F401
     attention,
     batch_norm,
     composed,
@@ -25,26 +25,6 @@ from torch_vkops.aten import (
     scattering,
 )
 from torch_vkops.backend.registration import KEY
-
-__all__ = [
-    "attention",
-    "batch_norm",
-    "composed",
-    "convolution",
-    "copying",
-    "creating",
-    "indexing",
-    "joining",
-    "memory",
-    "normalization",
-    "padding",
-    "pointwise",
-    "pooling",
-    "products",
-    "reductions",
-    "resizing",
-    "scattering",
-]
 
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(fallback.run, KEY)

@@ -2,10 +2,10 @@
 
 import torch
 
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks
 from torch_vkops.ops.attention import attention
+from torch_vkops.registry import implements, overrides
 
 aten = torch.ops.aten
 

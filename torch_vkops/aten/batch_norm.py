@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from torch_vkops.aten.formulas import FORMULAS, rehearse, unrounded
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks, images
 from torch_vkops.ops.expression import Expression, Term, apply, evaluate
 from torch_vkops.ops.reduce import reduce_pair
+from torch_vkops.registry import implements, overrides
 
 aten = torch.ops.aten
 Operand = torch.Tensor | Expression

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.aten.out import implements_out
-from torch_vkops.aten.registry import implements
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import implements_out
 
 aten = torch.ops.aten
 _MOST_PAIRS = 1 << 26

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops import fallback
-from torch_vkops.aten.registry import implements, implements_directly, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.ops.conv2d import conv2d
 from torch_vkops.ops.conv_transpose import conv_transpose2d
 from torch_vkops.ops.window import is_channels_last
+from torch_vkops.registry import implements, implements_directly, overrides
 
 aten = torch.ops.aten
 

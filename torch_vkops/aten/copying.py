@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from torch_vkops import eager, fallback, runtime
-from torch_vkops.aten.overlap import is_dense, overlap, refuse_expanded
-from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors, transfer
 from torch_vkops.kernels.operand import MAX_INDEX
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
 from torch_vkops.ops import strided
+from torch_vkops.registry import implements
+from torch_vkops.registry.overlap import is_dense, overlap, refuse_expanded
 
 aten = torch.ops.aten
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import resize_out
-from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
 from torch_vkops.kernels.plan import NoShader, check_indexable
 from torch_vkops.launch import launch
 from torch_vkops.ops import arange, checks
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import resize_out
 
 aten = torch.ops.aten
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops.aten import selections
-from torch_vkops.aten.out import implements_out_apart
-from torch_vkops.aten.registry import implements
 from torch_vkops.ops import checks
 from torch_vkops.ops import gather as operators
 from torch_vkops.ops.layout import Strided, result_order
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import implements_out_apart
 
 aten = torch.ops.aten
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.registry import implements, implements_directly
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import check_device
 from torch_vkops.kernels.operand import dense_strides, extent
 from torch_vkops.kernels.plan import check_representable
+from torch_vkops.registry import implements, implements_directly
 
 aten = torch.ops.aten
 

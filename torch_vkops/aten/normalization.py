@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import implements_out
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import checks, images
 from torch_vkops.ops.normalize import Results, normalize
 from torch_vkops.ops.reduce import reduce_pair
 from torch_vkops.ops.softmax import softmax
+from torch_vkops.registry import implements, overrides
+from torch_vkops.registry.out import implements_out
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import implements_out
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops.pad import pad
+from torch_vkops.registry import implements, overrides
+from torch_vkops.registry.out import implements_out
 
 aten = torch.ops.aten
 

@@ -9,13 +9,13 @@ import torch
 from torch_vkops import eager, fallback
 from torch_vkops.aten import formulas_activations, formulas_arithmetic, formulas_derived, formulas_logic
 from torch_vkops.aten.formulas import FORMULAS, device_of, rehearse
-from torch_vkops.aten.out import implements_out, resize_out
-from torch_vkops.aten.overlap import apart, refuse_expanded
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops.expression import Expression, evaluate, evaluate_into
 from torch_vkops.program import layout_at
+from torch_vkops.registry import implements, overrides
+from torch_vkops.registry.out import implements_out, resize_out
+from torch_vkops.registry.overlap import apart, refuse_expanded
 
 __all__ = ["formulas_activations", "formulas_arithmetic", "formulas_derived", "formulas_logic"]
 

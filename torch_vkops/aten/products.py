@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import implements_out
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.backend import dispatch
 from torch_vkops.ops import checks
 from torch_vkops.ops.matmul import matmul
+from torch_vkops.registry import implements, overrides
+from torch_vkops.registry.out import implements_out
 
 aten = torch.ops.aten
 

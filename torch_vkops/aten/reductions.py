@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import implements_out, write_out
-from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch
 from torch_vkops.ops import checks
 from torch_vkops.ops.cumsum import cumsum
 from torch_vkops.ops.reduce import reduce, reduce_pair
 from torch_vkops.ops.sum import sum
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import implements_out, write_out
 
 aten = torch.ops.aten
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.out import implements_out
-from torch_vkops.aten.registry import implements, overrides
 from torch_vkops.kernels.operand import MAX_INDEX
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.ops import images
 from torch_vkops.ops.resize import MODES, resize
+from torch_vkops.registry import implements, overrides
+from torch_vkops.registry.out import implements_out
 
 aten = torch.ops.aten
 

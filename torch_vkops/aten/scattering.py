@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from torch_vkops.aten import selections
-from torch_vkops.aten.out import implements_out_apart
-from torch_vkops.aten.overlap import apart, refuse_expanded
-from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.kernels.plan import NoShader
 from torch_vkops.launch import launch
 from torch_vkops.ops import checks, gather
 from torch_vkops.ops.layout import broadcast
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import implements_out_apart
+from torch_vkops.registry.overlap import apart, refuse_expanded
 
 aten = torch.ops.aten
 

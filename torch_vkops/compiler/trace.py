@@ -15,13 +15,13 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from torch_vkops.aten.registry import OVERRIDES
 from torch_vkops.backend import dispatch, tensors, tracing
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, HigherOrderOperator, OpOverload, TorchDispatchMode
 from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
 from torch_vkops.compiler.host import on_device
 from torch_vkops.errors import warn
+from torch_vkops.registry import OVERRIDES
 
 aten = torch.ops.aten
 _serial = itertools.count()

@@ -1,6 +1,6 @@
-"""The operators, one a file. `strided`, `scan`, `gemm` and `tiles` plan the kernels that several of them share."""
+"""The operators, one a file; importing one registers it. The other modules here plan kernels that several share."""
 
-from torch_vkops.ops import (
+from torch_vkops.ops import (  # noqa: F401
     attention,
     cat,
     conv2d,
@@ -22,26 +22,3 @@ from torch_vkops.ops import (
     triangle,
     window,
 )
-
-__all__ = [
-    "attention",
-    "cat",
-    "conv2d",
-    "conv_transpose",
-    "cumsum",
-    "depthwise",
-    "flip",
-    "gather",
-    "local_response_norm",
-    "matmul",
-    "normalize",
-    "pad",
-    "pointwise",
-    "pool",
-    "reduce",
-    "resize",
-    "softmax",
-    "sum",
-    "triangle",
-    "window",
-]

@@ -6,6 +6,10 @@ from torch_vkops.kernels.operand import Operand
 from torch_vkops.kernels.plan import Planner, divisor
 from torch_vkops.library import Operator
 from torch_vkops.ops import strided
+from torch_vkops.registry import implements
+from torch_vkops.registry.out import implements_out
+
+aten = torch.ops.aten
 
 
 def check(input: torch.Tensor, low: int | None, high: int | None) -> torch.Tensor:
@@ -45,3 +49,27 @@ def plan(planner: Planner, result: Operand, input: Operand, low: int | None, hig
 
 
 band = Operator("_band(Tensor input, int? low=None, int? high=None) -> Tensor", check, reference, plan)
+
+
+@implements(aten.tril.default)
+def tril(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return band(input, None, diagonal)
+
+
+@implements(aten.triu.default)
+def triu(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return band(input, diagonal, None)
+
+
+@implements(aten.tril_.default)
+def tril_(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return input.copy_(tril(input, diagonal))
+
+
+@implements(aten.triu_.default)
+def triu_(input: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return input.copy_(triu(input, diagonal))
+
+
+implements_out(aten.tril.out, aten.tril.default)
+implements_out(aten.triu.out, aten.triu.default)

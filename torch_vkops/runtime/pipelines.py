@@ -18,10 +18,9 @@ from vulkan import ffi, lib
 
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, commands, disk
-from torch_vkops.runtime.adapters import Adapter, Recipe
+from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import Stream
 
-PUSH_BYTES = 128
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
 _WEIGH_EVERY = 64  # pipelines made. A driver may serialize its whole cache to tell the size
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build

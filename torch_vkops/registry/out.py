@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torch_vkops.aten.overlap import refuse_overlaps
-from torch_vkops.aten.registry import implements
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.errors import warn
+from torch_vkops.registry import implements
+from torch_vkops.registry.overlap import refuse_overlaps
 
 
 def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> torch.Tensor:
