@@ -93,6 +93,12 @@ def assert_right(result, oracle, *args, **kwargs):
     assert_within_bound(result, exact, terms)
 
 
+def assert_same(result, oracle, *args, **kwargs):
+    expected = oracle(*args, **kwargs)
+    torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    assert_same_layout(result, expected)
+
+
 def check_function(function, oracle, *args, device=DEVICE, judge=assert_right, **kwargs):
     """Runs `function` on `device` in poisoned, guarded memory, checks its result, and returns that on the CPU."""
     with guarded() if device == DEVICE else contextlib.nullcontext():

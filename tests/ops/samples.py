@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import oracles
 import torch
 from support import FLOATS, INTEGERS, label, random
 
@@ -61,9 +62,14 @@ class Case(NamedTuple):
 
 CASES: list[Case] = []
 TYPICAL: dict[str, list[Case]] = {}
+LARGE: list[Case] = []
 
 
-def samples_of(operator, layouts=(False, True)):
+def samples_of(operator, layouts=(False, True), exactly=None):
+    """`layouts` says whether the first argument is channels last. `exactly` is an oracle that results must equal."""
+    if exactly:
+        oracles.ORACLES[operator], oracles.JUDGES[operator] = exactly, oracles.assert_same
+
     def add(name, *args, dtypes=FP32 + FP16, layouts=layouts, **kwargs):
         dtypes = dtypes if operator in TYPICAL else FLOATS
         cases = [Case(operator, name, args, kwargs, dtype, layout) for dtype in dtypes for layout in layouts]
@@ -71,6 +77,11 @@ def samples_of(operator, layouts=(False, True)):
         CASES.extend(cases)
 
     return add
+
+
+def large(operator, *args):
+    """A call near the limit of 2^31 elements. It is only planned, on tensors with no data."""
+    LARGE.extend(Case(operator, "large", args, {}, dtype, False) for dtype in FP32 + FP16)
 
 
 def channels_last(x):

@@ -1,17 +1,9 @@
 """Samples for the operators that move data. Their results are exact."""
 
-import oracles
 import torch
-from samples import FIRST, FP16, FP32, T, samples_of, transposed
-from support import assert_same_layout
+from samples import FIRST, FP16, FP32, T, large, samples_of, transposed
 
 SIZES = (torch.bool, torch.float16, torch.float32, torch.int64, torch.complex128)  # a dtype of each
-
-
-def assert_same(result, oracle, *args, **kwargs):
-    expected = oracle(*args, **kwargs)
-    torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
-    assert_same_layout(result, expected)
 
 
 def indices(bound, *shape, dtype=torch.int64, wrap=False, view=lambda x: x, offset=0):
@@ -34,11 +26,7 @@ def band_oracle(input, low=None, high=None):
     return input if high is None else input.tril(high)
 
 
-_ORACLES = {"_cat": torch.cat, "_gather": gather_oracle, "_band": band_oracle, "_flip": torch.flip}
-oracles.ORACLES |= _ORACLES
-oracles.JUDGES |= dict.fromkeys(_ORACLES, assert_same)
-
-cat = samples_of("_cat")
+cat = samples_of("_cat", exactly=torch.cat)
 cat("typical", [T(2, 16, 3, 5), T(2, 8, 3, 5), T(2, 24, 3, 5)], 1)
 cat("many", [T(2, 1 + i % 3, 3, 3) for i in range(19)], 1, dtypes=SIZES)
 cat("first_dim", [T(2, 3, 4, 5), T(1, 3, 4, 5)], dtypes=FP32)
@@ -53,7 +41,7 @@ cat("empty_vector", [T(0), T(2, 3), T(0, dtype=torch.float32), T(2, 1)], 1, layo
 cat("only_empty_vectors", [T(0), T(0)], 3, layouts=FIRST, dtypes=FP32)
 cat("one", [T(3, 4)], layouts=FIRST, dtypes=FP32)
 
-gather = samples_of("_gather", FIRST)
+gather = samples_of("_gather", FIRST, exactly=gather_oracle)
 gather("typical", T(11, 24), [indices(11, 3, 5, 1)])
 gather("rows", T(7, 16), [indices(7, 9, 1, dtype=torch.int32, wrap=True)], True, dtypes=SIZES)
 gather("odd_rows", T(7, 5, offset=1), [indices(7, 9, 1, offset=1)])
@@ -66,15 +54,16 @@ gather("high_rank", T(3, 2, 1, 3, 1, 2, 1), [indices(3, 1, 2, 1, 3, 1, 2)], dtyp
 gather("scalar", T(5), [indices(5)], dtypes=FP32)
 gather("empty", T(5, 3), [indices(5, 0, 1)], dtypes=FP32)
 
-band = samples_of("_band", FIRST)
+band = samples_of("_band", FIRST, exactly=band_oracle)
 band("typical", T(2, 9, 16), None, 0)
 band("upper", T(5, 16), 3, dtypes=SIZES)
 band("both_sides", T(3, 7, 5, view=transposed), -1, 2)
 band("far_diagonals", T(4, 4, offset=1), -(2**40), 2**40, dtypes=FP32)
 band("nothing_left", T(4, 4), 2**40, dtypes=FP32)
 band("empty", T(0, 4), 0, dtypes=FP32)
+large("_band", T(46000, 46001), None, 0)
 
-flip = samples_of("_flip")
+flip = samples_of("_flip", exactly=torch.flip)
 flip("typical", T(2, 8, 3, 8), [3])
 flip("several", T(2, 4, 3, 4), [0, -2], dtypes=FP32)
 flip("everything", T(3, 5, offset=1), [0, 1], dtypes=SIZES, layouts=FIRST)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import check_function
+from oracles import assert_same, check_function
 from samples import channels_last
-from samples_data import SIZES, assert_same
+from samples_data import SIZES
 from support import DEVICE, call, guarded, label, random, shaders
 
 from torch_vkops.errors import FallbackError

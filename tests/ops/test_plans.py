@@ -6,6 +6,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 from samples import CASES, Case, T
@@ -45,7 +46,7 @@ _BASES = (DEVICES["least_with_matrix_units"], DEVICES["large"])
 
 _IMAGE, _PLANE, _DEEP = T(16, 32, 1024, 2047), T(1, 1, 32768, 32767), T(1, 2**22, 15, 16)
 _ADD = encode([Step("add", torch.float32, (0, 1))])
-LARGE = [
+LARGE = samples.LARGE + [
     Case(operator, "large", args, {}, dtype, channels_last)
     for dtype in FLOATS[:2]
     for operator, *args in [
@@ -77,7 +78,6 @@ LARGE = [
         ("_cat", [T(2**30 - 1), T(2**30)]),
         ("_cat", [T(2**27, 3), T(2**27, 5)], 1),
         ("_gather", T(1000, 15), [T(2**27, 1, dtype=torch.int64)]),
-        ("_band", T(46000, 46001), None, 0),
         ("_flip", _IMAGE, [1, 3]),
         ("_pointwise", [T(2**31 - 1), T(1)], _ADD, [], [0]),
         ("_pointwise", [T(46000, 46001), T(46001, 46000, view=lambda x: x.mT)], _ADD, [], [0, 1]),
@@ -197,7 +197,7 @@ def assert_all_fit(name, calls, limits):
 @devices
 @pytest.mark.parametrize("name", {case.operator: None for case in CASES})
 def test_plans_fit_the_device_and_the_shaders(name, limits):
-    assert {"large"} < {case.name for case, *_ in calls_of(name)}
+    assert {"large"} < {case.name for case, *_ in calls_of(name)}, "add a call of `large` to its samples"
     assert_all_fit(name, calls_of(name), limits)
 
 
