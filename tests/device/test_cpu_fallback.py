@@ -126,7 +126,7 @@ def test_mixed_devices_are_named_and_are_no_fallback(policy, monkeypatch):
         with pytest.raises(RuntimeError, match=f"{DEVICE} and cpu"):
             torch.igamma(x, torch.ones(3))
         with pytest.raises(RuntimeError, match=f"self is on cpu.*{DEVICE}"):
-            torch.searchsorted(x, torch.ones(3))
+            torch.histogram(torch.ones(3), x)
         with pytest.raises(RuntimeError, match=f"out is on cpu.*{DEVICE}"):
             torch.i0(x[0], out=torch.tensor(0.0))
     assert not profile.fallbacks

@@ -3,7 +3,7 @@
 import torch
 from draws import call
 from support import FLOATS
-from table import ANY, add, alike, aten, each, with_number
+from table import ANY, NUMBERS, add, alike, aten, each, with_number
 
 
 def resized(x, dim, size):
@@ -48,6 +48,18 @@ def roll(d):
     return call(torch.roll, x, [d.randint(-9, 9) for _ in dims], dims)
 
 
+def bucketize(d):
+    boundaries = d.laid_out(d.values([d.size()], d.dtype).sort().values)
+    return call(torch.bucketize, d.input(), boundaries, out_int32=d.flag(), right=d.flag())
+
+
+def searchsorted(d):
+    rows = d.tensor(*resized(x := d.input(1), -1, d.size()))
+    ascending, sorter = rows.sort()
+    rows, sorter = (rows, d.laid_out(sorter)) if d.flag() else (d.laid_out(ascending), None)
+    return call(torch.searchsorted, rows, x, side=d.one_of(None, "left", "right"), sorter=sorter)
+
+
 add(
     "data",
     ANY,
@@ -79,3 +91,4 @@ add(
     take=lambda d: call(torch.take, x := d.input(), d.indices(x.numel(), d.size(), d.size())),
     embedding=lambda d: call(torch.embedding, x := d.input(2, 2), d.indices(len(x), d.size(), d.size())),
 )
+add("searchsorted", NUMBERS, bucketize=bucketize, searchsorted=searchsorted)

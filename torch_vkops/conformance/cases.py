@@ -100,6 +100,7 @@ def _in_float32(case: Maker) -> Iterator[Case]:
     yield case("lerp of an expanded view", lambda x, y: x.lerp(y.expand(7, 33), 0.25), (7, 33), (33,))
     yield case("bilinear resizing", lambda x: F.interpolate(x, (13, 10), mode="bilinear"), image)
     yield case("adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, (4, 3)), image)
+    yield case("bucketize", torch.bucketize, (1001,), case.random(37).sort().values)
     yield case("a compiled network", _compiled, (2, 8, 10, 6), (8, 8, 3, 3), (8,), (5, 8), pytorch=_network)
 
 

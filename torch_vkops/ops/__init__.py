@@ -17,6 +17,7 @@ from torch_vkops.ops import (  # noqa: F401
     pool,
     reduce,
     resize,
+    search,
     softmax,
     sum,
     triangle,
