@@ -252,3 +252,9 @@ def test_equal():
     others = x.clone(), x.long(), x.flip(0), x[None]
     assert [torch.equal(x, other) for other in others] == [True, True, False, False]
     assert not torch.equal(x / x, x / x)
+
+
+def test_a_search_takes_a_number_in_a_cpu_tensor():
+    boundaries = torch.arange(5.0).to(DEVICE)
+    assert [torch.bucketize(torch.tensor(x), boundaries).item() for x in (2.5, 0.5)] == [3, 1]
+    assert torch.searchsorted(boundaries, torch.tensor(2), right=True).item() == 3

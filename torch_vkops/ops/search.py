@@ -69,7 +69,7 @@ search = Operator(
 def _as_tensor(input: Any, boundaries: torch.Tensor) -> torch.Tensor:
     """A number is cast as a tensor would be: it wraps or overflows where filling would refuse it."""
     if isinstance(input, torch.Tensor):
-        return input
+        return input.to(boundaries.device) if input.is_cpu and input.dim() == 0 else input
     wide = torch.float64 if isinstance(input, float) else torch.uint64 if input.real >= 2**63 else None
     cast = torch.tensor(input, dtype=wide, device="cpu").to(torch.result_type(boundaries, input))
     return boundaries.new_full((), cast.item(), dtype=cast.dtype)
