@@ -194,6 +194,26 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
     assert seen == [[1, 1, 1]] and total.tolist() == [1, 1, 1]
 
 
+def test_a_finalizer_may_run_a_model_that_is_garbage_too(work):  # noqa: F811
+    """The collector reports the death of all that only a cycle holds before it runs that cycle's finalizers."""
+    seen = []
+
+    class Owner:
+        def __del__(self):
+            torch.vulkan.empty_cache()
+            bystanders = [torch.full((144,), 7.0, device=DEVICE) for _ in range(8)]
+            seen.append(self.work.frozen() and all(t.tolist() == [7] * 144 for t in bystanders))
+
+    owner = Owner()
+    owner.work, owner.cycle = Workloads(), owner
+    assert owner.work.frozen()
+    torch.vulkan.empty_cache()
+    runtime.context()._queue.release()  # whose command buffers would keep the recordings alive
+    del owner
+    gc.collect()
+    assert seen == [True]
+
+
 def test_freeing_a_tensor_runs_no_python_code_in_which_ctrl_c_would_be_lost():
     tensor, calls = torch.ones(3, device=DEVICE), []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))

@@ -57,6 +57,8 @@ class Replay:
                 for slot, offset in arena.offsets.items():
                     self._addresses[slot] = self._held[-1].address + offset
             self._parts = self._record(range(len(constants), operands))
+        # The collector would free these before it runs the finalizers of a cycle, which may yet call its model.
+        weakref.finalize(self, len, (self._held, self._steps, self._parts)).atexit = False
 
     def _record(self, varying: range) -> list:
         """Commands, and the steps that each call turns into commands."""
