@@ -227,6 +227,22 @@ def test_a_queue_carries_a_copy_of_a_tensor():
     assert received.device == DEVICE and torch.equal(received.cpu(), view.cpu())
 
 
+def described(x):
+    return x.device.type, x.tolist()
+
+
+def send_to_a_forked_pool():
+    x = torch.ones(2).to(DEVICE)
+    with torch.multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(described, (x,)).get(60))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_reader_that_cannot_use_the_device_gets_a_tensor_on_the_cpu():
+    done = isolation.call(send_to_a_forked_pool)
+    assert done.stdout == "('cpu', [1.0, 1.0])\n" and "spawn" in done.stderr
+
+
 def stalled(library, call):
     """Makes a call take for ever, as the binding sees it, and sends Ctrl-C once it has begun."""
     sent = []

@@ -12,6 +12,7 @@ from torch.utils.data._utils import collate
 
 from torch_vkops.backend import dispatch, tensors
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
+from torch_vkops.errors import VulkanError, warn
 
 
 def _is_ours(storage: Any) -> bool:
@@ -68,13 +69,22 @@ def _refuse_sharing(storage: Any, *args: Any) -> NoReturn:
     )
 
 
+def _receive(storage: Any) -> Any:
+    """An error here would end a pool's worker with its task unanswered, and the pool would wait for ever."""
+    try:
+        return _restore(storage, NAME)
+    except VulkanError as error:
+        warn(f"A {DEVICE} tensor from another process arrives on the CPU: {error}")
+        return storage
+
+
 def _send(storage: Any) -> tuple[Any, ...]:
     """A queue gets a copy: it drops what it cannot pickle, and its reader, such as a `DataLoader`, waits for ever.
 
     A new process's arguments are meant to be shared, and refusing them raises in the caller.
     """
     if _is_ours(storage) and get_spawning_popen() is None:
-        return _restore, (storage.cpu(), NAME)
+        return _receive, (storage.cpu(),)
     return torch.multiprocessing.reductions.reduce_storage(storage)
 
 
