@@ -330,3 +330,19 @@ unsubmitted = V.sum(packed)
 """
     done = isolation.python("-c", script, VKOPS_DEVICE=torch.vulkan.get_device_name())
     assert (done.stdout, done.stderr) == ("288.0\n", "")
+
+
+def test_an_executors_work_may_outlast_the_script():
+    script = """
+import concurrent.futures, contextlib, time, torch, torch_vkops.functional as V
+
+def work():
+    with contextlib.suppress(RuntimeError):
+        while pool.submit(int):  # until the interpreter has begun to end
+            time.sleep(0.01)
+    print(V.conv2d(torch.ones(1, 4, 3, 3), torch.ones(4, 1, 3, 3), groups=4).sum().item())
+
+pool = concurrent.futures.ThreadPoolExecutor(1)
+pool.submit(work)
+"""
+    assert isolation.python("-c", script).stdout == "36.0\n"

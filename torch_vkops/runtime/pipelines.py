@@ -6,7 +6,6 @@ finished all that was queued by that time. So nothing that can still run ever re
 
 import contextlib
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -65,10 +64,13 @@ class Pipelines:
         missing = sum(recipe not in self._alive for recipe in wanted)
         if missing:
             self._make_room(wanted)
-        several = missing > 1 and threading.main_thread().is_alive()  # no new threads at exit
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            for _ in (pool.map if several else map)(self.get, wanted):
+            made: Iterable[api.Handle] = map(self.get, wanted)
+            if missing > 1:
+                with contextlib.suppress(RuntimeError):  # no new threads at exit, or past the system's limit
+                    made = pool.map(self.get, wanted)
+            for _ in made:
                 advance()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compiler
