@@ -215,6 +215,22 @@ def test_a_forked_child_is_told_to_use_spawn_and_the_parent_goes_on():
     assert isolation.call(fork_before_and_after_first_use).stdout == "5.0\n"
 
 
+def fork_with_no_usable_device():
+    os.environ["VKOPS_FALLBACK"] = "allow"
+    assert not torch.vulkan.is_available()
+
+    def work():
+        torch.vulkan.synchronize()
+        return torch_vkops.compile(torch.neg, (torch.ones(1),))(torch.ones(1)).item() == -1
+
+    assert in_child(work) == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_changes_nothing_where_no_device_is_usable():
+    isolation.call(fork_with_no_usable_device, VKOPS_DEVICE="no such card")
+
+
 def test_a_spawned_worker_may_use_the_device_and_return_its_tensors():
     batches = [(batch.device.type, batch.tolist()) for batch in load("spawn", [0, 1, 2])]
     assert batches == [("cpu", [[1, 1]]), ("cpu", [2]), (DEVICE.type, [[1, 1]])]

@@ -126,7 +126,8 @@ def context() -> Context:
 def _after_fork() -> None:
     global _context, _opened, _refusal, _lock
     _context, _opened, _lock = None, None, threading.RLock()
-    if _started:
+    no_device = _choice.cache_info().currsize and not is_available()  # so nothing will call the driver again
+    if _started and not no_device:
         _refusal = (
             "Vulkan was in use before this process forked, and drivers do not survive a fork. "
             "Start worker processes with the 'spawn' method."
