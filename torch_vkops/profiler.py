@@ -86,12 +86,14 @@ def _timed(result: Profile) -> Iterator[None]:
     with context.lock:
         context.stream.flush()
         submits = context.stream.submits
-        program.observers.append(observe)
     try:
+        with context.lock:
+            program.observers.append(observe)
         yield
     finally:
         with context.lock:
-            program.observers.remove(observe)
+            with contextlib.suppress(ValueError):  # Ctrl-C came before it was added
+                program.observers.remove(observe)
             moments = clock.take()
             result.submits = context.stream.submits - submits
         spans = zip(steps, moments[::2], moments[1::2], strict=False)

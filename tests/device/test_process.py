@@ -130,6 +130,9 @@ def test_threads_may_compile_at_once(entrance):
         assert list(pool.map(work, [3, 4])) == [True, True]
 
 
+HOUSEKEEPING = [torch.vulkan.synchronize, torch.vulkan.empty_cache, torch.vulkan.memory_allocated]
+
+
 def entrances():
     """Each has been used before. The tensors and models die with the list."""
     x, host, finished = whole(3, 6).to(DEVICE), whole(3, 6), whole(3).to(DEVICE)
@@ -141,7 +144,6 @@ def entrances():
 
     uses = [lambda: V.sum(host), x.sum, x.cpu, finished.tolist, lambda: host.to(DEVICE), lambda: x.copy_(host)]
     uses += [lambda: torch.empty(3, device=DEVICE), lambda: frozen(host), lambda: dynamo(x), profile]
-    uses += [torch.vulkan.synchronize, torch.vulkan.empty_cache, torch.vulkan.memory_allocated]
     torch.set_grad_enabled(False)
     for use in uses:
         use()
@@ -197,6 +199,7 @@ def fork_before_and_after_first_use():
     unfinished = torch.ones(5).to(DEVICE).sum()
     with locks_held_elsewhere():
         assert in_child(lambda: all_refused(uses, "spawn")) == 0
+        assert in_child(lambda: not any(call() for call in HOUSEKEEPING)) == 0
     if (pid := os.fork()) == 0:
         signal.alarm(120)
         sys.exit(0)  # through the interpreter's and the driver's exit handlers
@@ -282,7 +285,8 @@ def interrupt_waits_and_lose_the_device():
     import injection  # it needs the binding, which another test wants to see unloaded
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    uses, x, weight = entrances(), torch.ones(1, 4, 5, 5).to(DEVICE), torch.ones(4, 1, 3, 3).to(DEVICE)
+    uses = entrances() + HOUSEKEEPING
+    x, weight = torch.ones(1, 4, 5, 5).to(DEVICE), torch.ones(4, 1, 3, 3).to(DEVICE)
     with injection.library() as library:
         for call, wait in (
             ("vkWaitSemaphores", lambda: x.sum().item()),

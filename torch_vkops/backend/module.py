@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from torch_vkops import runtime
 from torch_vkops.backend.registration import check_device
+
+if TYPE_CHECKING:
+    from torch_vkops.runtime.logical import Context
 
 _Device = torch.device | str | int | None
 
@@ -69,22 +73,27 @@ def get_device_name(device: _Device = None) -> str:
     return get_device_properties(device).name
 
 
+def _context() -> Context | None:
+    """A forked child has none, and so nothing to wait for, free or count."""
+    return runtime.opened() if runtime.is_open() else None
+
+
 def synchronize(device: _Device = None) -> None:
     """Waits for all work on the device."""
     check_device(device)
-    if context := runtime.opened():
+    if context := _context():
         context.synchronize()
 
 
 def empty_cache() -> None:
     """Gives cached memory that no tensor uses back to the driver."""
-    if context := runtime.opened():
+    if context := _context():
         context.empty_cache()
 
 
 def _statistics(device: _Device, reset_peak: bool = False) -> tuple[int, int, int]:
     check_device(device)
-    context = runtime.opened()
+    context = _context()
     if context is None:
         return 0, 0, 0
     with context.lock:
