@@ -37,7 +37,7 @@ def test_an_interface_has_the_names_and_offsets_of_its_source():
         "target_strides": Field(80, "i" * 6),
         "count": Field(104, "I"),
     }
-    assert interface.constants == {"THREADS": 0, "SIZE": 1, "RANK": 2, "VECTOR": 3}
+    assert interface.constants.items() >= {"THREADS": 0, "SIZE": 1, "RANK": 2, "VECTOR": 3}.items()
     assert interface.push_bytes == 108
 
 

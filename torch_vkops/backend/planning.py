@@ -71,7 +71,7 @@ class collecting:
 
 def _is_handler(frame: FrameType) -> bool:
     """A signal handler is given the frame that it interrupts."""
-    if frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
+    if frame.f_back is None or frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
         return False
     values = list(frame.f_locals.values())
     return any(item is frame.f_back for value in values for item in (value if type(value) is tuple else [value]))
