@@ -202,8 +202,9 @@ def fork_before_and_after_first_use():
         assert in_child(lambda: not any(call() for call in HOUSEKEEPING)) == 0
     if (pid := os.fork()) == 0:
         signal.alarm(120)
-        sys.exit(0)  # through the interpreter's and the driver's exit handlers
-    assert os.waitpid(pid, 0)[1] == 0
+        print("child")
+        sys.exit(7)  # through the exit handlers, which must leave the parent's device alone
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
     batches = load("fork", [0, 0], persistent_workers=True, pin_memory=True)
     assert [V.sum(batch).item() for _ in range(2) for batch in batches] == [2] * 4
     with pytest.raises(torch_vkops.VulkanError, match="spawn"):
@@ -215,7 +216,7 @@ def fork_before_and_after_first_use():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_is_told_to_use_spawn_and_the_parent_goes_on():
-    assert isolation.call(fork_before_and_after_first_use).stdout == "5.0\n"
+    assert isolation.call(fork_before_and_after_first_use).stdout == "child\n5.0\n"
 
 
 def fork_with_no_usable_device():

@@ -128,6 +128,7 @@ def _after_fork() -> None:
     _context, _opened, _lock = None, None, threading.RLock()
     no_device = _choice.cache_info().currsize and not is_available()  # so nothing will call the driver again
     if _started and not no_device:
+        leaving.skip_native_exit_handlers()
         _refusal = (
             "Vulkan was in use before this process forked, and drivers do not survive a fork. "
             "Start worker processes with the 'spawn' method."

@@ -1,8 +1,6 @@
-"""Lets daemon threads get out of the driver and out of torch before the interpreter ends.
+"""Ending a process safely: one that has daemon threads, and a forked child."""
 
-Python kills them where they stand, and that aborts the process if they stand in C++.
-"""
-
+import ctypes
 import sys
 import threading
 import time
@@ -28,7 +26,10 @@ def _patience(thread: int, top: FrameType) -> float:
 
 
 def wait_for_daemons() -> None:
-    """Each ends when it next asks for the device."""
+    """Python kills them where they stand, and that aborts the process if they stand in C++.
+
+    Each ends when it next asks for the device.
+    """
     start = time.monotonic()
     while True:
         frames, daemons = sys._current_frames(), {thread.ident for thread in threading.enumerate() if thread.daemon}
@@ -36,3 +37,14 @@ def wait_for_daemons() -> None:
         if all(waited >= _patience(thread, frame) for thread, frame in frames.items() if thread in daemons):
             return
         time.sleep(0.005)
+
+
+def skip_native_exit_handlers() -> None:
+    """For a forked child, in which NVIDIA's handlers would tear down the parent's device.
+
+    Python still ends as usual. The C library runs its handlers last first, so ours end the process before the driver's.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit") and hasattr(libc, "__cxa_atexit"):
+        libc.on_exit(libc._exit, None)  # which is given the exit status
+        libc.__cxa_atexit(libc.fflush, None, None)
