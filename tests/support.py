@@ -9,7 +9,7 @@ import torch_vkops
 from torch_vkops import eager, runtime
 from torch_vkops.ops import gemm
 from torch_vkops.runtime.adapters import Limits
-from torch_vkops.runtime.allocator import ALIGNMENT
+from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
 
 DEVICE = torch_vkops.device()
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -57,6 +57,16 @@ def call(function, device, *args, **kwargs):
     return function(*(moved(a, device) for a in args), **{name: moved(a, device) for name, a in kwargs.items()})
 
 
+class _Guarded(Buffer):
+    """Its size leaves out the guards, since a later model may take all of an earlier one's arena."""
+
+    __slots__ = ()
+
+    @property
+    def nbytes(self):
+        return self.span.size - 2 * _GUARD
+
+
 @contextlib.contextmanager
 def guarded():
     """Poisons every buffer allocated inside, scratch included, and checks afterwards that none was overrun."""
@@ -70,6 +80,7 @@ def guarded():
         with context.lock:
             buffer = allocate(nbytes + 2 * _GUARD)
             context.staging.upload(buffer, 0, nbytes + 2 * _GUARD, poison)
+        buffer.__class__ = _Guarded
         buffer.address += _GUARD
         buffer.offset += _GUARD
         buffers.append((buffer, nbytes))

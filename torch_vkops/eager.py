@@ -202,7 +202,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
         context = runtime.context()
         with context.lock:
             for layout in fresh:
-                buffer = context.allocator.reuse(layout[0]) or context.allocate(layout[0])  # spares a call and a lock
+                buffer = context.allocate(layout[0])
                 buffers.append(buffer)
                 addresses.append(buffer.address)
                 made.append(wrap(buffer, *layout))

@@ -16,7 +16,9 @@ def product(function, rank, added=False):
         if not added:
             return call(function, x, y)
         sums = (x.float() @ y.float()).sum(0) if function is torch.addbmm else x.float() @ y.float()
-        return call(function, d.like(sums), x, y, alpha=d.one_of(1, 0.5), beta=d.one_of(1, 0, 2))
+        # With an empty matrix, the CPU's addmv does not broadcast what it adds.
+        first = d.tensor(*sums.shape) if function is torch.addmv and not x.numel() else d.like(sums)
+        return call(function, first, x, y, alpha=d.one_of(1, 0.5), beta=d.one_of(1, 0, 2))
 
     return build
 

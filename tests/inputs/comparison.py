@@ -25,6 +25,16 @@ def on_cpu(call):
     return None
 
 
+@contextlib.contextmanager
+def _in_float64():
+    """Functions of integers give the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def _same(a, b):
     return (a == b) | (a.isnan() & b.isnan())
 
@@ -36,7 +46,8 @@ def assert_right(entry, call, results, expected):
     if all(_same(result, native).all() for result, native in zip(results, expected, strict=True)):
         return
     wide = cast(call, torch.float64)
-    exacts = tree_leaves(wide.run()) if entry.terms else expected
+    with _in_float64():
+        exacts = tree_leaves(wide.run()) if entry.terms else expected
     for i, (result, native, exact) in enumerate(zip(results, expected, exacts, strict=True)):
         right = _same(result, native)
         if entry.terms and result.is_floating_point():

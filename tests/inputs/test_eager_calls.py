@@ -59,7 +59,8 @@ def check_write(entry, in_place, seed):
     target = draw.laid_out(like, expand=False)
     if in_place and (like.shape, like.dtype) != (expected[0].shape, expected[0].dtype):
         return
-    if not (form := call.writing(target.clone(), in_place)) or on_cpu(form) is None:
+    plain = target.clone(memory_format=torch.contiguous_format)  # the CPU's tril and triu overrun a permuted `out`
+    if not (form := call.writing(plain, in_place)) or on_cpu(form) is None:
         return
     inputs = call.tensors
     # Indices and integer divisors must keep their values.
@@ -120,7 +121,7 @@ def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(family, seed):
     for entry in turn_of(family, seed):
         draw, call = entry.draw(seed)
         any_bias = entry.name == "linear" or "transpose" in entry.name  # on some of the CPU's paths
-        odd = draw.choice(call.tensors[:2] if any_bias else call.tensors)
+        odd = draw.choice(call.tensors[:2] if any_bias else call.tensors[entry.name == "addmv" :])
         if len(call.tensors) > 1 and odd.is_floating_point() and all(t.dim() for t in call.tensors):
             other = torch.float16 if odd.dtype == torch.float32 else torch.float32
             check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
