@@ -207,7 +207,7 @@ def test_conv2d_accepts_exactly_what_pytorch_does(data):
     w = ones(outputs * abs(groups) + data.draw(mostly([0, 0], 1)), each, *data.draw(pair(mostly([1, 2, 3], 0))))
     bias = data.draw(mostly([None, ones(len(w))], ones(len(w) + 1)))
     window = [data.draw(pair(mostly(usual, odd))) for usual, odd in (([1, 2, 3], 0), ([0, 1, 2], -1), ([1, 1, 2], 0))]
-    assume(all(window[2]) or x.numel())  # torch 2.11 does not check the dilation for an empty input
+    assume(x.numel() or all((*window[2], *w.shape[2:])))  # for an empty input torch may take a window of no size
     ours = outcome(call, torch.ops.vkops.conv2d, "meta", x, w, bias, *window, groups)
     assert_agree(ours, outcome(F.conv2d, x, w, bias, *window, groups))
 
