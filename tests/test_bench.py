@@ -42,6 +42,13 @@ def test_bench_times_an_operator_with_and_without_tuning(bench):
     assert figure["untuned"] == pytest.approx(case["peers_us"]["eager"] / case["untuned_us"])
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the peer is CUDA")
+@pytest.mark.parametrize(("threads", "text"), [(1, "1 thread;"), (2, "2 threads;")])
+def test_bench_counts_the_peers_threads(bench, monkeypatch, threads, text):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert f"with the CPU, {text}" in bench("lrn", "256x27x27 fp32 NCHW")[2]
+
+
 def test_bench_gives_a_wrong_operator_no_time(bench, monkeypatch):
     monkeypatch.setattr(V, "cumsum", lambda x, dim: torch.cumsum(x, dim) * 1.001)
     status, found, output = bench("scan", "cumsum 32x16384 dim 0")

@@ -102,13 +102,16 @@ def _show_stored(arguments: argparse.Namespace) -> Record:
 
 def _new_report(arguments: argparse.Namespace, bandwidth: float) -> Record:
     adapter, cuda = runtime.adapter(), timing.peer_device().type == "cuda"
+    threads = torch.get_num_threads()
     return {
         "version": torch_vkops.__version__,
         "date": datetime.date.today().isoformat(),
         "device": adapter.name,
         "driver": adapter.driver,
         "torch": torch.__version__,
-        "peer": f"CUDA on {torch.cuda.get_device_name()}" if cuda else f"the CPU, {torch.get_num_threads()} threads",
+        "peer": f"CUDA on {torch.cuda.get_device_name()}"
+        if cuda
+        else f"the CPU, {threads} thread{'s' * (threads > 1)}",
         "cores": os.cpu_count(),
         "copy_gb_per_s": bandwidth / 1e3,
         "judged": cuda and not arguments.quick and not arguments.match,
