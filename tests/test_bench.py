@@ -192,6 +192,10 @@ def test_a_stored_run_is_shown_and_plotted_with_no_device(tmp_path, capsys, monk
     output = capsys.readouterr().out
     assert "least ratio to cuBLAS" in output and "LRN" not in output
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+    path.write_text(json.dumps(stored() | {"quick": True, "suites": {}}))
+    assert cli.main(["bench", "--from", str(path)]) == 0 and "; quick" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="has no suite 'scan'"):
+        cli.main(["bench", "scan", "--from", str(path)])
 
 
 @pytest.mark.parametrize(

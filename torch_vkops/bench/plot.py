@@ -118,6 +118,7 @@ def draw(report: Record) -> figure.Figure:
     if not found:
         axes.text(0.5, 0.5, "No case in this run has a peer.", transform=axes.transAxes, ha="center", color=_FAINT)
     details = [report["driver"], f"torch {report['torch']} with {report['peer']}", report.get("date")]
+    details.append(report.get("quick") and "quick, with tiny cases")
     title = f"torch_vkops against its peers on {report['device']}"
     picture.text(0.01, 1 - 0.15 / height, title, parse_math=False, va="top", size=13, weight="bold", color=_INK)
     picture.text(0.01, 1 - 0.45 / height, "; ".join(filter(None, details)), va="top", size=9, color=_FAINT)

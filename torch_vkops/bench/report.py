@@ -61,6 +61,7 @@ def names(report: Record) -> list[str]:
 
 def heading(report: Record) -> str:
     text = "{device}, {driver}; torch {torch} with {peer}; copy {copy_gb_per_s:.0f} GB/s".format(**report)
+    text += "; quick, with tiny cases" if report.get("quick") else ""
     return text + ("; torch_vkops {version}, {date}".format(**report) if "version" in report else "")
 
 

@@ -87,6 +87,8 @@ def _plotter(chosen: Path | None, source: Path, program: str) -> Callable[[Recor
 def _show_stored(arguments: argparse.Namespace) -> Record:
     try:
         report = json.loads(arguments.stored.read_bytes())
+        if absent := [name for name in arguments.suites if name not in report["suites"]]:
+            raise SystemExit(f"the run in {arguments.stored} has no suite {absent[0]!r}")
         report["suites"] = {name: report["suites"][name] for name in arguments.suites or report["suites"]}
         texts = [reports.text(report, name) for name in report["suites"]]
         text = reports.heading(report) + "\n" + "".join(texts)
@@ -114,6 +116,7 @@ def _new_report(arguments: argparse.Namespace, bandwidth: float) -> Record:
         else f"the CPU, {threads} thread{'s' * (threads > 1)}",
         "cores": os.cpu_count(),
         "copy_gb_per_s": bandwidth / 1e3,
+        "quick": arguments.quick,
         "judged": cuda and not arguments.quick and not arguments.match,
         "suites": {},
     }

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if entries := disk.entries(folder):
         rows = [(e.path.name, _size(e.nbytes), time.strftime("%Y-%m-%d", time.localtime(e.used))) for e in entries]
         print(f"\n{tables.render(('file', 'size', 'last used'), rows)}\n")
-        print(f"{_total(entries)}. `{arguments.program} cache clear` deletes them, and they are rebuilt as needed.")
+        print(f"{_total(entries)}. `{arguments.program} cache clear` empties the cache, which is rebuilt as needed.")
     else:
         print("It holds nothing of ours.")
     return 0
