@@ -55,6 +55,8 @@ def check_write(entry, in_place, seed):
     expected = on_cpu(call)
     if expected is None or len(expected) > 1 or (in_place and not isinstance(call.args[0], torch.Tensor)):
         return
+    if entry.name == "linear" and call.args[0].dim() == 1:  # PyTorch resizes its `out`, on every device
+        return
     like = call.args[0] if in_place else expected[0]
     target = draw.laid_out(like, expand=False)
     if in_place and (like.shape, like.dtype) != (expected[0].shape, expected[0].dtype):
