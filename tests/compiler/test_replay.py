@@ -39,6 +39,21 @@ def test_a_call_is_one_submit_and_records_only_its_edges(compiler):
 
 
 @both
+def test_a_recording_holds_whole_levels_between_barriers(compiler):
+    """NVIDIA's driver loses a barrier otherwise. Of the second level's two launches, one reads an input."""
+
+    def model(a, b):
+        return ((a.cumsum(0) @ b).cumsum(0) + b.cumsum(0).cumsum(1).cumsum(0)).cumsum(1).cumsum(0)
+
+    inputs, recorder = (torch.randn(16, 16), torch.randn(16, 16)), runtime.context().recorder
+    ours = tuple(x.to(DEVICE) for x in inputs)
+    with mock.patch.object(recorder, "record", wraps=recorder.record) as record:
+        torch.testing.assert_close(compiler(model, ours)(*ours).cpu(), model(*inputs), rtol=1e-4, atol=1e-2)
+    sequences = [each.args[0] for each in record.call_args_list]
+    assert sequences and all(sequence[0] is None and sequence[-1] is None for sequence in sequences)
+
+
+@both
 @places
 def test_results_outlive_later_calls_and_the_model(compiler, device):
     model, inputs = layers(), [torch.randn(8, 16) for _ in range(5)]

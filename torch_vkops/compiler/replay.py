@@ -1,7 +1,7 @@
 """Records a plan once, and replays it with one submit.
 
-The launches that touch an input or a result are recorded anew on each call, with that call's addresses, so nothing is
-copied in or out. Every run of launches between them is a secondary command buffer.
+The levels that touch an input or a result are recorded anew on each call, with that call's addresses, so nothing is
+copied in or out. Every run of levels between them is a secondary command buffer.
 """
 
 import itertools
@@ -35,10 +35,8 @@ class Replay:
         context.pipelines.prepare(program.recipes(plan, limits))
         order = schedule.levels(plan, limits)
         self._varying = slice(len(constants), operands)
-        self._steps: list[Step | None] = []  # None is a barrier
-        for level in order:
-            self._steps += None, *(Step(plan.launches[index], limits) for index in level)
-        steps = list(filter(None, self._steps))
+        self._levels = [[Step(plan.launches[index], limits) for index in level] for level in order]
+        steps = list(itertools.chain(*self._levels))
         self.written = sorted({s - len(constants) for step in steps for s in step.writes if s < operands})
         used = {slot for step in steps for slot in (*step.reads, *step.writes)}
         with context.lock:
@@ -58,24 +56,27 @@ class Replay:
                     self._addresses[slot] = self._held[-1].address + offset
             self._parts = self._record(range(len(constants), operands))
         # The collector would free these before it runs the finalizers of a cycle, which may yet call its model.
-        weakref.finalize(self, len, (self._held, self._steps, self._parts)).atexit = False
+        weakref.finalize(self, len, (self._held, self._levels, self._parts)).atexit = False
 
     def _record(self, varying: range) -> list:
-        """Commands, and the steps that each call turns into commands."""
+        """Commands, and the steps that each call turns into commands.
+
+        A recording holds whole levels, with a barrier at each end. On NVIDIA's driver, a barrier that follows a launch
+        in a recording does not wait for the launches before that recording.
+        """
         parts: list = []
         context = runtime.context()
 
-        def fixed(step: Step | None) -> bool:
-            return step is None or not any(slot in varying for slot in (*step.reads, *step.writes))
+        def fixed(level: list[Step]) -> bool:
+            return not any(slot in varying for step in level for slot in (*step.reads, *step.writes))
 
-        for is_fixed, group in itertools.groupby(self._steps, fixed):
-            steps = list(group)
-            if is_fixed and any(steps):
-                parts.append(
-                    context.recorder.record([(s.dispatch, s.select(self._addresses)) if s else None for s in steps])
-                )
+        for is_fixed, group in itertools.groupby(self._levels, fixed):
+            steps = [step for level in group for step in (None, *level)]
+            if is_fixed:
+                sequence = [(s.dispatch, s.select(self._addresses)) if s else None for s in (*steps, None)]
+                parts.append(context.recorder.record(sequence))
             else:
-                parts += [step or context.stream.BARRIER for step in steps]
+                parts += [step or context.stream.BARRIER for step in (steps[1:] if parts else steps)]
         return parts
 
     def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
@@ -87,7 +88,7 @@ class Replay:
         stream = runtime.context().stream
         with stream.lock:
             if program.observers:
-                for step in filter(None, self._steps):
+                for step in itertools.chain(*self._levels):
                     program.announce(step)
                     stream.extend([stream.BARRIER, (step.dispatch, step.select(every))], reads, writes)
                     program.announce(None)
