@@ -23,8 +23,8 @@ def _table(lines: Sequence[dict[str, str]]) -> str:
 
 def _machine(report: Record) -> str:
     return (
-        "All figures are from one run of torch_vkops {version}, on {date}: {device} with driver {driver}, and {cores}\n"
-        "cores. The peer is torch {torch} with {peer}. Copy ran at {copy_gb_per_s:,.0f} GB/s."
+        "All figures are from one run of torch_vkops {version}, on {date}: {device} with driver\n"
+        "{driver}, and {cores} cores. The peer is torch {torch} with {peer}.\nCopy ran at {copy_gb_per_s:,.0f} GB/s."
     ).format(**report)
 
 

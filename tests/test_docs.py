@@ -1,5 +1,6 @@
-"""The Python samples in the README and the docs run, on shaders, and the support table is the registry's."""
+"""The Python samples in the README and the docs run, on shaders, and the generated tables are fresh."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -26,3 +27,9 @@ def test_sample(code):
 def test_the_support_table_is_fresh():
     generator = runpy.run_path(str(ROOT / "scripts" / "support_table.py"))
     assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run python scripts/support_table.py"
+
+
+def test_the_performance_page_is_the_stored_runs():
+    generator = runpy.run_path(str(ROOT / "scripts" / "performance_tables.py"))
+    run = json.loads(generator["RUN"].read_bytes())
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](run), "run scripts/performance_tables.py"

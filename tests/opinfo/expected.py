@@ -43,6 +43,12 @@ EXCUSES = [
         "the host must know a result's size before the launch",
     ),
     Excuse(
+        ("nn.functional.group_norm",),
+        "gave a result where the CPU raises.*to be greater than 0",
+        "torch takes an input with no channels or no pixels up to 2.13, and we still do",
+        seen_in=None,
+    ),
+    Excuse(
         ("narrow_copy",),
         "gave IndexError.*where the CPU raises RuntimeError",
         "for a bad dim, torch raises IndexError on every device but the CPU",

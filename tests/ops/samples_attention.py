@@ -8,6 +8,8 @@ from support import assert_same_layout
 
 
 def oracle(query, key, value, attn_mask=None, **options):
+    if (options.get("scale") or 0) < 0:  # torch 2.14 scales the causal mask too, and gives NaN
+        query, options = -query, options | {"scale": -options["scale"]}
     return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
 
 
