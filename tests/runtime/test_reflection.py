@@ -37,7 +37,8 @@ def test_an_interface_has_the_names_and_offsets_of_its_source():
         "target_strides": Field(80, "i" * 6),
         "count": Field(104, "I"),
     }
-    assert interface.constants.items() >= {"THREADS": 0, "SIZE": 1, "RANK": 2, "VECTOR": 3}.items()
+    slow = {f"SLOW{k}_{part}": 100 + 4 * k + i for k in range(26) for i, part in enumerate(("SIZE", 0, 1, 2))}
+    assert interface.constants == {"THREADS": 0, "SIZE": 1, "RANK": 2, "VECTOR": 3, "SLICE": 99} | slow
     assert interface.push_bytes == 108
 
 
