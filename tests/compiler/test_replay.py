@@ -54,6 +54,24 @@ def test_a_recording_holds_whole_levels_between_barriers(compiler):
 
 
 @both
+@pytest.mark.parametrize("inner", [64, 1024])
+def test_a_slow_launch_on_an_input_is_awaited_beside_a_quick_one(compiler, inner):
+    """Only a GPU can fail this. The inputs change, or the arena would hold the right values from the call before."""
+
+    def model(a, b):
+        early = b.cumsum(0)
+        slow, quick = a @ early, early[:4].cumsum(1)
+        return (slow.cumsum(0) + quick.sum(0)).cumsum(1)
+
+    calls = [(torch.randint(-1, 2, (256, inner)).float(), torch.randint(-1, 2, (inner, 16)).float()) for _ in range(9)]
+    ours = [tuple(x.to(DEVICE) for x in inputs) for inputs in calls]
+    compiled = compiler(model, ours[0])
+    results = [compiled(*inputs) for inputs in ours]
+    for result, inputs in zip(results, calls, strict=True):
+        torch.testing.assert_close(result.cpu(), model(*inputs), rtol=0, atol=0)
+
+
+@both
 @places
 def test_results_outlive_later_calls_and_the_model(compiler, device):
     model, inputs = layers(), [torch.randn(8, 16) for _ in range(5)]

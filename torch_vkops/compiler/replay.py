@@ -62,7 +62,7 @@ class Replay:
         """Commands, and the steps that each call turns into commands.
 
         A recording holds whole levels, with a barrier at each end. On NVIDIA's driver, a barrier that follows a launch
-        in a recording seems not to wait for the launches before that recording.
+        in a recording does not wait for the launches before that recording.
         """
         parts: list = []
         context = runtime.context()
