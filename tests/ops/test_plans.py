@@ -169,7 +169,7 @@ def assert_launch_fits(launch, limits):
 def assert_fits(plan, limits, given, results=1):
     """The results are the last operands."""
     operands = given + results
-    filled = set(range(given))
+    filled, read = set(range(given)), set()
     for slot, temporary in enumerate(plan.temporaries, operands):
         if temporary.packing:
             assert_fits(temporary.packing, limits, 1)
@@ -182,6 +182,8 @@ def assert_fits(plan, limits, given, results=1):
         fields = catalogue.shader(each.shader, limits).interface.fields
         assert not any(fields[name].writes and value == ZEROS for name, value in each.arguments), "writes to the zeros"
         filled |= writes
+        read |= reads
+    assert read >= set(range(operands, operands + len(plan.temporaries))), "fills a temporary that nothing reads"
     assert not plan.launches or given in filled, "leaves the result unwritten"
 
 

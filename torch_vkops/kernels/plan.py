@@ -176,5 +176,18 @@ class Planner:
         self.launch(shader, ceil_div(count, threads), THREADS=threads, count=count, **named)
 
     def finish(self) -> Plan:
+        """Leaves out temporaries that no launch uses, such as a packed copy that was only packed again."""
+        first = len(self._operands)
+        pointers = [value for launch in self._launches for _, value in launch.arguments if isinstance(value, Pointer)]
+        used = sorted({pointer.slot for pointer in pointers if pointer.slot >= first})
+        slots = {old: new for new, old in enumerate(used, first)}
+
+        def moved(value: Any) -> Any:
+            return Pointer(slots.get(value.slot, value.slot), value.offset) if isinstance(value, Pointer) else value
+
+        launches = tuple(
+            replace(launch, arguments=tuple((name, moved(value)) for name, value in launch.arguments))
+            for launch in self._launches
+        )
         traffic = sum(operand.numel * operand.itemsize for operand in self._operands)
-        return Plan(tuple(self._launches), tuple(self._temporaries), traffic)
+        return Plan(launches, tuple(self._temporaries[slot - first] for slot in used), traffic)
