@@ -35,6 +35,8 @@ def test_a_compile_error_shows_the_line(tmp_path):
         ("scale(Tensor x) -> Tensor", "with a namespace"),
         ("vkops::scale(Tensor x) -> Tensor", "namespace of your own"),
         ("aten::relu(Tensor self) -> Tensor", "namespace of your own"),
+        ("load_library::a(Tensor x, float by) -> Tensor", "no attribute of torch.ops"),
+        ("own::name(Tensor x, float by) -> Tensor", "no attribute of a namespace"),
         ("own::a.b(Tensor x) -> Tensor", "no overload"),
         ("own::a(int n) -> Tensor", "a Tensor argument"),
         ("own::a(Tensor x, Tensor[] more) -> Tensor", "no lists"),

@@ -1,5 +1,6 @@
 """`torch_vkops.define_operator`: a user's shader as an operator, made as our own are."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -19,15 +20,26 @@ _lock = threading.Lock()
 _defined: dict[str, tuple[Any, Binding]] = {}  # the schema and the newest binding, by qualified name
 
 
+def _is_taken(owner: object, name: str, kind: type) -> bool:
+    """Whether torch keeps something else under that name, which would hide the operator."""
+    try:
+        return not isinstance(inspect.getattr_static(owner, name), kind)
+    except AttributeError:
+        return False
+
+
 def _parsed(text: str) -> Any:
     try:
         schema = dispatch.parse_schema(text)
     except RuntimeError as error:
         raise ValueError(f"expected a schema, {_FORM}, but got {text!r}: {error}") from None
     types = [str(argument.type) for argument in schema.arguments if "Tensor" in str(argument.type)]
+    namespace, _, name = schema.name.rpartition("::")
     for broken, rule in (
-        ("::" not in schema.name, "a namespace"),
-        (schema.name.partition("::")[0] in ("vkops", *TORCH_NAMESPACES), "a namespace of your own"),
+        (not namespace, "a namespace"),
+        (namespace in ("vkops", *TORCH_NAMESPACES), "a namespace of your own"),
+        (_is_taken(torch.ops, namespace, type(torch.ops.aten)), "a namespace that is no attribute of torch.ops"),
+        (_is_taken(torch.ops.vkops, name, type(torch.ops.aten.add)), "a name that is no attribute of a namespace"),
         (schema.overload_name, "a name with no overload"),
         ("Tensor" not in types, "a Tensor argument"),
         (set(types) - {"Tensor", "Optional[Tensor]"}, "no lists of tensors"),
