@@ -63,6 +63,7 @@ class Case(NamedTuple):
 CASES: list[Case] = []
 TYPICAL: dict[str, list[Case]] = {}
 LARGE: list[Case] = []
+HUGE_IMAGE, HUGE_PLANE, HUGE_DEPTH = T(16, 32, 1024, 2047), T(1, 1, 32768, 32767), T(1, 2**22, 15, 16)
 
 
 def samples_of(operator, layouts=(False, True), exactly=None):
@@ -79,9 +80,10 @@ def samples_of(operator, layouts=(False, True), exactly=None):
     return add
 
 
-def large(operator, *args):
+def large(operator, *args, dtypes=FP32 + FP16):
     """A call near the limit of 2^31 elements. It is only planned, on tensors with no data."""
-    LARGE.extend(Case(operator, "large", args, {}, dtype, False) for dtype in FP32 + FP16)
+    layouts = (False, True) if len(getattr(args[0], "shape", ())) == 4 else FIRST
+    LARGE.extend(Case(operator, "large", args, {}, dtype, layout) for dtype in dtypes for layout in layouts)
 
 
 def channels_last(x):
@@ -249,6 +251,27 @@ matmul("deep_dot", T(1, 300007), T(300007, 1))
 matmul("empty_k", T(5, 0), T(0, 7), T(7), beta=3.0)
 matmul("empty_m", T(0, 4), T(4, 7), T(7), dtypes=FP32)
 matmul("empty_batch", T(0, 3, 4), T(0, 4, 7), dtypes=FP32)
+
+large("local_response_norm", T(512, 3, 1024, 1024), 5)
+large("local_response_norm", HUGE_DEPTH, 9)
+large("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1))
+large("conv2d", T(256, 3, 1024, 1024), T(4, 3, 3, 3))
+large("conv2d", T(1, 2048, 7, 7), T(2048, 2048, 3, 3))
+large("conv2d", HUGE_IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32)
+large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", HUGE_IMAGE)
+large("prepack_depthwise_weight", T(2**26, 1, 3, 3))
+large("depthwise_conv2d", HUGE_PLANE, T(1, 3, 3, 4))
+large("depthwise_conv2d", HUGE_DEPTH, T(2**20, 3, 3, 4))
+large("cumsum", T(2**31 - 1), 0)
+large("cumsum", T(2**29, 3), 1)
+large("sum", T(2, 2**30 - 1), [0])
+large("sum", T(2**31 - 1), [0])
+large("_matmul", T(46000, 64), T(64, 46000))
+large("_matmul", T(2, 2**29), T(2**29, 2))
+large("_matmul", T(1, 2**30), T(2**30, 1))
+large("_matmul", T(1, 2), T(2, 2**29 + 1))
+large("_matmul", T(2**24, 2, 2), T(2**24, 2, 2))
+large("_matmul", T(1, 8192), T(8192, 8192))
 
 # Each of these adds the samples and oracles of one family of operators.
 for _path in sorted(Path(__file__).parent.glob("samples_*.py")):

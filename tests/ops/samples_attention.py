@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from oracles import JUDGES, ORACLES
-from samples import BF16, FP16, FP32, T, samples_of, transposed
+from samples import BF16, FP16, FP32, T, large, samples_of, transposed
 from support import assert_same_layout
 
 
@@ -72,3 +72,8 @@ add("long_cache", T(1, 2, 1, 16), T(1, 2, 2100, 16), T(1, 2, 2100, 16), flags(1,
 add("no_keys", T(2, 3, 8), T(2, 0, 8), T(2, 0, 8))
 add("no_depth", T(2, 3, 0), T(2, 5, 0), T(2, 5, 8), dtypes=FP16)
 add("no_queries", T(2, 0, 8), T(2, 5, 8), T(2, 5, 8), dtypes=FP32)
+
+large("_attention", T(2**23, 2, 64), T(2**23, 2, 64), T(2**23, 2, 64))
+large("_attention", T(1, 64), T(2**24, 64), T(2**24, 64))
+large("_attention", T(8, 2**17, 128), T(8, 2**17, 128), T(8, 2**17, 128))
+large("_attention", T(4, 65536), T(4, 65536), T(4, 65536))

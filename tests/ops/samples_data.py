@@ -1,7 +1,7 @@
 """Samples for the operators that move data. Their results are exact."""
 
 import torch
-from samples import FIRST, FP16, FP32, T, large, samples_of, transposed
+from samples import FIRST, FP16, FP32, HUGE_IMAGE, T, large, samples_of, transposed
 
 SIZES = (torch.bool, torch.float16, torch.float32, torch.int64, torch.complex128)  # a dtype of each
 
@@ -61,7 +61,6 @@ band("both_sides", T(3, 7, 5, view=transposed), -1, 2)
 band("far_diagonals", T(4, 4, offset=1), -(2**40), 2**40, dtypes=FP32)
 band("nothing_left", T(4, 4), 2**40, dtypes=FP32)
 band("empty", T(0, 4), 0, dtypes=FP32)
-large("_band", T(46000, 46001), None, 0)
 
 flip = samples_of("_flip", exactly=torch.flip)
 flip("typical", T(2, 8, 3, 8), [3])
@@ -69,3 +68,9 @@ flip("several", T(2, 4, 3, 4), [0, -2], dtypes=FP32)
 flip("everything", T(3, 5, offset=1), [0, 1], dtypes=SIZES, layouts=FIRST)
 flip("gaps", T(4, 9, view=lambda x: x[:, 1::2]), [1], dtypes=FP32, layouts=FIRST)
 flip("scalar", T(), [0], dtypes=FP32, layouts=FIRST)
+
+large("_cat", [T(2**30 - 1), T(2**30)])
+large("_cat", [T(2**27, 3), T(2**27, 5)], 1)
+large("_gather", T(1000, 15), [T(2**27, 1, dtype=torch.int64)])
+large("_band", T(46000, 46001), None, 0)
+large("_flip", HUGE_IMAGE, [1, 3])

@@ -2,7 +2,7 @@
 
 import oracles
 import torch
-from samples import FIRST, FP16, FP32, T, samples_of
+from samples import FIRST, FP16, FP32, T, large, samples_of
 from support import assert_same_layout
 
 from torch_vkops.ops.pointwise_program import Step, decode, encode
@@ -65,3 +65,7 @@ total("high_rank", T(*[2] * 8), T(*[2] * 8, view=reverse))
 total("many_scalars", T(4, 1, 3), T(5, 1), scalars=[0.1 * k for k in range(12)])
 _add("to_bool", [T(64, 80), T(80)], encode([Step("lt", torch.bool, (0, 1))]), [], [0, 1])
 _add("from_bytes", [T(5000)], encode([Step("to_float", torch.float32, (0,))]), [], [0], dtypes=(torch.int8, torch.bool))
+
+_SUM = encode([Step("add", torch.float32, (0, 1))])
+large("_pointwise", [T(2**31 - 1), T(1)], _SUM, [], [0])
+large("_pointwise", [T(46000, 46001), T(46001, 46000, view=lambda x: x.mT)], _SUM, [], [0, 1])

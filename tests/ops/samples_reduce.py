@@ -1,11 +1,12 @@
 """Samples and oracles for the reductions, softmax and normalisation."""
 
+import itertools
 import math
 
 import torch
 import torch.nn.functional as F
 from oracles import JUDGES, ORACLES
-from samples import BF16, FIRST, FP16, FP32, LAST, T, samples_of, transposed
+from samples import BF16, FIRST, FP16, FP32, HUGE_DEPTH, HUGE_IMAGE, LAST, T, large, samples_of, transposed
 from support import assert_same_layout
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -139,3 +140,12 @@ norm("groups_of_single_pixels", T(3, 24), 2, T(24), T(24), 1e-5, dtypes=FP32)
 norm("large_groups", T(1, 6, 99, 99), 2, T(6), T(6), 1e-5, dtypes=FP32)
 norm("interleaved", T(2, 40, 9, 7), 4, T(40), T(40), 1e-5, channels_last=True, layouts=LAST, **_SAVED)
 norm("empty", T(0, 8), 1, T(8), None, 1e-5, dtypes=FP32)
+
+for dims in ([0], [1], [3], [0, 2, 3]):
+    large("_reduce", HUGE_IMAGE, "mean", dims, False, torch.float32)
+for kind, dim, dtype in itertools.product(("max", "var"), (1, 3), FP32 + FP16):
+    large("_reduce_pair", HUGE_IMAGE, kind, [dim], False, dtype, dtypes=(dtype,))
+for input, dim in itertools.product((HUGE_IMAGE, HUGE_DEPTH, T(2, 2**30 - 1)), (1, -1)):
+    large("_softmax", input, dim)
+large("_normalize", T(2**28, 7), 1, T(7), T(7), 1e-5)
+large("_normalize", T(1, 2**30), 1, None, None, 1e-5)

@@ -3,7 +3,7 @@
 import oracles
 import torch
 import torch.nn.functional as F
-from samples import BF16, FIRST, FP16, FP32, LAST, T, samples_of, transposed
+from samples import BF16, FIRST, FP16, FP32, HUGE_DEPTH, HUGE_IMAGE, HUGE_PLANE, LAST, T, large, samples_of, transposed
 from support import INTEGERS, assert_same_layout, assert_within_bound
 from torch.utils._pytree import tree_leaves
 
@@ -122,3 +122,15 @@ up(
 )
 up("depthwise", T(2, 8, 5, 4), T(8, 1, 4, 4), T(8), 2, 1, groups=8, dtypes=FP32, layouts=LAST)
 up("empty_batch", T(0, 4, 3, 3), T(4, 2, 2, 2), dtypes=FP32)
+
+for name in ("_max_pool2d", "_max_pool2d_with_indices", "_avg_pool2d"):
+    for input, size in [(HUGE_PLANE, 2), (HUGE_IMAGE, 3), (HUGE_IMAGE, 1024)]:
+        large(name, input, size, [1, 1])
+for name in ("_adaptive_avg_pool2d", "_adaptive_max_pool2d"):
+    for input, size in [(HUGE_IMAGE, 1), (HUGE_IMAGE, 1000), (HUGE_DEPTH, 7)]:
+        large(name, input, size)
+for mode in ("nearest", "linear"):
+    large("_resize", T(1, 3, 64, 64), [26000, 26001], mode)
+for mode in ("constant", "reflect"):
+    large("_pad", HUGE_IMAGE, [1, 2, 3, 4], mode)
+large("_conv_transpose2d", T(16, 32, 512, 1023), T(32, 32, 4, 4), T(32), 2, 1)

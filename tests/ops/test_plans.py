@@ -21,7 +21,6 @@ from torch_vkops.kernels.plan import ZEROS, Pointer, divisor
 from torch_vkops.kernels.resources import resources
 from torch_vkops.library import OPERATORS
 from torch_vkops.ops import gemm, tiles
-from torch_vkops.ops.pointwise_program import Step, encode
 from torch_vkops.runtime.adapters import Limits
 
 PUSH_BYTES = 128
@@ -44,65 +43,8 @@ SUBGROUPS = (4, 8, 16, 32, 64, 128)
 FRAGMENTS = list(itertools.product((8, 16), repeat=3))
 _BASES = (DEVICES["least_with_matrix_units"], DEVICES["large"])
 
-_IMAGE, _PLANE, _DEEP = T(16, 32, 1024, 2047), T(1, 1, 32768, 32767), T(1, 2**22, 15, 16)
-_ADD = encode([Step("add", torch.float32, (0, 1))])
-LARGE = samples.LARGE + [
-    Case(operator, "large", args, {}, dtype, channels_last)
-    for dtype in FLOATS[:2]
-    for operator, *args in [
-        ("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1)),
-        ("conv2d", T(256, 3, 1024, 1024), T(4, 3, 3, 3)),
-        ("conv2d", T(1, 2048, 7, 7), T(2048, 2048, 3, 3)),
-        ("local_response_norm", T(512, 3, 1024, 1024), 5),
-        ("cumsum", T(2**31 - 1), 0),
-        ("cumsum", T(2**29, 3), 1),
-        ("sum", T(2, 2**30 - 1), [0]),
-        ("sum", T(2**31 - 1), [0]),
-        ("_attention", T(2**23, 2, 64), T(2**23, 2, 64), T(2**23, 2, 64)),
-        ("_attention", T(1, 64), T(2**24, 64), T(2**24, 64)),
-        ("_attention", T(8, 2**17, 128), T(8, 2**17, 128), T(8, 2**17, 128)),
-        ("_matmul", T(46000, 64), T(64, 46000)),
-        ("_matmul", T(2, 2**29), T(2**29, 2)),
-        ("_matmul", T(1, 2**30), T(2**30, 1)),
-        ("_matmul", T(1, 2), T(2, 2**29 + 1)),
-        ("_matmul", T(2**24, 2, 2), T(2**24, 2, 2)),
-        ("_matmul", T(1, 8192), T(8192, 8192)),
-        ("_attention", T(4, 65536), T(4, 65536), T(4, 65536)),
-        ("conv2d", _IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32),
-        ("_conv2d_fused", _IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", _IMAGE),
-        ("_conv_transpose2d", T(16, 32, 512, 1023), T(32, 32, 4, 4), T(32), 2, 1),
-        ("prepack_depthwise_weight", T(2**26, 1, 3, 3)),
-        ("depthwise_conv2d", _PLANE, T(1, 3, 3, 4)),
-        ("depthwise_conv2d", _DEEP, T(2**20, 3, 3, 4)),
-        ("local_response_norm", _DEEP, 9),
-        ("_cat", [T(2**30 - 1), T(2**30)]),
-        ("_cat", [T(2**27, 3), T(2**27, 5)], 1),
-        ("_gather", T(1000, 15), [T(2**27, 1, dtype=torch.int64)]),
-        ("_flip", _IMAGE, [1, 3]),
-        ("_pointwise", [T(2**31 - 1), T(1)], _ADD, [], [0]),
-        ("_pointwise", [T(46000, 46001), T(46001, 46000, view=lambda x: x.mT)], _ADD, [], [0, 1]),
-        *[("_reduce", _IMAGE, "mean", dims, False, torch.float32) for dims in ([0], [1], [3], [0, 2, 3])],
-        *[("_reduce_pair", _IMAGE, kind, [dim], False, dtype) for kind in ("max", "var") for dim in (1, 3)],
-        *[("_softmax", input, dim) for input in (_IMAGE, _DEEP, T(2, 2**30 - 1)) for dim in (1, -1)],
-        ("_normalize", T(2**28, 7), 1, T(7), T(7), 1e-5),
-        ("_normalize", T(1, 2**30), 1, None, None, 1e-5),
-        *[
-            (pool, input, size, [1, 1])
-            for pool in ("_max_pool2d", "_max_pool2d_with_indices", "_avg_pool2d")
-            for input, size in [(_PLANE, 2), (_IMAGE, 3), (_IMAGE, 1024)]
-        ],
-        *[
-            (pool, input, size)
-            for pool in ("_adaptive_avg_pool2d", "_adaptive_max_pool2d")
-            for input, size in [(_IMAGE, 1), (_IMAGE, 1000), (_DEEP, 7)]
-        ],
-        *[("_resize", T(1, 3, 64, 64), [26000, 26001], mode) for mode in ("nearest", "linear")],
-        *[("_pad", _IMAGE, [1, 2, 3, 4], mode) for mode in ("constant", "reflect")],
-    ]
-    for channels_last in (False, True)[: 1 + (len(getattr(args[0], "shape", ())) == 4)]
-]
 # These keep any device busy, so they get its largest tiles.
-LARGE += [
+LARGE = samples.LARGE + [
     Case(operator, "large_tiles", args, {}, dtype, False)
     for dtype in FLOATS[:2]
     for operator, *args in [
