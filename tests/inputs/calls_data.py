@@ -3,7 +3,7 @@
 import torch
 from draws import call
 from support import FLOATS
-from table import ANY, NUMBERS, add, alike, aten, each, with_number
+from table import ANY, NUMBERS, Quirk, add, alike, aten, each, mark, with_number
 
 
 def resized(x, dim, size):
@@ -78,6 +78,7 @@ add(
     reshape=lambda d: call(torch.reshape, d.input(), [-1]),
     zero=lambda d: call(aten.zero, d.input()),
 )
+mark("data", copy=Quirk.ANY_DEVICES)
 add(
     "indexing",
     ANY,
@@ -91,4 +92,5 @@ add(
     take=lambda d: call(torch.take, x := d.input(), d.indices(x.numel(), d.size(), d.size())),
     embedding=lambda d: call(torch.embedding, x := d.input(2, 2), d.indices(len(x), d.size(), d.size())),
 )
+mark("indexing", index=Quirk.INDICES_MAY_BE_ON_THE_CPU, index_put=Quirk.INDICES_MAY_BE_ON_THE_CPU)
 add("searchsorted", NUMBERS, bucketize=bucketize, searchsorted=searchsorted)

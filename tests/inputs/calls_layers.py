@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from draws import call
 from support import FLOATS
-from table import NUMBERS, add, each, largest, magnitudes
+from table import NUMBERS, Quirk, add, each, largest, magnitudes, mark
 
 
 def product(function, rank, added=False):
@@ -77,6 +77,11 @@ add(
     matmul=lambda d: call(torch.matmul, x := d.input(2), d.tensor(*d.like(x).shape[:-2], x.shape[-1], d.size())),
     linear=lambda d: call(F.linear, x := d.input(1), d.tensor(n := d.size(), x.shape[-1]), d.maybe(n)),
 )
+mark(
+    "products",
+    addmv=Quirk.ADDEND_OF_ANY_DTYPE,
+    linear=Quirk.RESIZES_OUT_FOR_A_VECTOR | Quirk.WRITES_BEFORE_READING | Quirk.BIAS_OF_ANY_DTYPE,
+)
 add(
     "convolutions",
     FLOATS,
@@ -88,6 +93,7 @@ add(
     conv_transpose1d=convolution(F.conv_transpose1d, 1),
     conv_transpose2d=convolution(F.conv_transpose2d, 2),
 )
+mark("convolutions", conv_transpose1d=Quirk.BIAS_OF_ANY_DTYPE, conv_transpose2d=Quirk.BIAS_OF_ANY_DTYPE)
 add("attention", FLOATS, attention_terms, 1e15, True, attention=attention)
 
 

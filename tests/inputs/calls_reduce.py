@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from draws import call
 from support import FLOATS
-from table import ANY, NUMBERS, add, at_least_1, aten, each, itself, largest, magnitudes, one
+from table import ANY, NUMBERS, Quirk, add, at_least_1, aten, each, itself, largest, magnitudes, mark, one
 
 
 def over_dims(d):
@@ -101,4 +101,5 @@ add(
     batch_norm=batch_norm,
     weight_norm=weight_norm,
 )
+mark("norms", group_norm=Quirk.REFUSES_EMPTY_SINCE_2_14)
 add("norms", FLOATS, itself, 1e6, lrn=lambda d: call(F.local_response_norm, d.input(3, 5), d.randint(1, 9), 0.5))

@@ -1,5 +1,6 @@
 """The form of the table of calls, and what its entries share."""
 
+import enum
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,19 @@ aten = torch.ops.aten
 ANY, NUMBERS, WHOLE = FLOATS * 2 + INTEGERS, FLOATS * 2 + INTEGERS[1:], INTEGERS[1:]
 
 
+class Quirk(enum.Flag):
+    """Ways in which PyTorch itself treats a call unlike the rest."""
+
+    NONE = 0
+    RESIZES_OUT_FOR_A_VECTOR = enum.auto()
+    WRITES_BEFORE_READING = enum.auto()  # so `out` must not overlap an input
+    ANY_DEVICES = enum.auto()
+    INDICES_MAY_BE_ON_THE_CPU = enum.auto()
+    BIAS_OF_ANY_DTYPE = enum.auto()  # on some of the CPU's paths
+    ADDEND_OF_ANY_DTYPE = enum.auto()
+    REFUSES_EMPTY_SINCE_2_14 = enum.auto()  # we go on taking those
+
+
 class Entry(NamedTuple):
     name: str
     build: Callable[[Draw], Call]
@@ -21,6 +35,7 @@ class Entry(NamedTuple):
     terms: Callable[[Call], Any] | None = None
     most: float = math.inf  # beyond this an fp32 step overflows, here or on the CPU, in a way that depends on order
     any_nonfinite: bool = False  # whether an infinity ends as NaN depends on the order of steps
+    quirks: Quirk = Quirk.NONE
 
     def draw(self, seed, shapes=None, numbers="ordinary"):
         draw = Draw(f"{self.name} {seed}", self.dtypes, shapes, numbers, self.most)
@@ -33,6 +48,12 @@ FAMILIES: dict[str, list[Entry]] = {}
 def add(family, dtypes, terms=None, most=math.inf, any_nonfinite=False, /, **builders):
     entries = [Entry(name, build, dtypes, terms, most, any_nonfinite) for name, build in builders.items()]
     FAMILIES.setdefault(family, []).extend(entries)
+
+
+def mark(family, **quirks):
+    entries = FAMILIES[family]
+    assert quirks.keys() <= {entry.name for entry in entries}
+    entries[:] = [entry._replace(quirks=quirks.get(entry.name, entry.quirks)) for entry in entries]
 
 
 def each(names, arguments):

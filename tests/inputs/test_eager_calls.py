@@ -8,6 +8,7 @@ from calls import FAMILIES, turn_of
 from comparison import REFUSED, assert_right, naming, on_cpu
 from draws import NUMBERS, Call
 from support import DEVICE, guarded, moved
+from table import Quirk
 from torch.utils._pytree import tree_leaves
 
 from torch_vkops.errors import FallbackError
@@ -41,7 +42,7 @@ def test_views_and_numbers(family, seed):
 def test_empty_tensors(family, seed):
     for entry in FAMILIES[family]:
         call = entry.draw(seed, "empty")[1]
-        if entry.name == "group_norm" and on_cpu(call) is None:  # torch 2.14 refuses some that we go on taking
+        if Quirk.REFUSES_EMPTY_SINCE_2_14 in entry.quirks and on_cpu(call) is None:
             continue
         if not all(t.numel() for t in call.tensors):
             check(entry, call)
@@ -57,7 +58,7 @@ def check_write(entry, in_place, seed):
     expected = on_cpu(call)
     if expected is None or len(expected) > 1 or (in_place and not isinstance(call.args[0], torch.Tensor)):
         return
-    if entry.name == "linear" and call.args[0].dim() == 1:  # PyTorch resizes its `out`, on every device
+    if Quirk.RESIZES_OUT_FOR_A_VECTOR in entry.quirks and call.args[0].dim() == 1:
         return
     like = call.args[0] if in_place else expected[0]
     target = draw.laid_out(like, expand=False)
@@ -69,8 +70,8 @@ def check_write(entry, in_place, seed):
     inputs = call.tensors
     # Indices and integer divisors must keep their values.
     free = [i for i, t in enumerate(inputs) if i >= in_place and t.dtype == like.dtype and t.is_floating_point()]
-    # PyTorch's own `linear` writes the product before it reads the bias.
-    shared = draw.choice(free) if free and entry.name != "linear" and draw.random() < 0.7 else None
+    may_share = free and Quirk.WRITES_BEFORE_READING not in entry.quirks
+    shared = draw.choice(free) if may_share and draw.random() < 0.7 else None
     memory = torch.cat([_bytes(target).view(like.dtype), draw.values([9], like.dtype)])
     layouts = {"target": (target.shape, target.stride(), target.storage_offset())}
     if shared is not None:
@@ -113,9 +114,11 @@ def test_mixed_devices_are_both_named(family, seed):
     for entry in FAMILIES[family]:
         call = entry.draw(seed, "small")[1]
         tensors = call.tensors
-        if len(tensors) < 2 or not all(t.dim() for t in tensors) or on_cpu(call) is None or entry.name == "copy":
+        if len(tensors) < 2 or not all(t.dim() for t in tensors) or on_cpu(call) is None:
             continue
-        for odd in range(1 if entry.name in ("index", "index_put") else len(tensors)):  # indices may be on the CPU
+        if Quirk.ANY_DEVICES in entry.quirks:
+            continue
+        for odd in range(1 if Quirk.INDICES_MAY_BE_ON_THE_CPU in entry.quirks else len(tensors)):
             with naming(entry.name, odd, call), pytest.raises(RuntimeError, match=f"(?s)(?=.*cpu)(?=.*{DEVICE.type})"):
                 call.given(t if i == odd else moved(t) for i, t in enumerate(tensors)).run()
 
@@ -124,8 +127,8 @@ def test_mixed_devices_are_both_named(family, seed):
 def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(family, seed):
     for entry in turn_of(family, seed):
         draw, call = entry.draw(seed)
-        any_bias = entry.name == "linear" or "transpose" in entry.name  # on some of the CPU's paths
-        odd = draw.choice(call.tensors[:2] if any_bias else call.tensors[entry.name == "addmv" :])
+        first = 1 if Quirk.ADDEND_OF_ANY_DTYPE in entry.quirks else 0
+        odd = draw.choice(call.tensors[first : 2 if Quirk.BIAS_OF_ANY_DTYPE in entry.quirks else None])
         if len(call.tensors) > 1 and odd.is_floating_point() and all(t.dim() for t in call.tensors):
             other = torch.float16 if odd.dtype == torch.float32 else torch.float32
             check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
