@@ -8,6 +8,7 @@ import torch
 import torch_vkops
 from torch_vkops import eager, runtime
 from torch_vkops.ops import gemm
+from torch_vkops.runtime import commands, pacing
 from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
 
@@ -118,6 +119,19 @@ def planning_with(owner, name, replacement):
             yield
     finally:
         forget_plans()
+
+
+@contextlib.contextmanager
+def in_smallest_parts():
+    """Inside, each submit has at most one launch, and each launch of several workgroups is split a few times."""
+    split = commands.Dispatch.split
+
+    def in_thirds(dispatch, share, least_groups):
+        return split(dispatch, 1 / 3, max(1, dispatch.first_row * dispatch.groups[0]))
+
+    with mock.patch.object(pacing, "SUBMIT_SECONDS", 1e-30), mock.patch.object(commands.Dispatch, "split", in_thirds):
+        yield
+        torch.vulkan.synchronize()
 
 
 def plain_path():

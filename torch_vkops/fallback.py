@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_vkops import config
-from torch_vkops.backend import dispatch, planning, twins
+from torch_vkops.backend import dispatch, planning, twins, widening
 from torch_vkops.backend.registration import DEVICE, NAME, check_device
 from torch_vkops.backend.tensors import is_ours, locate
 from torch_vkops.errors import FallbackError, FallbackWarning, warn
@@ -136,10 +136,13 @@ def because(reason: str, operator: dispatch.Overload, /, *args: Any, **kwargs: A
         isinstance(p.type, torch.TensorType) and isinstance(named.get(p.name), int | float | complex)
         for p in schema.arguments
     )
-    values = list(hosted.values())
-    call = operator.overloadpacket if unwrapped else operator
-    with dispatch.without_autocast():  # the CPU's autocast is not for tensors on our device
-        result = call(*values[: len(args)], **{name: hosted[name] for name in kwargs})
+
+    def call(given: dict[str, Any]) -> Any:
+        positional, keywords = list(given.values())[: len(args)], {name: given[name] for name in kwargs}
+        with dispatch.without_autocast():  # the CPU's autocast is not for tensors on our device
+            return (operator.overloadpacket if unwrapped else operator)(*positional, **keywords)
+
+    result = widening.call(schema.name, call, hosted, written)
     for target in targets:
         _write_back(target, copies[id(target)])
     originals = {id(copies[id(target)]): target for target in targets}

@@ -15,7 +15,7 @@ from torch_vkops import fallback, ops, runtime
 from torch_vkops.backend import dispatch
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.errors import NoDeviceError
-from torch_vkops.library import Operator, warn_no_gradient
+from torch_vkops.library import Operator, refuse_derivatives, warn_no_gradient
 from torch_vkops.registry.out import write_out
 
 __all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
@@ -24,6 +24,7 @@ _Size = int | Sequence[int]
 
 
 def _without_gradient(value: Any) -> Any:
+    refuse_derivatives("torch_vkops.functional", [value])
     if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
         warn_no_gradient()
         return value.detach()

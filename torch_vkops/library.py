@@ -19,6 +19,7 @@ from torch_vkops.runtime.adapters import Limits
 TORCH_NAMESPACES = ("aten", "prim", "prims")
 OPERATORS: dict[str, Operator] = {}  # our own, by name
 DEFINED: set[dispatch.Overload] = set()  # those, and users'
+redefinitions = 0  # of users' operators, so that compiled models can tell
 _library_of = functools.cache(functools.partial(torch.library.Library, kind="FRAGMENT"))
 
 
@@ -28,6 +29,19 @@ def warn_no_gradient() -> None:
         "torch_vkops operators are for inference: no gradient flows through them. "
         "Run under torch.no_grad() or torch.inference_mode() to silence this."
     )
+
+
+def no_derivative(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{what} is for inference, and has no derivative for forward-mode AD or torch.func. "
+        "PyTorch's own functions have theirs on every device, in eager mode."
+    )
+
+
+def refuse_derivatives(what: str, arguments: Sequence[Any]) -> None:
+    """A derivative that was asked for by name would otherwise come out as zero."""
+    if dispatch.asks_for_derivative(arguments):
+        raise no_derivative(what)
 
 
 def _on_meta(value: Any) -> Any:
@@ -162,6 +176,7 @@ class Operator:
         )
 
     def _without_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_derivatives(self.name, args)
         if torch.is_grad_enabled() and dispatch.any_requires_grad(*args):
             warn_no_gradient()
         with dispatch.below_autograd():

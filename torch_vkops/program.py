@@ -16,7 +16,7 @@ from torch_vkops import runtime
 from torch_vkops.backend import tensors
 from torch_vkops.kernels import catalogue
 from torch_vkops.kernels.operand import VECTOR_BYTES, Operand
-from torch_vkops.kernels.plan import Launch, Plan, Pointer, Temporary
+from torch_vkops.kernels.plan import FAULT, Launch, Plan, Pointer, Temporary
 from torch_vkops.runtime.adapters import Limits, Recipe
 from torch_vkops.runtime.allocator import Buffer
 
@@ -63,7 +63,8 @@ def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
 class Step:
     """A launch with everything but its buffer addresses worked out. Shaders declare those first.
 
-    Given the address of each slot, its command is `(step.dispatch, step.select(addresses))`.
+    Given the address of each slot, its command is `(step.dispatch, step.select(addresses))`. `writes` includes the
+    slot of FAULT, which is the last.
     """
 
     def __init__(self, launch: Launch, limits: Limits) -> None:
@@ -74,6 +75,8 @@ class Step:
         self.name, self.label = catalogue.title(launch.shader), launch.label
         self.nbytes, self.flops = launch.nbytes, launch.flops
         self.reads, self.writes = map(tuple, catalogue.accesses(launch, limits))
+        if any(isinstance(value, Pointer) and value == FAULT for value in arguments.values()):
+            self.writes += (FAULT.slot,)
         pointers: list[Pointer] = []
         block = bytearray(interface.push_bytes)
         for name, field in interface.fields.items():
@@ -89,8 +92,13 @@ class Step:
         slots, offsets = zip(*pointers, strict=True)
         rest, pack = bytes(block[8 * len(slots) :]), struct.Struct(f"<{len(slots)}Q").pack
         self.select = operator.itemgetter(*slots, slots[0])  # one more, so that it always gives a tuple
-        self.dispatch = runtime.context().pipelines.dispatcher(
-            recipe(launch, limits), launch.groups, lambda bases: pack(*map(operator.add, bases, offsets)) + rest
+        self.dispatch = runtime.context().dispatch(
+            recipe(launch, limits),
+            lambda bases: pack(*map(operator.add, bases, offsets)) + rest,
+            launch.groups,
+            launch.shader,
+            launch.work,
+            divisible=not catalogue.is_users(launch.shader),
         )
 
 
@@ -106,6 +114,9 @@ class Program:
         self._steps = [Step(launch, context.limits) for launch in plan.launches]
         self._temporaries = [(t, t.packing and shared_program(t.packing)) for t in plan.temporaries]
         self._traffic, self.launches = plan.traffic, len(plan.launches)
+        self._load = sum((step.dispatch.load for step in self._steps), ())
+        written = {slot for step in self._steps for slot in step.writes}
+        self._can_fail, self._written = FAULT.slot in written, written - {FAULT.slot}
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
         """`places` has the buffer and byte offset of each of the plan's operands."""
@@ -122,7 +133,9 @@ class Program:
             buffer = packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
             buffers.append(buffer)
             addresses.append(buffer.address)
-        addresses += context.fixed_addresses
+        if self._can_fail:
+            buffers.append(report := context.faults.blank())
+        addresses += context.zeros.address, report.address if self._can_fail else 0
         stream = context.stream
         for step in self._steps:
             if observers:
@@ -130,7 +143,9 @@ class Program:
             stream.launch((step.dispatch, step.select(addresses)), buffers, step.reads, step.writes)
             if observers:
                 announce(None)
-        stream.recorded(self._traffic)
+        if self._can_fail:
+            context.faults.expect(report, [buffers[slot] for slot in self._written])
+        stream.recorded(self._traffic, self._load)
 
 
 _alive: weakref.WeakValueDictionary[Plan, Program] = weakref.WeakValueDictionary()

@@ -1,5 +1,5 @@
-// target[p] = source[p + index[p] * step], or zero where the index is out of range. The walk is over target, source
-// and index. An invocation writes VECTOR adjacent elements. With ROWS they share an index and are read as one.
+// target[p] = source[p + index[p] * step], or NaN or zero where the index is out of range. The walk is over target,
+// source and index. An invocation writes VECTOR adjacent elements. With ROWS they share an index and are read as one.
 #version 460
 #include "include/common.glsl"
 
@@ -7,6 +7,7 @@ layout(constant_id = 1) const int SIZE = 4;  // bytes an element
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool ROWS = false;
 layout(constant_id = 4) const int INDEX = 8;
+layout(constant_id = 5) const bool NAN = false;  // the elements are floating, so all ones is NaN
 
 layout(push_constant) uniform Arguments {
   Source source, index;
@@ -22,7 +23,7 @@ layout(push_constant) uniform Arguments {
 uvec4 fetch(ivec3 at, int bytes) {
   int position = position_at(Address(index), at.z, INDEX, bound);
   uvec4 bits = load(advance(Address(source), at.y + max(position, 0) * step, SIZE), bytes);
-  return position < 0 ? uvec4(0) : bits;
+  return position < 0 ? item_of(uvec4(NAN ? ~0u : 0u), 0, bytes) : bits;
 }
 
 void main() {

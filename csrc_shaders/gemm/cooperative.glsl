@@ -122,14 +122,14 @@ void main() {
   own_column = uint(split(rest, TILE_N / OWN_N) * OWN_N);
   own_row = rest * OWN_M;
   Job job = job_at(index);
-  if (job.batch >= batches) return;
+  if (REPEAT ? index >= workgroups : job.batch >= batches) return;
   start(job);
   [[dont_unroll]] do {
     accumulate(job.step, job.last);
     Job done = job;
     locate_bands(done, 0);
     if (REPEAT) {  // the next job's first loads travel while this one is stored
-      index += gl_NumWorkGroups.x * gl_NumWorkGroups.y;
+      index += workgroups;
       job = job_at(index);
       start(job);
     }

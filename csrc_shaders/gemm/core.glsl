@@ -29,6 +29,7 @@ layout(push_constant) uniform Arguments {
   int a_pitch, b_pitch, a_batch_stride, b_batch_stride;
   int height, width;
   float alpha, beta;
+  uint workgroups;  // of the whole launch, of which the grid may be only a part
 };
 
 #include "gemm/epilogue.glsl"

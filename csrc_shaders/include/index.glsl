@@ -1,6 +1,7 @@
 // Positions in the grid, and division without a divide instruction.
 
-// The grid has a second axis only because the first may end at 65,535 groups.
+// The grid has a second axis because the first may end at 65,535 groups, and because a long launch is run a few rows at
+// a time. So a shader must know nothing of the grid but this.
 uint group_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 uint item_index() { return group_index() * uint(THREADS) + gl_LocalInvocationID.x; }
 

@@ -225,15 +225,32 @@ def test_slices_that_depend_on_values(device):
             assert_close(compiled(*to(device, given)), function(*given))
 
 
-@both
-def test_a_cpu_model_is_told_that_autocast_is_ignored(compiler):
-    def function(x):
-        with torch.autocast("cpu"):
-            return x @ x
+class Mixed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(4, 8, 1), torch.nn.BatchNorm2d(8).eval()
+        self.layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
 
-    x = torch.randn(4, 4)
-    with pytest.warns(UserWarning, match="no autocast"):
-        assert_close(compiler(function, (x,))(x), x @ x)
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu().flatten(2).mT
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ x
+        with torch.autocast("cpu", torch.float16):
+            half = torch.einsum("bchw,bcwk->bchk", x, x)
+        return y, self.layer.linear1(y).softmax(-1), y + x[:, 0, 0, :1, None], exact, half, F.mse_loss(y, y * 2)
+
+
+@both
+@pytest.mark.parametrize("on", [False, True])
+def test_a_cpu_model_follows_the_cpus_autocast(compiler, on, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    model, x = Mixed(), torch.randn(2, 4, 3, 3)
+    compiled = compiler(model, (x,))
+    for enabled in (on, not on):
+        with torch.autocast("cpu", enabled=enabled):
+            actual, expected = compiled(x), model(x)
+        torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.03)
+        assert_close(actual[3], expected[3])
 
 
 @both

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import os
+from unittest import mock
 
 import torch
 from entrances import assert_close, both, dynamo, places, randomised
@@ -29,6 +31,18 @@ def replace_parameter(model):
     model[4].weight = nn.Parameter(model[4].weight * 3)
 
 
+def transpose_data(model):
+    model[0].weight.data = model[0].weight.data.mT
+
+
+def fused_step(model):
+    weight = model[0].weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[1:3, 1] = 1
+    with mock.patch.dict(os.environ, VKOPS_FALLBACK="allow"):
+        torch.optim.Adam([weight], 0.5, fused=weight.is_cpu).step()
+
+
 CHANGES = {
     "in place": lambda model: model[0].weight.mul_(2),
     "one element": lambda model: model[0].weight[2, 1, 1].add_(5),
@@ -38,6 +52,10 @@ CHANGES = {
     "a buffer through data": lambda model: model[1].running_mean.data[3].add_(1),
     "from the CPU through data": lambda model: model[4].weight.data.copy_(torch.randn(3, 32)),
     "load_state_dict": lambda model: model.load_state_dict(network().state_dict()),
+    "one row through data": lambda model: model[0].weight.data[2, 1].add_(5),
+    "a step of an optimizer": fused_step,
+    "transposed in place": lambda model: model[0].weight.transpose_(2, 3),
+    "transposed through data": transpose_data,
     "assigned data": assign_data,
     "a new parameter": replace_parameter,
 }
@@ -55,11 +73,22 @@ def test_dynamo_notices_changes(device):
         assert_close(before := after, on_cpu(model, x))
 
 
-def test_on_the_device_even_one_element_through_data_is_noticed():
+@places
+def test_loading_weights_in_inference_mode_is_noticed(device):
+    with torch.inference_mode():
+        model, index = nn.Embedding(100, 16).to(device), torch.tensor([7]).to(device)
+        compiled, state = dynamo(model, ()), {"weight": model.weight.clone()}
+        compiled(index)
+        state["weight"][7] = 0
+        model.load_state_dict(state)
+        assert not compiled(index).any()
+
+
+def test_a_weight_whose_storage_has_grown_is_still_followed():
     model, x = network().to(DEVICE), torch.randn(2, 4, 4, 4)
     compiled = dynamo(model, ())
     compiled(x.to(DEVICE))
-    model[0].weight.data[2, 1, 1, 1] = 50
+    model[0].weight.detach().resize_(9999).fill_(0.1)
     assert_close(compiled(x.to(DEVICE)), on_cpu(model, x))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from own import define, fresh_name, glsl
-from support import DEVICE, guarded, label, limits, moved, planning_with, shaders
+from support import DEVICE, guarded, in_smallest_parts, label, limits, moved, planning_with, shaders
 from torch.testing import assert_close
 
 import torch_vkops
@@ -157,15 +157,16 @@ def test_defining_again_replaces_the_shader():
     name, x = fresh_name(), torch.ones(3, device=DEVICE)
     first = define(name=name)
     fast = torch.compile(lambda x: first(x), backend="vkops")
+    frozen = torch_vkops.compile(lambda y: first(y).maximum(first(x)), (x,))
     with torch.no_grad():
-        assert first(x)[0].item() == fast(x)[0].item() == 2
+        assert first(x)[0].item() == fast(x)[0].item() == frozen(x)[0].item() == 2
         with pytest.raises(ValueError, match="does not compile"):
             define(glsl("nonsense"), name=name)
         with pytest.raises(ValueError, match="a schema cannot change"):
             define(signature="(Tensor x, float by) -> Tensor", name=name)
         assert first(x)[0].item() == 2
         assert define(glsl("y.at[i] = x.at[i] + by;"), name=name, reference=torch.add) is first
-        assert first(x)[0].item() == fast(x)[0].item() == first(x.cpu())[0].item() == 3
+        assert first(x)[0].item() == fast(x)[0].item() == first(x.cpu())[0].item() == frozen(x)[0].item() == 3
 
 
 def on_a_device_with(**changes):
@@ -176,6 +177,13 @@ def test_a_large_launch_folds_into_two_axes(scale):
     x = torch.randn(64 * 7 + 1)
     with on_a_device_with(max_groups=3), guarded():
         assert_close(scale(x.to(DEVICE)).cpu(), x * 2)
+
+
+def test_a_long_launch_is_never_split():
+    """The shader may use the grid's size."""
+    width, x = define(glsl("y.at[i] = gl_NumWorkGroups.x;")), torch.ones(64 * 7, device=DEVICE)
+    with in_smallest_parts():
+        assert width(x).tolist() == [7] * len(x)
 
 
 SUBGROUPS = "#extension GL_KHR_shader_subgroup_arithmetic : require"

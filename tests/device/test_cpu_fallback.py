@@ -130,3 +130,25 @@ def test_mixed_devices_are_named_and_are_no_fallback(policy, monkeypatch):
         with pytest.raises(RuntimeError, match=f"out is on cpu.*{DEVICE}"):
             torch.i0(x[0], out=torch.tensor(0.0))
     assert not profile.fallbacks
+
+
+@torch.library.custom_op("tests::only_wide", mutates_args=(), device_types="cpu")
+def only_wide(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As torchvision's `nms`, whose CPU kernel lacks fp16."""
+    if x.dtype != torch.float32:
+        raise NotImplementedError("\"only_wide\" not implemented for 'Half'")
+    return x * 2, x.argsort()
+
+
+def test_a_dtype_that_only_cuda_takes_is_computed_in_a_wider_one():
+    x = torch.tensor([2, 0, 2, 1])
+    for dtype in (torch.int32, torch.int64, torch.uint8):
+        ours, expected = x.to(DEVICE, dtype), torch.tensor([1, 1, 2], dtype=dtype)
+        torch.testing.assert_close(torch.histc(ours, 3, 0, 2).cpu(), expected)
+        assert torch.histc(ours, 3, 0, 2, out=(out := ours.new_empty(0))) is out and out.tolist() == [1, 1, 2]
+    points = torch.tensor([[0.0, 0], [3, 4]]).half()
+    torch.testing.assert_close(torch.pdist(points.to(DEVICE)).cpu(), torch.tensor([5.0]).half())
+    doubled, order = only_wide(points[1].flip(0).to(DEVICE))
+    torch.testing.assert_close((doubled.cpu(), order.cpu()), (torch.tensor([8.0, 6]).half(), torch.tensor([1, 0])))
+    with pytest.raises(RuntimeError, match="Long"):
+        torch.linalg.matrix_exp(points.long().to(DEVICE))

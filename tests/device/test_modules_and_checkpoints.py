@@ -1,6 +1,7 @@
 """Modules on the device, deep copies, and `torch.save`."""
 
 import copy
+import io
 import pickle
 
 import isolation
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from checkpoints import RELEASED, WEIGHT, check_checkpoint, checkpoint, saved, tied_model
 from device_checks import CASTABLE, DEVICE, assert_same_bits, noise
+from torch.package import PackageExporter, PackageImporter
 
 import torch_vkops.functional as V
 
@@ -123,3 +125,25 @@ def test_a_released_pickle_opens():
     loaded = pickle.loads(RELEASED.with_name("pickle-0.1.0.pkl").read_bytes())
     assert {tensor.device for tensor in loaded.values()} == {DEVICE}
     torch.testing.assert_close(loaded, checkpoint("cpu"), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_torch_package():
+    x, file = torch.arange(4.0).to(DEVICE), io.BytesIO()
+    with PackageExporter(file) as exporter:
+        exporter.extern("**")
+        exporter.save_pickle("model", "tensors", [x, x[2:]])
+    file.seek(0)
+    whole, part = PackageImporter(file).load_pickle("model", "tensors")
+    assert whole.device == DEVICE and part.add_(1).tolist() == [3, 4] and whole.tolist() == [0, 1, 3, 4]
+
+
+@pytest.mark.skipif(DEVICE.type != "vulkan", reason="TorchScript knows PrivateUse1")
+def test_a_scripted_model_is_saved_and_its_loader_says_what_to_do(tmp_path):
+    model, x, path = torch.nn.Linear(3, 2).to(DEVICE), torch.ones(3).to(DEVICE), tmp_path / "model.pt"
+    model.weight.data = model.weight.data.t().contiguous().t()
+    torch.jit.save(torch.jit.script(model), path)
+    for file in (path, io.BytesIO(path.read_bytes())):
+        with pytest.raises(RuntimeError, match='map_location="cpu"'):
+            torch.jit.load(file)
+    torch.testing.assert_close(torch.jit.load(path, map_location="cpu").to(DEVICE)(x).cpu(), model(x).cpu())

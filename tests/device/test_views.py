@@ -87,6 +87,16 @@ def test_resize_keeps_the_leading_elements():
     assert x.fill_(1).sum().item() == 1000
 
 
+def test_views_follow_a_storage_that_grows():
+    x = torch.zeros(2, device=DEVICE)
+    view = x[1:]
+    x.resize_(1000).fill_(3)
+    assert view.add_(1).tolist() == [4] and x[:3].tolist() == [3, 4, 3]
+    assert view.untyped_storage() is x.untyped_storage() and view.untyped_storage().nbytes() == 4000
+    torch.add(x.clone(), 1, out=view.resize_(0))
+    assert view.shape == (1000,) and x[:3].tolist() == [3, 4, 5]
+
+
 def test_resize_of_an_offset_view_and_to_a_memory_format():
     assert torch.arange(6).to(DEVICE)[4:].resize_(50)[:2].tolist() == [4, 5]
     x = torch.empty(0, device=DEVICE).resize_((2, 3, 4, 5), memory_format=torch.channels_last)

@@ -1,10 +1,12 @@
-"""An index out of range touches nothing outside its tensor, and raises once, by the next synchronisation."""
+"""An index out of range touches nothing outside its tensor, and raises in its thread by the next synchronisation."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import isolation
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, guarded
+from support import DEVICE, guarded, label
 
 import torch_vkops
 
@@ -59,3 +61,66 @@ def _through_staging():
 
 def test_without_unified_memory_or_int64():
     isolation.call(_through_staging, VKOPS_DISABLE="unified_memory,int64")
+
+
+def look_up(*indices, dtype=torch.float32):
+    return F.embedding(torch.tensor(indices, device=DEVICE), torch.ones(4, 3, dtype=dtype, device=DEVICE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=label)
+def test_a_floating_result_holds_nan_there(dtype):
+    x, index = torch.ones(4, 8, dtype=dtype).to(DEVICE), torch.tensor([1, 9, 2]).to(DEVICE)
+    results = x[index], x[:, 0].index_select(0, index), x[index, index]
+    with pytest.raises(IndexError, match="one of 3 earlier calls"):
+        synchronize()
+    for result in results:
+        rows = result.clone().cpu().view(3, -1)
+        assert rows[1].isnan().all() and (rows[::2] == 1).all()
+
+
+@pytest.mark.parametrize("order", [(8, 9), (9, 8)])
+def test_each_bad_result_raises_when_it_is_read(order):
+    results, good = {index: look_up(index) for index in (8, 9)}, look_up(3)
+    with pytest.raises(IndexError, match=f"index {order[0]} .* one of 2 earlier calls"):
+        results[order[0]].cpu()
+    assert good.tolist() == [[1, 1, 1]]
+    with pytest.raises(IndexError, match=f"index {order[1]} .* an earlier call"):
+        results[order[1]].cpu()
+
+
+def test_a_bad_call_among_many_unread_ones_is_found():
+    table, good = torch.ones(4, 3, device=DEVICE), torch.tensor([1], device=DEVICE)
+    look_up(5)
+    for _ in range(1500):
+        F.embedding(good, table)
+    good // (good - 1)
+    with pytest.raises(IndexError, match=r"index 5 .* one of 2 earlier calls"):
+        synchronize()
+
+
+def test_only_the_thread_that_made_the_call_gets_the_error():
+    with ThreadPoolExecutor(1) as other:
+        bad = other.submit(look_up, 9).result()
+        synchronize()
+        assert look_up(1).tolist() == [[1, 1, 1]] and bad.cpu().isnan().all()
+        with pytest.raises(IndexError, match="index 9"):
+            other.submit(synchronize).result()
+        other.submit(look_up, 7).result()
+    with pytest.warns(UserWarning, match="thread ended.*index 7"):
+        synchronize()
+
+
+@torch.no_grad()
+def test_requests_that_share_a_compiled_model_get_their_own_errors():
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Softmax(1))
+    compiled = torch_vkops.compile(lambda index: model(index.cumsum(0)).cumsum(1), (torch.tensor([1]),))
+
+    @torch.no_grad()
+    def answered(index):
+        try:
+            return bool(compiled(torch.tensor([index])).isfinite().all())
+        except IndexError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answered, [1, 9] * 150)) == [True, None] * 150

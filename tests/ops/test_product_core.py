@@ -8,7 +8,7 @@ import pytest
 import torch
 from oracles import check
 from samples import channels_last
-from support import FLOATS, label, limits, plain_path, planning_with, random, shaders
+from support import FLOATS, in_smallest_parts, label, limits, plain_path, planning_with, random, shaders
 
 from torch_vkops.kernels.plan import Planner
 from torch_vkops.ops import gemm, tiles
@@ -87,6 +87,8 @@ def test_a_workgroup_that_takes_several_jobs(dtype, tile):
     a, b = (random(problem.batches, rows, problem.k, dtype=dtype) for rows in (problem.m, problem.n))
     with forced(tile, 1, dtype):
         check("_matmul", a, b.mT, random(problem.n, dtype=dtype))
+        with in_smallest_parts():
+            check("_matmul", a, b.mT, random(problem.n, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)

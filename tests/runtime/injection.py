@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, forget_plans
+from support import DEVICE, forget_plans, in_smallest_parts
 
 import torch_vkops
 import torch_vkops.functional as V
@@ -122,6 +122,13 @@ class Workloads:
         forget_plans()
         x = self._fresh()
         return torch.equal((x.to(DEVICE) + self.x).cpu(), x + self._x)
+
+    def in_parts(self):
+        """A replay that is cut, with a write that would show if a part ran twice, and a report of faults."""
+        x, rows = self._fresh(), torch.arange(6)
+        with in_smallest_parts():
+            total = x.to(DEVICE).expand(8, 4, 6, 6).contiguous().add_(self.x)[:, :, rows.to(DEVICE)]
+            return self.frozen() and torch.equal(total.cpu(), (x + self._x).expand(8, 4, 6, 6))
 
     def profiled(self):
         with torch_vkops.profile():

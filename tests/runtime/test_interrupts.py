@@ -24,7 +24,7 @@ from torch_vkops.capture import Capture
 PACKAGE = Path(torch_vkops.__file__).parent
 PATTERNS = "runtime/*.py", "backend/[pt][ler]*.py", "compiler/replay.py", "compiler/segment.py", "eager.py"
 FILES = {str(file) for pattern in (*PATTERNS, "program.py", "capture.py") for file in PACKAGE.glob(pattern)}
-WORKLOADS = [("staged", "eager"), *(("direct", name) for name in ("allocation", "planning", "frozen"))]
+WORKLOADS = [("staged", "eager"), *(("direct", name) for name in ("allocation", "planning", "frozen", "in_parts"))]
 each_workload = pytest.mark.parametrize(("work", "name"), WORKLOADS, indirect=["work"])
 
 
@@ -118,7 +118,7 @@ def test_operators_may_run_in_the_middle_of_others(work, name):  # noqa: F811
     run, other, results, turns = getattr(work, name), Workloads(), [], itertools.cycle([False, True])
     other._compiled, other._m = work._compiled, work._m
     other.m.copy_(work._m)
-    inner = other.frozen if name == "frozen" else other.wrapper
+    inner = other.frozen if name in ("frozen", "in_parts") else other.wrapper
     total = torch.zeros(3, device=DEVICE)
     assert run() and inner()
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE, forget_plans
-from vulkan import lib
+from vulkan import ffi, lib
 
 import torch_vkops
 from torch_vkops import program, runtime
@@ -77,14 +77,12 @@ def test_a_compiled_model_keeps_its_pipelines_until_its_last_call_has_run(destro
     theirs = torch.randn(4, 8)
     ours = theirs.to(DEVICE)
     fast = torch_vkops.compile(Model(), (ours,))
-    fast(ours)
+    its_own = {int(ffi.cast("uintptr_t", handle)) for handle in runtime.context().pipelines._alive.values()}
     assert churn(torch.float32)()
     monkeypatch.setattr(runtime.context().stream, "held", True)
     result = fast(ours)
     del fast
     gc.collect()
-    destroyed.reset_mock()
-    waiting = len(runtime.context().pipelines._dead)
     churn(torch.float32, wait=False)
-    assert waiting and len(runtime.context().pipelines._dead) >= waiting
+    assert its_own and its_own.isdisjoint(int(ffi.cast("uintptr_t", c.args[1])) for c in destroyed.call_args_list)
     torch.testing.assert_close(result.cpu(), Model()(theirs))

@@ -23,6 +23,7 @@ from torch_vkops.aten import (  # noqa: F401
     reductions,
     resizing,
     scattering,
+    transformer,
 )
 from torch_vkops.backend.registration import KEY
 

@@ -28,6 +28,10 @@ for _operator in (
     implements_directly(_operator, dispatch.cpu_kernel(_operator))
 
 
+# With one queue, memory is always reused in order.
+implements_directly(aten.record_stream.default, lambda tensor, stream: None)
+
+
 def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
     if memory_format in (None, torch.contiguous_format):
         return dense_strides(size)
@@ -65,17 +69,33 @@ def empty(size: Sequence[int], memory_format: torch.memory_format | None = None,
 def set_(
     tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> torch.Tensor:
-    """Our storages cannot grow, so a layout that does not fit gets a longer copy. Older views keep the old one."""
+    """A storage that is too short for the layout grows, under all its views."""
     stride = stride or dense_strides(size)
     _check_layout(size, stride)
     needed = (offset + extent(size, stride)) * tensor.itemsize
     storage = storage if isinstance(storage, torch.UntypedStorage) else dispatch.untyped(storage)
+    if storage.device != tensor.device:
+        raise RuntimeError(f"set_: the tensor is on {tensor.device}, but the storage is on {storage.device}")
     if 0 not in size and needed > storage.nbytes():
         longer = tensors.empty((needed,), (1,), torch.uint8)
         longer[: storage.nbytes()].copy_(longer.new_empty(0).set_(storage))
-        storage = longer.untyped_storage()
+        tensors.move_storage(storage, tensors.locate(longer)[0], needed)
+    tensors.touch(tensor.untyped_storage())
     tensors.set_storage(tensor, storage, offset, size, stride)
     return tensor
+
+
+_stock_as_strided_ = dispatch.cpu_kernel(aten.as_strided_.default)
+
+
+def _as_strided_(tensor: torch.Tensor, *layout: Any) -> torch.Tensor:
+    """Every other operator that changes only a tensor's shape or strides calls this one."""
+    tensors.touch(tensor.untyped_storage())
+    _stock_as_strided_(tensor, *layout)
+    return tensor
+
+
+implements_directly(aten.as_strided_.default, _as_strided_)
 
 
 @implements(aten.set_.default, cached=False)

@@ -1,7 +1,7 @@
 """The parts of torch's dispatcher that the layers above need and that have no public name."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -92,6 +92,24 @@ def is_traced(tensor: torch.Tensor) -> bool:
 def differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call needs a gradient, or its tensors may carry tangents, as they do under `torch.func.jvp`."""
     return _forward_ad._current_level >= 0 or (_grad_enabled() and any_requires_grad(*args, **kwargs))
+
+
+def asks_for_derivative(values: Sequence[Any]) -> bool:
+    """Whether one is a dual tensor, or is being differentiated by `torch.func`. Neither is ever so by default."""
+    if _forward_ad._current_level < 0 and not _C._are_functorch_transforms_active():
+        return False
+    return any(
+        (_C._functorch.is_gradtrackingtensor(value) and value.requires_grad)
+        or (_forward_ad._current_level >= 0 and _forward_ad.unpack_dual(value).tangent is not None)
+        for value in leaves(list(values))
+        if isinstance(value, torch.Tensor)
+    )
+
+
+def counts_flops() -> bool:
+    """Whether a `FlopCounterMode` is active, which knows only torch's own operators."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

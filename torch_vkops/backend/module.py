@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.backend.registration import check_device
+from torch_vkops.backend.registration import DEVICE, check_device
 
 if TYPE_CHECKING:
     from torch_vkops.runtime.logical import Context
@@ -16,8 +17,11 @@ if TYPE_CHECKING:
 _Device = torch.device | str | int | None
 
 __all__ = [
+    "Event",
+    "Stream",
     "benchmark",
     "current_device",
+    "current_stream",
     "device_count",
     "empty_cache",
     "get_device_name",
@@ -28,6 +32,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "reset_peak_memory_stats",
+    "stream",
     "synchronize",
 ]
 
@@ -43,6 +48,32 @@ class _DeviceProperties:
     driver: str
     api_version: tuple[int, int, int]
     features: frozenset[str]
+
+
+class Event(torch.Event):
+    """As `torch.cuda.Event`. Its methods are in `patches/streams.py`."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
+        if interprocess:
+            raise RuntimeError(f"processes cannot share an event on {DEVICE}")
+        return super().__new__(cls, DEVICE, enable_timing=enable_timing, blocking=blocking)
+
+
+class Stream(torch.Stream):
+    """As `torch.cuda.Stream`. Every stream is the one queue."""
+
+    def __new__(cls, device: _Device = None, priority: int = 0) -> Stream:
+        check_device(device)
+        return super().__new__(cls, DEVICE, priority=priority)
+
+
+def current_stream(device: _Device = None) -> Stream:
+    return Stream(device)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    check_device(None if stream is None else stream.device)
+    return contextlib.nullcontext()
 
 
 def is_available() -> bool:

@@ -1,5 +1,6 @@
 """Plain `torch.Tensor`s whose storage is a Vulkan buffer."""
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
@@ -39,6 +40,26 @@ def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
     storage = _storage_at(_next_tag(), DEVICE, nbytes)
     storage.buffer = buffer
     return storage
+
+
+@functools.cache
+def _size_offset() -> int:
+    """Where torch's C++ storage keeps its size. Only an allocator may change that, and we can register none."""
+    probe = new_storage(None, 0x123456789)
+    return 8 * list((ctypes.c_int64 * 10).from_address(probe._cdata)).index(probe.nbytes())
+
+
+def move_storage(storage: Any, buffer: Buffer, nbytes: int) -> None:
+    """Gives a storage, and so all its tensors, another buffer."""
+    size = ctypes.c_int64.from_address(storage._cdata + _size_offset())
+    touch(storage)
+    storage.buffer, size.value = buffer, nbytes
+
+
+def touch(storage: Any) -> None:
+    """Tells whoever watches its buffer, as a write would. For changes that a tensor's address does not show."""
+    if isinstance(buffer := getattr(storage, "buffer", None), Buffer):
+        buffer.token = None
 
 
 class _Seed(torch.Tensor):

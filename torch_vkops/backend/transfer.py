@@ -52,9 +52,9 @@ def download(host: torch.Tensor, source: torch.Tensor) -> None:
         else:
             raw[start : start + len(memory)].copy_(torch.frombuffer(memory, dtype=torch.uint8))
 
-    context = runtime.context()
-    context.staging.download(*tensors.locate(source), host.nbytes, drain)
-    context.faults.check()
+    context, (buffer, offset) = runtime.context(), tensors.locate(source)
+    context.staging.download(buffer, offset, host.nbytes, drain)
+    context.faults.check(buffer)
 
 
 @functools.lru_cache(256)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from torch_vkops import library
 from torch_vkops.compiler.graph import Graph
 from torch_vkops.compiler.segment import evaluate
 
@@ -21,8 +22,8 @@ def compute(graph: Graph, weight: Callable[[int], torch.Tensor], store: Store) -
     keys: dict[Node, bytes] = {}
     for node in nodes:
         formula = (node.target, map_arg(node.args, keys.__getitem__), map_arg(node.kwargs, keys.__getitem__))
-        keys[node] = hashlib.sha256(f"{formula} {node.meta.get('identity')}".encode()).digest()
-    wanted = {node for node in nodes if not graph.constants.issuperset(node.users)}
+        keys[node] = hashlib.sha256(f"{formula} {node.meta.get('identity')} {library.redefinitions}".encode()).digest()
+    wanted = {node for node in nodes if node in graph.evidence or not graph.constants.issuperset(node.users)}
     values: dict[Node, Any] = {}
     needed = set(wanted)
     for node in reversed(nodes):

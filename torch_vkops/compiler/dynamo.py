@@ -3,15 +3,15 @@
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
-from torch_vkops import fallback, runtime
+from torch_vkops import fallback, library, runtime
 from torch_vkops.backend import dispatch, tracing
-from torch_vkops.compiler import executable, weights
+from torch_vkops.compiler import executable, skipped, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.errors import NoDeviceError
 
@@ -35,15 +35,34 @@ def _unwrap_floats(source: GraphModule) -> list[int]:
     return found
 
 
+def _addresses(variant: Executable, args: Sequence[Any]) -> _Addresses:
+    return tuple(map(_address_of, map(args.__getitem__, variant.settled)))
+
+
+def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
+    items = [args[index] for index in indices]
+    return tuple([(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in items])
+
+
 class _Call(NamedTuple):
-    key: Any
-    first_weight: int
     variant: Executable
     function: Callable[..., Any]
+    state: weights.Weights  # of the weights that it takes as settled
+    addresses: _Addresses  # of those
+    others: list[int]  # the indices of the other inputs
+    layouts: tuple[Any, ...]  # of those
+
+    def serves(self, args: Sequence[Any]) -> bool:
+        """The quick test, which has to cost microseconds for hundreds of weights."""
+        same = self.layouts == _layouts(self.others, args) and self.addresses == _addresses(self.variant, args)
+        return same and self.state.untouched()
 
 
 class _Compiled:
-    """Traces for each set of input shapes, and binds that to each set of weights: modules of one class share this."""
+    """Traces for each set of input shapes, and binds that to each set of weights: modules of one class share this.
+
+    It checks the weights' layouts too, since some releases of Dynamo miss a change to them.
+    """
 
     def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         self._source, self._settings = source, settings
@@ -52,9 +71,8 @@ class _Compiled:
         self._on_cpu = executable.is_on_cpu(dispatch.leaves([node.meta.get("example_value") for node in nodes]))
         state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
         self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
-        self._others = [index for index in range(len(examples)) if index not in self._weights]
         self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
-        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, Callable[..., Any]]]] = OrderedDict()
+        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _Call]]] = OrderedDict()
         self._states: dict[_Addresses, weights.Weights] = {}
         self._last: _Call | None = None
         self._lock = threading.RLock()
@@ -67,43 +85,41 @@ class _Compiled:
             self._warn()
         if self._floats:
             args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
-        others = [args[index] for index in self._others]
-        key = tuple([(a.shape, a.stride()) if isinstance(a, torch.Tensor) else repr(a) for a in others])
-        # Checking hundreds of weights takes as long as a small model, so the last call's replay starts meanwhile.
-        last, results = self._last, None
-        if last and last.key == key and _address_of(args[last.variant.frozen[0]]) == last.first_weight:
-            results = last.function(*[args[index] for index in last.variant.varying])
-        with self._lock:
-            variant, function = self._bound(key, args)
-        if results is None or not last or function is not last.function:
-            results = function(*[args[index] for index in variant.varying])
+        library.refuse_derivatives("a compiled model", args)
+        call = self._last
+        if call is None or not call.serves(args):
+            call = self._last = self._bound(args, self._weights)
+        # A weight that changes during the call, through another tensor, is an input like any other.
+        if call.variant.written and any(call.state.regions.find(args[i]) is not None for i in call.variant.written):
+            call = self._bound(args, ())
+        results = call.function(*[args[index] for index in call.variant.varying])
         for enabled in self._grad_mode:
             torch.set_grad_enabled(bool(enabled))
         return results
 
-    def _bound(self, key: Any, args: Sequence[Any]) -> tuple[Executable, Callable[..., Any]]:
-        variant, bound = self._variants.get(key) or self._add_variant(key, args)
-        self._variants.move_to_end(key)
-        frozen = [args[index] for index in variant.frozen]
-        addresses = tuple(map(_address_of, frozen))
-        state = self._states.get(addresses)
-        if state is None or not state.unchanged(frozen):
-            self._forget(addresses)
-            self._forget_old_buffers(frozen)
-            state = self._states[addresses] = weights.Weights(frozen, functools.partial(self._forget, addresses))
-        function = bound.get(addresses)
-        if function is None:
-            function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
-            bound[addresses] = function
-        harmless = frozen and variant.is_pure and not self._on_cpu
-        self._last = _Call(key, addresses[0], variant, function) if harmless else None
-        return variant, function
-
-    def _add_variant(self, key: Any, args: Sequence[Any]) -> tuple[Executable, dict[_Addresses, Callable[..., Any]]]:
-        self._variants[key] = Executable(self._source, args, self._weights, self._on_cpu, self._settings), {}
-        if len(self._variants) > SHAPES_KEPT:
-            self._variants.popitem(last=False)
-        return self._variants[key]
+    def _bound(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _Call:
+        layouts = _layouts(range(len(args)), args)
+        with self._lock:
+            if (key := (layouts, len(weight_indices))) not in self._variants:
+                made = Executable(self._source, trace.describe(args), weight_indices, self._on_cpu, self._settings)
+                self._variants[key] = made, {}
+                if len(self._variants) > SHAPES_KEPT:
+                    self._variants.popitem(last=False)
+            self._variants.move_to_end(key)
+            variant, bound = self._variants[key]
+            addresses, own = _addresses(variant, args), [layouts[index] for index in variant.settled]
+            state = self._states.get(addresses)
+            if state is None or not state.unchanged(own):
+                settled, forget = [args[index] for index in variant.settled], functools.partial(self._forget, addresses)
+                forget()
+                self._forget_old_buffers(settled)
+                state = self._states[addresses] = weights.Weights(settled, own, forget)
+            call = bound.get(addresses)
+            if call is None:
+                function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
+                others = sorted({*range(len(args))}.difference(weight_indices).union(variant.written))
+                call = bound[addresses] = _Call(variant, function, state, addresses, others, _layouts(others, args))
+            return call
 
     def _forget_old_buffers(self, frozen: Sequence[torch.Tensor]) -> None:
         """A model may replace a buffer on each call, and its caller may keep them all."""
@@ -136,3 +152,6 @@ def backend(
 
         return on_cpu
     return _Compiled(source, examples, settings)
+
+
+skipped.watch(backend)

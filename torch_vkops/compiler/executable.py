@@ -16,6 +16,7 @@ from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler import constants, host, passes, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
+from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import Segment, interpret
 from torch_vkops.compiler.trace import trace
 from torch_vkops.errors import warn
@@ -63,25 +64,39 @@ def gradient_warning() -> Callable[[], None]:
 
 
 class Executable:
-    """A graph for one set of input shapes. `frozen` are the indices of the inputs that its constants come from, and
-    `varying` those of the inputs that each call passes.
+    """A graph for one layout of its inputs. It lists, by index, the inputs that each call passes (`varying`), those
+    that a call may write to (`written`) or give a view of (`returned`), and the weights that it takes to be unchanged
+    meanwhile (`settled`).
     """
 
     def __init__(
-        self, source: GraphModule, examples: Sequence[Any], weights: Sequence[int], on_cpu: bool, settings: Settings
+        self,
+        source: GraphModule,
+        examples: Sequence[Any],
+        weights: Sequence[int],
+        on_cpu: bool,
+        settings: Settings,
+        unfolded: frozenset[str] = frozenset(),
     ) -> None:
+        """`examples` are from `trace.describe`, and `unfolded` names batch norms."""
         self._graph = graph = trace(source, examples, weights, moving=on_cpu)
+        graph.may_fold = lambda name: name not in unfolded
+        self._without = functools.lru_cache(2)(
+            lambda more: Executable(source, examples, weights, on_cpu, settings, unfolded | more)
+        )
         self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
         passes.run(graph, settings.skip)
         self._stages: list[stages.Stage] | None = None
         inputs = graph.inputs
         used = [index for index, node in enumerate(inputs) if node.users]
-        self.frozen = [index for index in used if inputs[index] in graph.constants]
+        mutated, exposed = graph.mutated(), graph.exposed()
+        self.input_count = len(inputs)
+        self.written, self.returned = graph.inputs_in(mutated), graph.inputs_in(graph.returned())
+        self.settled = [index for index in used if inputs[index] in graph.weights and index not in self.written]
+        self._frozen = [index for index in used if inputs[index] in graph.constants]
         self.varying = [index for index in used if inputs[index] not in graph.constants]
         self._inputs = [inputs[index] for index in self.varying]
-        mutated, exposed = graph.mutated(), graph.exposed()
-        self.mutated = self._among(mutated)
-        self._sharing = host.Sharing(self._among(mutated | exposed), self._among(graph.viewed_raw()), self.mutated)
+        self._sharing = host.Sharing(*map(self._among, (mutated | exposed, graph.viewed_raw(), mutated)))
 
     def _among(self, memories: set[object]) -> list[int]:
         return [index for index, node in enumerate(self._inputs) if touches(memories, node)]
@@ -89,23 +104,38 @@ class Executable:
     @property
     def is_pure(self) -> bool:
         """Whether a call is known to have no effect but its results. That takes one `bind`."""
-        return self._stages is not None and not self.mutated and all(stage.replayed for stage in self._stages)
+        return self._stages is not None and not self.written and all(stage.replayed for stage in self._stages)
 
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
         """A function of the varying inputs. `weight` gives the frozen input with an index, on the device."""
         with torch.no_grad():
             self._stages = self._stages or self._rehearse()
-            fixed = constants.compute(self._graph, weight, store)
+            fixed = self._constants(weight, store)
+            evidence = {name: fixed.pop(node) for node, name in self._graph.evidence.items()}
+            if unfit := frozenset(name for name in evidence if not batch_norm.fits(evidence[name])):
+                return self._without(unfit).bind(weight, store)
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
-        run = functools.partial(self._run, [self._function(stage, fixed) for stage in self._stages])
+        run = self._chained([self._function(stage, fixed) for stage in self._stages])
         return (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
+
+    def _constants(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> dict[Node, Any]:
+        """An index out of range among them has to raise on every call, as in eager mode, so none is kept then."""
+        faults = runtime.context().faults
+        faults.settle()
+        fixed = constants.compute(self._graph, weight, store)
+        try:
+            faults.settle()
+        except BaseException:
+            store.clear()
+            raise
+        return fixed
 
     def _rehearse(self) -> list[stages.Stage] | None:
         """Splits the graph without its real constants, so that all pipelines, theirs too, are created side by side."""
         inputs = self._graph.inputs
         needs_data = any(is_foreign(node.target) or reads_raw_memory(node) for node in self._graph.constants)
-        if needs_data or not all(value(inputs[index]).on_device for index in self.frozen):
+        if needs_data or not all(value(inputs[index]).on_device for index in self._frozen):
             return None
         rehearsal = capture.Capture((), (), tuned=False)
         try:
@@ -128,6 +158,23 @@ class Executable:
         dead = [node for node in stage.inputs if all(user <= last for user in node.users)]
         function = Segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned) if stage.replayed else eagerly
         return function, stage.inputs, stage.outputs, dead
+
+    def _chained(self, functions: Sequence[tuple[Any, ...]]) -> Callable[..., Sequence[Any]]:
+        """Most graphs are a single stage, which then needs no table of values."""
+        if len(functions) != 1 or not all(isinstance(result, Node) for result in self._results):
+            return functools.partial(self._run, functions)
+        (function, sources, outputs, _), notes = functions[0], self._graph.notes
+        if not set(outputs).issuperset(self._results):
+            return functools.partial(self._run, functions)
+        taken, given = list(map(self._inputs.index, sources)), list(map(outputs.index, self._results))
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            for listener in listeners:
+                listener(notes)
+            results = function(*[inputs[index] for index in taken])
+            return [results[index] for index in given]
+
+        return run
 
     def _run(self, functions: Sequence[tuple[Any, ...]], *inputs: Any) -> Sequence[Any]:
         for listener in listeners:

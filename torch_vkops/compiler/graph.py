@@ -112,6 +112,9 @@ class Graph:
         self.weights: set[Node] = set()  # inputs that seldom change
         self.constants: set[Node] = set()  # what is computed ahead of the calls
         self.notes: list[str] = []  # what was not fused, and why
+        # Constants that nothing uses, but that tell whether the fold of a batch norm, by name, holds for the weights.
+        self.evidence: dict[Node, str] = {}
+        self.may_fold: Callable[[str], bool] = lambda name: True
 
     @property
     def nodes(self) -> list[Node]:
@@ -148,13 +151,14 @@ class Graph:
 
     def prune(self) -> None:
         for node in reversed(self.nodes):
-            if not node.users and not has_effects(node):
+            if not node.users and not has_effects(node) and node not in self.evidence:
                 self.fx.erase_node(node)
                 self.constants.discard(node)
 
     def mutated(self) -> set[object]:
         """The memories that something writes to once they are made. Inputs may overlap, so all count if one does."""
         found = {value(target).memory for node in self.nodes for target in written(node)}
+        found |= self._given_to(_is_set)  # whoever has the target can write to the source from then on
         untraced = list(filter(_is_untraced, self.nodes))
         if writers := [node for node in untraced if node.target.writes]:  # type: ignore[union-attr]
             # They may write through a view, and a weight can be seen through one only as an operator's first argument.
@@ -164,9 +168,16 @@ class Graph:
         given = _memories([node for node in self.inputs if node not in self.weights])
         return found | given if found & _memories(self.inputs) else found
 
+    def inputs_in(self, memories: set[object]) -> list[int]:
+        """The indices of the inputs that are used, and lie in one of these."""
+        return [index for index, node in enumerate(self.inputs) if node.users and touches(memories, node)]
+
+    def returned(self) -> set[object]:
+        return _memories(self.output.all_input_nodes)
+
     def exposed(self) -> set[object]:
         """The memories whose strides and identity can be seen, by the caller or as in `viewed_raw`."""
-        return self.viewed_raw() | _memories(self.output.all_input_nodes)
+        return self.viewed_raw() | self.returned()
 
     def viewed_raw(self) -> set[object]:
         """The memories that `as_strided`, untraced code or another library gets."""
@@ -177,7 +188,7 @@ class Graph:
 
     def known(self) -> set[Node]:
         """The nodes whose values follow from the weights alone, and that nobody changes or takes away."""
-        pinned = self.mutated() | _memories(self.output.all_input_nodes)
+        pinned = self.mutated() | self.returned()
         pinned |= self._given_to(_is_untraced) - _memories(self.inputs)  # the caller may get a view of these
         found: set[Node] = set()
         for node in self.nodes:
@@ -195,10 +206,25 @@ def _is_untraced(node: Node) -> bool:
     return isinstance(node.target, Untraced)
 
 
+def _schema_name(node: Node) -> str:
+    return dispatch.schema(node.target).name if isinstance(node.target, OpOverload) else ""
+
+
+def _is_set(node: Node) -> bool:
+    return _schema_name(node) == "aten::set_"
+
+
+def changes_metadata(node: Node) -> bool:
+    """Whether it changes an argument's shape, strides or storage, as `t_` does, or an `out=` that is resized."""
+    return "resizes" in node.meta or (
+        isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags
+    )
+
+
 def reads_raw_memory(node: Node) -> bool:
     """Whether its result depends on where its argument lies in its storage."""
-    name = dispatch.schema(node.target).name if isinstance(node.target, OpOverload) else ""
-    return name.startswith(("aten::as_strided", "aten::set_", "aten::resize_")) or node.target in _CASTING_VIEWS
+    by_name = _schema_name(node).startswith(("aten::as_strided", "aten::set_", "aten::resize_"))
+    return by_name or node.target in _CASTING_VIEWS or "resizes" in node.meta
 
 
 def _memories(nodes: Sequence[Node]) -> set[object]:

@@ -12,6 +12,7 @@ from torch_vkops import fallback
 from torch_vkops.backend import dispatch, tensors, tracing, transfer
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.backend.twins import Twin, bytes_of, copy_back, twin
+from torch_vkops.compiler import aliasing
 from torch_vkops.compiler.graph import is_foreign
 
 aten = torch.ops.aten
@@ -51,12 +52,11 @@ class Sharing(NamedTuple):
     mutated: Sequence[int]
 
 
-def _upload_shared(inputs: Sequence[Any], sharing: Sharing) -> dict[int, Twin]:
+def _upload_shared(hosts: dict[int, torch.Tensor], raw: Sequence[int]) -> dict[int, Twin]:
     """By the id of a storage, on either side."""
     groups: dict[int, list[torch.Tensor]] = {}
-    for index in sharing.shared:
-        item = inputs[index]
-        groups.setdefault(id(item.untyped_storage()), []).append(bytes_of(item) if index in sharing.raw else item)
+    for index, item in hosts.items():
+        groups.setdefault(id(item.untyped_storage()), []).append(bytes_of(item) if index in raw else item)
     twins = {}
     for key, group in groups.items():
         there = twins[key] = twin(group, DEVICE)
@@ -64,41 +64,55 @@ def _upload_shared(inputs: Sequence[Any], sharing: Sharing) -> dict[int, Twin]:
     return twins
 
 
-def _write_back(item: torch.Tensor, there: torch.Tensor, raw: bool) -> None:
+def _write_back(item: torch.Tensor, there: Twin, raw: bool) -> None:
     """Only its own elements if possible, since another thread may be working on the rest of its storage."""
     if raw:
-        bytes_of(item).copy_(bytes_of(there))
-        torch.autograd.graph.increment_version(item)
+        if there.storage.nbytes() > item.untyped_storage().nbytes():
+            item.untyped_storage().resize_(there.storage.nbytes())
+        bytes_of(item).copy_(bytes_of(there.view_like(item)))
     else:
         with torch.inference_mode(item.is_inference()):
-            copy_back(item.detach(), there)
+            copy_back(item.detach(), there.view_like(item))
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage().data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sharing: Sharing) -> list[Any]:
-    twins = _upload_shared(inputs, sharing) if sharing.shared else {}
-    originals: dict[int, Any] = {}
-    moved = list(inputs)
-    for index, item in enumerate(inputs):
-        if index in sharing.shared:
-            moved[index] = twins[id(item.untyped_storage())].view_like(item)
-            originals[id(moved[index])] = item
-        elif isinstance(item, torch.Tensor):
-            moved[index] = transfer.to_device(item)
-    versions = [tensors.locate(moved[index])[0].version for index in sharing.mutated]
+    hosts = {index: inputs[index] for index in sharing.shared}
+    if sharing.mutated:
+        hosts = dict(zip(hosts, aliasing.in_shared_storages(list(hosts.values())), strict=True))
+    twins = _upload_shared(hosts, sharing.raw)
+    theres = {index: twins[id(item.untyped_storage())] for index, item in hosts.items()}
+    same = {id(inputs[index]): theres[index].view_like(item) for index, item in hosts.items()}
+    moved = [
+        same[id(item)] if index in hosts else transfer.to_device(item) if isinstance(item, torch.Tensor) else item
+        for index, item in enumerate(inputs)
+    ]
+    before = {index: (tensors.locate(moved[index])[0].watch(), _place(moved[index])) for index in sharing.mutated}
     results = function(*moved)
-    for index, version in zip(sharing.mutated, versions, strict=True):
-        if tensors.locate(moved[index])[0].version != version:
-            _write_back(inputs[index], moved[index], index in sharing.raw)
-    sharers = Counter(id(item.untyped_storage()) for item in results if tensors.is_ours(item))
+    for index, (unwritten, _) in before.items():
+        if not unwritten():
+            _write_back(hosts[index], theres[index], index in sharing.raw)
+            torch.autograd.graph.increment_version(inputs[index])
+    reshaped = [index for index, (_, place) in before.items() if _place(moved[index]) != place]
+    leaving = [item for item in (*results, *(moved[index] for index in reshaped)) if tensors.is_ours(item)]
+    sharers = Counter(id(item.untyped_storage()) for item in leaving)
+    originals = {id(moved[index]): inputs[index] for index in hosts}
 
-    def on_host(item: Any) -> Any:
-        if not tensors.is_ours(item):
-            return item
+    def view_on_host(item: torch.Tensor) -> torch.Tensor:
+        key = id(item.untyped_storage())
+        if key not in twins and sharers[key] > 1:
+            twins[key] = twin([bytes_of(item)], "cpu")
+        if key in twins:
+            return twins[key].view_like(item)
+        return twin([item], "cpu").view_like(item) if 0 in item.stride() and item.numel() else transfer.to_host(item)
+
+    for index in reshaped:
+        with torch.inference_mode(inputs[index].is_inference()), torch.no_grad():
+            inputs[index].set_(view_on_host(moved[index]))
+    for item in leaving:
         if id(item) not in originals:
-            key = id(item.untyped_storage())
-            if key not in twins and sharers[key] > 1:
-                twins[key] = twin([bytes_of(item)], "cpu")
-            originals[id(item)] = twins[key].view_like(item) if key in twins else transfer.to_host(item)
-        return originals[id(item)]
-
-    return [on_host(item) for item in results]
+            originals[id(item)] = view_on_host(item)
+    return [originals.get(id(item), item) for item in results]

@@ -1,7 +1,7 @@
-"""Records a plan once, and replays it with one submit.
+"""Records a plan once, and replays it as one batch.
 
-The levels that touch an input or a result are recorded anew on each call, with that call's addresses, so nothing is
-copied in or out. Every run of levels between them is a secondary command buffer.
+The levels that touch an input, a result or the call's report of faults are recorded anew on each call, with that call's
+addresses, so nothing is copied in or out. Every run of levels between them is a secondary command buffer.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from torch_vkops import program, runtime
 from torch_vkops.backend import tensors
 from torch_vkops.compiler import schedule
-from torch_vkops.kernels.plan import Plan
+from torch_vkops.kernels.plan import FAULT, Plan
 from torch_vkops.program import Step
 from torch_vkops.runtime.allocator import Buffer
 
@@ -37,12 +37,14 @@ class Replay:
         self._varying = slice(len(constants), operands)
         self._levels = [[Step(plan.launches[index], limits) for index in level] for level in order]
         steps = list(itertools.chain(*self._levels))
-        self.written = sorted({s - len(constants) for step in steps for s in step.writes if s < operands})
+        written = {slot for step in steps for slot in step.writes}
+        self.written = sorted(slot - len(constants) for slot in written if 0 <= slot < operands)
+        self._can_fail = FAULT.slot in written
         used = {slot for step in steps for slot in (*step.reads, *step.writes)}
         with context.lock:
             buffers = [buffer for buffer, _ in constants]
             self._addresses = [buffer.address + offset for buffer, offset in constants]
-            self._addresses += [0] * (varying + len(plan.temporaries)) + [*context.fixed_addresses]
+            self._addresses += [0] * (varying + len(plan.temporaries)) + [context.zeros.address, 0]
             self._held = [buffer for slot, buffer in enumerate(buffers) if slot in used]
             for slot, temporary in enumerate(plan.temporaries, operands):
                 if temporary.packing:
@@ -54,11 +56,11 @@ class Replay:
                 self._held.append(_arena(arena.nbytes, self._held))
                 for slot, offset in arena.offsets.items():
                     self._addresses[slot] = self._held[-1].address + offset
-            self._parts = self._record(range(len(constants), operands))
+            self._parts = self._record({*range(len(constants), operands), FAULT.slot})
         # The collector would free these before it runs the finalizers of a cycle, which may yet call its model.
         weakref.finalize(self, len, (self._held, self._levels, self._parts)).atexit = False
 
-    def _record(self, varying: range) -> list:
+    def _record(self, varying: set[int]) -> list:
         """Commands, and the steps that each call turns into commands.
 
         A recording holds whole levels, with a barrier at each end. On NVIDIA's driver, a barrier that follows a launch
@@ -83,15 +85,21 @@ class Replay:
         """Takes the varying operands. Those that are written must overlap no other."""
         every = self._addresses.copy()
         every[self._varying] = addresses
-        reads, writes = [*self._held, *buffers], [buffers[index] for index in self.written]
-        commands = [(part.dispatch, part.select(every)) if type(part) is Step else part for part in self._parts]
-        stream = runtime.context().stream
+        reads, results = [*self._held, *buffers], [buffers[index] for index in self.written]
+        context = runtime.context()
+        stream, writes = context.stream, results
         with stream.lock:
+            if self._can_fail:
+                report = context.faults.blank()
+                every[FAULT.slot], writes = report.address, [*results, report]
             if program.observers:
                 for step in itertools.chain(*self._levels):
                     program.announce(step)
                     stream.extend([stream.BARRIER, (step.dispatch, step.select(every))], reads, writes)
                     program.announce(None)
             else:
+                commands = [(part.dispatch, part.select(every)) if type(part) is Step else part for part in self._parts]
                 stream.extend(commands, reads, writes)  # at once, so that no other replay comes into its arenas
+            if self._can_fail:
+                context.faults.expect(report, results)
             stream.start()

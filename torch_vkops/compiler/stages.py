@@ -10,8 +10,7 @@ from torch.fx import Node
 from torch_vkops import capture
 from torch_vkops.backend import planning
 from torch_vkops.backend.planning import NeedsHost
-from torch_vkops.backend.tracing import OpOverload
-from torch_vkops.compiler.graph import Graph, Untraced, is_foreign, is_tensor, reads_raw_memory, value
+from torch_vkops.compiler.graph import Graph, Untraced, changes_metadata, is_foreign, is_tensor, reads_raw_memory, value
 from torch_vkops.compiler.segment import evaluate
 
 
@@ -31,8 +30,7 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
         return "it works on the CPU's tensors"
     if is_foreign(target):
         return "it is another library's operator"
-    changes_metadata = isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags
-    if changes_metadata or (reads_raw_memory(node) and value(node.args[0]).memory in given):
+    if changes_metadata(node) or (reads_raw_memory(node) and value(node.args[0]).memory in given):
         return "it needs the tensor itself"
     try:
         values[node] = result = evaluate(node, values)

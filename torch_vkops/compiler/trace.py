@@ -8,8 +8,9 @@ import functools
 import inspect
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
@@ -18,16 +19,43 @@ from torch.fx.node import map_aggregate
 from torch_vkops.backend import dispatch, tensors, tracing
 from torch_vkops.backend.registration import DEVICE
 from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, HigherOrderOperator, OpOverload, TorchDispatchMode
+from torch_vkops.compiler import autocast
+from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
 from torch_vkops.compiler.host import on_device
-from torch_vkops.errors import warn
+from torch_vkops.library import no_derivative
 from torch_vkops.registry import OVERRIDES
 
 aten = torch.ops.aten
 _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+_DERIVATIVES = {"_make_dual", "make_dual", "_grad_increment_nesting", "_jvp_increment_nesting", "grad", "backward"}
 _FAKE_RESULTS_KEPT = 8192
+
+
+class Example(NamedTuple):
+    """All that a trace depends on in a tensor. Those that share memory have the same number for it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    memory: int
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def describe(items: Sequence[Any], first_memory: int = 0) -> list[Any]:
+    """An `Example` for each tensor. The other items stay as they are."""
+    regions = Regions(item for item in items if isinstance(item, torch.Tensor))
+    return [
+        Example(tuple(item.shape), item.stride(), item.dtype, item.device, first_memory + (regions.find(item) or 0))
+        if isinstance(item, torch.Tensor)
+        else item
+        for item in items
+    ]
 
 
 class _Recorder(TorchDispatchMode):
@@ -38,13 +66,14 @@ class _Recorder(TorchDispatchMode):
         self.nodes: dict[int, tuple[Node, torch.Tensor]] = {}  # by the id of a tensor, which this keeps alive
         self._entered: list[Any] = []  # the operators that are being decomposed
         self._memories: dict[int, tuple[object, Any]] = {}  # the same for storages
+        self._given: defaultdict[int, object] = defaultdict(object)  # the memories of the inputs
+        self._autocast = False  # whether the CPU's autocast would see the next operator
 
-    def fake(self, tensor: torch.Tensor, node: Node) -> torch.Tensor:
-        device = DEVICE if self._moving else tensor.device
+    def fake(self, example: Example, node: Node) -> torch.Tensor:
         with self.fakes:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+            fake = (example._replace(device=DEVICE) if self._moving else example).empty()
         if node.op == "placeholder":  # a write to one buffer may change another
-            self._memories[id(fake.untyped_storage())] = self._memory(tensor)
+            self._memories[id(fake.untyped_storage())] = self._given[example.memory], fake.untyped_storage()
         self._bind(fake, node)
         return fake
 
@@ -70,11 +99,12 @@ class _Recorder(TorchDispatchMode):
             return item
         with dispatch.without_dispatch_modes():
             kept = item.detach().to(DEVICE if self._moving else item.device, copy=True)
+            (example,) = describe([item])
         node = self._graph.fx.create_node("call_function", lambda: kept, name="constant")
         node.meta["identity"] = next(_serial)
         self._graph.constants.add(node)
-        self.fake(item, node)
-        return self.fake(item, self._graph.fx.call_function(aten.clone.default, (node,)))  # which may be written to
+        self.fake(example, node)
+        return self.fake(example, self._graph.fx.call_function(aten.clone.default, (node,)))  # which may be written to
 
     def node_of(self, item: Any) -> Any:
         return self.nodes[id(item)][0] if isinstance(item, torch.Tensor) else item
@@ -104,16 +134,39 @@ class _Recorder(TorchDispatchMode):
             kwargs = {name: on_device(item) for name, item in kwargs.items()}
         if function is aten.lift_fresh.default:
             return args[0]
+        if not self._entered:
+            with tracing.as_the_caller():
+                self._autocast = self._moving and autocast.cpu_dtype() is not None
+        if self._autocast and (dtypes := autocast.cast(function, args, kwargs)):
+            return self._call_cast(function, iter(dtypes), args, kwargs)
         if parts := self._decomposition(function, args):
             with self._inside(function):
                 return parts(*args, **kwargs)
+        outs = [(item, item.shape) for item in dispatch.leaves(kwargs) if isinstance(item, torch.Tensor)]
         result = function(*args, **kwargs)
+        resizes = any(item.shape != shape for item, shape in outs)
+        if (
+            resizes and torch.Tag.pointwise in function.tags and len(outs) == 1
+        ):  # the fake kernel would leave it contiguous
+            inputs = [item.expand(result.shape) for item in args if isinstance(item, torch.Tensor)]
+            result.as_strided_(result.shape, tracing.pointwise_strides(*inputs))
         if result is None or any(isinstance(item, torch.Tensor) for item in dispatch.leaves(result)):
             args, kwargs = tracing.tree_map(self.node_of, (args, kwargs))
-            self._bind(
-                result, self._graph.fx.create_node("call_function", function, args, kwargs, name=name_of(function))
-            )
+            node = self._graph.fx.create_node("call_function", function, args, kwargs, name=name_of(function))
+            if resizes:
+                node.meta["resizes"] = True
+            self._bind(result, node)
         return result
+
+    def _call_cast(self, function: Any, dtypes: Iterator[torch.dtype], args: Any, kwargs: Any) -> Any:
+        """As under the CPU's autocast, which leaves alone the operators that this one calls."""
+        self._autocast = False
+        try:
+            with self._inside(None):
+                args, kwargs = dispatch.map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
+                return function(*args, **kwargs)
+        finally:
+            self._autocast = True
 
 
 def _may_write(source: Node) -> bool:
@@ -132,29 +185,21 @@ def _may_write(source: Node) -> bool:
     return name in _WRITERS or name.endswith("_") or named.get("out") is not None or bool(named.get("inplace"))
 
 
-def _under_autocast(source: Node) -> bool:
-    if name_of(source.target) in ("_enter_autocast", "wrap_with_autocast"):  # from Dynamo, and from export
-        return source.args[0] == "cpu" and bool(source.args[2])
-    return torch.is_autocast_enabled("cpu")
-
-
 class _Tracer(Interpreter):
     """Its values are fake tensors, or the nodes of results that are not known."""
 
     def __init__(self, source: GraphModule, graph: Graph, moving: bool) -> None:
         super().__init__(source)
         self._graph, self.recorder = graph, _Recorder(graph, moving)
-        self.met_autocast = False
 
     def named(self, values: Any) -> Any:
         return map_aggregate(values, lambda item: self.recorder.node_of(self.recorder.faked(item)))
 
     def run_node(self, source: Node) -> Any:
-        if source.op in ("placeholder", "get_attr", "output"):
+        if source.op in ("placeholder", "get_attr", "output") or source.target in tracing.AUTOCAST_SWITCHES:
             return super().run_node(source)
         if source.target is tracing.SET_GRAD_ENABLED or source.target in tracing.INFERENCE_MODE_SWITCHES:
             return None
-        self.met_autocast |= _under_autocast(source)
         given = self.fetch_args_kwargs_from_env(source)
         found: list[Any] = []
         map_aggregate(given, found.append)
@@ -181,7 +226,9 @@ def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: An
 
 
 def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], moving: bool) -> Graph:
-    """Inputs that are not tensors keep their example's value. With `moving`, the CPU's tensors go to the device."""
+    """`examples` are from `describe`, and numbers keep their value. With `moving`, CPU tensors go to the device."""
+    if any(name_of(node.target) in _DERIVATIVES for node in source.graph.nodes if node.op.startswith("call")):
+        raise no_derivative("a compiled model")
     if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch keeps one for each operator and shape, with no bound
         FakeTensorMode.cache_clear()
     graph = Graph()
@@ -190,11 +237,9 @@ def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], 
     graph.weights = {inputs[index] for index in weights}
     with torch.inference_mode(False), torch.no_grad():
         fakes = [
-            tracer.recorder.fake(example, node) if isinstance(example, torch.Tensor) else example
+            tracer.recorder.fake(example, node) if isinstance(example, Example) else example
             for example, node in zip(examples, inputs, strict=True)
         ]
         graph.fx.output(tuple(tracer.named(tracer.run(*fakes, enable_io_processing=False))))
-    if moving and tracer.met_autocast:
-        warn(f"There is no autocast on {DEVICE}, so the compiled model ignores it. Cast the model and its inputs.")
     graph.prune()
     return graph

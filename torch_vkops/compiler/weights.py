@@ -1,32 +1,23 @@
 """Notices when the weights that constants were computed from have changed."""
 
 import ctypes
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_vkops.backend import tensors, tracing
+from torch_vkops.backend import tensors
 from torch_vkops.backend.registration import DEVICE
+from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.constants import Store
 from torch_vkops.kernels.operand import extent
 
-_SAMPLE_BYTES = 64
-_version_of = operator.attrgetter("version")
 
-
-def _samples(tensor: torch.Tensor) -> list[Any]:
-    """Windows on the start, the middle and the end of a CPU tensor. They do not keep it alive.
-
-    A buffer that was made in inference mode has no count of writes, so it is compared whole.
-    """
+def _memory_of(tensor: torch.Tensor) -> Any:
+    """A window on the bytes of a CPU tensor. It does not keep them alive."""
     nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
-    if nbytes <= 3 * _SAMPLE_BYTES or (tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)):
-        return [(ctypes.c_char * nbytes).from_address(tensor.data_ptr())] if nbytes else []
-    starts = (0, nbytes // 2, nbytes - _SAMPLE_BYTES)
-    return [(ctypes.c_char * _SAMPLE_BYTES).from_address(tensor.data_ptr() + start) for start in starts]
+    return (ctypes.c_char * nbytes).from_address(tensor.data_ptr())
 
 
 def detached(weight: torch.Tensor, on_cpu: bool) -> torch.Tensor:
@@ -40,22 +31,22 @@ def detached(weight: torch.Tensor, on_cpu: bool) -> torch.Tensor:
 class Weights:
     """One state of the weights at certain addresses. `on_death` is called when one of their storages is freed.
 
-    A device buffer counts every write. A CPU tensor counts only those through itself and its views, so samples of
-    its bytes are compared too, which shows a change to the whole of it through `.data` or NumPy.
+    A device buffer tells of every write, and of a new layout for one of its tensors. Nothing does on the CPU, where
+    optimizers, `.data` and NumPy all get round torch's count of writes, so every byte is compared with a copy.
     """
 
-    def __init__(self, weights: Sequence[torch.Tensor], on_death: Callable[[], None]) -> None:
-        self.store = Store()
-        self._watchers = [weakref.ref(weight.untyped_storage(), lambda _: on_death()) for weight in weights]
-        self._buffers = [tensors.locate(weight)[0] for weight in weights if tensors.is_ours(weight)]
-        self._on_cpu = [index for index, weight in enumerate(weights) if weight.is_cpu]
-        self._samples = [sample for index in self._on_cpu for sample in _samples(weights[index])]
-        self._stamp = self._now(weights)
+    def __init__(self, weights: Sequence[torch.Tensor], layouts: object, on_death: Callable[[], None]) -> None:
+        self.store, self.regions, self._layouts = Store(), Regions(weights), layouts
+        self._writes: list[object] = []
+        self._watchers: list[Any] = [weakref.ref(weight.untyped_storage(), lambda _: on_death()) for weight in weights]
+        self._watchers += [tensors.locate(w)[0].watch(self._writes.append) for w in weights if tensors.is_ours(w)]
+        self._memories = [_memory_of(weight) for weight in weights if weight.is_cpu and weight.numel()]
+        self._copies = list(map(bytearray, self._memories))
 
-    def _now(self, weights: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        versions = [tracing.version(weights[index]) for index in self._on_cpu]
-        return list(map(_version_of, self._buffers)), versions, b"".join(self._samples)
+    def untouched(self) -> bool:
+        """Whether they are known to be unchanged without a look at them."""
+        return not self._writes and not self._memories
 
-    def unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
-        """`weights` must be at the same addresses as before."""
-        return self._now(weights) == self._stamp
+    def unchanged(self, layouts: object) -> bool:
+        """There must still be weights at the same addresses."""
+        return layouts == self._layouts and not self._writes and self._copies == self._memories

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops import eager
+from torch_vkops import eager, library
 from torch_vkops.backend import dispatch
 from torch_vkops.custom import source
 from torch_vkops.custom.binding import Binding
@@ -92,6 +92,7 @@ def define_operator(
         _defined[qualified] = parsed, binding
         if before:
             eager.forget()
+            library.redefinitions += 1
             if "torch._dynamo" in sys.modules:
                 torch.compiler.reset()
     return getattr(getattr(torch.ops, namespace), name)

@@ -26,6 +26,10 @@ def add(title: str, code: bytes) -> str:
     return name
 
 
+def is_users(name: str) -> bool:
+    return name in _added
+
+
 def title(name: str) -> str:
     return name.partition("#")[0]
 

@@ -25,8 +25,9 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
-ZEROS = Pointer(-1)  # at least 16 zero bytes, which the runtime provides
-FAULT = Pointer(-2)  # where include/fault.glsl reports an index out of range
+ZEROS = Pointer(-2)  # at least 16 zero bytes, which the runtime provides
+FAULT = Pointer(-1)  # the call's own report, in which include/fault.glsl notes an index out of range
+_WORK_OF_A_BYTE = 16  # operations that take a GPU about as long as reading or writing it
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Launch:
     label: str = ""  # the part of a compiled graph that it computes
     nbytes: int = 0  # read and written, counting each element once
     flops: int = 0  # of a product, and otherwise 0
+    work: int = 1  # what its time is estimated from, in operations
 
 
 @dataclass(frozen=True)
@@ -152,23 +154,30 @@ class Planner:
         arguments: dict[str, Any],
         nbytes: int | None = None,
         flops: int = 0,
+        accessed: int | None = None,
     ) -> None:
         """An absent operand, None, points at zeros. Groups beyond one axis of the grid fold into a second,
         so a shader may get a few more than `groups`. For a profile, `nbytes` is by default all that the operands hold.
+
+        Its time is estimated from `flops` and the bytes `accessed`. Give those if the shader reads its elements many
+        times, or only a few of them.
         """
         rows = ceil_div(groups, self.limits.max_groups)
+        operands = {value for value in arguments.values() if isinstance(value, Operand)}
+        accessed = accessed or nbytes or sum(operand.numel * operand.itemsize for operand in operands)
         if nbytes is None:
-            nbytes = sum(map(_distinct_bytes, {value for value in arguments.values() if isinstance(value, Operand)}))
+            nbytes = sum(map(_distinct_bytes, operands))
         pushed = tuple((name, _argument(value)) for name, value in arguments.items())
         grid = ceil_div(groups, rows), rows
-        self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, nbytes=nbytes, flops=flops))
+        work = max(1, flops + _WORK_OF_A_BYTE * accessed)
+        self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, "", nbytes, flops, work))
 
     def launch(self, shader: str, groups: int, **named: Any) -> None:
-        """As `add`, with its `nbytes` and `flops`. Other names are push constants, or in capitals specialize."""
-        nbytes, flops = named.pop("nbytes", None), named.pop("flops", 0)
+        """As `add`, with its three counts. Other names are push constants, or in capitals specialize."""
+        nbytes, flops, accessed = named.pop("nbytes", None), named.pop("flops", 0), named.pop("accessed", None)
         constants = {name: int(value) for name, value in named.items() if name.isupper()}
         arguments = {name: value for name, value in named.items() if not name.isupper()}
-        self.add(shader, groups, constants, arguments, nbytes, flops)
+        self.add(shader, groups, constants, arguments, nbytes, flops, accessed)
 
     def launch_each(self, shader: str, count: int, threads: int = 0, **named: Any) -> None:
         """Launches one invocation for each of `count` items."""

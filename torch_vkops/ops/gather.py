@@ -114,6 +114,7 @@ def plan(
     rows = row * result.itemsize >= 4 and row > 1
     width = row if rows else min(width, _MOST_LANES)
     named |= {"source": source, "index": index, "target": result}
+    named["NAN"] = result.dtype.is_floating_point or result.dtype.is_complex
     planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, result.itemsize, width))
 
 
@@ -133,6 +134,7 @@ def scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap:
     width = min(walk.vector(dims, 0, target, named["step"]), walk.vector(dims, 1, values))
     width = 1 if dims[0].strides[2] else width
     named |= {"VECTOR": width, "source": values, "index": index, **walk.arguments(dims, target.itemsize, width)}
+    named["accessed"] = 2 * values.numel * values.itemsize
     whole = output.itemsize <= 4 <= width * output.itemsize
     if whole or extent(values.shape, values.strides) == 1:
         planner.launch_each("scatter", PASS=_DIRECT, target=target, claims=None, **named)

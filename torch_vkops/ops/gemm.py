@@ -146,6 +146,7 @@ def tiled(
             a=a.operand,
             b=b.operand,
             zeros=None,
+            workgroups=groups,
             a_pitch=a.pitch,
             b_pitch=b.pitch,
             a_batch_stride=a.batch_stride,
@@ -200,6 +201,7 @@ def single_row(planner: Planner, result: Operand, a: Factor, b: Factor, problem:
         planner.launch(
             "gemv",
             ceil_div(columns * problem.batches, team.threads // team.lanes) * team.splits,
+            accessed=math.prod(problem) * result.itemsize,
             THREADS=team.threads,
             ALONG=along,
             VECTOR=vector,

@@ -65,6 +65,7 @@ def plan(planner: Planner, result: Operand, input: Operand, size: int, alpha: fl
     planner.launch_each(
         "lrn",
         input.numel // channels * ceil_div(channels, chunk),
+        accessed=input.numel * min(before + 1 + after, channels) * input.itemsize,
         TYPE=input.code,
         CHANNELS=channels,
         BEFORE=before,

@@ -106,6 +106,7 @@ def plan(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], 
     planner.launch_each(
         "pad",
         result.numel // vector,
+        accessed=2 * result.numel * input.itemsize,
         SIZE=input.itemsize,
         RANK=len(dims),
         VECTOR=vector,

@@ -141,7 +141,7 @@ def _launch(
                 **{f"STEP{k}": _step_constant(step, registers) for k, step in enumerate(steps)},
                 **{f"source{k}": sources[k] if k < len(sources) else None for k in range(MAX_INPUTS)},
                 target=target,
-                fault=FAULT,
+                fault=FAULT if any(step.operation in programs.DIVISIONS for step in steps) else None,
                 count=target.numel,
                 words=tuple(words),
             )

@@ -43,6 +43,7 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("remainder floor_divide", "int_"),
 }
 NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
+DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # which report a divisor of 0
 _ABSENT = -1
 
 

@@ -28,6 +28,7 @@ def _small(planner: Planner, result: Operand, input: Operand, window: Window, **
     planner.launch_each(
         "pool_small",
         items // height * strips,
+        accessed=result.numel * math.prod(window.kernel) * input.itemsize,
         VECTOR=vector,
         ROWS=rows,
         source=source,
@@ -54,6 +55,7 @@ def _general(
     planner.launch(
         "pool",
         ceil_div(items, threads // team),
+        accessed=result.numel * taps * input.itemsize,
         THREADS=threads,
         VECTOR=vector,
         TEAM=team,

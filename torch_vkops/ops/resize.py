@@ -97,6 +97,7 @@ def plan(
     planner.launch_each(
         "resize",
         result.numel // vector,
+        accessed=result.numel * (1 + math.prod(sides)) * input.itemsize,
         TYPE=input.code,
         VECTOR=vector,
         PLANAR=inner == 1,

@@ -47,6 +47,7 @@ def plan(planner: Planner, result: Operand, input: Operand, boundaries: Operand,
     planner.launch_each(
         "search",
         result.numel,
+        accessed=result.numel * (2 + boundaries.shape[-1].bit_length()) * source.itemsize,
         TYPE=source.code,
         INDEX=result.itemsize,
         RIGHT=right,

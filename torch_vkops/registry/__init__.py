@@ -52,6 +52,16 @@ def implements(
     return register
 
 
+def implements_by_parts(operator: dispatch.Overload) -> Callable[[Function], Function]:
+    """As `implements`, for a kernel that only calls other operators. The compiler traces it, and so fuses those."""
+
+    def register(kernel: Function) -> Function:
+        OVERRIDES[operator] = kernel
+        return implements(operator)(kernel)
+
+    return register
+
+
 def implements_directly(operator: dispatch.Overload, kernel: Callable[..., Any]) -> None:
     """For a kernel that launches nothing, and is too quick to be worth wrapping."""
     _library.impl(operator, dispatch.untraced(kernel), KEY)
@@ -61,8 +71,8 @@ def implements_directly(operator: dispatch.Overload, kernel: Callable[..., Any])
 def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     """As `implements`, and also at the autograd key. The compiler traces `kernel`, and so sees what it calls.
 
-    `stock` takes calls that need a gradient, and those of the other back ends that share that key. By default it is
-    torch's composite kernel, which then also takes the calls for which `kernel` raises `NoShader`.
+    `stock` takes calls that need a gradient or are being counted, and those of the other back ends that share that key.
+    By default it is torch's composite kernel, which then also takes the calls for which `kernel` raises `NoShader`.
     """
     otherwise = stock or dispatch.composite_kernel(operator)
 
@@ -78,7 +88,7 @@ def overrides(operator: dispatch.Overload, stock: Callable[..., Any] | None = No
 
         def at_autograd(*args: Any, **kwargs: Any) -> Any:
             ours = any(map(tensors.is_ours, args)) and not dispatch.differentiated(args, kwargs)
-            return (or_stock if ours else otherwise)(*args, **kwargs)
+            return (or_stock if ours and not dispatch.counts_flops() else otherwise)(*args, **kwargs)
 
         _library.impl(operator, eager.cached(dispatch.untraced(at_autograd), at_autograd=True), AUTOGRAD_KEY)
         implements(operator)(or_stock)

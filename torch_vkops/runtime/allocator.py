@@ -58,6 +58,10 @@ class _Lease(weakref.ref):
     span: _Span
 
 
+class _Token:
+    __slots__ = ("__weakref__",)
+
+
 class Buffer:
     """Device memory that returns to the allocator with its last reference.
 
@@ -65,13 +69,13 @@ class Buffer:
     which orders a new buffer's first write after the work of the previous owners.
     """
 
-    __slots__ = ("__weakref__", "address", "block", "offset", "packed", "span", "version", "written")
+    __slots__ = ("__weakref__", "address", "block", "offset", "packed", "span", "token", "written")
     span: _Span
     block: Block
     offset: int
     address: int
     written: int
-    version: int  # counts writes
+    token: _Token | None  # any write drops it
     packed: dict[object, Buffer] | None  # rearranged copies; any write drops them
 
     @property
@@ -81,6 +85,11 @@ class Buffer:
     @property
     def used(self) -> int:
         return self.span.used
+
+    def watch(self, on_write: Callable[[Any], object] | None = None) -> weakref.ref[_Token]:
+        """A weak reference that dies at the next write, or with the buffer."""
+        token = self.token = self.token or _Token()
+        return weakref.ref(token, on_write)
 
 
 class Allocator:
@@ -139,8 +148,8 @@ class Allocator:
         span.owner, lease.span = lease, span
         buffer.span, buffer.block, buffer.offset = span, span.block, span.offset
         buffer.address = -span.rank
-        buffer.written = buffer.version = 0
-        buffer.packed = None
+        buffer.written = 0
+        buffer.packed = buffer.token = None
         if self.allocated > self.peak:
             self.peak = self.allocated
         return buffer

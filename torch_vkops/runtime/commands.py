@@ -1,6 +1,9 @@
 """Commands as plain data: a function, and the arguments that it takes after the command buffer."""
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import vulkan as vk
@@ -22,7 +25,8 @@ _BETWEEN_ANYTHING = vk.VkMemoryBarrier(
     dstAccessMask=_SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT,
 )
 _BIND_POINT, _STAGE = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
-_bind, _push, _dispatch = lib.vkCmdBindPipeline, lib.vkCmdPushConstants, lib.vkCmdDispatch
+_bind, _push, _dispatch = lib.vkCmdBindPipeline, lib.vkCmdPushConstants, lib.vkCmdDispatchBase
+_MOST_ROWS = 65535  # of a grid: all that Vulkan guarantees
 
 
 def _barrier(before: int, after: int, memory: Any) -> Command:
@@ -34,18 +38,73 @@ LAUNCH_BARRIER = _barrier(_COMPUTE, _COMPUTE, _BETWEEN_LAUNCHES)
 FULL_BARRIER = _barrier(_DEVICE_STAGES, _ALL_STAGES, _BETWEEN_ANYTHING)
 
 
-def dispatcher(
-    pipeline: api.Handle, layout: api.Handle, groups: tuple[int, int], pack: Callable[[tuple[int, ...]], bytes]
-) -> Callable[..., None]:
+@dataclass(eq=False, slots=True)
+class Cost:
+    """The time of one unit of a shader's work, which `pacing` learns."""
+
+    seconds: float
+
+
+Load = tuple[tuple[Cost, float], ...]  # the work of each shader in a command
+
+
+@dataclass(eq=False, slots=True)
+class Dispatch:
     """The function of a launch. Its arguments are addresses, from which `pack` makes the push constants."""
 
-    def dispatch(buffer: api.Handle, *addresses: int) -> None:
-        constants = pack(addresses)
-        _bind(buffer, _BIND_POINT, pipeline)
-        _push(buffer, layout, _STAGE, 0, len(constants), constants)
-        _dispatch(buffer, *groups, 1)
+    pipeline: api.Handle
+    layout: api.Handle
+    pack: Callable[[tuple[int, ...]], bytes]
+    groups: tuple[int, int]  # the width of its grid, and its rows
+    load: Load
+    divisible: bool  # whether its shader knows the grid by `group_index` alone
+    first_row: int = 0
 
-    return dispatch
+    def __call__(self, buffer: api.Handle, *addresses: int) -> None:
+        constants = self.pack(addresses)
+        _bind(buffer, _BIND_POINT, self.pipeline)
+        _push(buffer, self.layout, _STAGE, 0, len(constants), constants)
+        _dispatch(buffer, 0, self.first_row, 0, *self.groups, 1)
+
+    def split(self, share: float, least_groups: int) -> tuple[Dispatch, Dispatch] | None:
+        """About `share` of its workgroups, and the rest. A part has to be whole rows, so the grid is made narrow."""
+        width, rows = self.groups
+        if not self.first_row:
+            narrow = -(-width * rows // _MOST_ROWS)
+            width, rows = narrow, -(-width * rows // narrow)
+        taken = max(int(share * rows), -(-least_groups // width))
+        if taken >= rows or not self.divisible:
+            return None
+
+        def part(first: int, count: int) -> Dispatch:
+            load = tuple((cost, work * count / rows) for cost, work in self.load)
+            return replace(self, groups=(width, count), load=load, first_row=self.first_row + first)
+
+        return part(0, taken), part(taken, rows - taken)
+
+
+def loads_of(commands: Sequence[Command]) -> list[Load]:
+    return [getattr(function, "load", ()) for function, _ in commands]
+
+
+def total(loads: Iterable[Load]) -> Load:
+    totals: dict[Cost, float] = {}
+    for load in loads:
+        for cost, work in load:
+            totals[cost] = totals.get(cost, 0) + work
+    return tuple(totals.items())
+
+
+class Recording:
+    """The function of a command that runs others, from a secondary command buffer that lives as long as this does."""
+
+    buffer: api.Handle
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self.commands, self.load = commands, total(loads_of(commands))
+
+    def __call__(self, primary: api.Handle) -> None:
+        lib.vkCmdExecuteCommands(primary, 1, [self.buffer])
 
 
 def copy(buffer: api.Handle, source: Block, target: Block, *region: int) -> None:

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from torch_vkops import errors
 from torch_vkops.errors import AllocationError
 from torch_vkops.runtime import api, blocks
-from torch_vkops.runtime.adapters import Adapter
+from torch_vkops.runtime.adapters import Adapter, Recipe
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
+from torch_vkops.runtime.commands import Dispatch
+from torch_vkops.runtime.events import Events
 from torch_vkops.runtime.faults import Faults
 from torch_vkops.runtime.loader import Instance
+from torch_vkops.runtime.pacing import Pace
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.runtime.pipelines import Pipelines
 from torch_vkops.runtime.queue import Queue
@@ -35,11 +38,14 @@ class Context:
         self._device = physical.open(adapter.limits)
         assert physical.family is not None
         spin_seconds = _DISCRETE_SPIN_SECONDS if adapter.kind == "discrete" else _SPIN_SECONDS
-        self._queue = Queue(self._device, physical.family, spin_seconds, instance.raise_reports)
-        self.stream = Stream(self._queue, instance.raise_reports)
+        self.pace = Pace(adapter.kind)
+        self._queue = Queue(self._device, physical.family, self.pace, spin_seconds, instance.raise_reports)
+        self.stream = Stream(self._queue, adapter.limits.compute_units, instance.raise_reports)
         self.lock, self._relieving = self.stream.lock, False
         self.pipelines = Pipelines(self._device, adapter, self.stream, instance.raise_reports)
         self.recorder = Recorder(self._device, physical.family, self.stream)
+        period = physical.properties.limits.timestampPeriod
+        self.events = Events(self._device, self.stream, physical.timestamp_bits, period)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         self._host = self._allocator(HOST_CACHED, HOST_COHERENT)
         self.staging = Staging(self.stream, functools.partial(api.retrying, self._exactly, self._host))
@@ -48,8 +54,7 @@ class Context:
         self.staging.upload(
             self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
         )
-        self.faults = Faults(self._exactly(self._host, ALIGNMENT), self.stream)
-        self.fixed_addresses = (self.faults.address, self.zeros.address)  # of a plan's negative slots
+        self.faults = Faults(self.stream, self._on_host)
 
     def allocate(self, nbytes: int) -> Buffer:
         """Empties the cache and tries again before it raises `errors.out_of_memory`."""
@@ -68,6 +73,18 @@ class Context:
                     self.allocator.release(self.stream.wait)
                 return buffer
             return api.retrying(self._exactly, self.allocator, nbytes)
+
+    def dispatch(
+        self,
+        recipe: Recipe,
+        pack: Callable[[tuple[int, ...]], bytes],
+        groups: tuple[int, int],
+        shader: str,
+        work: int,
+        divisible: bool,
+    ) -> Dispatch:
+        pipeline, load = api.retrying(self.pipelines.get, recipe), ((self.pace.costs[shader], work),)
+        return Dispatch(pipeline, self.pipelines.layout, pack, groups, load, divisible)
 
     def usage(self) -> str:
         return (
@@ -143,6 +160,9 @@ class Context:
                 return allocator.allocate(nbytes, exact=True)
         except AllocationError as error:
             raise AllocationError(f"tried to allocate {nbytes:,} bytes, and {error}") from None
+
+    def _on_host(self, nbytes: int) -> Buffer:
+        return self._host.reuse(nbytes) or api.retrying(self._host.allocate, nbytes)
 
     def _release(self) -> None:
         self.staging.release()

@@ -16,7 +16,7 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.errors import VulkanError
-from torch_vkops.runtime import api, commands, disk
+from torch_vkops.runtime import api, disk
 from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import Stream
 
@@ -48,11 +48,6 @@ class Pipelines:
         self._kept.pop(recipe, None)
         self._kept[recipe] = pipeline
         return pipeline
-
-    def dispatcher(
-        self, recipe: Recipe, groups: tuple[int, int], pack: Callable[[tuple[int, ...]], bytes]
-    ) -> Callable[..., None]:
-        return commands.dispatcher(api.retrying(self.get, recipe), self.layout, groups, pack)
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""
@@ -140,7 +135,8 @@ class Pipelines:
         if recipe.subgroup_size:
             stage.pNext = ffi.addressof(size)
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        in_parts = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
+        info = vk.VkComputePipelineCreateInfo(flags=in_parts, stage=stage, layout=self.layout)
         pipeline = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(self._device, self._cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
         lib.vkDestroyShaderModule(self._device, module, ffi.NULL)

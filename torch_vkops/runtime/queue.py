@@ -7,18 +7,19 @@ That spares the host four calls into the driver for each launch.
 import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api, commands
-from torch_vkops.runtime.commands import Command
+from torch_vkops.runtime.commands import Command, Load
+from torch_vkops.runtime.pacing import Pace
 
 _BATCHES_KEPT = 128
-_MAX_IN_FLIGHT = 64
 _WAIT_SLICE_NS = 100_000_000  # Python sees Ctrl-C between slices
+_WAIT_INFO = lib.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO
 _LOST_COUNT = 2**64 - 1  # some drivers signal this, and report success
 
 
@@ -33,14 +34,19 @@ class Batch:
     commands: list[Command] = field(default_factory=list)
     number: int = 0
     repeatable: bool = True
+    loads: Sequence[Load] = ()
+    seconds: float = 0.0  # as estimated
+    made: float = 0.0  # when it was submitted, on the host's clock
     result: list[int] = field(default_factory=list)  # of its submit, once that has been made
 
 
 class Queue:
-    """Only `wait` is thread-safe: the context's lock guards the rest."""
+    """Only `wait` and `poll` are thread-safe: the context's lock guards the rest."""
 
-    def __init__(self, device: api.Handle, family: int, spin_seconds: float, validate: Callable[[], None]) -> None:
-        self._device, self._spin_seconds, self._validate = device, spin_seconds, validate
+    def __init__(
+        self, device: api.Handle, family: int, pace: Pace, spin_seconds: float, validate: Callable[[], None]
+    ) -> None:
+        self._device, self._pace, self._spin_seconds, self._validate = device, pace, spin_seconds, validate
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(device, family, 0, queue)
         self._queue = queue[0]
@@ -50,6 +56,7 @@ class Queue:
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
         semaphore_info = vk.VkSemaphoreCreateInfo(pNext=timeline)
         self._semaphore = api.create("VkSemaphore", lib.vkCreateSemaphore, device, semaphore_info)
+        self._semaphores = ffi.new("VkSemaphore*", self._semaphore)
         self._signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=[0])
         self._submit = vk.VkSubmitInfo(
             pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
@@ -57,17 +64,23 @@ class Queue:
         self._submit_arguments = [(self._queue, 1, ffi.addressof(self._submit), ffi.NULL)]
         self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()
         self._spent: deque[_CommandBuffer] = deque()
-        self._recent: deque[int] = deque(maxlen=_MAX_IN_FLIGHT)
         self.submitted = self.finished = 0
         self.synchronous = False  # whether each submit waits
+
+    def make_room(self) -> None:
+        """Waits until little enough is queued for another submit."""
+        if self.finished < self.submitted:
+            self.poll()
+            while number := self._pace.in_the_way(self.finished):
+                self.wait(number)
 
     def submit(self, batch: Batch) -> None:
         """Submits it once, however often this is interrupted and called again, even from within itself."""
         while not batch.result:
-            if len(self._recent) == _MAX_IN_FLIGHT:
-                self.wait(self._recent[0])
             handle, call = self._recorded(batch).handle, itertools.starmap(lib.vkQueueSubmit, self._submit_arguments)
+            made = time.perf_counter()
             if not batch.result:
+                batch.made = made
                 self._submit.pCommandBuffers[0], self._signal.pSignalSemaphoreValues[0] = handle, batch.number
                 # `extend` makes the call and notes its result in one step, which no signal handler can come between.
                 batch.result.extend(call)
@@ -76,7 +89,7 @@ class Queue:
         batch.commands.clear()  # which stops a call that this one has interrupted from recording any more of them
         if batch.number > self.submitted:
             self.submitted = batch.number
-            self._recent.append(batch.number)
+            self._pace.submitted(batch.number, batch.made, batch.seconds, batch.loads)
         if self.synchronous:
             self.wait(batch.number)
 
@@ -85,11 +98,10 @@ class Queue:
         if number <= self.finished:
             return
         deadline = time.perf_counter() + self._spin_seconds
-        while self._poll() < number:
-            if time.perf_counter() > deadline:
-                info = vk.VkSemaphoreWaitInfo(pSemaphores=[self._semaphore], pValues=[number])
-                result = lib.vkWaitSemaphores(self._device, ffi.addressof(info), _WAIT_SLICE_NS)
-                api.check(result, "vkWaitSemaphores", vital=True)
+        if self.poll() < number:
+            while self.poll(awaited=number) < number:
+                if time.perf_counter() > deadline:
+                    self._sleep(number, _WAIT_SLICE_NS)
         self._validate()
 
     def release(self) -> None:
@@ -123,7 +135,7 @@ class Queue:
 
     def _idle(self) -> _CommandBuffer:
         if self._spent and self._spent[0].number > self.finished:
-            self._poll()
+            self.poll()
         if self._spent and self._spent[0].number <= self.finished:
             return self._spent.popleft()
         return _CommandBuffer(commands.allocate(self._device, self._pool, vk.VK_COMMAND_BUFFER_LEVEL_PRIMARY))
@@ -131,12 +143,21 @@ class Queue:
     def _free(self, buffer: _CommandBuffer) -> None:
         lib.vkFreeCommandBuffers(self._device, self._pool, 1, [buffer.handle])
 
-    def _poll(self) -> int:
+    def _sleep(self, number: int, nanoseconds: int) -> None:
+        value = ffi.new("uint64_t*", number)
+        info = ffi.new("VkSemaphoreWaitInfo*", (_WAIT_INFO, ffi.NULL, 0, 1, self._semaphores, value))
+        api.check(lib.vkWaitSemaphores(self._device, info, nanoseconds), "vkWaitSemaphores", vital=True)
+
+    def poll(self, awaited: int = 0) -> int:
+        """Returns the last finished batch. `awaited` is one that was still unfinished a moment ago."""
         counter = ffi.new("uint64_t*")  # not shared: the validation layer knows a count only once its call returns
         result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, counter)
         if result < 0 or counter[0] == _LOST_COUNT:
             api.check(result or vk.VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue", vital=True)
         finished = min(counter[0], self.submitted)
         if finished > self.finished:
-            self.finished = finished
+            self._sleep(finished, 0)  # a reset signals everything, and Mesa reports one only to a wait
+            if finished > self.finished:
+                self.finished = finished
+                self._pace.finished(finished, just_now=0 < awaited <= finished)
         return self.finished

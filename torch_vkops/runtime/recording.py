@@ -8,17 +8,8 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api, commands
-from torch_vkops.runtime.commands import Command
+from torch_vkops.runtime.commands import Command, Recording
 from torch_vkops.runtime.stream import Stream
-
-
-class Recording:
-    """The function of a command that runs them. Whatever holds that command keeps the recording alive."""
-
-    buffer: api.Handle
-
-    def __call__(self, primary: api.Handle) -> None:
-        lib.vkCmdExecuteCommands(primary, 1, [self.buffer])
 
 
 class Recorder:
@@ -35,8 +26,9 @@ class Recorder:
     def _record(self, sequence: Sequence[Command | None]) -> Command:
         pool_info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=self._family)
         pool = api.create("VkCommandPool", lib.vkCreateCommandPool, self._device, pool_info)
-        recording, destroy = Recording(), functools.partial(lib.vkDestroyCommandPool, self._device, pool, ffi.NULL)
+        recording = Recording([command or commands.LAUNCH_BARRIER for command in sequence])
+        destroy = functools.partial(lib.vkDestroyCommandPool, self._device, pool, ffi.NULL)
         weakref.finalize(recording, self._stream.destroy_later, destroy).atexit = False
         recording.buffer = commands.allocate(self._device, pool, vk.VK_COMMAND_BUFFER_LEVEL_SECONDARY)
-        commands.record(recording.buffer, (command or commands.LAUNCH_BARRIER for command in sequence))
+        commands.record(recording.buffer, recording.commands)
         return recording, ()

@@ -14,7 +14,7 @@ _RING = 4
 Visitor = Callable[[memoryview, int], None]
 
 
-def _mapped(buffer: Buffer, offset: int, nbytes: int) -> memoryview:
+def mapped(buffer: Buffer, offset: int, nbytes: int) -> memoryview:
     assert buffer.block.mapped is not None
     return buffer.block.mapped[buffer.offset + offset : buffer.offset + offset + nbytes]
 
@@ -56,16 +56,15 @@ class Staging:
         if target.block.mapped is not None:
             stream.wait(target.used)
             try:
-                fill(_mapped(target, offset, nbytes), 0)
+                fill(mapped(target, offset, nbytes), 0)
             finally:
-                target.version += 1
-                target.packed = None
+                target.packed = target.token = None
             return
         ring = self._ring()
         for start in range(0, nbytes, CHUNK):
             size = min(CHUNK, nbytes - start)
             chunk, at = ring.reserve(size)
-            fill(_mapped(chunk, at, size), start)
+            fill(mapped(chunk, at, size), start)
             with stream.lock:
                 stream.copy(chunk, at, target, offset + start, size)
                 if size >= CHUNK // 8:
@@ -78,7 +77,7 @@ class Staging:
         stream = self._stream
         if source.block.mapped is not None:
             stream.wait(source.written)
-            drain(_mapped(source, offset, nbytes), 0)
+            drain(mapped(source, offset, nbytes), 0)
             return
         ring = self._ring()
         pending: deque[tuple[int, memoryview, int]] = deque()
@@ -88,7 +87,7 @@ class Staging:
             with stream.lock:
                 stream.copy(source, offset + start, chunk, at, size)
                 stream.flush()
-            pending.append((chunk.written, _mapped(chunk, at, size), start))
+            pending.append((chunk.written, mapped(chunk, at, size), start))
             while len(pending) >= _RING or (pending and start + size == nbytes):
                 epoch, memory, position = pending.popleft()
                 stream.wait(epoch)

@@ -2,7 +2,8 @@
 
 Commands between two barriers share an *epoch* and may overlap. A launch starts a new epoch only if it
 touches a buffer that this epoch wrote, or writes one that this epoch read. A batch's number is its last epoch,
-so an epoch also tells the host how long to wait.
+so an epoch also tells the host how long to wait. A batch that would run too long is submitted in parts, which take
+their numbers from a gap that is left before its first epoch.
 
 A signal handler or a finalizer may raise, or run operators, at any call, loop or new container. So lines that must
 happen together have none of those between them, and buffers are marked both before and after their commands are added.
@@ -13,31 +14,35 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from torch_vkops import errors
-from torch_vkops.runtime import api, commands
+from torch_vkops.runtime import api, commands, pacing
 from torch_vkops.runtime.allocator import Buffer
-from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command
+from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, Load
 from torch_vkops.runtime.queue import Batch, Queue
 
 _BATCH_COMMANDS = 64
+_BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation seldom makes it too long
+_GAP = 1 << 24  # weeks of parts. Times the batches in flight, it is within the 2^31 by which a timeline may run ahead
 # This much traffic takes longer than a submit, so an idle device should start on it. A busy one can wait for more.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
 _LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`, which is not a call
 
 
 class Stream:
-    """Hold `lock` for all but `wait`, `synchronize`, `has_finished` and `destroy_later`."""
+    """Hold `lock` for all but `wait`, `synchronize`, `has_finished`, `query` and `destroy_later`."""
 
     BARRIER = LAUNCH_BARRIER
 
-    def __init__(self, queue: Queue, validate: Callable[[], None]) -> None:
-        self._queue, self._validate = queue, validate
+    def __init__(self, queue: Queue, compute_units: int, validate: Callable[[], None]) -> None:
+        self._queue, self._compute_units, self._validate = queue, compute_units, validate
         self.lock = threading.RLock()
         self._batch: list[Command] = []
         self._repeatable = True
-        self._closed: Batch | None = None  # until its submit has succeeded
+        self._closed: Batch | None = None  # what is left of it after `_next`
+        self._next: Batch | None = None  # until its submit has succeeded
+        self._seconds = 0.0
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
         self._dead: deque[tuple[int, Callable[[], None]]] = deque()
-        self.epoch = 1
+        self.epoch = _GAP
         self.submits = 0
         self.held = False  # while set, only `flush` and `wait` submit
 
@@ -59,8 +64,7 @@ class Stream:
         for index in writes:
             buffer = buffers[index]
             buffer.span.used = buffer.written = epoch
-            buffer.version += 1
-            buffer.packed = None
+            buffer.packed = buffer.token = None
         self._batch.append(command)
         if self.epoch != epoch:
             self._note([buffers[index] for index in reads], [buffers[index] for index in writes])
@@ -82,8 +86,7 @@ class Stream:
         """A transfer. It has a full barrier on each side, which lets launches use the cheaper kind."""
         region = source.offset + source_offset, target.offset + target_offset, nbytes
         sequence = (commands.copy, (source.block, target.block, *region)), FULL_BARRIER
-        target.version += 1
-        target.packed = None
+        target.packed = target.token = None
         self._batch += _FULL_BARRIER
         self.epoch += 1
         source.span.used = target.span.used = target.written = self.epoch
@@ -94,10 +97,12 @@ class Stream:
         self._batch += _LAUNCH_BARRIER
         self.epoch += 1
 
-    def recorded(self, nbytes: int) -> None:
+    def recorded(self, nbytes: int, load: Load = ()) -> None:
         """Ends an operation that moves about `nbytes`, and submits if the batch is now worth it."""
         self._bytes += nbytes
-        if len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes:
+        for cost, work in load:
+            self._seconds += cost.seconds * work
+        if len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
             self._enough_bytes = min(2 * self._enough_bytes, _LARGEST_BATCH_BYTES)
             self.start()
 
@@ -110,22 +115,38 @@ class Stream:
                 pass
 
     def flush(self) -> None:
-        """Submits the open batch. If that fails or is interrupted, the next flush finishes it."""
+        """Submits the open batch, waiting while the queue is full. If that is cut short, the next flush finishes it."""
         epoch = self.epoch
-        while self._closed or (self._batch and self._queue.submitted < epoch):
+        while self._next or self._closed or (self._batch and self._queue.submitted < epoch):
             new = Batch()
-            if self._batch and not self._closed:
+            if self._batch and not self._closed and not self._next:
                 new.number, new.repeatable = self.epoch, self._repeatable
                 self._batch += _FULL_BARRIER
-                self.epoch += 1
+                self.epoch += _GAP
                 self._closed, new.commands, self._batch = new, self._batch, new.commands
-                self._repeatable, self._bytes = True, 0
-            if batch := self._closed:
+                self._repeatable, self._bytes, self._seconds = True, 0, 0.0
+            if (closed := self._closed) and not self._next:
+                api.retrying(self._queue.make_room)
+                first, rest = self._cut(closed)
+                if self._closed is closed and not self._next:
+                    self._next, self._closed = first, rest
+            if batch := self._next:
                 api.retrying(self._queue.submit, batch)
-                if self._closed is batch:
-                    self._closed = None
+                if self._next is batch:
+                    self._next = None
                     self.submits += 1
                 self._validate()
+
+    def _cut(self, batch: Batch) -> tuple[Batch, Batch | None]:
+        """What to submit now, with its estimate, and the rest."""
+        loads = commands.loads_of(batch.commands)
+        seconds = pacing.seconds_of(loads)
+        if seconds <= pacing.SUBMIT_SECONDS:
+            return Batch(batch.commands, batch.number, batch.repeatable, loads, seconds), None
+        first, rest = pacing.cut(batch.commands, self._compute_units)
+        loads, number = commands.loads_of(first), self._queue.submitted + 1 if rest else batch.number
+        part = Batch(first, number, False, loads, pacing.seconds_of(loads))
+        return part, Batch(rest, batch.number, False) if rest else None
 
     def wait(self, epoch: int) -> None:
         """Returns when the commands of `epoch` have finished and the host can see their writes.
@@ -143,6 +164,15 @@ class Stream:
     def has_finished(self, epoch: int) -> bool:
         """As far as the host knows."""
         return epoch <= self._queue.finished
+
+    def query(self, epoch: int) -> bool:
+        """As `has_finished`, but asks the device."""
+        return epoch <= api.retrying(self._queue.poll)
+
+    @property
+    def submitted(self) -> int:
+        """The last epoch that the device has been given."""
+        return self._queue.submitted
 
     def synchronize(self) -> None:
         self.wait(self.epoch)
@@ -164,5 +194,4 @@ class Stream:
             buffer.span.used = epoch
         for buffer in writes:
             buffer.span.used = buffer.written = epoch
-            buffer.version += 1
-            buffer.packed = None
+            buffer.packed = buffer.token = None

@@ -12,6 +12,29 @@ from torch_vkops.runtime.stream import Stream
 _POOL = 512
 
 
+def new_pool(device: api.Handle, count: int) -> api.Handle:
+    info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+    return api.retrying(api.create, "VkQueryPool", lib.vkCreateQueryPool, device, info)
+
+
+def reset(stream: Stream, pool: api.Handle, count: int) -> None:
+    stream.add((lib.vkCmdResetQueryPool, (pool, 0, count)))
+
+
+def write(stream: Stream, pool: api.Handle, index: int) -> None:
+    """Takes the time once all earlier commands have finished."""
+    stream.barrier()
+    stream.add((lib.vkCmdWriteTimestamp, (vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, index)))
+
+
+def read(device: api.Handle, pool: api.Handle, count: int) -> list[int]:
+    """Without the flag that waits, which would do so for ever on a mark that Ctrl-C has cut short."""
+    ticks = ffi.new("uint64_t[]", count)
+    arguments = device, pool, 0, count, 8 * count, ticks, 8, vk.VK_QUERY_RESULT_64_BIT
+    api.retrying(lambda: api.check(lib.vkGetQueryPoolResults(*arguments), "vkGetQueryPoolResults"))
+    return list(ticks)
+
+
 class Timestamps:
     """A list of moments on the device's clock. Not thread-safe: the context's lock guards it.
 
@@ -34,13 +57,10 @@ class Timestamps:
         index = self._count
         self._count += 1
         while len(self._pools) <= index // _POOL:
-            info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=_POOL)
-            pool = api.retrying(api.create, "VkQueryPool", lib.vkCreateQueryPool, self._device, info)
-            self._stream.add((lib.vkCmdResetQueryPool, (pool, 0, _POOL)))
+            pool = new_pool(self._device, _POOL)
+            reset(self._stream, pool, _POOL)
             self._pools.append(pool)
-        self._stream.barrier()
-        query = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pools[index // _POOL], index % _POOL
-        self._stream.add((lib.vkCmdWriteTimestamp, query))
+        write(self._stream, self._pools[index // _POOL], index % _POOL)
 
     def take(self) -> list[float]:
         """Waits for the device, and returns and forgets the moments, in microseconds from the first."""
@@ -53,16 +73,9 @@ class Timestamps:
         try:
             self._stream.synchronize()
             for pool in pools:
-                ticks += api.retrying(self._read, pool, min(_POOL, count - len(ticks)))
+                ticks += read(self._device, pool, min(_POOL, count - len(ticks)))
         finally:
             for pool in pools:
                 self._stream.destroy_later(functools.partial(lib.vkDestroyQueryPool, self._device, pool, ffi.NULL))
         self._stream.destroy_dead()
         return [((tick - ticks[0]) & self._mask) * self._period_us for tick in ticks]
-
-    def _read(self, pool: api.Handle, count: int) -> list[int]:
-        """Without the flag that waits, which would do so for ever on a mark that Ctrl-C has cut short."""
-        ticks = ffi.new("uint64_t[]", count)
-        result = lib.vkGetQueryPoolResults(self._device, pool, 0, count, 8 * count, ticks, 8, vk.VK_QUERY_RESULT_64_BIT)
-        api.check(result, "vkGetQueryPoolResults")
-        return list(ticks)

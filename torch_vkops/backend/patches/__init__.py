@@ -6,7 +6,16 @@ from typing import Any
 import torch
 
 from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.patches import autocast, autograd, fake, local_response_norm, stand_by, storage
+from torch_vkops.backend.patches import (
+    autocast,
+    autograd,
+    encoder,
+    fake,
+    local_response_norm,
+    stand_by,
+    storage,
+    streams,
+)
 from torch_vkops.backend.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, STAND_BY
 
 _library = torch.library.Library("aten", "IMPL")
@@ -37,6 +46,8 @@ def _keep_parameters_when_modules_move() -> None:
 
     def compatible(a: torch.Tensor, b: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
+            if plain(a) and a.device == DEVICE:  # this is all that we get to see of `a.data = b`
+                tensors.touch(a.untyped_storage())
             return (plain(a) and plain(b)) or original(a, b)
 
     # The operator is composite, so it runs at the autograd key, and the CPU's and CUDA's outrank AutogradOther.
@@ -66,7 +77,9 @@ def apply() -> None:
     _explain_dlpack()
     autocast.apply()
     storage.apply()
+    streams.apply()
     local_response_norm.apply()
+    encoder.apply()
     fake.apply()
     if STAND_BY:
         stand_by.apply()

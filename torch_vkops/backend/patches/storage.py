@@ -42,7 +42,10 @@ def _restore(storage: Any, location: str) -> Any:
     if location.partition(":")[0] not in ("vulkan", NAME):
         return None
     check_device(location)
-    return _empty(storage.nbytes()).copy_(storage)
+    if isinstance(storage, torch.UntypedStorage):
+        return _empty(storage.nbytes()).copy_(storage)
+    moved = _restore(dispatch.untyped(storage), location)  # for `torch.package`
+    return torch.TypedStorage(wrap_storage=moved, dtype=storage.dtype, _internal=True)
 
 
 def _reduce(storage: Any) -> tuple[Any, ...]:
@@ -98,9 +101,28 @@ def _collate_on_the_device() -> None:
     collate.default_collate_fn_map[torch.Tensor] = stack
 
 
+def _explain_torchscript(name: str) -> None:
+    """TorchScript saves our tensors, but its loader has a fixed list of devices."""
+    stock = getattr(torch._C, name)
+
+    @functools.wraps(stock)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except RuntimeError as error:
+            if "however got VULKAN" not in str(error):
+                raise
+            advice = f'torch.jit.load(file, map_location="cpu").to("{NAME}")'
+            raise RuntimeError(f"torch.jit.load cannot put tensors on {NAME}. Use {advice}.") from None
+
+    setattr(torch._C, name, load)
+
+
 def apply() -> None:
     ForkingPickler.register(torch.UntypedStorage, _send)
     _collate_on_the_device()
+    _explain_torchscript("import_ir_module")
+    _explain_torchscript("import_ir_module_from_buffer")
     torch.serialization.register_package(15, _tag, _restore)
     _replace(torch.TypedStorage, "__reduce__", _reduce)
     methods: dict[str, Callable[..., Any]] = {

@@ -24,6 +24,8 @@ NAMES = (*PASSES, "constants")
 
 
 def run(graph: Graph, skip: Collection[str] = ()) -> None:
+    if "constants" in skip:  # the weights' values are then never known ahead
+        graph.may_fold = lambda name: False
     simplify.canonicalise(graph)
     for name, function in PASSES.items():
         if name not in skip:

@@ -1,7 +1,10 @@
 """Folds batch norm in eval mode into the weight and bias of the convolution before it."""
 
+from collections.abc import Sequence
+
 import torch
 
+from torch_vkops.backend import transfer
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
 from torch_vkops.kernels.operand import FLOATS
 from torch_vkops.ops.conv2d import fused
@@ -24,6 +27,17 @@ def _bias(bias: _Maybe, mean: torch.Tensor, factors: torch.Tensor, shift: _Maybe
     return (folded if shift is None else folded + shift).to(dtype)
 
 
+def _evidence(weight: torch.Tensor, *vectors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return torch.linalg.vector_norm(weight, torch.inf, dim=(1, 2, 3)), *vectors
+
+
+def fits(evidence: Sequence[torch.Tensor]) -> bool:
+    """Whether fp16 holds a folded layer: nothing overflows, and no large variance pushes a channel out of its range."""
+    largest, factors, bias, variance = (transfer.to_host(vector).float() for vector in evidence)
+    lost = (variance > 1) & (largest > 0) & (largest * variance.rsqrt() < torch.finfo(torch.float16).smallest_normal)
+    return bool(((largest * factors).half().isfinite() & bias.isfinite() & ~lost).all())
+
+
 def fold(graph: Graph) -> None:
     known, mutated = graph.known(), graph.mutated()
     for norm in graph.calls(aten.batch_norm.default):
@@ -37,6 +51,8 @@ def fold(graph: Graph) -> None:
             graph.note(norm, "the convolution's own result is needed too")
         elif not known.issuperset(filter(None, (old["weight"], old["bias"], *norm.all_input_nodes[1:]))):
             graph.note(norm, "its statistics or the convolution's weights change from call to call")
+        elif value(conv).dtype == torch.float16 and not graph.may_fold(norm.name):
+            graph.note(norm, "its folded weights might not fit in fp16")
         else:
             # The new nodes go where the convolution is, so the statistics must be there by then.
             for node in ancestors(norm.all_input_nodes[1:], after=conv):
@@ -47,6 +63,10 @@ def fold(graph: Graph) -> None:
                 conv, _weight, old["weight"], factors, like=value(old["weight"]).resized(value(old["weight"]).shape)
             )
             parts = old["bias"], given["running_mean"], factors, given["bias"], vector.dtype
-            conv.args = tuple((old | {"weight": weight, "bias": graph.add(conv, _bias, *parts, like=vector)}).values())
+            bias = graph.add(conv, _bias, *parts, like=vector)
+            if vector.dtype == torch.float16 and 0 not in value(weight).shape:
+                evidence = graph.add(conv, _evidence, old["weight"], factors, bias, given["running_var"])
+                graph.evidence[evidence] = norm.name
+            conv.args = tuple((old | {"weight": weight, "bias": bias}).values())
             conv.kwargs = {}
             graph.replace(norm, conv, conv, norm)

@@ -29,8 +29,10 @@ def _as_product(node: Node) -> tuple[Any, ...] | None:
 def canonicalise(graph: Graph) -> None:
     """Later passes change strides, after which a view may need a copy. Products and batch norm get one spelling."""
     mutated = graph.mutated()
+    observed = mutated | graph.exposed()  # an alias is a tensor of its own, which can be reshaped or returned
     for node in graph.calls(aten.detach.default, aten.alias.default):
-        node.replace_all_uses_with(node.all_input_nodes[0])
+        if not touches(observed, node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
     for node in graph.calls(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
     for node in graph.calls(aten._native_batch_norm_legit_no_training.default):

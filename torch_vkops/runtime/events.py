@@ -1,0 +1,53 @@
+"""Points in the stream that the host can ask about, wait for and time."""
+
+import time
+import weakref
+from dataclasses import dataclass
+
+from torch_vkops.runtime import api, timestamps
+from torch_vkops.runtime.stream import Stream
+
+
+@dataclass(eq=False)
+class Point:
+    epoch: int = 0
+    pool: api.Handle = None  # holds its timestamp
+    host_seconds: float | None = None  # in place of that, where the queue has no clock
+
+    @property
+    def timed(self) -> bool:
+        return self.pool is not None or self.host_seconds is not None
+
+
+class Events:
+    """Thread-safe."""
+
+    def __init__(self, device: api.Handle, stream: Stream, valid_bits: int, period_ns: float) -> None:
+        self._device, self._stream = device, stream
+        self._ticks, self._period_ms = 1 << valid_bits, period_ns / 1e6
+        self._spare: list[api.Handle] = []  # the pools of dead points
+
+    def record(self, timed: bool) -> Point:
+        """The point after all work so far. It is submitted at once, so that it passes with no more help."""
+        stream, point = self._stream, Point()
+        with stream.lock:
+            if timed and self._ticks > 1:
+                point.pool = self._spare.pop() if self._spare else timestamps.new_pool(self._device, 1)
+                weakref.finalize(point, self._spare.append, point.pool).atexit = False
+                timestamps.reset(stream, point.pool, 1)
+                timestamps.write(stream, point.pool, 0)
+            stream.flush()
+            point.epoch = stream.submitted
+        if timed and not point.timed:
+            stream.wait(point.epoch)
+            point.host_seconds = time.perf_counter()
+        return point
+
+    def milliseconds(self, start: Point, end: Point) -> float:
+        """Between two timed points that have passed, in either order."""
+        if start.host_seconds is not None and end.host_seconds is not None:
+            return (end.host_seconds - start.host_seconds) * 1e3
+        if end.epoch < start.epoch:
+            return -self.milliseconds(end, start)
+        first, last = (timestamps.read(self._device, point.pool, 1)[0] for point in (start, end))
+        return (last - first) % self._ticks * self._period_ms
