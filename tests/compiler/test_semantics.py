@@ -237,7 +237,15 @@ class Mixed(torch.nn.Module):
             exact = x @ x
         with torch.autocast("cpu", torch.float16):
             half = torch.einsum("bchw,bcwk->bchk", x, x)
-        return y, self.layer.linear1(y).softmax(-1), y + x[:, 0, 0, :1, None], exact, half, F.mse_loss(y, y * 2)
+        return (
+            y,
+            self.layer.linear1(y).softmax(-1),
+            y + x[:, 0, 0, :1, None],
+            exact,
+            half,
+            F.mse_loss(y, y * 2),
+            x.to(y.dtype),
+        )
 
 
 @both

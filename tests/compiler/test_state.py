@@ -3,16 +3,24 @@
 import copy
 import dataclasses
 import gc
+import itertools
+import queue
 import random
+import threading
+import types
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from entrances import assert_close, both, dynamo, launches, places, to
 from support import DEVICE
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_vkops
 
@@ -166,6 +174,7 @@ def changes(step):
         def __init__(self):
             super().__init__()
             self.count, self.seen, self.position, self.last = 0, [], Position(), None
+            self.dice, self.tally, self.ticket = np.random.default_rng(), np.zeros(1), itertools.count()
             self.register_buffer("cache", torch.zeros(1))
 
         def forward(self, x):
@@ -188,18 +197,83 @@ STEPS = {
     r"new tensor in model\.last": lambda model, x: setattr(model, "last", x + 1),
     r"shape.* of model\.cache": lambda model, x: setattr(model, "cache", torch.cat([model.cache, x])),
     "changes calls": count_globally,
-    "random numbers in Python": lambda model, x: x.mul_(random.random()),
+    "Python's random numbers": lambda model, x: random.random() < 0.01 and x.neg_(),
+    "NumPy's random numbers": lambda model, x: np.random.rand(),
+    r"model\.dice": lambda model, x: model.dice.random(),
+    r"model\.tally": lambda model, x: model.tally.__iadd__(1),
+    r"model\.ticket": lambda model, x: next(model.ticket),
 }
 
 
+@pytest.fixture(params=["alone", "beside a thread"])
+def threads(request):
+    stop = threading.Event()
+    if request.param != "alone":
+        threading.Thread(target=stop.wait).start()
+    yield
+    stop.set()
+
+
 @pytest.mark.parametrize("name", STEPS)
-def test_state_that_a_graph_cannot_hold_is_refused_by_name_and_left_alone(name):
+def test_state_that_a_graph_cannot_hold_is_refused_by_name_and_left_alone(name, threads):
     model = changes(STEPS[name])
     seen = model.seen
     with pytest.raises(RuntimeError, match=f"{name}.*{REFUSED}"):
         torch_vkops.compile(model, (torch.ones(1),))
     assert (model.count, model.position.at, model.shared, model.last, calls) == (0, 0, 0, None, 0)
-    assert model.seen is seen and not seen and model.cache.tolist() == [0]
+    assert model.seen is seen and not seen and not model.tally.any() and model.cache.tolist() == [0]
+
+
+def test_what_another_thread_changes_meanwhile_is_no_state_and_is_kept():
+    class Server:
+        def __init__(self):
+            self.net, self.jobs, self.sent, self.running = nn.Linear(2, 2), queue.Queue(), 0, True
+
+        def send(self):
+            self.jobs.put(torch.ones(1))
+            self.sent += 1
+
+        def infer(self, x):
+            (other := threading.Thread(target=sender)).start()
+            other.join()
+            return self.net(x)
+
+    server, x = Server(), torch.ones(2)
+    sender = server.send
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(torch_vkops.compile, server.infer, (x,)).result()(x), server.net(x))
+    assert server.jobs.qsize() == server.sent > 0
+
+
+@places
+@pytest.mark.parametrize("reach", ["itself", "closure"])
+def test_compiling_leaves_state_as_it_was(reach, device):
+    class Steps(Total):
+        def forward(self, x):
+            self.h += 1
+            return x * self.h + self.plain.add_(1)
+
+    model, x = Steps().to(device), torch.ones(2, device=device)
+    model.plain = torch.zeros(2, device=device)
+    compiled = torch_vkops.compile(model if reach == "itself" else model.forward, (x,))
+    assert (model.h.tolist(), model.plain.tolist(), compiled(x).tolist()) == ([0, 0], [0, 0], [2, 2])
+
+
+def test_state_in_a_list_or_a_helper_object_can_be_replaced_with_it():
+    class Model(nn.Module):
+        def reset(self):
+            self.layers, self.cache = [(torch.zeros(1),)], types.SimpleNamespace(k=torch.zeros(1))
+            return self
+
+        def forward(self, x):
+            self.cache.k = self.cache.k + x
+            return self.layers[0][0].add_(x) * self.cache.k
+
+    model, x = Model().reset(), torch.ones(1)
+    compiled = torch_vkops.compile(model, (x,))
+    for _ in range(2):
+        assert [compiled(x).item(), compiled(x).item(), model.cache.k.item()] == [1, 4, 2]
+        model.reset()
 
 
 def test_a_change_to_an_argument_is_refused():
@@ -272,6 +346,40 @@ def test_a_switch_of_mode_is_refused_if_it_matters(device, monkeypatch):
         compiled(x)
     model.eval()
     assert_close(compiled(x), model(x))
+
+
+def test_a_hook_or_a_mode_that_changes_only_a_constant_is_noticed():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x * torch.tensor(2.0 if self.training else 3.0)
+
+    compiled = torch_vkops.compile(model := Model(), (torch.ones(1),))
+    model.eval()
+    with pytest.raises(RuntimeError, match="switched to eval"):
+        compiled(torch.ones(1))
+
+
+def test_changes_that_do_not_matter_are_let_pass(monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    model, x = nn.Sequential(nn.Dropout(0.0), nn.GRU(4, 4)), torch.randn(3, 4)
+    compiled = torch_vkops.compile(model, (x,))
+    assert_close(copy.deepcopy(compiled)(x), model.eval()(x))
+    with FlopCounterMode(display=False):
+        assert_close(compiled(x), model(x))
+
+
+def test_a_model_that_asks_for_strides_stays_frozen_and_is_exported_once_for_each():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.is_contiguous() else x.contiguous())
+
+    model, rows = Model(2, 2), torch.randn(6, 2)
+    compiled, original = torch_vkops.compile(model, (rows[:2],)), copy.deepcopy(model)
+    model.load_state_dict(Model(2, 2).state_dict(), assign=True)
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
+        for x in (*rows.split(2), rows[:2].t(), rows[2:4].t()):
+            assert_close(compiled(x), original(x))
+    assert export.call_count == 1
 
 
 def test_a_frozen_model_does_not_keep_the_original():

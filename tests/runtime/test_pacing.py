@@ -1,6 +1,7 @@
 """The bounds on a submit and on the queue, on a simulated slow device. The real one still does the work."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -171,6 +172,16 @@ def test_a_device_that_slows_down_is_followed(device, prepare):
     device.seconds *= 8
     run().cpu()
     device.lengths, device.backlogs = [], []
+    assert torch.equal(run().cpu(), expected)
+    assert_bounded(device, 4)
+
+
+def test_a_host_that_is_held_up_does_not_take_the_device_for_faster(device):
+    """As when another thread keeps the interpreter's lock."""
+    run, expected = huge_convolution()
+    device.slow_down(run, 4)
+    stalls = itertools.cycle([0] * 7 + [0.096, 0, 0, 0.19])
+    device.on_sleep = lambda: setattr(device, "now", device.now + next(stalls))
     assert torch.equal(run().cpu(), expected)
     assert_bounded(device, 4)
 

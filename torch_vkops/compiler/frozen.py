@@ -8,7 +8,7 @@ import torch
 
 from torch_vkops import library
 from torch_vkops.backend import dispatch, tracing
-from torch_vkops.compiler import executable, trace
+from torch_vkops.compiler import autocast, executable, trace
 from torch_vkops.compiler.executable import Settings
 from torch_vkops.compiler.export import ADVICE, export
 from torch_vkops.compiler.frozen_graph import FrozenGraph, Shared, described, expect, in_words, newest
@@ -28,13 +28,18 @@ class _Frozen:
         self._modes, self._shared = Modes(exported.modules), Shared({}, set())
         self._graph = FrozenGraph(exported, inputs, settings, self._shared)
         # The model is needed again only after a change, unless each layout of the inputs needs an export of its own.
-        weak = isinstance(model, torch.nn.Module) and not exported.reads_layouts
+        weak = isinstance(model, torch.nn.Module) and not exported.queries
         self._model: Callable[[], Any] = weakref.ref(model) if weak else lambda: model
-        self._first = exported._replace(state=exported.state if exported.reads_layouts else [], slots=[], modules={})
+        self._first = exported._replace(state=[], slots=[], modules={})
         self._first_inputs = trace.describe(inputs)
+        self._autocast = autocast.cpu_dtype()
         self._graphs = {self._key(inputs, with_offsets=False): self._graph}
         if self._graph.is_pure:
             self._graph(inputs)  # records it
+
+    def __deepcopy__(self, memo: object) -> "_Frozen":
+        """It is shared, as a function would be."""
+        return self
 
     @dispatch.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +50,7 @@ class _Frozen:
         if kwargs or not self._flat or list(map(described, args)) != self._expected:
             inputs = self._flatten(args, kwargs)
         library.refuse_derivatives("a compiled model", inputs)
-        if self._first.reads_layouts:
+        if self._first.queries or autocast.cpu_dtype() != self._autocast:
             self._modes.check(self._verify)
             results = self._graph_for(inputs)(inputs)
         elif self._graph.is_pure:  # the check can only raise, so the device need not wait for it
@@ -57,14 +62,18 @@ class _Frozen:
         return results[0] if self._single else tracing.tree_unflatten(results, self._results)
 
     def _key(self, inputs: Sequence[Any], with_offsets: bool) -> tuple[Any, ...]:
-        given = [item for item in inputs if isinstance(item, torch.Tensor)]
-        return len(self._shared.thawed), *((t.stride(), t.storage_offset() if with_offsets else 0) for t in given)
+        given = [item for item in inputs if isinstance(item, torch.Tensor) and self._first.queries]
+        layouts = [(item.stride(), item.storage_offset() if with_offsets else 0) for item in given]
+        return len(self._shared.thawed), autocast.cpu_dtype(), *layouts
 
     def _graph_for(self, inputs: Sequence[Any]) -> FrozenGraph:
-        """For a model whose Python code looks at strides. It keeps the weights' originals, and so their ids."""
-        found = self._graphs.get(key := self._key(inputs, with_offsets=True))
+        """Python code can see strides, and the dtypes that autocast gives, so those may need an export of their own."""
+        with_offsets = "storage_offset" in self._first.queries
+        found = self._graphs.get(key := self._key(inputs, with_offsets))
         if found is None:
-            exported = export(self._model(), tracing.tree_unflatten(inputs, self._structure), with_offsets=True)
+            if (model := self._model()) is None:
+                return self._graph
+            exported = export(model, tracing.tree_unflatten(inputs, self._structure), with_offsets)
             shared = self._shared._replace(copies=dict(self._shared.copies))  # the ids that this one adds may die
             found = FrozenGraph(exported, inputs, self._settings, shared)
             self._graphs = newest(self._graphs, key, found)

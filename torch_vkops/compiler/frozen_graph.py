@@ -49,10 +49,10 @@ class _Variant(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the exports of one model have in common, by the id of a weight."""
+    """What the exports of one model have in common, by the key of a weight."""
 
-    copies: dict[int, torch.Tensor]
-    thawed: set[int]  # those that a call has written to through an input
+    copies: dict[str | int, torch.Tensor]
+    thawed: set[str | int]  # those that a call has written to through an input
 
 
 class FrozenGraph:
@@ -66,11 +66,11 @@ class FrozenGraph:
         self._graph, self._assigned, self._settings = exported.graph, exported.assigned, settings
         self._store, self._lock = constants.Store(), threading.RLock()
         state, nodes = exported.state, list(self._graph.graph.nodes)
-        self._examples, self._ids, self._thawed = trace.describe(state), list(map(id, state)), shared.thawed
+        self._examples, self._keys, self._thawed = trace.describe(state), exported.keys, shared.thawed
         self._on_cpu = executable.is_on_cpu([*state, *inputs, *dispatch.leaves([n.meta.get("val") for n in nodes])])
         used = [index for index in range(len(state)) if nodes[index].users]
         replaced = {i for i in used if (slot := exported.slots[i]) and any(map(slot.matches, self._assigned))}
-        replaced |= {index for index in used if self._ids[index] in shared.thawed}
+        replaced |= {index for index in used if self._keys[index] in shared.thawed}
         traced = self._trace(self._examples + trace.describe(inputs, len(state)), set(used) - replaced)
         returned = {index for index in traced.returned if index in used and not isinstance(state[index], Parameter)}
         live = {
@@ -79,9 +79,9 @@ class FrozenGraph:
         originals = {index: state[index] for index in used if index not in live}
         self._regions = Regions(originals.values())
         self._places = {i: (weakref.ref(t.untyped_storage()), t.storage_offset()) for i, t in originals.items()}
-        self._copies = {index: shared.copies[key] for index in originals if (key := self._ids[index]) in shared.copies}
+        self._copies = {index: shared.copies[key] for index in originals if (key := self._keys[index]) in shared.copies}
         variant = self._bind(traced, list(live), originals)
-        shared.copies.update({self._ids[index]: copy for index, copy in self._copies.items()})
+        shared.copies.update({self._keys[index]: copy for index, copy in self._copies.items()})
         # One pair, since the variants take the live state in its order.
         self._current = live, {self._key([*(slot.get() for slot in live.values()), *inputs]): variant}
         self.is_pure = traced.is_pure and not self._assigned
@@ -97,11 +97,11 @@ class FrozenGraph:
             return results
         count = len(results) - len(self._assigned)
         for slot, item in zip(self._assigned, results[count:], strict=True):
-            slot.put(item)
+            slot.now().put(item)
         return results[:count]
 
     def _fetch(self, live: tuple[int, Slot]) -> torch.Tensor:
-        (shape, _, dtype, device, _), item = self._examples[live[0]], live[1].get()
+        (shape, _, dtype, device, _), item = self._examples[live[0]], live[1].now().get()
         expect(item, (torch.Size(shape), dtype, device), live[1].name)
         return item
 
@@ -123,7 +123,7 @@ class FrozenGraph:
                         thawed[index] = _holding(weight)
             if thawed:
                 self._current = live | thawed, {}
-                self._thawed.update(self._ids[index] for index in thawed)
+                self._thawed.update(self._keys[index] for index in thawed)
             return bool(thawed)
 
     def _add(self, key: tuple[Any, ...], live: dict[int, Slot], given: Sequence[Any]) -> _Variant:

@@ -58,9 +58,9 @@ class Pace:
     def __init__(self, kind: str) -> None:
         self._cautious = cautious = 1 / _CAUTIOUS_RATES.get(kind, _CAUTIOUS_RATE)
         self.costs: defaultdict[str, Cost] = defaultdict(lambda: Cost(cautious))  # by shader
-        # The submits since the last moment at which we knew just how far the device was, and that number and moment.
+        # The last submit whose end we know well, the earliest and latest time of that, and the submits after it.
+        self._known = 0, 0.0, 0.0
         self._submits: dict[int, _Submit] = {}
-        self._known = 0, 0.0
 
     def submitted(self, number: int, made: float, seconds: float, loads: Sequence[Load]) -> None:
         self._submits[number] = _Submit(number, made, seconds, loads)
@@ -71,23 +71,26 @@ class Pace:
         full = len(pending) >= _MAX_IN_FLIGHT or sum([s.seconds for s in pending]) > QUEUE_SECONDS - SUBMIT_SECONDS
         return pending[0].number if full else 0
 
-    def finished(self, number: int, just_now: bool) -> None:
-        """The submits up to `number` have finished: `just_now` if the host was waiting, and else at some time."""
-        submits, (known, since), now = list(self._submits.values()), self._known, time.perf_counter()
+    def finished(self, number: int, unfinished_at: float) -> None:
+        """The submits up to `number` have finished: after `unfinished_at`, if that is not 0, and before now.
+
+        A thread may be held up anywhere, so each of these times is only ever used as a bound.
+        """
+        submits, (known, earliest, latest), now = list(self._submits.values()), self._known, time.perf_counter()
         if done := [submit for submit in submits if known < submit.number <= number]:
-            elapsed = now - max(since, done[0].made)
-            if max(elapsed if just_now else 0, sum([submit.seconds for submit in done])) > _TELLING_SECONDS:
-                self._learn([load for submit in done for load in submit.loads], elapsed, just_now)
+            least, most = unfinished_at - max(latest, done[0].made), now - max(earliest, done[0].made)
+            if max(least, sum([submit.seconds for submit in done])) > _TELLING_SECONDS:
+                self._learn([load for submit in done for load in submit.loads], least, most)
         idle = not submits or submits[-1].number <= number
-        if just_now or idle or len(done) > _MAX_IN_FLIGHT:
-            self._known = number, now if just_now else since
+        if unfinished_at or idle or len(done) > _MAX_IN_FLIGHT:
+            self._known = number, unfinished_at or earliest, now
             for submit in submits:
                 if submit.number <= number:
                     self._submits.pop(submit.number, None)
 
-    def _learn(self, loads: Sequence[Load], elapsed: float, exact: bool) -> None:
-        """No shader has taken longer than `elapsed`. If that is `exact`, together they have taken no less."""
+    def _learn(self, loads: Sequence[Load], least: float, most: float) -> None:
+        """Together the shaders have taken at least `least` seconds, and none more than `most`."""
         estimate = seconds_of(loads)
-        slower = max(elapsed / estimate, 1) if exact and estimate else 1
+        slower = max(least / estimate, 1) if estimate else 1
         for cost, work in total(loads):
-            cost.seconds = min(cost.seconds * slower, elapsed / work, self._cautious * _SLOWEST)
+            cost.seconds = min(cost.seconds * slower, most / work, self._cautious * _SLOWEST)

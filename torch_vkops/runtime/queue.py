@@ -18,7 +18,7 @@ from torch_vkops.runtime.commands import Command, Load
 from torch_vkops.runtime.pacing import Pace
 
 _BATCHES_KEPT = 128
-_WAIT_SLICE_NS = 100_000_000  # Python sees Ctrl-C between slices
+_WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and the pace learns that a batch still runs
 _WAIT_INFO = lib.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO
 _LOST_COUNT = 2**64 - 1  # some drivers signal this, and report success
 
@@ -97,11 +97,14 @@ class Queue:
         """For a batch that has been submitted."""
         if number <= self.finished:
             return
-        deadline = time.perf_counter() + self._spin_seconds
-        if self.poll() < number:
-            while self.poll(awaited=number) < number:
-                if time.perf_counter() > deadline:
-                    self._sleep(number, _WAIT_SLICE_NS)
+        unfinished_at, deadline = 0.0, time.perf_counter() + self._spin_seconds
+        while True:
+            now = time.perf_counter()
+            if self.poll(number, unfinished_at) >= number:
+                break
+            unfinished_at = now
+            if now > deadline:
+                self._sleep(number, _WAIT_SLICE_NS)
         self._validate()
 
     def release(self) -> None:
@@ -148,8 +151,8 @@ class Queue:
         info = ffi.new("VkSemaphoreWaitInfo*", (_WAIT_INFO, ffi.NULL, 0, 1, self._semaphores, value))
         api.check(lib.vkWaitSemaphores(self._device, info, nanoseconds), "vkWaitSemaphores", vital=True)
 
-    def poll(self, awaited: int = 0) -> int:
-        """Returns the last finished batch. `awaited` is one that was still unfinished a moment ago."""
+    def poll(self, awaited: int = 0, unfinished_at: float = 0.0) -> int:
+        """Returns the last finished batch. The host may know a time at which an `awaited` one was unfinished."""
         counter = ffi.new("uint64_t*")  # not shared: the validation layer knows a count only once its call returns
         result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, counter)
         if result < 0 or counter[0] == _LOST_COUNT:
@@ -159,5 +162,5 @@ class Queue:
             self._sleep(finished, 0)  # a reset signals everything, and Mesa reports one only to a wait
             if finished > self.finished:
                 self.finished = finished
-                self._pace.finished(finished, just_now=0 < awaited <= finished)
+                self._pace.finished(finished, unfinished_at if awaited <= finished else 0.0)
         return self.finished
