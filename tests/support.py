@@ -1,6 +1,7 @@
 """Tools for testing what shaders do to memory, and how well they add."""
 
 import contextlib
+import math
 from unittest import mock
 
 import torch
@@ -132,6 +133,11 @@ def in_smallest_parts():
     with mock.patch.object(pacing, "SUBMIT_SECONDS", 1e-30), mock.patch.object(commands.Dispatch, "split", in_thirds):
         yield
         torch.vulkan.synchronize()
+
+
+def however_long():
+    """Inside, no batch is cut for its length, as most would be on a software driver."""
+    return mock.patch.object(pacing, "SUBMIT_SECONDS", math.inf)
 
 
 def plain_path():

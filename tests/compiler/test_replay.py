@@ -132,14 +132,16 @@ def test_live_temporaries_never_overlap(most_bytes):
 
 
 def test_old_shapes_are_evicted():
+    def replays():
+        gc.collect()
+        return [type(item).__name__ for item in gc.get_objects()].count("Replay")
+
     model = layers(3)
-    compiled = dynamo(model, (), dynamic=True)
+    compiled, before = dynamo(model, (), dynamic=True), replays()
     for rows in (*range(2, SHAPES_KEPT + 6), 2):
         x = torch.randn(rows, 16)
         assert_close(compiled(x), model(x))
-    gc.collect()
-    kinds = [type(item).__name__ for item in gc.get_objects()]
-    assert kinds.count("Replay") == SHAPES_KEPT
+    assert replays() - before == SHAPES_KEPT
 
 
 @both

@@ -348,6 +348,16 @@ def test_a_switch_of_mode_is_refused_if_it_matters(device, monkeypatch):
     assert_close(compiled(x), model(x))
 
 
+@places
+def test_dynamo_follows_a_hook_that_is_added_later(device):
+    model, x = nn.Sequential(nn.ReLU()), torch.ones(1, device=device)
+    compiled = dynamo(model, ())
+    assert compiled(x).item() == 1
+    with model[0].register_forward_hook(lambda module, inputs, output: output * 2):
+        assert compiled(x).item() == 2
+    assert compiled(x).item() == 1
+
+
 def test_a_hook_or_a_mode_that_changes_only_a_constant_is_noticed():
     class Model(nn.Module):
         def forward(self, x):

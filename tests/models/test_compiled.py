@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import zoo
-from support import DEVICE
+from support import DEVICE, however_long
 
 import torch_vkops
 from torch_vkops.bench import networks
@@ -33,7 +33,7 @@ def test_a_compiled_model_matches_the_cpu(name, form):
     compiled = torch_vkops.compile(model, args, kwargs) if frozen else torch.compile(model, backend="vkops")
     first = zoo.tensors(compiled(*args, **kwargs))
     zoo.assert_matches(name, first, dtype)
-    with torch_vkops.profile() as profile:
+    with however_long(), torch_vkops.profile() as profile:
         again = zoo.tensors(compiled(*args, **kwargs))
     assert profile.kernels
     assert device != DEVICE or profile.submits == 1

@@ -131,5 +131,4 @@ def test_pytorchs_modules_reach_the_shader(batch_first):
     with shaders() as names:
         results = call(run, DEVICE, copy.deepcopy(encoder).to(DEVICE), x, padding)
     assert names.count("attention_plain") == 2
-    encoder.use_nested_tensor = False  # with nested tensors the CPU gives zeros in the padding
     torch.testing.assert_close(results, run(encoder, x, padding), check_device=False)

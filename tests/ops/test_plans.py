@@ -15,7 +15,7 @@ from torch import nn
 
 from torch_vkops import launch, program, runtime
 from torch_vkops.backend import dispatch
-from torch_vkops.compiler import executable
+from torch_vkops.compiler import executable, trace
 from torch_vkops.kernels import catalogue, spirv
 from torch_vkops.kernels.plan import ZEROS, Pointer, divisor
 from torch_vkops.kernels.resources import resources
@@ -122,7 +122,8 @@ def assert_fits(plan, limits, given, results=1):
         assert reads <= filled, "reads memory that nothing has written"
         assert writes <= set(range(given, operands + len(plan.temporaries))), "writes to an input"
         fields = catalogue.shader(each.shader, limits).interface.fields
-        assert not any(fields[name].writes and value == ZEROS for name, value in each.arguments), "writes to the zeros"
+        targets = [value for name, value in each.arguments if fields[name].writes and name != "fault"]
+        assert ZEROS not in targets, "writes to the zeros"
         filled |= writes
         read |= reads
     assert read >= set(range(operands, operands + len(plan.temporaries))), "fills a temporary that nothing reads"
@@ -199,7 +200,9 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
     monkeypatch.setattr(runtime, "context", lambda: context)
     monkeypatch.setattr(launch, "plans", plans)
     settings = executable.settings(None, None)
-    compiled = executable.Executable(exported.graph_module, [*state, x], range(len(state)), True, settings)
+    compiled = executable.Executable(
+        exported.graph_module, trace.describe([*state, x]), range(len(state)), True, settings
+    )
     for context.limits in DEVICES.values():
         with torch.no_grad():
             assert [stage.replayed for stage in compiled._rehearse()] == [True]

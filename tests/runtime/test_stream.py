@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support import however_long
 
 import torch_vkops
 from torch_vkops import runtime
@@ -84,14 +85,15 @@ def test_nothing_is_submitted_until_the_host_reads(context):
 
 
 def test_timing_runs_each_body_in_one_batch(context):
-    small, large = torch.empty(4, device=DEVICE), torch.empty(1 << 13, device=DEVICE)
+    small, large = torch.empty(4, device=DEVICE), torch.empty(1 << 25, device=DEVICE)
     for tensor in (small, large):
         tensor.zero_()
     context.synchronize()
     before = context.stream.submits
-    quick, slow = context.time_us([small.zero_, large.zero_], repeats=40)
+    with however_long():
+        quick, slow = context.time_us([small.zero_, large.zero_], repeats=3)
     assert context.stream.submits == before + 1
-    assert quick >= 0 and slow > 0.2
+    assert quick >= 0 and slow > 5
 
 
 def test_an_allocation_that_fails_is_tried_again_with_an_empty_cache(context, monkeypatch):

@@ -102,6 +102,11 @@ def run_eagerly_this_time() -> Any:
     return dynamo_frames().ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
 
+def guarding_hooks() -> Any:
+    """By default Dynamo does not notice a hook that is added to a module after it has compiled."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
 def graph_breaks() -> Counter[str]:
     """All of this process so far, by reason."""
     return Counter(torch._dynamo.utils.counters["graph_break"])

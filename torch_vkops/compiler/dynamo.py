@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="vkops")`. The package's metadata names `backend` as an entry point."""
 
 import functools
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,8 +36,8 @@ def _unwrap_floats(source: GraphModule) -> list[int]:
     return found
 
 
-def _addresses(variant: Executable, args: Sequence[Any]) -> _Addresses:
-    return tuple(map(_address_of, map(args.__getitem__, variant.settled)))
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return operator.itemgetter(*indices) if len(indices) > 1 else lambda args: [args[index] for index in indices]
 
 
 def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
@@ -47,15 +48,16 @@ def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
 class _Call(NamedTuple):
     variant: Executable
     function: Callable[..., Any]
-    state: weights.Weights  # of the weights that it takes as settled
+    settled: Callable[[Sequence[Any]], Sequence[Any]]  # picks the weights that it takes as settled
+    state: weights.Weights  # of those
     addresses: _Addresses  # of those
     others: list[int]  # the indices of the other inputs
     layouts: tuple[Any, ...]  # of those
 
     def serves(self, args: Sequence[Any]) -> bool:
         """The quick test, which has to cost microseconds for hundreds of weights."""
-        same = self.layouts == _layouts(self.others, args) and self.addresses == _addresses(self.variant, args)
-        return same and self.state.untouched()
+        alike = self.state.untouched() and self.layouts == _layouts(self.others, args)
+        return alike and self.addresses == tuple(map(_address_of, self.settled(args)))
 
 
 class _Compiled:
@@ -107,10 +109,11 @@ class _Compiled:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
             variant, bound = self._variants[key]
-            addresses, own = _addresses(variant, args), [layouts[index] for index in variant.settled]
+            pick = _picker(variant.settled)
+            addresses, own = tuple(map(_address_of, pick(args))), pick(layouts)
             state = self._states.get(addresses)
             if state is None or not state.unchanged(own):
-                settled, forget = [args[index] for index in variant.settled], functools.partial(self._forget, addresses)
+                settled, forget = pick(args), functools.partial(self._forget, addresses)
                 forget()
                 self._forget_old_buffers(settled)
                 state = self._states[addresses] = weights.Weights(settled, own, forget)
@@ -118,7 +121,8 @@ class _Compiled:
             if call is None:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
                 others = sorted({*range(len(args))}.difference(weight_indices).union(variant.written))
-                call = bound[addresses] = _Call(variant, function, state, addresses, others, _layouts(others, args))
+                call = _Call(variant, function, pick, state, addresses, others, _layouts(others, args))
+                bound[addresses] = call
             return call
 
     def _forget_old_buffers(self, frozen: Sequence[torch.Tensor]) -> None:

@@ -82,12 +82,11 @@ class Segment:
             with torch.no_grad():
                 values = self._constants | dict(zip(self._inputs, inputs, strict=True))
                 return interpret(self._nodes, values, self._outputs)
-        owners: list[Any] = list(inputs)
         for nbytes in recorded.storages:
             buffers.append(buffer := tensors.allocate(nbytes))
             addresses.append(buffer.address)
-            owners.append(tensors.new_storage(buffer, nbytes))
-        recorded.replay.run(buffers, addresses)
+        recorded.replay.run(buffers, addresses)  # as early as can be: the rest overlaps the device's work
+        owners: list[Any] = [*inputs, *map(tensors.new_storage, buffers[len(inputs) :], recorded.storages)]
         if recorded.writes_inputs:
             torch.autograd.graph.increment_version([inputs[i] for i in recorded.replay.written if i < len(inputs)])
         results = []

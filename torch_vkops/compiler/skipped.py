@@ -45,7 +45,7 @@ def watch(backend: Callable[..., Any]) -> None:
             return tracing.run_eagerly_this_time()
         breaks = tracing.graph_breaks()
         try:
-            with encoder.for_our_compiler():
+            with encoder.for_our_compiler(), tracing.guarding_hooks():
                 compiled = stock(*args, **kwargs)
         except tracing.unsupported() as error:
             if not given["one_graph"]:  # else the caller gets the error

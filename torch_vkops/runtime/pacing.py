@@ -24,7 +24,11 @@ _TELLING_SECONDS = 0.005  # less is mostly latency, and far from any bound
 
 
 def seconds_of(loads: Sequence[Load]) -> float:
-    return sum([cost.seconds * work for load in loads for cost, work in load])
+    seconds = 0.0
+    for load in loads:
+        for cost, work in load:
+            seconds += cost.seconds * work
+    return seconds
 
 
 def cut(commands: Sequence[Command], least_groups: int) -> tuple[list[Command], list[Command]]:

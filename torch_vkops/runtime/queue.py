@@ -8,7 +8,7 @@ import itertools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import vulkan as vk
 from vulkan import ffi, lib
@@ -31,13 +31,13 @@ class _CommandBuffer:
 
 @dataclass(slots=True)
 class Batch:
-    commands: list[Command] = field(default_factory=list)
+    commands: list[Command]
+    result: list[int]  # of its submit, once that has been made
     number: int = 0
     repeatable: bool = True
     loads: Sequence[Load] = ()
     seconds: float = 0.0  # as estimated
     made: float = 0.0  # when it was submitted, on the host's clock
-    result: list[int] = field(default_factory=list)  # of its submit, once that has been made
 
 
 class Queue:
@@ -69,8 +69,7 @@ class Queue:
 
     def make_room(self) -> None:
         """Waits until little enough is queued for another submit."""
-        if self.finished < self.submitted:
-            self.poll()
+        if self.poll() < self.submitted:
             while number := self._pace.in_the_way(self.finished):
                 self.wait(number)
 

@@ -118,7 +118,7 @@ class Stream:
         """Submits the open batch, waiting while the queue is full. If that is cut short, the next flush finishes it."""
         epoch = self.epoch
         while self._next or self._closed or (self._batch and self._queue.submitted < epoch):
-            new = Batch()
+            new = Batch([], [])
             if self._batch and not self._closed and not self._next:
                 new.number, new.repeatable = self.epoch, self._repeatable
                 self._batch += _FULL_BARRIER
@@ -126,7 +126,8 @@ class Stream:
                 self._closed, new.commands, self._batch = new, self._batch, new.commands
                 self._repeatable, self._bytes, self._seconds = True, 0, 0.0
             if (closed := self._closed) and not self._next:
-                api.retrying(self._queue.make_room)
+                if self._queue.finished < self._queue.submitted:
+                    api.retrying(self._queue.make_room)
                 first, rest = self._cut(closed)
                 if self._closed is closed and not self._next:
                     self._next, self._closed = first, rest
@@ -142,11 +143,12 @@ class Stream:
         loads = commands.loads_of(batch.commands)
         seconds = pacing.seconds_of(loads)
         if seconds <= pacing.SUBMIT_SECONDS:
-            return Batch(batch.commands, batch.number, batch.repeatable, loads, seconds), None
+            batch.loads, batch.seconds = loads, seconds
+            return batch, None
         first, rest = pacing.cut(batch.commands, self._compute_units)
         loads, number = commands.loads_of(first), self._queue.submitted + 1 if rest else batch.number
-        part = Batch(first, number, False, loads, pacing.seconds_of(loads))
-        return part, Batch(rest, batch.number, False) if rest else None
+        part = Batch(first, [], number, False, loads, pacing.seconds_of(loads))
+        return part, Batch(rest, [], batch.number, False) if rest else None
 
     def wait(self, epoch: int) -> None:
         """Returns when the commands of `epoch` have finished and the host can see their writes.
