@@ -13,7 +13,7 @@ from setuptools import Command, setup
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "csrc_shaders"
-OUTPUT = ROOT / "torch_vkops" / "kernels" / "spv"
+OUTPUT = ROOT / "torch_vkops" / "shaders" / "spv"
 MANIFEST = OUTPUT / "manifest.json"
 # No -O: it strips the names that the host reflects, and drivers optimise after specialization anyway.
 FLAGS = ["--target-env=vulkan1.2", "-Werror"]

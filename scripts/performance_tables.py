@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_vkops.bench import report as reports
-from torch_vkops.bench.measure import Row
-from torch_vkops.bench.report import Record
+from torch_vkops.tools.bench import report as reports
+from torch_vkops.tools.bench.measure import Row
+from torch_vkops.tools.bench.report import Record
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 RUN = PAGE.with_name("benchmark.json")

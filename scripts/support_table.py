@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from torch_vkops import fallback
-from torch_vkops.registry import KERNELS
+from torch_vkops.dispatch import fallback
+from torch_vkops.dispatch.registry import KERNELS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 MARK = "<!-- scripts/support_table.py writes the rest of this page. -->\n"

@@ -10,8 +10,8 @@ import hypothesis
 import pytest
 import torch
 
-if os.environ.get("TEST_STAND_BY") == "1":  # for this process alone, and not for those that tests start
-    import stand_by  # noqa: F401
+if os.environ.get("TEST_PRIVATEUSE1") == "1":  # for this process alone, and not for those that tests start
+    import force_privateuse1  # noqa: F401
 
 hypothesis.settings.register_profile(
     "vkops", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -7,8 +7,9 @@ from unittest import mock
 import torch
 
 import torch_vkops
-from torch_vkops import eager, runtime
-from torch_vkops.ops import gemm
+from torch_vkops import runtime
+from torch_vkops.execution import eager
+from torch_vkops.ops.gemm import gemm
 from torch_vkops.runtime import commands, pacing
 from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
@@ -125,12 +126,12 @@ def planning_with(owner, name, replacement):
 @contextlib.contextmanager
 def in_smallest_parts():
     """Inside, each submit has at most one launch, and each launch of several workgroups is split a few times."""
-    split = commands.Dispatch.split
+    split = commands.Launcher.split
 
-    def in_thirds(dispatch, share, least_groups):
-        return split(dispatch, 1 / 3, max(1, dispatch.first_row * dispatch.groups[0]))
+    def in_thirds(launcher, share, least_groups):
+        return split(launcher, 1 / 3, max(1, launcher.first_row * launcher.groups[0]))
 
-    with mock.patch.object(pacing, "SUBMIT_SECONDS", 1e-30), mock.patch.object(commands.Dispatch, "split", in_thirds):
+    with mock.patch.object(pacing, "SUBMIT_SECONDS", 1e-30), mock.patch.object(commands.Launcher, "split", in_thirds):
         yield
         torch.vulkan.synchronize()
 
@@ -141,7 +142,7 @@ def however_long():
 
 
 def plain_path():
-    """Inside, products are planned as for a device with no matrix units."""
+    """Inside, products are planned as for a device with no cooperative matrices."""
     return planning_with(gemm, "fragment", lambda limits, dtype: None)
 
 

@@ -14,10 +14,12 @@ import torch
 
 import torch_vkops
 import torch_vkops.functional as V
-from torch_vkops import cli, launch, runtime
-from torch_vkops.bench import measure, networks, report, schedule, sides, workers
-from torch_vkops.bench.measure import Row
-from torch_vkops.bench.suites import SUITES
+from torch_vkops import runtime
+from torch_vkops.execution import planning
+from torch_vkops.tools import cli
+from torch_vkops.tools.bench import measure, networks, report, schedule, sides, workers
+from torch_vkops.tools.bench.measure import Row
+from torch_vkops.tools.bench.suites import SUITES
 
 needs_matplotlib = pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
 
@@ -122,7 +124,7 @@ def test_a_trial_that_fails_in_a_shared_round_leaves_the_other_suites(monkeypatc
         yield from 1 / 0
 
     def trial(name, rows):
-        return schedule.Trial(name, name, lambda trial, stage: rows)
+        return schedule.Trial(name, name, lambda trial, setup: rows)
 
     monkeypatch.setattr(sides, "reference", lambda workload: {"b": 0, "c": 0}[workload])
     suites = {"one": [trial("a", None), trial("b", broken)], "two": [trial("c", lambda _: [Row("c", [], 0.0, 5.0)])]}
@@ -144,9 +146,9 @@ def test_the_pipelines_that_are_made_ahead_are_those_that_the_cases_use(suite, m
         operator, arguments = case.ends_in(*inputs)
         inputs = [torch.empty_like(tensor, device=support.DEVICE) for tensor in inputs]
         support.forget_plans()
-        with mock.patch.object(launch, "plans", side_effect=LookupError) as planned, pytest.raises(LookupError):
+        with mock.patch.object(planning, "plans", side_effect=LookupError) as planned, pytest.raises(LookupError):
             case.ours(*inputs)
-        assert operator.plans(arguments, support.limits(), True) == launch.plans(*planned.call_args.args, True)
+        assert operator.plans(arguments, support.limits(), True) == planning.plans(*planned.call_args.args, True)
 
 
 def stored(peer="CUDA on a card", names=SUITES):
@@ -175,7 +177,7 @@ def stored(peer="CUDA on a card", names=SUITES):
     ("peer", "names", "bars"), [("CUDA on a card", SUITES, 15), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
 )
 def test_the_plot_shows_wins_and_losses(peer, names, bars):
-    picture = importlib.import_module("torch_vkops.bench.plot").draw(stored(peer, names))
+    picture = importlib.import_module("torch_vkops.tools.bench.plot").draw(stored(peer, names))
     (axes,) = picture.axes
     ends = {(round(bar.get_x() + bar.get_width(), 6), bar.get_facecolor()) for (bar,) in axes.containers}
     assert axes.get_xscale() == "log" and len(axes.containers) == bars

@@ -14,11 +14,12 @@ import pytest
 import support
 import torch
 
-from torch_vkops import VulkanError, cli, runtime
-from torch_vkops.conformance import cases, runner
-from torch_vkops.conformance.case import Maker
-from torch_vkops.kernels import catalogue
-from torch_vkops.program import Step
+from torch_vkops import VulkanError, runtime
+from torch_vkops.execution.bound import BoundLaunch
+from torch_vkops.ops.common.conformance import Maker
+from torch_vkops.shaders import catalog
+from torch_vkops.tools import cli
+from torch_vkops.tools.conformance import cases, runner
 
 SERVE, EVERY = runner._serve, cases.every
 
@@ -28,7 +29,7 @@ def test_the_cases_pass_and_reach_every_shader_that_the_device_can_use():
     with support.shaders() as reached:
         faults = {case.title: case.compare()[1] for case in every}
     assert len(faults) == len(every) and {title: fault for title, fault in faults.items() if fault} == {}
-    usable = {path.name.partition(".")[0] for path in catalogue.FOLDER.glob("*.spv")}
+    usable = {path.name.partition(".")[0] for path in catalog.FOLDER.glob("*.spv")}
     for ending, fragment in (("coopmat_f16", limits.float16_fragment), ("coopmat_bf16", limits.bfloat16_fragment)):
         usable = {name for name in usable if fragment or not name.endswith(ending)}
     assert set(reached) == usable
@@ -73,10 +74,10 @@ def few(names):
 def serve_few(names, send, receive):
     """With a driver whose `band` shader writes nothing."""
 
-    def broken(step, launch, *args, made=Step.__init__):
+    def broken(step, launch, *args, made=BoundLaunch.__init__):
         made(step, dataclasses.replace(launch, groups=(0, 1)) if launch.shader == "band" else launch, *args)
 
-    with mock.patch.object(cases, "every", lambda: few(names)), mock.patch.object(Step, "__init__", broken):
+    with mock.patch.object(cases, "every", lambda: few(names)), mock.patch.object(BoundLaunch, "__init__", broken):
         SERVE(send, receive)
 
 

@@ -13,10 +13,11 @@ import torch
 
 import torch_vkops
 import torch_vkops.functional as V
-from torch_vkops import cli, runtime
-from torch_vkops.commands import info
-from torch_vkops.progress import Bar
+from torch_vkops import runtime
+from torch_vkops.execution.console import ProgressBar
 from torch_vkops.runtime import disk
+from torch_vkops.tools import cli
+from torch_vkops.tools.commands import info
 
 
 def rows(output):
@@ -142,7 +143,7 @@ def test_the_progress_bar_has_no_thread_and_keeps_the_terminal_to_itself(termina
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
-    bar, threads = Bar(2), set(threading.enumerate())
+    bar, threads = ProgressBar(2), set(threading.enumerate())
     with bar.shown():
         bar.say("conv [first]")
         print("a warning", file=sys.stderr)

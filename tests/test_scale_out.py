@@ -128,7 +128,9 @@ def test_collectives_refuse_our_tensors(process_group, monkeypatch):
     """As fallbacks they would fill a copy on the host, later, and leave the tensor as it was."""
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     x = torch.ones(4, device=DEVICE)
-    refusal = r"torch.distributed cannot .* tensor\.cpu\(\)|No backend .* privateuseone"  # torch's, on the stand-by
+    refusal = (
+        r"torch.distributed cannot .* tensor\.cpu\(\)|No backend .* privateuseone"  # torch's, on the PrivateUse1 device
+    )
     for collective in (
         lambda: dist.all_reduce(x),
         lambda: dist.broadcast(x, 0),

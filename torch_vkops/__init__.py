@@ -14,10 +14,10 @@ import torch
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    from torch_vkops import aten, functional  # noqa: F401  (importing aten registers its kernels)
-    from torch_vkops.backend import module, patches, registration
+    from torch_vkops import functional, ops  # noqa: F401  (importing ops registers them)
     from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
     from torch_vkops.profiler import profile
+    from torch_vkops.torch_device import patches, registration
 finally:
     if _collecting:
         gc.enable()
@@ -54,7 +54,6 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-registration.install(module)
 patches.apply()
 
 

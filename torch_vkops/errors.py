@@ -3,6 +3,8 @@
 import inspect
 import warnings
 
+from torch import OutOfMemoryError as OutOfMemoryError  # what callers see once emptying the caches has not helped
+
 
 class VulkanError(RuntimeError):
     """A Vulkan call failed, or the validation layer reported a fault."""
@@ -14,10 +16,6 @@ class NoDeviceError(VulkanError):
 
 class AllocationError(VulkanError):
     """The driver has no memory left."""
-
-
-# What callers see when emptying the cache has not helped. The tensor layer makes it `torch.OutOfMemoryError`.
-out_of_memory: type[Exception] = MemoryError
 
 
 class OutOfRangeError(IndexError, RuntimeError):

@@ -11,12 +11,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_vkops import fallback, ops, runtime
-from torch_vkops.backend import dispatch
-from torch_vkops.backend.registration import DEVICE
+from torch_vkops import runtime
+from torch_vkops.dispatch import fallback
+from torch_vkops.dispatch.library import Operator, refuse_derivatives, warn_no_gradient
+from torch_vkops.dispatch.out import write_out
 from torch_vkops.errors import NoDeviceError
-from torch_vkops.library import Operator, refuse_derivatives, warn_no_gradient
-from torch_vkops.registry.out import write_out
+from torch_vkops.ops.common import window
+from torch_vkops.ops.conv import depthwise
+from torch_vkops.ops.conv.conv2d import conv2d as conv2d_operator
+from torch_vkops.ops.norm.local_response_norm import local_response_norm as lrn_operator
+from torch_vkops.ops.reduce.sum import sum as sum_operator
+from torch_vkops.ops.scan.cumsum import cumsum as cumsum_operator
+from torch_vkops.torch_device import internals
+from torch_vkops.torch_device.registration import DEVICE
 
 __all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
 
@@ -37,10 +44,10 @@ def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     return _round_trip(operator, *args, **kwargs)
 
 
-@dispatch.untraced
+@internals.untraced
 def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
-    dispatch.break_graph()
-    if args[0].is_cpu and torch.compiler.is_exporting() and dispatch.is_traced(args[0]):
+    internals.break_graph()
+    if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
         return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph
     home, args = args[0].device, tuple(map(_without_gradient, args))
     layout = operator.check_anywhere(*args, **kwargs)
@@ -86,8 +93,8 @@ def _convolve(
     elif padding == "same":
         if any(step != 1 for step in stride):
             raise RuntimeError(f"{operator.name}: padding='same' needs a stride of 1, but got {tuple(stride)}")
-        ops.window.check_rank(operator.name, input=input, weight=weight)
-        span = ops.window.window(operator.name, weight.shape[kernel_dims], stride, [0], dilation).span
+        window.check_rank(operator.name, input=input, weight=weight)
+        span = window.window(operator.name, weight.shape[kernel_dims], stride, [0], dilation).span
         padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
         if any(extra):  # as in PyTorch, the odd row and column go at the end
             if not torch.compiler.is_compiling():  # its meta tensors would enter the graph
@@ -103,7 +110,7 @@ def local_response_norm(
     input: torch.Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> torch.Tensor:
     """As `torch.nn.functional.local_response_norm`."""
-    return _call(ops.local_response_norm.local_response_norm, input, size, alpha, beta, k)
+    return _call(lrn_operator, input, size, alpha, beta, k)
 
 
 def conv2d(
@@ -118,12 +125,12 @@ def conv2d(
     activation: str = "none",
 ) -> torch.Tensor:
     """As `torch.nn.functional.conv2d`, followed by "relu", "relu1" (a clamp to [-1, 1]) or "relu6" if asked."""
-    return _convolve(ops.conv2d.conv2d, slice(2, 4), input, weight, bias, stride, padding, dilation, groups, activation)
+    return _convolve(conv2d_operator, slice(2, 4), input, weight, bias, stride, padding, dilation, groups, activation)
 
 
 def prepack_depthwise_weight(weight: torch.Tensor) -> torch.Tensor:
     """Turns (O, 1, KH, KW) into the (ceil(O / 4), KH, KW, 4) that `depthwise_conv2d` takes."""
-    return _call(ops.depthwise.prepack_depthwise_weight, weight)
+    return _call(depthwise.prepack_depthwise_weight, weight)
 
 
 def depthwise_conv2d(
@@ -137,7 +144,7 @@ def depthwise_conv2d(
     activation: str = "none",
 ) -> torch.Tensor:
     """`conv2d` with one group for each input channel, and `multiplier` output channels a group."""
-    operator = ops.depthwise.depthwise_conv2d
+    operator = depthwise.depthwise_conv2d
     return _convolve(
         operator, slice(1, 3), input, packed_weight, bias, stride, padding, dilation, multiplier, activation
     )
@@ -172,7 +179,7 @@ def cumsum(
     dim = _either("dim", dim, "axis", axis)
     if dim is None:
         raise TypeError("cumsum: the argument dim is missing")
-    return _reduce(ops.cumsum.cumsum, input, index(dim), dtype=dtype, out=out)
+    return _reduce(cumsum_operator, input, index(dim), dtype=dtype, out=out)
 
 
 def sum(
@@ -188,4 +195,4 @@ def sum(
     """As `torch.sum`."""
     dim, keepdim = _either("dim", dim, "axis", axis), _either("keepdim", keepdim, "keepdims", keepdims)
     dims = dim if dim is None or isinstance(dim, Sequence) else [dim]
-    return _reduce(ops.sum.sum, input, dims, keepdim or False, dtype=dtype, out=out)
+    return _reduce(sum_operator, input, dims, keepdim or False, dtype=dtype, out=out)

@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch_vkops import fallback, program, runtime, tables
+from torch_vkops import runtime
+from torch_vkops.dispatch import fallback
+from torch_vkops.execution import bound, console
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TimedLaunch:
     name: str
     device_us: float
     start_us: float  # from the start of the first kernel
@@ -23,7 +25,7 @@ class Kernel:
     flops: int = 0  # of a convolution, matrix product or attention, and otherwise 0
 
 
-def _rates(kernels: Sequence[Kernel]) -> dict[str, str]:
+def _rates(kernels: Sequence[TimedLaunch]) -> dict[str, str]:
     """A rate is empty where its work is not counted, or was too short for the device's clock."""
     us = sum(kernel.device_us for kernel in kernels)
     nbytes, flops = sum(kernel.nbytes for kernel in kernels), sum(kernel.flops for kernel in kernels)
@@ -37,7 +39,7 @@ def _three_digits(value: float) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _event(kernel: Kernel) -> dict[str, object]:
+def _event(kernel: TimedLaunch) -> dict[str, object]:
     """Perfetto counts whole nanoseconds, and drops a kernel that rounding makes overlap the one before it."""
     start, end = math.ceil(kernel.start_us * 1e3), math.floor((kernel.start_us + kernel.device_us) * 1e3)
     rates = {unit: float(rate) for unit, rate in _rates([kernel]).items() if rate}
@@ -49,7 +51,7 @@ def _event(kernel: Kernel) -> dict[str, object]:
 class Profile:
     """Complete once its `with` block has ended."""
 
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[TimedLaunch] = field(default_factory=list)
     fallbacks: dict[str, int] = field(default_factory=dict)
     submits: int = 0
 
@@ -65,7 +67,7 @@ class Profile:
             for name, us in sorted(times.items(), key=lambda item: -item[1])
         ]
         rows += [(f"{name} (CPU fallback)", count, "", "", "", "") for name, count in self.fallbacks.items()]
-        return tables.render(("kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"), rows)
+        return console.table(("kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"), rows)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """For Perfetto or chrome://tracing."""
@@ -78,7 +80,7 @@ def _timed(result: Profile) -> Iterator[None]:
     context = runtime.context()
     clock, steps = context.timestamps(), []
 
-    def observe(step: program.Step | None) -> None:
+    def observe(step: bound.BoundLaunch | None) -> None:
         if step:
             steps.append((step.name, step.nbytes, step.flops))
         clock.mark()
@@ -88,16 +90,16 @@ def _timed(result: Profile) -> Iterator[None]:
         submits = context.stream.submits
     try:
         with context.lock:
-            program.observers.append(observe)
+            bound.observers.append(observe)
         yield
     finally:
         with context.lock:
             with contextlib.suppress(ValueError):  # Ctrl-C came before it was added
-                program.observers.remove(observe)
+                bound.observers.remove(observe)
             moments = clock.take()
             result.submits = context.stream.submits - submits
         spans = zip(steps, moments[::2], moments[1::2], strict=False)
-        result.kernels = [Kernel(name, end - start, start, *work) for (name, *work), start, end in spans]
+        result.kernels = [TimedLaunch(name, end - start, start, *work) for (name, *work), start, end in spans]
 
 
 @contextlib.contextmanager

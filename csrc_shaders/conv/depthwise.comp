@@ -5,7 +5,7 @@
 #version 460
 #include "include/common.glsl"
 #include "include/activation.glsl"
-#include "conv/window.glsl"
+#include "include/window.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int CHANNELS = 1;  // of the input

@@ -1,11 +1,11 @@
-// What the indexing shaders share. They walk three strided tensors at once, as ops/walk.py describes them in the
+// What the indexing shaders share. They walk three strided tensors at once, as ops/common/walk.py describes them in the
 // push constants `sizes` and `strides`; dimension 0 is the fastest among invocations.
 #include "include/fault.glsl"
 #include "include/slices.glsl"
 
 layout(constant_id = 80) const int RANK = 1;
 
-// The kinds of index, as in ops/gather.py: a size in bytes, plus flags.
+// The kinds of index, as in ops/data/gather.py: a size in bytes, plus flags.
 const int WRAPS = 0x100;   // a negative index counts from the end
 const int FOLDED = 0x200;  // fold_indices.comp made it, and has reported its faults
 

@@ -4,7 +4,7 @@
 // convolution is A for NHWC and B for NCHW. A convolution's groups are the batches, and its k is (y, x, channel).
 //
 // The includer defines CHUNK_OF and `put`, runs the loop over k, and hands its sums to `store_strip`.
-#include "conv/window.glsl"
+#include "include/window.glsl"
 
 // How an operand lies in memory. The even kinds are adjacent along k.
 const int ALONG_K = 0, ACROSS_K = 1, NHWC = 2, NCHW = 3;

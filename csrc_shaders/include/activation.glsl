@@ -1,7 +1,12 @@
-// Fused activations, numbered as in ops/activation.py. They compare and select, because min and max may drop NaN.
-layout(constant_id = 90) const int ACTIVATION = 0;
-
-const int RELU = 1, RELU1 = 2, RELU6 = 3, SILU = 4, GELU = 5, GELU_TANH = 6, HARDSWISH = 7, SIGMOID = 8;
+// The activations that an epilogue can apply. At most one is on. They compare and select, as min and max may drop NaN.
+layout(constant_id = 90) const bool RELU = false;
+layout(constant_id = 91) const bool RELU1 = false;
+layout(constant_id = 92) const bool RELU6 = false;
+layout(constant_id = 93) const bool SILU = false;
+layout(constant_id = 94) const bool GELU = false;
+layout(constant_id = 95) const bool GELU_TANH = false;
+layout(constant_id = 96) const bool HARDSWISH = false;
+layout(constant_id = 97) const bool SIGMOID = false;
 
 float bounded(float x, float low, float high) { return x <= low ? low : x > high ? high : x; }
 
@@ -17,14 +22,14 @@ float normal_cdf(float x) {
 }
 
 float activate(float x) {
-  if (ACTIVATION == RELU) return x <= 0.0 ? 0.0 : x;
-  if (ACTIVATION == RELU1) return bounded(x, -1.0, 1.0);
-  if (ACTIVATION == RELU6) return bounded(x, 0.0, 6.0);
-  if (ACTIVATION == SILU) return x * sigmoid(x);
-  if (ACTIVATION == GELU) return x * normal_cdf(x);
-  if (ACTIVATION == GELU_TANH) return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x));
-  if (ACTIVATION == HARDSWISH) return x * (bounded(x + 3.0, 0.0, 6.0) / 6.0);
-  if (ACTIVATION == SIGMOID) return is_nan(x) ? x : sigmoid(x);
+  if (RELU) return x <= 0.0 ? 0.0 : x;
+  if (RELU1) return bounded(x, -1.0, 1.0);
+  if (RELU6) return bounded(x, 0.0, 6.0);
+  if (SILU) return x * sigmoid(x);
+  if (GELU) return x * normal_cdf(x);
+  if (GELU_TANH) return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x));
+  if (HARDSWISH) return x * (bounded(x + 3.0, 0.0, 6.0) / 6.0);
+  if (SIGMOID) return is_nan(x) ? x : sigmoid(x);
   return x;
 }
 

@@ -5,7 +5,7 @@
 uint group_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 uint item_index() { return group_index() * uint(THREADS) + gl_LocalInvocationID.x; }
 
-// A value and its multiplier, from `divisor` in kernels/plan.py.
+// A value and its multiplier, from `divisor` in plan/planner.py.
 #define Divisor uvec2
 
 // Divides `n`, which is below 2^31, in place and returns the remainder.

@@ -1,4 +1,4 @@
-// The slowest dimensions of a walk, where push constants have no room for them all. ops/walk.py describes them:
+// The slowest dimensions of a walk, where push constants have no room for them all. ops/common/walk.py describes them:
 // a size, and a stride in each of up to three tensors. Fewer than 2^31 elements have at most 30 dimensions above 1.
 layout(constant_id = 99) const int SLICE = 0;  // the items in the other dimensions, or 0 if there are none of these
 

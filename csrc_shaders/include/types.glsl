@@ -1,6 +1,6 @@
 // Element types, chosen by specialization constants, and conversion between floating types and fp32.
 
-// A type code is a kind plus a size in bytes; kernels/operand.py has the same table.
+// A type code is a kind plus a size in bytes; plan/operand.py has the same table.
 const int FLOAT = 0x000, BRAIN = 0x100, SIGNED = 0x200, UNSIGNED = 0x300, BOOL = 0x400;
 const int FLOAT32 = FLOAT + 4, FLOAT16 = FLOAT + 2, BFLOAT16 = BRAIN + 2;
 #define SIZE_OF(type) ((type) & 0xFF)

@@ -1,5 +1,5 @@
 // One step of a program. A value is a 64-bit integer, or has an fp32 in its low half.
-// The operations are numbered as in ops/pointwise_program.py. Those that need one long function share a call to it,
+// The operations are numbered as in ops/pointwise/bytecode.py. Those that need one long function share a call to it,
 // because drivers copy the function to each call before they drop the cases that a pipeline does not use.
 #include "include/activation.glsl"
 #include "include/convert.glsl"

@@ -1,4 +1,4 @@
-// The partial results of the reductions, numbered as in ops/reduce_plan.py, and how two of them combine.
+// The partial results of the reductions, numbered as in ops/reduce/passes.py, and how two of them combine.
 //   SUM, POWERS, PRODUCT  an fp32, or a 64-bit integer
 //   NONZEROS, ZEROS       a count
 //   EXTREME               a key that orders as a signed integer, twice its index, and the key's low word if it has one
@@ -13,9 +13,9 @@ layout(constant_id = 10) const int STATE = SUM;
 layout(constant_id = 11) const bool INDEXED = false;
 
 const bool INTEGER = !IS_FLOATING(FROM), LONG_KEY = SIZE_OF(FROM) == 8;
-const int KEY_WORDS = LONG_KEY ? 3 : INDEXED ? 2 : 1, PRODUCT_WORDS = INTEGER ? 2 : 1;
+const int KEY_WORDS = LONG_KEY ? 3 : INDEXED ? 2 : 1, NUMBER_WORDS = INTEGER ? 2 : 1;
 const int WORDS = STATE == MOMENTS ? 4 : STATE == EXPONENTIALS ? 2 : STATE == EXTREME ? KEY_WORDS
-                : STATE == PRODUCT ? PRODUCT_WORDS : 1;
+                : STATE == PRODUCT || STATE == SUM ? NUMBER_WORDS : 1;
 
 State of_floats(float x, float y) { return floatBitsToUint(vec4(x, y, 0, 0)); }
 
@@ -42,5 +42,6 @@ State combine(State a, State b) {
     return int(b.x) > int(a.x) || (b.x == a.x && on_a_tie) ? b : a;
   }
   if (STATE == PRODUCT && INTEGER) return State(multiply64(a.xy, b.xy), 0, 0);
+  if (STATE == SUM && INTEGER) return State(add64(a.xy, b.xy), 0, 0);
   return of_floats(STATE == PRODUCT ? x.x * y.x : x.x + y.x, 0.0);
 }

@@ -91,7 +91,7 @@ uvec4 result_of(State state) {
   if (STATE == EXTREME) return value_of(state);
   if (STATE == ZEROS) return uvec4(state.x == 0u, 0, 0, 0);
   if (STATE == NONZEROS) return convert(uvec4(state.x, 0, 0, 0), UNSIGNED + 4, SIZE_OF(TO) == 1 ? BOOL + 1 : TO);
-  if (INTEGER) return narrow_integer(state.xy, TO);
+  if (INTEGER) return convert(uvec4(state.xy, 0, 0), SIGNED + 8, TO);
   float value = x.x;
   if (STATE == SUM) value = divided(x.x, denominator);
   if (STATE == POWERS && DEGREE != 1) value = DEGREE == 2 ? sqrt(x.x) : raised(x.x, 1.0 / power);

@@ -1,4 +1,4 @@
-// What the sums and running sums over the middle axis of a dense (outer, length, inner) share.
+// What the two shaders for running sums over the middle axis of a dense (outer, length, inner) share.
 // The axis is cut into segments. LANES invocations walk one segment together, in `steps` steps of LOADS loads each.
 #include "include/convert.glsl"
 
@@ -7,8 +7,10 @@ layout(constant_id = 2) const int TO = FLOAT32;
 layout(constant_id = 3) const int VECTOR = 4;
 layout(constant_id = 4) const int LOADS = 4;  // a power of two
 layout(constant_id = 5) const int LANES = 1;  // a power of two
-layout(constant_id = 6) const bool RUNNING = false;  // write every prefix, and not only each segment's total
-layout(constant_id = 7) const bool SEEDED = false;  // `seeds` holds the running sums of the segments' totals
+layout(constant_id = 6) const bool COLUMNS = false;  // these three are as in reduce/walk.glsl
+layout(constant_id = 7) const bool RAGGED = false;
+layout(constant_id = 8) const bool WHOLE = false;
+layout(constant_id = 9) const bool SEEDED = false;  // `seeds` holds the running sums of the segments' totals
 
 layout(push_constant) uniform Arguments {
   Source source, seeds;

@@ -1,4 +1,4 @@
-// Sums down columns, for inner above 1. A walk takes VECTOR adjacent columns, and each lane LOADS adjacent rows.
+// Running sums down columns, for inner above 1. A walk takes VECTOR adjacent columns, and each lane LOADS adjacent rows.
 #version 460
 #include "include/common.glsl"
 #include "scan/common.glsl"
@@ -28,20 +28,13 @@ void main() {
       Sum x = first + i < end ? term(bits[i], v) : Sum(0);
       sums[i * VECTOR + v] = parts[v] = i == 0 ? x : add(parts[v], x);
     }
-    if (RUNNING) {
-      scan_lanes(lane, parts, totals);
-      UNROLLED(v, VECTOR) parts[v] = LANES == 1 ? carried[v] : add(carried[v], parts[v]);
-      UNROLLED(i, LOADS) {
-        uvec4 packed = uvec4(0);
-        UNROLLED(v, VECTOR) set_item(packed, v, TO_SIZE, result(add(parts[v], sums[i * VECTOR + v])));
-        if (first + i < end) store(advance(to, int(first + i) * inner, TO_SIZE), VECTOR * TO_SIZE, packed);
-      }
+    scan_lanes(lane, parts, totals);
+    UNROLLED(v, VECTOR) parts[v] = LANES == 1 ? carried[v] : add(carried[v], parts[v]);
+    UNROLLED(i, LOADS) {
+      uvec4 packed = uvec4(0);
+      UNROLLED(v, VECTOR) set_item(packed, v, TO_SIZE, result(add(parts[v], sums[i * VECTOR + v])));
+      if (first + i < end) store(advance(to, int(first + i) * inner, TO_SIZE), VECTOR * TO_SIZE, packed);
     }
-    UNROLLED(v, VECTOR) carried[v] = add(carried[v], RUNNING ? totals[v] : parts[v]);
-  }
-  if (!RUNNING) {
-    scan_lanes(lane, carried, totals);
-    UNROLLED(v, VECTOR) if (live && lane == 0)
-      store(advance(Address(target), int(walk) * VECTOR + v, TO_SIZE), TO_SIZE, result(totals[v]));
+    UNROLLED(v, VECTOR) carried[v] = add(carried[v], totals[v]);
   }
 }

@@ -1,12 +1,10 @@
-// Sums along rows, for inner equal to 1. Adjacent lanes load adjacent vectors. Vectors are aligned in memory,
+// Running sums along rows, for inner equal to 1. Adjacent lanes load adjacent vectors. Vectors are aligned in memory,
 // so with RAGGED a row's first and last may reach into its neighbours, whose elements are left out.
 #version 460
 #include "include/common.glsl"
 #include "scan/common.glsl"
 
-layout(constant_id = 8) const bool RAGGED = false;  // length is no multiple of VECTOR
-
-const int PARTS = RUNNING ? LOADS : 1, SPACING = 1;
+const int PARTS = LOADS, SPACING = 1;
 #include "scan/lanes.glsl"
 
 void main() {
@@ -35,11 +33,7 @@ void main() {
         Sum x = INSIDE(first + i * LANES * VECTOR, v) ? term(bits[i], v) : Sum(0);
         sums[i * VECTOR + v] = sum = v == 0 ? x : add(sum, x);
       }
-      parts[i % PARTS] = RUNNING || i == 0 ? sum : add(parts[0], sum);
-    }
-    if (!RUNNING) {
-      carried = add(carried, parts[0]);
-      continue;
+      parts[i] = sum;
     }
     scan_lanes(lane, parts, totals);
     Sum passed = Sum(0);
@@ -56,10 +50,5 @@ void main() {
       }
     }
     carried = add(carried, passed);
-  }
-  if (!RUNNING) {
-    parts[0] = carried;
-    scan_lanes(lane, parts, totals);
-    if (live && lane == 0) store(advance(Address(target), int(walk), TO_SIZE), TO_SIZE, result(totals[0]));
   }
 }

@@ -3,7 +3,7 @@
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
-#include "conv/window.glsl"
+#include "include/window.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int VECTOR = 1;

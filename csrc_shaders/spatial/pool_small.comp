@@ -3,7 +3,7 @@
 // other, which share the lines that they overlap in. ROWS is 1 unless the windows cover adjacent lines.
 #version 460
 #include "include/common.glsl"
-#include "conv/window.glsl"
+#include "include/window.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int VECTOR = 1;

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from entrances import both, dynamo, places
+from front_ends import both, dynamo, places
 from torch import nn
 
 _CALLS, _STEPS = 4, 9

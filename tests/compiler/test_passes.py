@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from entrances import both, launches, places, randomised
+from front_ends import both, launches, places, randomised
 from torch import nn
 
 import torch_vkops

@@ -10,15 +10,16 @@ from unittest import mock
 
 import pytest
 import torch
-from entrances import assert_close, both, dynamo, places, randomised
+from front_ends import assert_close, both, dynamo, places, randomised
 from isolation import call, python
 from support import DEVICE
 from torch import nn
 
 import torch_vkops
-from torch_vkops import runtime, tuning
+from torch_vkops import runtime
 from torch_vkops.compiler import schedule
 from torch_vkops.compiler.dynamo import SHAPES_KEPT
+from torch_vkops.execution import autotune
 from torch_vkops.runtime import commands
 
 
@@ -121,7 +122,7 @@ def test_memory_is_reused_by_lifetime():
 def test_live_temporaries_never_overlap(most_bytes):
     dice = random.Random(0)
     starts = [dice.randrange(40) for _ in range(100)]
-    spans = [schedule.Span(i, 256 * dice.randint(1, 12), s, s + dice.randrange(8)) for i, s in enumerate(starts)]
+    spans = [schedule.Lifetime(i, 256 * dice.randint(1, 12), s, s + dice.randrange(8)) for i, s in enumerate(starts)]
     arenas = schedule.arenas(spans, most_bytes)
     assert sorted(slot for arena in arenas for slot in arena.offsets) == list(range(100))
     assert (len(arenas) == 1) == (most_bytes > 6000)
@@ -187,7 +188,7 @@ def test_a_frozen_model_refuses_other_inputs():
 def test_max_autotune_runs_the_tuner(compiler):
     model, x = layers(1), torch.randn(8, 16)
     for mode, tuned in ((None, False), ("max-autotune", True)):
-        with mock.patch.object(tuning, "fastest", side_effect=lambda title, plans, places: plans[-1]) as fastest:
+        with mock.patch.object(autotune, "fastest", side_effect=lambda title, plans, places: plans[-1]) as fastest:
             assert_close(compiler(model, (x,), mode=mode)(x), model(x))
         assert fastest.called == tuned
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from entrances import assert_close, both, dynamo, launches, places, to
+from front_ends import assert_close, both, dynamo, launches, places, to
 from support import DEVICE, moved
 from torch.utils._pytree import tree_leaves
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from entrances import assert_close, both, dynamo, launches, places, to
+from front_ends import assert_close, both, dynamo, launches, places, to
 from support import DEVICE
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode

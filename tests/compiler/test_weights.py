@@ -6,7 +6,7 @@ import os
 from unittest import mock
 
 import torch
-from entrances import assert_close, both, dynamo, places, randomised
+from front_ends import assert_close, both, dynamo, places, randomised
 from support import DEVICE
 from torch import nn
 

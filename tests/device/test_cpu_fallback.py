@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from device_checks import DEVICE
 
 import torch_vkops
-from torch_vkops import fallback
+from torch_vkops.dispatch import fallback
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from device_checks import DEVICE
 import torch_vkops
 import torch_vkops.functional as V
 from torch_vkops import runtime
-from torch_vkops.backend.tracing import FakeTensorMode
+from torch_vkops.torch_device.tracing import FakeTensorMode
 
 
 def in_child(work):
@@ -111,8 +111,8 @@ def test_threads_may_do_everything_at_once(monkeypatch):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("entrance", ["frozen", "dynamo"])
-def test_threads_may_compile_at_once(entrance):
+@pytest.mark.parametrize("front_end", ["frozen", "dynamo"])
+def test_threads_may_compile_at_once(front_end):
     torch.compiler.reset()
     torch.compile(Chain(), backend="vkops")  # two first look-ups of a back end would race in torch
     with FakeTensorMode():  # with no CUDA device, torch 2.11 crashes once the first thread to enter one has ended
@@ -123,7 +123,7 @@ def test_threads_may_compile_at_once(entrance):
         expected = model(x)
         start.wait()
         with torch.no_grad():
-            fast = torch_vkops.compile(model, (x,)) if entrance == "frozen" else torch.compile(model, backend="vkops")
+            fast = torch_vkops.compile(model, (x,)) if front_end == "frozen" else torch.compile(model, backend="vkops")
             return torch.equal(fast(x), expected)
 
     with ThreadPoolExecutor(2) as pool:

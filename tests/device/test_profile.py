@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from device_checks import DEVICE
 
 import torch_vkops
-from torch_vkops.profiler import Kernel, Profile
+from torch_vkops.profiler import Profile, TimedLaunch
 
 
 def names(profile):
@@ -49,8 +49,10 @@ def test_table(profile):
 
 
 def test_the_table_gives_each_shader_its_rates():
-    product = Kernel("product", 10.0, 0.0, nbytes=4_000_000, flops=3_000_000_000)
-    table = Profile([product, product, Kernel("copy", 60.0, 0.0, 75_000), Kernel("instant", 0.0, 0.0, 4)]).table()
+    product = TimedLaunch("product", 10.0, 0.0, nbytes=4_000_000, flops=3_000_000_000)
+    table = Profile(
+        [product, product, TimedLaunch("copy", 60.0, 0.0, 75_000), TimedLaunch("instant", 0.0, 0.0, 4)]
+    ).table()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]] == [
         ["copy", "1", "60.0", "75.0%", "1.25", ""],
         ["product", "2", "20.0", "25.0%", "400", "300"],
@@ -112,7 +114,9 @@ def test_chrome_trace(profile, tmp_path):
 
 def test_kernels_that_follow_at_once_do_not_overlap_in_whole_nanoseconds(tmp_path):
     moments = itertools.pairwise(tick * 0.0520833 for tick in range(0, 7000, 7))
-    Profile([Kernel("k", end - start, start) for start, end in moments]).export_chrome_trace(tmp_path / "trace.json")
+    Profile([TimedLaunch("k", end - start, start) for start, end in moments]).export_chrome_trace(
+        tmp_path / "trace.json"
+    )
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     for a, b in itertools.pairwise(events):
         assert round(a["ts"] * 1e3) + round(a["dur"] * 1e3) <= int(b["ts"] * 1e3)

@@ -1,4 +1,4 @@
-"""The `VKOPS_*` settings, the stand-by device, and machines with no device."""
+"""The `VKOPS_*` settings, the PrivateUse1 device device, and machines with no device."""
 
 import multiprocessing
 import os
@@ -16,8 +16,9 @@ from device_checks import DEVICE, FLOATS, assert_same_bits, check_six_operators,
 
 import torch_vkops
 import torch_vkops.functional as V
-from torch_vkops import config, program, runtime
-from torch_vkops.kernels import spirv
+from torch_vkops import config, runtime
+from torch_vkops.execution import bound
+from torch_vkops.shaders import spirv
 
 SYSTEMS = "Ubuntu.*mesa-vulkan-drivers.*Windows.*macOS.*molten-vk"
 # SPIR-V capabilities
@@ -98,9 +99,9 @@ def test_disabling_a_feature_takes_only_what_depends_on_it(feature):
 
 def take_the_path_without(feature):
     os.environ["VKOPS_DISABLE"] = feature
-    with mock.patch.object(program, "recipe", wraps=program.recipe) as made:
+    with mock.patch.object(bound, "recipe", wraps=bound.recipe) as made:
         check_six_operators(DEVICE, torch.float16)
-    recipes = [program.recipe(*call.args) for call in made.call_args_list]
+    recipes = [bound.recipe(*call.args) for call in made.call_args_list]
     used = set().union(*(spirv.Module(recipe.code).capabilities for recipe in recipes))
     left = torch.vulkan.get_device_properties().features
     assert feature not in left
@@ -135,7 +136,7 @@ def test_a_queue_without_timestamps_is_timed_by_the_host(monkeypatch):
     assert min(runtime.context().time_us([x.neg, x.sum], 2)) > 0
 
 
-def use_the_stand_by():
+def use_privateuse1():
     assert torch_vkops.device() == torch.device("privateuseone:0")
     check_six_operators(DEVICE)
     check_six_operators("cpu")
@@ -170,8 +171,8 @@ def use_the_stand_by():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names c10's library as Linux does")
-def test_the_stand_by():
-    assert isolation.call(use_the_stand_by, before="import stand_by").stdout == "checked\n"
+def test_privateuse1():
+    assert isolation.call(use_privateuse1, before="import force_privateuse1").stdout == "checked\n"
 
 
 def use_no_device():

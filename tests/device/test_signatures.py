@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, planning_with
 
-from torch_vkops import eager
-from torch_vkops.aten import formulas
+from torch_vkops.execution import eager
+from torch_vkops.ops.pointwise import formulas
 
 
 def test_a_second_call_does_not_plan():
@@ -19,7 +19,7 @@ def test_a_second_call_does_not_plan():
     x = torch.ones(4, 3, device=DEVICE)
     calls(x)
     x.fill_(1)
-    with mock.patch("torch_vkops.launch.plans") as plans:
+    with mock.patch("torch_vkops.execution.planning.plans") as plans:
         result = calls(x)
     assert result.tolist() == [14] * 3
     assert not plans.called
@@ -50,9 +50,9 @@ def test_a_number_in_a_cpu_tensor_is_planned_once_for_each_value(function):
     for value in (2.0, 0.0, -0.0, 3.0, 2.0):
         expected = function(theirs, number.fill_(value))
         function(ours, number)
-        with mock.patch.object(eager, "_plan") as plan, mock.patch.object(formulas, "rehearse") as rehearse:
+        with mock.patch.object(eager, "_plan") as plan, mock.patch.object(formulas, "dry_run") as dry_run:
             result = function(ours, number.clone())
-        assert not plan.called and not rehearse.called
+        assert not plan.called and not dry_run.called
         assert result.cpu().numpy().tobytes() == expected.numpy().tobytes()
 
 

@@ -15,8 +15,8 @@ import vulkan
 from support import DEVICE
 from torch import nn
 
-from torch_vkops import eager, program
 from torch_vkops.compiler import dynamo, trace
+from torch_vkops.execution import bound, eager
 
 _PRIMARY = vulkan.VK_COMMAND_BUFFER_LEVEL_PRIMARY
 _TURNS = 4000
@@ -106,7 +106,7 @@ def soak():
     vulkan.lib = census = Census(vulkan.lib)
     from torch_vkops.runtime import pipelines, queue  # they must see the census
 
-    eager._WEIGHT_KEPT, dynamo.SHAPES_KEPT, queue._BATCHES_KEPT, program._PACKED_KEPT = 256, 2, 8, 64
+    eager._WEIGHT_KEPT, dynamo.SHAPES_KEPT, queue._BATCHES_KEPT, bound._PACKED_KEPT = 256, 2, 8, 64
     trace._FAKE_RESULTS_KEPT = 64
     pipelines._KEPT = pipelines._KEPT_IN_SOFTWARE = 64
     found = list(samples(census, channels=48))

@@ -20,7 +20,7 @@ def test_round_trip_keeps_every_bit(dtype):
 
 
 def test_the_device_is_named_vulkan():
-    name = "privateuseone" if os.environ.get("TEST_STAND_BY") == "1" else "vulkan"
+    name = "privateuseone" if os.environ.get("TEST_PRIVATEUSE1") == "1" else "vulkan"
     assert torch.ones(1).to(name).device == torch.device(name, 0) == torch_vkops.device()
 
 

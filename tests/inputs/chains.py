@@ -1,4 +1,4 @@
-"""Random programs of the calls in the table, with views and in-place steps between them."""
+"""Random sequences of the calls in the table, with views and in-place steps between them."""
 
 import copy
 import math
@@ -33,7 +33,7 @@ def _view(d, x):
     )
 
 
-class _Program(torch.nn.Module):
+class _ChainModule(torch.nn.Module):
     """Slots count from the start through the inputs and the buffers, and from the end through the results."""
 
     def __init__(self, chain, device):
@@ -113,7 +113,7 @@ class Chain(Draw):
             self.live[-len(self.steps)] = result
 
     def on(self, device):
-        return _Program(self, device)
+        return _ChainModule(self, device)
 
     def tolerances(self):
         """For each result, from how far it moves on the CPU when every step that rounds is disturbed.

@@ -33,8 +33,8 @@ def perform(step, tensors):
     return function(*_filled(list(args), tensors), **{name: _filled(value, tensors) for name, value in kwargs.items()})
 
 
-def run_together(entrance, calls):
-    """`entrance` is "eager" or a compiler."""
+def run_together(front_end, calls):
+    """`front_end` is "eager" or a compiler."""
     steps = [tuple(call.given(map(Slot, range(len(call.tensors))))) for call in calls]
     groups = tuple(moved(call.tensors) for call in calls)
 
@@ -42,4 +42,4 @@ def run_together(entrance, calls):
         return [perform(steps[i], tensors) for i, tensors in enumerate(groups)]
 
     with torch.no_grad(), guarded():
-        return (together if entrance == "eager" else COMPILERS[entrance](together, groups))(*groups)
+        return (together if front_end == "eager" else COMPILERS[front_end](together, groups))(*groups)

@@ -12,7 +12,7 @@ from support import DEVICE, FLOATS, moved, random
 from table import Entry, itself, magnitudes
 
 nan, inf = math.nan, math.inf
-entrances = pytest.mark.parametrize("entrance", ["eager", *COMPILERS])
+entrances = pytest.mark.parametrize("front_end", ["eager", *COMPILERS])
 
 
 def activated(x, weight, activation):
@@ -56,9 +56,9 @@ def windows():
 
 @entrances
 @pytest.mark.parametrize(("make", "terms"), [(convolutions, magnitudes), (sums, magnitudes), (windows, itself)])
-def test_results_are_the_cpus(make, terms, entrance):
+def test_results_are_the_cpus(make, terms, front_end):
     calls = list(make())
-    for each, result in zip(calls, run_together(entrance, calls), strict=True):
+    for each, result in zip(calls, run_together(front_end, calls), strict=True):
         with naming(each):
             assert_right(Entry("", None, FLOATS, terms), each, result, on_cpu(each))
 
@@ -83,17 +83,17 @@ def literal_values():
 
 
 @entrances
-def test_literal_values(entrance):
+def test_literal_values(front_end):
     cases = list(literal_values())
-    for (each, part, value, rtol), result in zip(cases, run_together(entrance, [c[0] for c in cases]), strict=True):
+    for (each, part, value, rtol), result in zip(cases, run_together(front_end, [c[0] for c in cases]), strict=True):
         with naming(each):
             torch.testing.assert_close(result.cpu()[part], value, rtol=rtol, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("entrance", COMPILERS)
-def test_more_workgroups_than_one_axis_of_the_grid_holds(entrance):
+@pytest.mark.parametrize("front_end", COMPILERS)
+def test_more_workgroups_than_one_axis_of_the_grid_holds(front_end):
     x, weight = random(1, 1, 4200, 4200), torch.tensor([2.0, -0.5]).view(2, 1, 1, 1)
-    (result,) = run_together(entrance, [call(F.conv2d, x, weight)])
+    (result,) = run_together(front_end, [call(F.conv2d, x, weight)])
     assert torch.equal(result.cpu(), x * weight.view(1, 2, 1, 1))
 
 
@@ -107,7 +107,7 @@ def test_more_workgroups_than_one_axis_of_the_grid_holds(entrance):
     ],
     ids=["mixed_devices", "mixed_dtypes", "repeated_dims"],
 )
-def test_refusals_name_the_cause(function, weight, message, entrance):
+def test_refusals_name_the_cause(function, weight, message, front_end):
     args = moved(random(1, 3, 5, 5)), weight(random(4, 3, 3, 3))
     with pytest.raises(RuntimeError, match=f"(?s){message}"), torch.no_grad():
-        (function if entrance == "eager" else COMPILERS[entrance](function, args))(*args)
+        (function if front_end == "eager" else COMPILERS[front_end](function, args))(*args)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_vkops.ops import pointwise_program as programs
+from torch_vkops.ops.pointwise import bytecode
 
 
 class Job(NamedTuple):
@@ -37,7 +37,7 @@ def last(x):
 ROWS, IMAGE = {"m": 256, "n": 1024}, {"b": 4, "c": 32, "h": 56}
 HEADS = {"b": 2, "h": 8, "s": 512, "d": 64}
 ONE, TWO = [1, 1], [2, 2]
-ADD = programs.encode([programs.Step("add", torch.float32, (0, 1))])
+ADD = bytecode.encode([bytecode.Step("add", torch.float32, (0, 1))])
 
 JOBS = [
     Job("_pointwise", ROWS, lambda t, m, n: ([t(m, n), t(n)], ADD, [], [0, 1])),

@@ -14,7 +14,7 @@ from support import DEVICE
 
 import torch_vkops
 from torch_vkops.compiler import schedule
-from torch_vkops.library import OPERATORS
+from torch_vkops.dispatch.library import OPERATORS
 from torch_vkops.runtime.adapters import Limits
 
 DEVICES = {

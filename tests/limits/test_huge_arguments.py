@@ -134,10 +134,10 @@ def x():
     return 3 * torch.randn(1, 2, 5, 6)
 
 
-def assert_right(function, x, n, stand_in):
+def assert_right(function, x, n, substitute):
     with guarded():
         result = function(x.to(DEVICE), n).cpu()
-    torch.testing.assert_close(result, function(x, stand_in), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(result, function(x, substitute), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", SATURATING)

@@ -20,7 +20,7 @@ from support import DEVICE
 import torch_vkops
 import torch_vkops.functional as V
 from torch_vkops import runtime
-from torch_vkops.kernels.operand import MAX_INDEX
+from torch_vkops.plan.operand import MAX_INDEX
 
 pytestmark = pytest.mark.large
 

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from support import DEVICE, guarded, planning_with, shaders
 
 import torch_vkops
-from torch_vkops.aten import copying
-from torch_vkops.kernels import catalogue
-from torch_vkops.kernels.operand import MAX_INDEX
-from torch_vkops.kernels.plan import NoShader
-from torch_vkops.launch import launch
-from torch_vkops.library import OPERATORS
-from torch_vkops.ops import gather
+from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.execution.planning import run_plan
+from torch_vkops.ops.copy import aten
+from torch_vkops.ops.data import gather
+from torch_vkops.plan.operand import MAX_INDEX
+from torch_vkops.plan.planner import NoShader
 from torch_vkops.runtime.adapters import Limits
+from torch_vkops.shaders import catalog
 
 
 def plan(name, *arguments, software=False):
@@ -40,7 +40,7 @@ def test_an_address_advances_by_nearly_16_gib():
         gather.plan(planner, result, end.view((MAX_INDEX,), skip=end.numel - MAX_INDEX), [index], True, None)
 
     end, result = torch.tensor([5, 6, 7], device=DEVICE), torch.empty(2, dtype=torch.int64, device=DEVICE)
-    launch(from_the_end, result, end, torch.tensor([-1, MAX_INDEX - 3], device=DEVICE))
+    run_plan(from_the_end, result, end, torch.tensor([-1, MAX_INDEX - 3], device=DEVICE))
     assert result.tolist() == [7, 5]
 
 
@@ -70,7 +70,7 @@ def test_a_compiled_model_is_refused_before_it_allocates_or_writes(frozen):
 
 def test_dense_tensors_past_the_limit_are_filled_and_copied_in_parts():
     x = torch.randn(3, 5, 7, 11).to(memory_format=torch.channels_last)
-    with planning_with(copying, "MAX_INDEX", 1000), planning_with(copying, "_PART", 512), guarded():
+    with planning_with(aten, "MAX_INDEX", 1000), planning_with(aten, "_PART", 512), guarded():
         on_device = x.to(DEVICE)
         with shaders() as ran:
             cast, filled = on_device.half(), torch.zeros(1200, device=DEVICE)[1:].fill_(2)
@@ -136,4 +136,4 @@ def test_the_most_dimensions_above_1_fit_the_shaders():
     x = meta(*[2] * 30)
     for made in (plan("_flip", x, list(range(0, 30, 2))), plan("_gather", x[None], [reverse(x.long())])):
         (only,) = made.launches
-        assert dict(only.constants).keys() <= catalogue.shader(only.shader, Limits()).interface.constants.keys()
+        assert dict(only.constants).keys() <= catalog.shader(only.shader, Limits()).interface.constants.keys()

@@ -8,8 +8,8 @@ import zoo
 from support import DEVICE, however_long
 
 import torch_vkops
-from torch_vkops.bench import networks
 from torch_vkops.compiler import segment
+from torch_vkops.tools.bench import networks
 
 FORMS = {
     "dynamo-device-fp32": (False, DEVICE, torch.float32),

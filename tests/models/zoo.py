@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import nn
 
-from torch_vkops.backend.dispatch import leaves, map_tensors
-from torch_vkops.bench import networks
+from torch_vkops.tools.bench import networks
+from torch_vkops.torch_device.internals import leaves, map_tensors
 
 FULL = os.environ.get("TEST_FULL_MODELS") == "1"
 # Of the largest error, over the largest value.

@@ -9,7 +9,7 @@ from database import is_pointwise
 from support import DEVICE, guarded, label
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torch_vkops import fallback
+from torch_vkops.dispatch import fallback
 
 CPU = torch.device("cpu")
 NO_SHADER = re.compile(f"{fallback.NO_SHADER}|do not compute in|float64|complex|conjugate")

@@ -1,7 +1,7 @@
 """Sample arguments for every operator. The first sample of each is a typical one, and runs in every dtype.
 
 Each dtype and layout of a sample costs a pipeline, so the others run where the code differs: fp32 takes the plain
-multiply and 4-byte accesses, and fp16 the matrix units and 2-byte accesses.
+multiply and 4-byte accesses, and fp16 the cooperative matrices and 2-byte accesses.
 """
 
 import importlib

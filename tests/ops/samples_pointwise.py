@@ -5,14 +5,14 @@ import torch
 from samples import FIRST, FP16, FP32, T, large, samples_of
 from support import assert_same_layout
 
-from torch_vkops.ops.pointwise_program import Step, decode, encode
+from torch_vkops.ops.pointwise.bytecode import Step, decode, encode
 
 _MEANINGS = {"add": torch.add, "mul": torch.mul, "copy": torch.clone, "lt": torch.lt, "to_float": torch.Tensor.float}
 
 
-def oracle(inputs, program, scalars, order):
+def oracle(inputs, code, scalars, order):
     registers = [*inputs, *map(torch.tensor, scalars)]
-    for name, dtype, operands in decode(program, len(registers)):
+    for name, dtype, operands in decode(code, len(registers)):
         registers.append(_MEANINGS[name](*(registers[i].float() for i in operands)).to(dtype))
     result = registers[-1]
     return torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)

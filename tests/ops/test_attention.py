@@ -9,7 +9,7 @@ from oracles import check_function
 from samples_attention import judge, oracle
 from support import DEVICE, call, label, limits, planning_with, shaders
 
-from torch_vkops.ops import attention_tiles
+from torch_vkops.ops.attention import tiles
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=label)
 
@@ -68,15 +68,15 @@ def test_rows_with_no_visible_key_are_zero(dtype):
 
 
 @dtypes
-@pytest.mark.parametrize("rival", [1, 2, -1])
-def test_other_tilings_with_split_keys(rival, dtype):
-    ranked = attention_tiles.ranked
+@pytest.mark.parametrize("candidate", [1, 2, -1])
+def test_other_tilings_with_split_keys(candidate, dtype):
+    ranked = tiles.ranked
 
     def forced(*arguments):
         tilings = ranked(*arguments)
-        return [tilings[min(rival, len(tilings) - 1)]._replace(splits=2)]
+        return [tilings[min(candidate, len(tilings) - 1)]._replace(splits=2)]
 
-    with planning_with(attention_tiles, "ranked", forced):
+    with planning_with(tiles, "ranked", forced):
         check(*operands(dtype, queries=70), is_causal=True)
 
 

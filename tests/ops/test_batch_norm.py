@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from support import DEVICE, FLOATS, assert_same_layout, call, guarded, label, moved, random, shaders
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_vkops.dispatch.registry import OVERRIDES
 from torch_vkops.errors import FallbackError
-from torch_vkops.registry import OVERRIDES
 
 aten = torch.ops.aten
 INPUTS = {

@@ -6,7 +6,7 @@ from oracles import check
 from samples import channels_last
 from support import FLOATS, label, planning_with, random, shaders
 
-from torch_vkops.ops import depthwise
+from torch_vkops.ops.conv import depthwise
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)

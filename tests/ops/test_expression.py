@@ -5,9 +5,9 @@ import torch
 from support import DEVICE, assert_same_layout, guarded, moved, random, shaders
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_vkops.aten.formulas import FORMULAS
-from torch_vkops.ops.expression import Expression, evaluate, fits
-from torch_vkops.ops.pointwise_program import MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, OPERATIONS, Step, encode
+from torch_vkops.ops.pointwise.bytecode import MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, OPERATIONS, Step, encode
+from torch_vkops.ops.pointwise.expression import Expression, evaluate, fits
+from torch_vkops.ops.pointwise.formulas import FORMULAS
 
 aten = torch.ops.aten
 
@@ -111,10 +111,10 @@ def test_fits_until_the_operator_would_refuse(grow, most):
 
 
 @pytest.mark.parametrize(
-    "program",
+    "code",
     [[], encode([Step("neg", torch.float32, (1,))]), [len(OPERATIONS), 0, 0, -1, -1]],
     ids=["empty", "later_register", "unknown_operation"],
 )
-def test_a_bad_program_is_refused(program):
-    with pytest.raises(RuntimeError, match="program"):
-        torch.ops.vkops._pointwise([torch.ones(2, device=DEVICE)], program, [], [0])
+def test_bad_bytecode_is_refused(code):
+    with pytest.raises(RuntimeError, match="code"):
+        torch.ops.vkops._pointwise([torch.ones(2, device=DEVICE)], code, [], [0])

@@ -11,8 +11,8 @@ from samples_reduce import assert_rounded, judge
 from support import DEVICE, guarded, label, random, shaders
 from test_plans import DEVICES
 
-from torch_vkops.ops.normalize import normalize
-from torch_vkops.ops.softmax import softmax
+from torch_vkops.ops.norm.normalize import normalize
+from torch_vkops.ops.norm.softmax import softmax
 
 aten = torch.ops.aten
 layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)

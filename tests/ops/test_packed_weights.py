@@ -8,7 +8,7 @@ from oracles import assert_right, conv2d
 from support import DEVICE, forget_plans, random, shaders
 
 import torch_vkops.functional as V
-from torch_vkops import program
+from torch_vkops.execution import bound
 
 
 @pytest.fixture(params=[(torch.float32, 1), (torch.float16, 1), (torch.float32, 8)], ids=["fp32", "fp16", "depthwise"])
@@ -92,15 +92,15 @@ def test_a_packed_copy_is_found_after_its_plans_were_forgotten(layer):
     weight = layer.weight().to(DEVICE)
     assert layer.packs(weight)
     forget_plans()
-    program.shared_program.cache_clear()
+    bound.shared_binding.cache_clear()
     assert not layer.packs(weight)
 
 
 def test_packed_copies_of_ever_new_views_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(program, "_PACKED_SPARE_BYTES", 0)
+    monkeypatch.setattr(bound, "_PACKED_SPARE_BYTES", 0)
     x, flat = random(1, 64, 3, 3).to(DEVICE), random(2 * 64 * 9).to(DEVICE)
     gc.collect()
     before = torch.vulkan.memory_allocated()
     for start in range(0, 64 * 9, 4):
         V.conv2d(x, flat[start : start + 64 * 9].view(64, 1, 3, 3), groups=64)
-        assert torch.vulkan.memory_allocated() - before <= (program._PACKED_TIMES + 1) * flat.nbytes
+        assert torch.vulkan.memory_allocated() - before <= (bound._PACKED_TIMES + 1) * flat.nbytes

@@ -1,4 +1,4 @@
-"""Plans, rivals included, fit the least that Vulkan guarantees and what real devices offer. No device is needed."""
+"""Plans, candidates included, fit the least that Vulkan guarantees and what real devices offer. No device is needed."""
 
 import dataclasses
 import functools
@@ -13,15 +13,16 @@ from samples import CASES, Case, T
 from support import FLOATS
 from torch import nn
 
-from torch_vkops import launch, program, runtime
-from torch_vkops.backend import dispatch
+from torch_vkops import runtime
 from torch_vkops.compiler import executable, trace
-from torch_vkops.kernels import catalogue, spirv
-from torch_vkops.kernels.plan import ZEROS, Pointer, divisor
-from torch_vkops.kernels.resources import resources
-from torch_vkops.library import OPERATORS
-from torch_vkops.ops import gemm, tiles
+from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.execution import bound, planning
+from torch_vkops.ops.gemm import gemm, tiles
+from torch_vkops.plan.planner import ZEROS, Pointer, divisor
 from torch_vkops.runtime.adapters import Limits
+from torch_vkops.shaders import catalog, spirv
+from torch_vkops.shaders.resources import resources
+from torch_vkops.torch_device import internals
 
 PUSH_BYTES = 128
 _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float16=True, int64=True)
@@ -29,19 +30,19 @@ _MATRICES = dataclasses.replace(_FULL, float16_fragment=(16, 16, 16))
 DEVICES = {
     "least": Limits(),
     "raspberry_pi": Limits(max_invocations=256, compute_units=8),
-    "no_matrix_units": _FULL,
+    "no_cooperative_matrices": _FULL,
     "large": dataclasses.replace(_MATRICES, shared_bytes=49152, compute_units=132, bfloat16_fragment=(16, 16, 16)),
     "wide_subgroups": dataclasses.replace(_MATRICES, subgroup_size=64, shared_bytes=65536),
     "small_fragments": dataclasses.replace(_FULL, subgroup_size=8, float16_fragment=(8, 8, 8)),
     "oblong_fragments": dataclasses.replace(_FULL, subgroup_size=16, float16_fragment=(8, 16, 16)),
-    "least_with_matrix_units": dataclasses.replace(_MATRICES, max_invocations=128, shared_bytes=16384),
+    "least_with_cooperative_matrices": dataclasses.replace(_MATRICES, max_invocations=128, shared_bytes=16384),
 }
 devices = pytest.mark.parametrize("limits", DEVICES.values(), ids=DEVICES)
 
 SUBGROUPS = (4, 8, 16, 32, 64, 128)
 # All that the runtime takes. AMD and NVIDIA report 16x16x16, Intel 8x8x16 or 8x16x16, and lavapipe 8x8x8.
 FRAGMENTS = list(itertools.product((8, 16), repeat=3))
-_BASES = (DEVICES["least_with_matrix_units"], DEVICES["large"])
+_BASES = (DEVICES["least_with_cooperative_matrices"], DEVICES["large"])
 
 # These keep any device busy, so they get its largest tiles.
 LARGE = samples.LARGE + [
@@ -58,7 +59,7 @@ LARGE = samples.LARGE + [
 
 
 def count_tensors(values):
-    return sum(isinstance(value, torch.Tensor) for value in dispatch.leaves(values))
+    return sum(isinstance(value, torch.Tensor) for value in internals.leaves(values))
 
 
 @functools.cache
@@ -87,15 +88,15 @@ def resources_of(recipe):
 
 
 def assert_launch_fits(launch, limits):
-    interface = catalogue.shader(launch.shader, limits).interface
+    interface = catalog.shader(launch.shader, limits).interface
     constants, arguments = dict(launch.constants), dict(launch.arguments)
     assert interface.push_bytes <= PUSH_BYTES
     assert arguments.keys() == interface.fields.keys()
     assert constants.keys() <= interface.constants.keys()
-    needs = resources_of(program.recipe(launch, limits))
+    needs = resources_of(bound.recipe(launch, limits))
     assert 1 <= needs.invocations <= limits.max_invocations, launch
     assert needs.shared_bytes <= limits.shared_bytes, launch
-    assert all(1 <= groups <= limits.max_groups for groups in launch.groups), launch
+    assert all(1 <= groups <= limits.max_groups for groups in launch.groups), planning
     if interface.cooperative:
         assert limits.float16_fragment
         assert constants["SUBGROUP"] == limits.subgroup_size and needs.invocations % limits.subgroup_size == 0
@@ -118,10 +119,10 @@ def assert_fits(plan, limits, given, results=1):
             filled.add(slot)
     for each in plan.launches:
         assert_launch_fits(each, limits)
-        reads, writes = catalogue.accesses(each, limits)
+        reads, writes = catalog.accesses(each, limits)
         assert reads <= filled, "reads memory that nothing has written"
         assert writes <= set(range(given, operands + len(plan.temporaries))), "writes to an input"
-        fields = catalogue.shader(each.shader, limits).interface.fields
+        fields = catalog.shader(each.shader, limits).interface.fields
         targets = [value for name, value in each.arguments if fields[name].writes and name != "fault"]
         assert ZEROS not in targets, "writes to the zeros"
         filled |= writes
@@ -133,7 +134,7 @@ def assert_fits(plan, limits, given, results=1):
 def assert_all_fit(name, calls, limits):
     for case, arguments, *operands in calls:
         try:
-            for plan in launch.plans(OPERATORS[name]._fill, arguments, limits, rivals=True):
+            for plan in planning.plans(OPERATORS[name]._fill, arguments, limits, candidates=True):
                 assert_fits(plan, limits, *operands)
         except Exception as error:
             raise AssertionError(f"{case} on {limits}: {error!r}") from error
@@ -148,8 +149,8 @@ def test_plans_fit_the_device_and_the_shaders(name, limits):
 
 @pytest.mark.parametrize("subgroup", SUBGROUPS)
 @pytest.mark.parametrize("name", ["_matmul", "_conv2d_fused", "_attention"])
-def test_plans_fit_any_matrix_units(name, subgroup):
-    """Only plans for matrix units depend on the subgroup size."""
+def test_plans_fit_any_cooperative_matrices(name, subgroup):
+    """Only plans for cooperative matrices depend on the subgroup size."""
     calls = [call for call in calls_of(name) if call[0].dtype == torch.float16 and call[0].name == "large_tiles"]
     assert calls
     for fragment, base in itertools.product(FRAGMENTS, _BASES):
@@ -183,10 +184,10 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
     with torch.no_grad():
         exported = torch.export.export(Fusible().eval().to(dtype), (x,))
     state = [exported.state_dict[spec.target] for spec in exported.graph_signature.input_specs[:-1]]
-    context, untuned = SimpleNamespace(), launch.plans
+    context, untuned = SimpleNamespace(), planning.plans
 
-    def plans(function, arguments, limits, rivals):
-        for plan in untuned(function, arguments, limits, rivals=True):
+    def plans(function, arguments, limits, candidates):
+        for plan in untuned(function, arguments, limits, candidates=True):
             for each in plan.launches:
                 assert_launch_fits(each, limits)
         return untuned(function, arguments, limits)
@@ -198,14 +199,14 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
 
     context.pipelines = SimpleNamespace(prepare=prepare)
     monkeypatch.setattr(runtime, "context", lambda: context)
-    monkeypatch.setattr(launch, "plans", plans)
+    monkeypatch.setattr(planning, "plans", plans)
     settings = executable.settings(None, None)
     compiled = executable.Executable(
         exported.graph_module, trace.describe([*state, x]), range(len(state)), True, settings
     )
     for context.limits in DEVICES.values():
         with torch.no_grad():
-            assert [stage.replayed for stage in compiled._rehearse()] == [True]
+            assert [stage.replayed for stage in compiled._dry_run()] == [True]
 
 
 @devices
@@ -214,7 +215,7 @@ def test_the_first_rival_is_the_untuned_plan(limits):
     for rows in (1, 300):
         a, b = torch.empty(rows, 4096, device="meta"), torch.empty(4096, 200, device="meta")
         signature = operator._complete((a, b), {})
-        first, *others = operator.plans(signature, limits, rivals=True)
+        first, *others = operator.plans(signature, limits, candidates=True)
         assert operator.plans(signature, limits) == [first]
         assert others
         assert first not in others

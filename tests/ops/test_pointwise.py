@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from support import DEVICE, assert_same_layout, call, guarded, label, moved, random, shaders
 
 import torch_vkops
-from torch_vkops.aten.formulas import FORMULAS
 from torch_vkops.errors import FallbackError
+from torch_vkops.ops.pointwise.formulas import FORMULAS
 
 aten = torch.ops.aten
 _FLOATS = [

@@ -16,7 +16,7 @@ few = settings(max_examples=8, phases=[Phase.generate])
 paths = pytest.mark.parametrize(
     ("dtypes", "path"),
     [(FLOATS[1:], contextlib.nullcontext), (FLOATS, plain_path)],
-    ids=["matrix_units_if_any", "plain"],
+    ids=["cooperative_matrices_if_any", "plain"],
 )
 channel_counts = st.sampled_from([8, 3, 2, 5, 12, 16, 20, 33, 64])
 

@@ -10,7 +10,7 @@ from support import DEVICE, guarded, label, random, shaders
 from test_plans import DEVICES, assert_fits
 from torch.utils._pytree import tree_leaves
 
-from torch_vkops.ops.reduce import reduce, reduce_pair
+from torch_vkops.ops.reduce.reduce import reduce, reduce_pair
 
 NAN, INF = math.nan, math.inf
 SPECIAL = torch.tensor(

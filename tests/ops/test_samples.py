@@ -8,7 +8,7 @@ from support import DEVICE, assert_same_layout, call, label, moved
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_vkops.library import OPERATORS
+from torch_vkops.dispatch.library import OPERATORS
 
 devices = pytest.mark.parametrize("device", ["cpu", DEVICE], ids=label)
 typical = [case for cases in TYPICAL.values() for case in cases]

@@ -10,7 +10,7 @@ from support import DEVICE, call, guarded, planning_with, random, shaders
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_vkops
-from torch_vkops.kernels.plan import Planner
+from torch_vkops.plan.planner import Planner
 
 aten = torch.ops.aten
 layouts = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "channels_last"])
@@ -83,10 +83,10 @@ def test_nearest_takes_the_pixels_that_the_cpu_takes(mode):
 
 
 @layouts
-@pytest.mark.parametrize("rival", [0, -1, -2])
-def test_each_height_of_strip_pools_alike(rival, layout):
+@pytest.mark.parametrize("candidate", [0, -1, -2])
+def test_each_height_of_strip_pools_alike(candidate, layout):
     x = layout(spoiled(random(2, 8, 13, 12)))
-    with planning_with(Planner, "choose", lambda _, options: options[rival]):
+    with planning_with(Planner, "choose", lambda _, options: options[candidate]):
         check_function(F.max_pool2d, F.max_pool2d, x, 3, 2, 1, judge=assert_equal)
         check_function(F.avg_pool2d, F.avg_pool2d, x, 3, 2, 1, True, False)
 

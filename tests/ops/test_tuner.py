@@ -13,12 +13,13 @@ from oracles import assert_right, check, matmul
 from samples import channels_last
 from support import DEVICE, forget_plans, planning_with, random
 
-from torch_vkops import runtime, tuning
-from torch_vkops.ops import tiles
-from torch_vkops.program import Program
+from torch_vkops import runtime
+from torch_vkops.execution import autotune
+from torch_vkops.execution.bound import BoundPlan
+from torch_vkops.ops.gemm import tiles
 from torch_vkops.runtime import disk
 
-_RIVALS = 3  # test_product_core.py covers all the others
+_CANDIDATES = 3  # test_gemm_core.py covers all the others
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def timings(monkeypatch, tmp_path):
     monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.vulkan, "benchmark", True)
     with (
-        planning_with(tiles, "ranked", lambda *args: ranked(*args)[:_RIVALS]),
+        planning_with(tiles, "ranked", lambda *args: ranked(*args)[:_CANDIDATES]),
         mock.patch.object(context, "time_us", wraps=context.time_us) as spy,
     ):
         yield spy
@@ -67,27 +68,27 @@ def test_tuning_adds_a_residual_once(timings):
     assert_right(target, matmul, a, b, None, residual)
 
 
-@pytest.mark.parametrize("winner", range(_RIVALS))
+@pytest.mark.parametrize("winner", range(_CANDIDATES))
 def test_the_fastest_rival_is_chosen_and_remembered(timings, winner, monkeypatch):
-    class Timed(Program):
+    class Timed(BoundPlan):
         def __init__(self, plan):
             super().__init__(plan)
             self.plan = plan
 
-    rivals, choices, fastest = [], [], tuning.fastest
+    candidates, choices, fastest = [], [], autotune.fastest
 
     def spy(title, plans, places):
-        rivals[:] = plans
+        candidates[:] = plans
         choices.append(fastest(title, plans, places))
         return choices[-1]
 
-    monkeypatch.setattr(tuning, "Program", Timed)
-    monkeypatch.setattr(tuning, "fastest", spy)
-    timings.side_effect = lambda runs, _: [1 if run.func.__self__.plan is rivals[winner] else 2 for run in runs]
+    monkeypatch.setattr(autotune, "BoundPlan", Timed)
+    monkeypatch.setattr(autotune, "fastest", spy)
+    timings.side_effect = lambda runs, _: [1 if run.func.__self__.plan is candidates[winner] else 2 for run in runs]
     for _ in range(2):
         multiply()
         forget_plans()
-    assert choices == [rivals[winner]] * 2
+    assert choices == [candidates[winner]] * 2
 
 
 def test_a_choice_is_kept_on_disk_and_not_timed_again(timings, tmp_path):
@@ -106,7 +107,7 @@ def test_choices_belong_to_one_build_of_the_shaders(timings, monkeypatch):
     multiply()
     timings.reset_mock()
     forget_plans()
-    monkeypatch.setattr(tuning.catalogue, "fingerprint", lambda: "another")
+    monkeypatch.setattr(autotune.catalogue, "fingerprint", lambda: "another")
     multiply()
     assert timings.called
 
@@ -118,7 +119,7 @@ def test_a_shape_seen_untuned_is_still_tuned_later(timings, monkeypatch):
         assert timings.called == benchmark
 
 
-def test_an_operator_without_rivals_is_not_timed(timings):
+def test_an_operator_without_candidates_is_not_timed(timings):
     check("prepack_depthwise_weight", random(6, 1, 3, 5))
     assert not timings.called
 
@@ -149,7 +150,7 @@ def test_wrong_content_with_a_right_checksum_is_replaced(timings, tmp_path, text
     forget_plans()
     multiply()
     assert timings.called
-    assert json.loads(disk.read(path))[key] in range(_RIVALS)
+    assert json.loads(disk.read(path))[key] in range(_CANDIDATES)
 
 
 def test_writers_at_once_lose_no_choice(tmp_path, monkeypatch):
@@ -157,14 +158,14 @@ def test_writers_at_once_lose_no_choice(tmp_path, monkeypatch):
     path, write = tmp_path / "tuning.bin", disk.write
     monkeypatch.setattr(disk, "write", lambda *args: time.sleep(0.02) or write(*args))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda index: tuning._remember(path, str(index), index), range(8)))
+        list(pool.map(lambda index: autotune._remember(path, str(index), index), range(8)))
     assert json.loads(disk.read(path)) == {str(index): index for index in range(8)}
 
 
 def test_the_oldest_choices_make_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "_CHOICES_KEPT", 2)
+    monkeypatch.setattr(autotune, "_CHOICES_KEPT", 2)
     for key in "abc":
-        tuning._remember(tmp_path / "tuning.bin", key, 0)
+        autotune._remember(tmp_path / "tuning.bin", key, 0)
     assert json.loads(disk.read(tmp_path / "tuning.bin")) == {"b": 0, "c": 0}
 
 

@@ -9,7 +9,7 @@ from oracles import ACTIVATIONS, assert_right, check, conv2d
 from support import DEVICE, FLOATS, assert_within_bound, guarded, label, random
 
 from torch_vkops import runtime
-from torch_vkops.ops.activation import CODES
+from torch_vkops.ops.common.activation import NAMES
 
 devices = pytest.mark.parametrize("device", ["cpu", DEVICE], ids=label)
 layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)
@@ -29,7 +29,7 @@ def test_the_bound_rejects_fp16_accumulation_and_a_dropped_tap():
 
     verify(terms.sum(0))
     narrow = torch.zeros(8, 16, dtype=torch.float16)
-    for step in terms.split(16):  # as matrix units with an fp16 accumulator would add
+    for step in terms.split(16):  # as cooperative matrices with an fp16 accumulator would add
         narrow += step.sum(0)
     for wrong in (narrow, terms[:-1].sum(0)):
         with pytest.raises(AssertionError, match="not close"):
@@ -75,7 +75,7 @@ def test_activations_keep_nan_and_relu_has_no_cap(activation, expected, channels
 
 @devices
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
-@pytest.mark.parametrize("activation", CODES)
+@pytest.mark.parametrize("activation", NAMES)
 def test_every_activation_over_its_range(activation, dtype, device):
     x = torch.cat([torch.linspace(-12, 12, 1017), torch.tensor([nan, 0, 1e-3, -100, 100, -6e4, 6e4])])
     a, b = x.to(dtype).view(-1, 1), torch.ones(1, 2, dtype=dtype)

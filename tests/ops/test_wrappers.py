@@ -12,7 +12,7 @@ from support import DEVICE, call, label, moved, random, shaders
 
 import torch_vkops
 import torch_vkops.functional as V
-from torch_vkops import fallback, library
+from torch_vkops.dispatch import fallback, library
 
 CUDA = [torch.device("cuda", 0)] * torch.cuda.is_available()
 devices = pytest.mark.parametrize("device", [torch.device("cpu"), DEVICE, *CUDA], ids=label)

@@ -1,4 +1,4 @@
-"""A stand-in for the Vulkan library that can fail, and small workloads that check their own results."""
+"""A placeholder tensor for the Vulkan library that can fail, and small workloads that check their own results."""
 
 import contextlib
 import gc

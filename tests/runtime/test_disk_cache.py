@@ -14,9 +14,9 @@ from vulkan import ffi, lib
 
 import torch_vkops.functional as V
 from torch_vkops import runtime
-from torch_vkops.kernels import catalogue
 from torch_vkops.runtime import disk, pipelines
 from torch_vkops.runtime.adapters import Recipe
+from torch_vkops.shaders import catalog
 
 
 def test_a_file_is_read_back_and_leaves_no_draft(tmp_path):
@@ -115,7 +115,7 @@ def make_a_pipeline_and_save(refuse_data=False):
 
     with mock.patch.object(pipelines, "lib", mock.Mock(wraps=lib, vkCreatePipelineCache=create_cache)):
         made = pipelines.Pipelines(context._device, context.adapter, context.stream, runtime.instance().raise_reports)
-    shader = catalogue.shader("fill", context.limits)
+    shader = catalog.shader("fill", context.limits)
     recipe = Recipe(shader.code, ((shader.interface.constants["THREADS"], 64),), 0)
     pipeline = made.get(recipe)
     assert pipeline and made.get(recipe) is pipeline

@@ -18,12 +18,14 @@ from support import DEVICE, forget_plans
 
 import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.backend import planning
-from torch_vkops.capture import Capture
+from torch_vkops.execution.capture import Capture
+from torch_vkops.torch_device import placeholders
 
 PACKAGE = Path(torch_vkops.__file__).parent
-PATTERNS = "runtime/*.py", "backend/[pt][ler]*.py", "compiler/replay.py", "compiler/segment.py", "eager.py"
-FILES = {str(file) for pattern in (*PATTERNS, "program.py", "capture.py") for file in PACKAGE.glob(pattern)}
+PATTERNS = "runtime/*.py", "torch_device/[pt][ler]*.py", "compiler/replay.py", "compiler/segment.py"
+FILES = {
+    str(file) for pattern in (*PATTERNS, "execution/[be]*.py", "execution/capture.py") for file in PACKAGE.glob(pattern)
+}
 WORKLOADS = [("staged", "eager"), *(("direct", name) for name in ("allocation", "planning", "frozen", "in_parts"))]
 each_workload = pytest.mark.parametrize(("work", "name"), WORKLOADS, indirect=["work"])
 
@@ -80,7 +82,7 @@ def assert_sound(place):
     extents = sorted((buffer.address, buffer.address + buffer.nbytes) for buffer in context.allocator.buffers())
     assert len(extents) >= len(held) and len({id(buffer.span) for buffer in held}) == len(held), place
     assert all(first[1] <= second[0] for first, second in itertools.pairwise(extents)), place
-    assert planning.collector() is None and planning.state.scope is None, place
+    assert placeholders.state.capture is None and gc.isenabled(), place
     with pytest.raises(RuntimeError, match="un-acquired"):
         context.lock.release()
     assert not context.stream.held, place
@@ -168,7 +170,7 @@ def test_finalizers_that_run_operators_and_free_tensors(work):  # noqa: F811
 
 @pytest.mark.parametrize("intruder", ["signal", "finalizer"])
 def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
-    total, seen, add = torch.zeros(3, device=DEVICE), [], Capture.add
+    total, seen, garbage, add = torch.zeros(3, device=DEVICE), [], [], Capture.add
 
     def intrude(*ignored):
         seen.append(total.add_(torch.ones(3, device=DEVICE)).tolist())
@@ -181,7 +183,7 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
             cycle.itself = cycle
             weakref.finalize(cycle, intrude)
             del cycle
-            gc.collect()
+            garbage.extend([] for _ in range(10 * gc.get_threshold()[0]))  # enough to start a collection
         add(*arguments)
 
     forget_plans()
@@ -191,6 +193,7 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
         assert [(x + x).tolist() for _ in range(2)] == [[0, 2, 4, 6]] * 2
     finally:
         signal.signal(signal.SIGINT, handler)
+    gc.collect()
     assert seen == [[1, 1, 1]] and total.tolist() == [1, 1, 1]
 
 

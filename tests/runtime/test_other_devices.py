@@ -1,4 +1,4 @@
-"""Drivers that we cannot run, acted by a stand-in for the binding's library. No device is needed."""
+"""Drivers that we cannot run, acted by a placeholder tensor for the binding's library. No device is needed."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,10 @@ import vulkan as vk
 from vulkan import ffi
 
 from torch_vkops.errors import AllocationError, NoDeviceError, VulkanError
-from torch_vkops.kernels import catalogue, spirv
 from torch_vkops.runtime import blocks, loader, physical
 from torch_vkops.runtime.adapters import choose
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
+from torch_vkops.shaders import catalog, spirv
 
 MIB, GIB = 1 << 20, 1 << 30
 LOCAL, UNCACHED, CACHED, INCOHERENT, AMD_COHERENT = 0x1, 0x6, 0xE, 0xA, 0xC0
@@ -315,7 +315,7 @@ def test_fp16_denormals_are_asked_for_where_that_is_valid(offered, independence,
     independence = getattr(vk, f"VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_{independence}")
     offers = MATRICES | {"shaderDenormPreserveFloat16": offered, "denormBehaviorIndependence": independence}
     limits = start(Card(offers=offers), disabled=disabled)[0].adapters[0].limits
-    assert (spirv.PRESERVE_DENORMALS_16[0] in spirv.Module(catalogue.shader("copy", limits).code).capabilities) == asked
+    assert (spirv.PRESERVE_DENORMALS_16[0] in spirv.Module(catalog.shader("copy", limits).code).capabilities) == asked
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from torch import nn
 from vulkan import ffi
 
 import torch_vkops
-from torch_vkops import program, runtime
-from torch_vkops.conformance import cases
+from torch_vkops import runtime
+from torch_vkops.execution import bound
 from torch_vkops.runtime import commands, pacing, queue
+from torch_vkops.tools.conformance import cases
 
 
 class Simulated:
@@ -85,7 +86,7 @@ def own_pace(kind):
     def forget():
         context.synchronize()
         forget_plans()
-        program.shared_program.cache_clear()
+        bound.shared_binding.cache_clear()
         context._queue.release()
 
     forget()
@@ -228,7 +229,7 @@ def test_every_shader_gives_the_same_in_parts():
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_the_parts_of_a_large_grid_cover_it_once(rows):
-    rest = commands.Dispatch(None, None, bytes, (65535, rows), ((commands.Cost(1), 600),), divisible=True)
+    rest = commands.Launcher(None, None, bytes, (65535, rows), ((commands.Cost(1), 600),), divisible=True)
     parts = []
     while halves := rest.split(0.3, 5000):
         parts.append(halves[0])

@@ -9,7 +9,8 @@ from support import DEVICE, forget_plans
 from vulkan import ffi, lib
 
 import torch_vkops
-from torch_vkops import program, runtime
+from torch_vkops import runtime
+from torch_vkops.execution import bound
 from torch_vkops.runtime import pipelines, queue
 
 _MOST = 4
@@ -27,7 +28,7 @@ def destroyed(monkeypatch):
     forget_plans()
     yield destroy
     forget_plans()
-    program.shared_program.cache_clear()
+    bound.shared_binding.cache_clear()
 
 
 def churn(dtype, wait=True):

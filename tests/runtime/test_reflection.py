@@ -4,18 +4,18 @@ import struct
 
 import pytest
 
-from torch_vkops.kernels import catalogue, spirv
-from torch_vkops.kernels.resources import resources
-from torch_vkops.kernels.spirv import Field
 from torch_vkops.runtime.adapters import PUSH_BYTES
+from torch_vkops.shaders import catalog, spirv
+from torch_vkops.shaders.resources import resources
+from torch_vkops.shaders.spirv import Field
 
-FILES = sorted(path.name for path in catalogue.FOLDER.glob("*.spv"))
+FILES = sorted(path.name for path in catalog.FOLDER.glob("*.spv"))
 CAPABILITY, EXECUTION_MODE = 17, 16
 SHADER, PHYSICAL_ADDRESSES = 1, 5347
 
 
 def code(name):
-    return (catalogue.FOLDER / name).read_bytes()
+    return (catalog.FOLDER / name).read_bytes()
 
 
 def instructions(binary, opcode):

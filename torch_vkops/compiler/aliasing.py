@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from torch_vkops.backend.twins import Twin
+from torch_vkops.torch_device.mirrors import Mirror
 
 
 def _range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -47,5 +47,5 @@ def in_shared_storages(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             memory.owners = owners  # type: ignore[attr-defined]
             joined = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
             for index in members:
-                result[index] = Twin(joined, _range(tensors[index])[0] - start).view_like(tensors[index])
+                result[index] = Mirror(joined, _range(tensors[index])[0] - start).view_like(tensors[index])
     return result

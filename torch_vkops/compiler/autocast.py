@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops.backend import dispatch, tracing
+from torch_vkops.torch_device import internals, tracing
 
 
 def cpu_dtype() -> torch.dtype | None:
@@ -17,18 +17,18 @@ class _Arrived(Exception):
     """With the dtypes that an operator's tensors have below autocast."""
 
 
-class _Watching(tracing.TorchDispatchMode):
-    def __init__(self, operator: dispatch.Overload) -> None:
+class _CastRecorder(tracing.TorchDispatchMode):
+    def __init__(self, operator: internals.Overload) -> None:
         super().__init__()
         self._operator = operator
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is self._operator:
-            raise _Arrived(*(item.dtype for item in dispatch.leaves((args, kwargs)) if isinstance(item, torch.Tensor)))
+            raise _Arrived(*(item.dtype for item in internals.leaves((args, kwargs)) if isinstance(item, torch.Tensor)))
         return function(*args, **kwargs or {})
 
 
-def cast(operator: dispatch.Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.dtype] | None:
+def cast(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.dtype] | None:
     """The dtype that each tensor argument is cast to, or None if autocast has no rule for the operator.
 
     It finds out by calling that rule on fake CPU tensors, so a fake mode must be active.
@@ -36,9 +36,9 @@ def cast(operator: dispatch.Overload, args: Sequence[Any], kwargs: dict[str, Any
     rule = tracing.cpu_autocast_kernel(operator)
     if rule is None:
         return None
-    args, kwargs = dispatch.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="cpu"), (args, kwargs))
+    args, kwargs = internals.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="cpu"), (args, kwargs))
     try:
-        with _Watching(operator):
+        with _CastRecorder(operator):
             rule(*args, **kwargs)
     except _Arrived as arrived:
         return arrived.args

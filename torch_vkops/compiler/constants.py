@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops import library
 from torch_vkops.compiler.graph import Graph
 from torch_vkops.compiler.segment import evaluate
+from torch_vkops.dispatch import library
 
 Store = weakref.WeakValueDictionary[bytes, torch.Tensor]  # lets the graphs for other input shapes share what is alike
 

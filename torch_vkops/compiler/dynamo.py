@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from torch_vkops import fallback, library, runtime
-from torch_vkops.backend import dispatch, tracing
+from torch_vkops import runtime
 from torch_vkops.compiler import executable, skipped, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
+from torch_vkops.dispatch import fallback, library
 from torch_vkops.errors import NoDeviceError
+from torch_vkops.torch_device import internals, tracing
 
 SHAPES_KEPT = 8
 STATES_KEPT = 8  # of the buffers that go with one set of parameters
@@ -45,7 +46,7 @@ def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in items])
 
 
-class _Call(NamedTuple):
+class _LastCall(NamedTuple):
     variant: Executable
     function: Callable[..., Any]
     settled: Callable[[Sequence[Any]], Sequence[Any]]  # picks the weights that it takes as settled
@@ -70,17 +71,17 @@ class _Compiled:
         self._source, self._settings = source, settings
         self._floats = _unwrap_floats(source)
         nodes = list(source.graph.nodes)
-        self._on_cpu = executable.is_on_cpu(dispatch.leaves([node.meta.get("example_value") for node in nodes]))
+        self._on_cpu = executable.is_on_cpu(internals.leaves([node.meta.get("example_value") for node in nodes]))
         state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
         self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
         self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
-        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _Call]]] = OrderedDict()
+        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _LastCall]]] = OrderedDict()
         self._states: dict[_Addresses, weights.Weights] = {}
-        self._last: _Call | None = None
+        self._last: _LastCall | None = None
         self._lock = threading.RLock()
         self._warn = executable.gradient_warning()
 
-    @dispatch.untraced
+    @internals.untraced
     def __call__(self, *args: Any) -> Sequence[Any]:
         runtime.context()  # raises in a forked child, where the lock may never be released
         if torch.is_grad_enabled():
@@ -99,7 +100,7 @@ class _Compiled:
             torch.set_grad_enabled(bool(enabled))
         return results
 
-    def _bound(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _Call:
+    def _bound(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _LastCall:
         layouts = _layouts(range(len(args)), args)
         with self._lock:
             if (key := (layouts, len(weight_indices))) not in self._variants:
@@ -121,7 +122,7 @@ class _Compiled:
             if call is None:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
                 others = sorted({*range(len(args))}.difference(weight_indices).union(variant.written))
-                call = _Call(variant, function, pick, state, addresses, others, _layouts(others, args))
+                call = _LastCall(variant, function, pick, state, addresses, others, _layouts(others, args))
                 bound[addresses] = call
             return call
 

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from torch_vkops import capture, program, runtime
-from torch_vkops.backend import module, planning
-from torch_vkops.backend.planning import NeedsHost
-from torch_vkops.backend.registration import DEVICE
+from torch_vkops import runtime
 from torch_vkops.compiler import constants, host, passes, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import Segment, interpret
 from torch_vkops.compiler.trace import trace
 from torch_vkops.errors import warn
+from torch_vkops.execution import bound, capture
+from torch_vkops.torch_device import module, placeholders
+from torch_vkops.torch_device.placeholders import NeedsHost
+from torch_vkops.torch_device.registration import DEVICE
 
 _MODES = {
     None: False,
@@ -109,7 +110,7 @@ class Executable:
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
         """A function of the varying inputs. `weight` gives the frozen input with an index, on the device."""
         with torch.no_grad():
-            self._stages = self._stages or self._rehearse()
+            self._stages = self._stages or self._dry_run()
             fixed = self._constants(weight, store)
             evidence = {name: fixed.pop(node) for node, name in self._graph.evidence.items()}
             if unfit := frozenset(name for name in evidence if not batch_norm.fits(evidence[name])):
@@ -131,20 +132,20 @@ class Executable:
             raise
         return fixed
 
-    def _rehearse(self) -> list[stages.Stage] | None:
+    def _dry_run(self) -> list[stages.Stage] | None:
         """Splits the graph without its real constants, so that all pipelines, theirs too, are created side by side."""
         inputs = self._graph.inputs
         needs_data = any(is_foreign(node.target) or reads_raw_memory(node) for node in self._graph.constants)
         if needs_data or not all(value(inputs[index]).on_device for index in self._frozen):
             return None
-        rehearsal = capture.Capture((), (), tuned=False)
+        collected = capture.Capture((), (), tuned=False)
         try:
-            with planning.collecting(rehearsal):
-                fixed = constants.compute(self._graph, lambda i: value(inputs[i]).stand_in(), constants.Store())
+            given = self._graph, lambda index: value(inputs[index]).placeholder_tensor(), constants.Store()
+            fixed = placeholders.capturing(collected, constants.compute, *given)
         except NeedsHost:
             return None
-        found, context = stages.split(self._graph, fixed, rehearsal), runtime.context()
-        context.pipelines.prepare(program.recipes(rehearsal.finish(()), context.limits))
+        found, context = stages.split(self._graph, fixed, collected), runtime.context()
+        context.pipelines.prepare(bound.recipes(collected.finish(()), context.limits))
         return found
 
     def _function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:

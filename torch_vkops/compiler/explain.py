@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_vkops import program, tables
 from torch_vkops.compiler import executable
+from torch_vkops.execution import bound, console
 from torch_vkops.profiler import profile
 
 
@@ -15,7 +15,7 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     labels: list[str] = []
     notes: dict[int, Sequence[str]] = {}
 
-    def observe(step: program.Step | None) -> None:
+    def observe(step: bound.BoundLaunch | None) -> None:
         if step:
             labels.append(step.label)
 
@@ -24,17 +24,17 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
     with torch.no_grad():
         compiled(*args, **kwargs)
-        program.observers.append(observe)
+        bound.observers.append(observe)
         executable.listeners.append(listen)
         try:
             with profile() as measured:
                 compiled(*args, **kwargs)
         finally:
-            program.observers.remove(observe)
+            bound.observers.remove(observe)
             executable.listeners.remove(listen)
     kernels = measured.kernels
     rows = [(label or "(eager)", k.name, f"{k.device_us:.1f}") for label, k in zip(labels, kernels, strict=False)]
-    print(tables.render(("computes", "kernel", "device us"), rows))
+    print(console.table(("computes", "kernel", "device us"), rows))
     print(f"{len(kernels)} launches, {sum(k.device_us for k in kernels):.1f} us, from {len(notes)} compiled graphs")
     lines = [note for each in notes.values() for note in each]
     lines += [f"{name}: ran on the CPU, {count} times" for name, count in measured.fallbacks.items()]

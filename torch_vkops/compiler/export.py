@@ -13,12 +13,12 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import runtime
-from torch_vkops.backend import dispatch, tracing
-from torch_vkops.backend.patches import encoder
 from torch_vkops.compiler import objects
 from torch_vkops.compiler.graph import arguments
 from torch_vkops.compiler.objects import Change, Slot, Snapshot
-from torch_vkops.kernels.operand import extent
+from torch_vkops.plan.operand import extent
+from torch_vkops.torch_device import internals, tracing
+from torch_vkops.torch_device.patches import encoder
 
 ADVICE = 'use torch.compile(model, backend="vkops")'
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
@@ -81,7 +81,7 @@ def _without_views_apart(graph: GraphModule) -> GraphModule:
     return graph
 
 
-class _Watching(torch.overrides.TorchFunctionMode):
+class _LayoutQueries(torch.overrides.TorchFunctionMode):
     """Notes what a model asks about layouts, and spells as operators what export would leave out of the graph."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ def _holds_traced(item: Any) -> bool:
 @dataclass
 class _Seen:
     names: set[str] | None  # if not None, it gets those in the code that the call runs
-    mode: _Watching = field(default_factory=_Watching)
+    mode: _LayoutQueries = field(default_factory=_LayoutQueries)
     assigned: list[Change] = field(default_factory=list)  # of one tensor for another
     others: list[Change] = field(default_factory=list)  # of plain values. Another thread may have made these
 
@@ -187,7 +187,7 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
     attributes = [(module, dict(vars(module))) for module in probe.modules()]
     try:
         with torch.inference_mode(inference), torch.no_grad(), encoder.for_our_compiler():
-            examples = dispatch.map_tensors(lambda tensor: _like(tensor, with_offsets), given)
+            examples = internals.map_tensors(lambda tensor: _like(tensor, with_offsets), given)
             return torch.export.export(probe, *examples, strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
         raise RuntimeError(

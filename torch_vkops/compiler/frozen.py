@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops import library
-from torch_vkops.backend import dispatch, tracing
 from torch_vkops.compiler import autocast, executable, trace
 from torch_vkops.compiler.executable import Settings
 from torch_vkops.compiler.export import ADVICE, export
 from torch_vkops.compiler.frozen_graph import FrozenGraph, Shared, described, expect, in_words, newest
 from torch_vkops.compiler.modes import Modes
+from torch_vkops.dispatch import library
+from torch_vkops.torch_device import internals, tracing
 
 
 class _Frozen:
@@ -41,9 +41,9 @@ class _Frozen:
         """It is shared, as a function would be."""
         return self
 
-    @dispatch.untraced
+    @internals.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        dispatch.break_graph()
+        internals.break_graph()
         if torch.is_grad_enabled():
             self._warn()
         inputs: Sequence[Any] = args

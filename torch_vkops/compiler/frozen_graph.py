@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from torch_vkops import fallback, library, runtime
-from torch_vkops.backend import dispatch, tensors
-from torch_vkops.backend.registration import DEVICE
+from torch_vkops import runtime
 from torch_vkops.compiler import autocast, constants, executable, trace
 from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.export import ADVICE, Exported
 from torch_vkops.compiler.objects import Slot
+from torch_vkops.dispatch import fallback, library
 from torch_vkops.errors import NoDeviceError
+from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device.registration import DEVICE
 
 LAYOUTS_KEPT = 4
 
@@ -67,7 +68,7 @@ class FrozenGraph:
         self._store, self._lock = constants.Store(), threading.RLock()
         state, nodes = exported.state, list(self._graph.graph.nodes)
         self._examples, self._keys, self._thawed = trace.describe(state), exported.keys, shared.thawed
-        self._on_cpu = executable.is_on_cpu([*state, *inputs, *dispatch.leaves([n.meta.get("val") for n in nodes])])
+        self._on_cpu = executable.is_on_cpu([*state, *inputs, *internals.leaves([n.meta.get("val") for n in nodes])])
         used = [index for index in range(len(state)) if nodes[index].users]
         replaced = {i for i in used if (slot := exported.slots[i]) and any(map(slot.matches, self._assigned))}
         replaced |= {index for index in used if self._keys[index] in shared.thawed}

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops import capture
-from torch_vkops.backend import dispatch
-from torch_vkops.backend.tracing import OpOverload
-from torch_vkops.kernels.operand import dense_strides
-from torch_vkops.library import DEFINED, TORCH_NAMESPACES
-from torch_vkops.program import Layout
+from torch_vkops.dispatch.library import DEFINED, TORCH_NAMESPACES
+from torch_vkops.execution import capture
+from torch_vkops.execution.bound import Layout
+from torch_vkops.plan.operand import dense_strides
+from torch_vkops.torch_device import internals
+from torch_vkops.torch_device.tracing import OpOverload
 
 aten = torch.ops.aten
 # These give the same elements in the same order, in another shape.
@@ -36,8 +36,8 @@ class Value:
     on_device: bool
     memory: object = field(default_factory=object)
 
-    def stand_in(self) -> torch.Tensor:
-        return capture.stand_in(Layout(self.shape, self.strides, self.dtype))
+    def placeholder_tensor(self) -> torch.Tensor:
+        return capture.placeholder_tensor(Layout(self.shape, self.strides, self.dtype))
 
     def resized(self, shape: Sequence[int]) -> Value:
         """For a new tensor."""
@@ -66,7 +66,7 @@ def is_tensor(node: Any) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by name, defaults included."""
-    parameters = dispatch.schema(node.target).arguments
+    parameters = internals.schema(node.target).arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | dict(node.kwargs)
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
 
@@ -75,8 +75,8 @@ def written(node: Node) -> list[Node]:
     """The arguments that an operator writes to."""
     if not isinstance(node.target, OpOverload):
         return []
-    names = dispatch.written_arguments(node.target, given := arguments(node))
-    return [item for name in names for item in dispatch.leaves(given[name]) if is_tensor(item)]
+    names = internals.written_arguments(node.target, given := arguments(node))
+    return [item for name in names for item in internals.leaves(given[name]) if is_tensor(item)]
 
 
 def is_foreign(target: Any) -> bool:
@@ -88,7 +88,7 @@ def has_effects(node: Node) -> bool:
     """Whether it has to run on every call, in its place, even if nothing uses its result."""
     if isinstance(node.target, OpOverload):
         random = torch.Tag.nondeterministic_seeded in node.target.tags
-        return random or is_foreign(node.target) or bool(written(node)) or not dispatch.schema(node.target).returns
+        return random or is_foreign(node.target) or bool(written(node)) or not internals.schema(node.target).returns
     return node.op != "call_function" or isinstance(node.target, Untraced)
 
 
@@ -207,7 +207,7 @@ def _is_untraced(node: Node) -> bool:
 
 
 def _schema_name(node: Node) -> str:
-    return dispatch.schema(node.target).name if isinstance(node.target, OpOverload) else ""
+    return internals.schema(node.target).name if isinstance(node.target, OpOverload) else ""
 
 
 def _is_set(node: Node) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from torch_vkops import fallback
-from torch_vkops.backend import dispatch, tensors, tracing, transfer
-from torch_vkops.backend.registration import DEVICE
-from torch_vkops.backend.twins import Twin, bytes_of, copy_back, twin
 from torch_vkops.compiler import aliasing
 from torch_vkops.compiler.graph import is_foreign
+from torch_vkops.dispatch import fallback
+from torch_vkops.torch_device import internals, tensors, tracing, transfer
+from torch_vkops.torch_device.mirrors import Mirror, bytes_of, copy_back, mirror
+from torch_vkops.torch_device.registration import DEVICE
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ class _Moving(tracing.TorchDispatchMode):
 @contextlib.contextmanager
 def moving() -> Iterator[None]:
     """Makes on the device what the code of a CPU model makes on the CPU."""
-    with _Moving(), dispatch.below_autograd():  # so that our own kernels run below the mode, and can reach the CPU
+    with _Moving(), internals.below_autograd():  # so that our own kernels run below the mode, and can reach the CPU
         yield
 
 
@@ -52,19 +52,19 @@ class Sharing(NamedTuple):
     mutated: Sequence[int]
 
 
-def _upload_shared(hosts: dict[int, torch.Tensor], raw: Sequence[int]) -> dict[int, Twin]:
+def _upload_shared(hosts: dict[int, torch.Tensor], raw: Sequence[int]) -> dict[int, Mirror]:
     """By the id of a storage, on either side."""
     groups: dict[int, list[torch.Tensor]] = {}
     for index, item in hosts.items():
         groups.setdefault(id(item.untyped_storage()), []).append(bytes_of(item) if index in raw else item)
-    twins = {}
+    mirrored = {}
     for key, group in groups.items():
-        there = twins[key] = twin(group, DEVICE)
-        twins[id(there.storage)] = Twin(group[0].untyped_storage(), -there.shift)
-    return twins
+        there = mirrored[key] = mirror(group, DEVICE)
+        mirrored[id(there.storage)] = Mirror(group[0].untyped_storage(), -there.shift)
+    return mirrored
 
 
-def _write_back(item: torch.Tensor, there: Twin, raw: bool) -> None:
+def _write_back(item: torch.Tensor, there: Mirror, raw: bool) -> None:
     """Only its own elements if possible, since another thread may be working on the rest of its storage."""
     if raw:
         if there.storage.nbytes() > item.untyped_storage().nbytes():
@@ -83,8 +83,8 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
     hosts = {index: inputs[index] for index in sharing.shared}
     if sharing.mutated:
         hosts = dict(zip(hosts, aliasing.in_shared_storages(list(hosts.values())), strict=True))
-    twins = _upload_shared(hosts, sharing.raw)
-    theres = {index: twins[id(item.untyped_storage())] for index, item in hosts.items()}
+    mirrored = _upload_shared(hosts, sharing.raw)
+    theres = {index: mirrored[id(item.untyped_storage())] for index, item in hosts.items()}
     same = {id(inputs[index]): theres[index].view_like(item) for index, item in hosts.items()}
     moved = [
         same[id(item)] if index in hosts else transfer.to_device(item) if isinstance(item, torch.Tensor) else item
@@ -103,11 +103,11 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
 
     def view_on_host(item: torch.Tensor) -> torch.Tensor:
         key = id(item.untyped_storage())
-        if key not in twins and sharers[key] > 1:
-            twins[key] = twin([bytes_of(item)], "cpu")
-        if key in twins:
-            return twins[key].view_like(item)
-        return twin([item], "cpu").view_like(item) if 0 in item.stride() and item.numel() else transfer.to_host(item)
+        if key not in mirrored and sharers[key] > 1:
+            mirrored[key] = mirror([bytes_of(item)], "cpu")
+        if key in mirrored:
+            return mirrored[key].view_like(item)
+        return mirror([item], "cpu").view_like(item) if 0 in item.stride() and item.numel() else transfer.to_host(item)
 
     for index in reshaped:
         with torch.inference_mode(inputs[index].is_inference()), torch.no_grad():

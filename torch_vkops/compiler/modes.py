@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from torch_vkops.backend import tracing
+from torch_vkops.torch_device import tracing
 
 _training = operator.attrgetter("training")
 

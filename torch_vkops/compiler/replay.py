@@ -8,12 +8,13 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
-from torch_vkops import program, runtime
-from torch_vkops.backend import tensors
+from torch_vkops import runtime
 from torch_vkops.compiler import schedule
-from torch_vkops.kernels.plan import FAULT, Plan
-from torch_vkops.program import Step
+from torch_vkops.execution import bound
+from torch_vkops.execution.bound import BoundLaunch
+from torch_vkops.plan.planner import FAULT, Plan
 from torch_vkops.runtime.allocator import Buffer
+from torch_vkops.torch_device import tensors
 
 # Replays run one after another and keep nothing in their arenas, so they can share them.
 _arenas: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -32,10 +33,10 @@ class Replay:
     def __init__(self, plan: Plan, constants: Sequence[tuple[Buffer, int]], varying: int) -> None:
         context = runtime.context()
         limits, operands = context.limits, len(constants) + varying
-        context.pipelines.prepare(program.recipes(plan, limits))
+        context.pipelines.prepare(bound.recipes(plan, limits))
         order = schedule.levels(plan, limits)
         self._varying = slice(len(constants), operands)
-        self._levels = [[Step(plan.launches[index], limits) for index in level] for level in order]
+        self._levels = [[BoundLaunch(plan.launches[index], limits) for index in level] for level in order]
         steps = list(itertools.chain(*self._levels))
         written = {slot for step in steps for slot in step.writes}
         self.written = sorted(slot - len(constants) for slot in written if 0 <= slot < operands)
@@ -48,8 +49,8 @@ class Replay:
             self._held = [buffer for slot, buffer in enumerate(buffers) if slot in used]
             for slot, temporary in enumerate(plan.temporaries, operands):
                 if temporary.packing:
-                    packing = program.shared_program(temporary.packing)
-                    self._held.append(program.packed(temporary, packing, buffers, self._addresses))
+                    packing = bound.shared_binding(temporary.packing)
+                    self._held.append(bound.packed(temporary, packing, buffers, self._addresses))
                     self._addresses[slot] = self._held[-1].address
             spans = schedule.spans(plan, order, operands, limits)
             for arena in schedule.arenas(spans, context.adapter.max_allocation):
@@ -69,13 +70,13 @@ class Replay:
         parts: list = []
         context = runtime.context()
 
-        def fixed(level: list[Step]) -> bool:
+        def fixed(level: list[BoundLaunch]) -> bool:
             return not any(slot in varying for step in level for slot in (*step.reads, *step.writes))
 
         for is_fixed, group in itertools.groupby(self._levels, fixed):
             steps = [step for level in group for step in (None, *level)]
             if is_fixed:
-                sequence = [(s.dispatch, s.select(self._addresses)) if s else None for s in (*steps, None)]
+                sequence = [(s.launcher, s.select(self._addresses)) if s else None for s in (*steps, None)]
                 parts.append(context.recorder.record(sequence))
             else:
                 parts += [step or context.stream.BARRIER for step in (steps[1:] if parts else steps)]
@@ -92,13 +93,15 @@ class Replay:
             if self._can_fail:
                 report = context.faults.blank()
                 every[FAULT.slot], writes = report.address, [*results, report]
-            if program.observers:
+            if bound.observers:
                 for step in itertools.chain(*self._levels):
-                    program.announce(step)
-                    stream.extend([stream.BARRIER, (step.dispatch, step.select(every))], reads, writes)
-                    program.announce(None)
+                    bound.announce(step)
+                    stream.extend([stream.BARRIER, (step.launcher, step.select(every))], reads, writes)
+                    bound.announce(None)
             else:
-                commands = [(part.dispatch, part.select(every)) if type(part) is Step else part for part in self._parts]
+                commands = [
+                    (part.launcher, part.select(every)) if type(part) is BoundLaunch else part for part in self._parts
+                ]
                 stream.extend(commands, reads, writes)  # at once, so that no other replay comes into its arenas
             if self._can_fail:
                 context.faults.expect(report, results)

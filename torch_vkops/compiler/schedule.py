@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_vkops.kernels import catalogue
-from torch_vkops.kernels.plan import Plan, round_up
+from torch_vkops.plan.planner import Plan, round_up
 from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT
+from torch_vkops.shaders import catalog
 
 _HOIST = 3  # levels by which a launch may run early; further would keep its result alive for no gain
 
 
-class Span(NamedTuple):
+class Lifetime(NamedTuple):
     """A temporary: its slot and size, and the first and last level that use it."""
 
     slot: int
@@ -32,7 +32,7 @@ def levels(plan: Plan, limits: Limits) -> list[list[int]]:
     last_write: dict[int, int] = {}
     last_use: dict[int, int] = {}
     for index, launch in enumerate(plan.launches):
-        reads, writes = catalogue.accesses(launch, limits)
+        reads, writes = catalog.accesses(launch, limits)
         after = [last_write.get(slot, -1) for slot in reads] + [last_use.get(slot, -1) for slot in writes]
         level = max(max(after, default=-1) + 1, len(found) - 1 - _HOIST)
         if level == len(found):
@@ -43,21 +43,21 @@ def levels(plan: Plan, limits: Limits) -> list[list[int]]:
     return found
 
 
-def spans(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Limits) -> list[Span]:
+def spans(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Limits) -> list[Lifetime]:
     """For the scratch temporaries of a plan that has this many `operands`."""
     used: dict[int, list[int]] = {}
     for level, indices in enumerate(order):
         for index in indices:
-            for slot in set.union(*catalogue.accesses(plan.launches[index], limits)):
+            for slot in set.union(*catalog.accesses(plan.launches[index], limits)):
                 used.setdefault(slot, []).append(level)
     return [
-        Span(slot, round_up(temporary.nbytes or 1, ALIGNMENT), used[slot][0], used[slot][-1])
+        Lifetime(slot, round_up(temporary.nbytes or 1, ALIGNMENT), used[slot][0], used[slot][-1])
         for slot, temporary in enumerate(plan.temporaries, operands)
         if not temporary.packing
     ]
 
 
-class _Layout:
+class _ArenaBuilder:
     """An arena being filled. Taken bytes are listed by level, so that placing a span costs no more in a long model."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class _Layout:
         self._alive: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self._born: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def lowest_free(self, span: Span) -> int:
+    def lowest_free(self, span: Lifetime) -> int:
         later = [taken for level in range(span.first + 1, span.last + 1) for taken in self._born[level]]
         offset = 0
         for start, end in sorted(self._alive[span.first] + later):
@@ -75,7 +75,7 @@ class _Layout:
             offset = max(offset, end)
         return offset
 
-    def place(self, span: Span, offset: int) -> None:
+    def place(self, span: Lifetime, offset: int) -> None:
         taken = offset, offset + span.nbytes
         self.offsets[span.slot], self.nbytes = offset, max(self.nbytes, taken[1])
         self._born[span.first].append(taken)
@@ -83,15 +83,15 @@ class _Layout:
             self._alive[level].append(taken)
 
 
-def arenas(temporaries: Sequence[Span], most_bytes: int) -> list[Arena]:
+def arenas(temporaries: Sequence[Lifetime], most_bytes: int) -> list[Arena]:
     """Largest first, each at the lowest offset that is free all its life. One arena, unless that is too large."""
-    layouts: list[_Layout] = []
+    layouts: list[_ArenaBuilder] = []
     for span in sorted(temporaries, key=lambda span: -span.nbytes):
         for layout in layouts:
             if (offset := layout.lowest_free(span)) + span.nbytes <= most_bytes:
                 break
         else:
-            layouts.append(layout := _Layout())
+            layouts.append(layout := _ArenaBuilder())
             offset = 0
         layout.place(span, offset)
     return [Arena(layout.nbytes, layout.offsets) for layout in layouts]

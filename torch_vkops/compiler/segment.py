@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops import capture, eager, runtime
-from torch_vkops.backend import planning, tensors
-from torch_vkops.backend.planning import NeedsHost
+from torch_vkops import runtime
 from torch_vkops.compiler.graph import title
 from torch_vkops.compiler.replay import Replay
+from torch_vkops.execution import capture, eager
 from torch_vkops.runtime.allocator import Buffer
+from torch_vkops.torch_device import placeholders, tensors
 
 _LAYOUTS_KEPT = 4
 
 
 def evaluate(node: Node, values: dict[Node, Any]) -> Any:
-    if collector := planning.collector():
-        collector.label = title(node)
+    if collected := placeholders.state.capture:
+        collected.label = title(node)
     return node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))  # type: ignore[operator]
 
 
@@ -36,16 +36,9 @@ def interpret(nodes: Sequence[Node], values: dict[Node, Any], outputs: Sequence[
     return [values[node] for node in outputs]
 
 
-class _Result(NamedTuple):
-    owner: int  # counts through the inputs, and then the new storages
-    layout: tuple[Any, ...] | None  # shape, strides and dtype; or None for the input itself
-    offset: int  # in bytes, from the input's first element or the storage's start
-
-
 class _Recorded(NamedTuple):
     replay: Replay
-    storages: list[int]  # the size of each new one
-    results: list[_Result]
+    captured: capture.Captured
     writes_inputs: bool
 
 
@@ -82,23 +75,13 @@ class Segment:
             with torch.no_grad():
                 values = self._constants | dict(zip(self._inputs, inputs, strict=True))
                 return interpret(self._nodes, values, self._outputs)
-        for nbytes in recorded.storages:
+        for nbytes in recorded.captured.sizes:
             buffers.append(buffer := tensors.allocate(nbytes))
             addresses.append(buffer.address)
         recorded.replay.run(buffers, addresses)  # as early as can be: the rest overlaps the device's work
-        owners: list[Any] = [*inputs, *map(tensors.new_storage, buffers[len(inputs) :], recorded.storages)]
         if recorded.writes_inputs:
             torch.autograd.graph.increment_version([inputs[i] for i in recorded.replay.written if i < len(inputs)])
-        results = []
-        for index, layout, offset in recorded.results:
-            owner = owners[index]
-            if layout:
-                if index < len(inputs):
-                    owner, offset = owner.untyped_storage(), offset + owner.storage_offset() * owner.itemsize
-                shape, strides, dtype = layout
-                owner = tensors.view_of(owner, shape, strides, dtype, offset // dtype.itemsize)
-            results.append(owner)
-        return results
+        return recorded.captured.results(inputs, buffers[len(inputs) :])
 
     def _record(self, inputs: Sequence[torch.Tensor]) -> _Recorded | None:
         """None if, for these layouts, a node needs the host after all."""
@@ -106,29 +89,16 @@ class Segment:
         real = constants | dict(zip(self._inputs, inputs, strict=True))
         if any(tensor.is_neg() or tensor.is_complex() for tensor in real.values()):
             return None  # a stand-in cannot be a lazy view
-        stand_ins = {node: capture.stand_in_for(tensor) for node, tensor in real.items()}
-        given = [tensors.locate(tensor) for tensor in stand_ins.values()]
-        collected = capture.Capture(given, given[: len(constants)], self._tuned)
-        try:
-            with planning.collecting(collected):
-                outputs = interpret(self._nodes, self._constants | stand_ins, self._outputs)
-                # Whoever gets a result may write to it.
-                fixed = {placeholder for placeholder, _ in given[: len(constants)]}
-                outputs = [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]
-        except NeedsHost:
+        placeholder_of = {node: capture.placeholder_for(tensor) for node, tensor in real.items()}
+        given = list(placeholder_of.values())
+        fixed = {tensors.locate(tensor)[0] for tensor in given[: len(constants)]}
+
+        def call() -> list[torch.Tensor]:
+            outputs = interpret(self._nodes, self._constants | placeholder_of, self._outputs)
+            return [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]  # the caller may write to it
+
+        captured = capture.capture(call, given[len(constants) :], given, len(constants), self._tuned)
+        if captured is None:
             return None
-        owners: list[Any] = [placeholder for placeholder, _ in given[len(constants) :]]
-        starts = dict(given)
-        results = []
-        for tensor in outputs:
-            placeholder, offset = tensors.locate(tensor)
-            if placeholder not in owners:
-                owners.append(placeholder)
-            index = owners.index(placeholder)
-            itself = index < len(inputs) and tensor is stand_ins[self._inputs[index]]
-            layout = None if itself else (tensor.shape, tensor.stride(), tensor.dtype)
-            results.append(_Result(index, layout, offset - starts.get(placeholder, 0)))
-        new = owners[len(inputs) :]
-        replay = Replay(collected.finish(new), [tensors.locate(t) for t in constants.values()], len(owners))
-        writes_inputs = any(index < len(inputs) for index in replay.written)
-        return _Recorded(replay, [placeholder.nbytes for placeholder in new], results, writes_inputs)
+        replay = Replay(captured.plan, list(map(tensors.locate, constants.values())), len(inputs) + len(captured.sizes))
+        return _Recorded(replay, captured, any(index < len(inputs) for index in replay.written))

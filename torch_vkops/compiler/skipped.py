@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_vkops import fallback
-from torch_vkops.backend import dispatch, tensors, tracing
-from torch_vkops.backend.patches import encoder
+from torch_vkops.dispatch import fallback
+from torch_vkops.torch_device import internals, tensors, tracing
+from torch_vkops.torch_device.patches import encoder
 
 # Words in the reasons for those graph breaks that leave arithmetic outside every graph.
 _ARITHMETIC = ("RNN", "Dynamic shape operator")
@@ -17,7 +17,7 @@ _ARITHMETIC = ("RNN", "Dynamic shape operator")
 
 def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
     """Whether a frame starts with tensors or modules on the CPU, and with none on our device."""
-    items = dispatch.leaves(list(variables.values()))
+    items = internals.leaves(list(variables.values()))
     firsts = [next(item.parameters(), None) if isinstance(item, torch.nn.Module) else item for item in items]
     found = [item for item in firsts if isinstance(item, torch.Tensor)]
     return any(item.is_cpu for item in found) and not any(map(tensors.is_ours, found))

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from torch_vkops import capture
-from torch_vkops.backend import planning
-from torch_vkops.backend.planning import NeedsHost
 from torch_vkops.compiler.graph import Graph, Untraced, changes_metadata, is_foreign, is_tensor, reads_raw_memory, value
 from torch_vkops.compiler.segment import evaluate
+from torch_vkops.execution import capture
+from torch_vkops.torch_device import placeholders
+from torch_vkops.torch_device.placeholders import NeedsHost
 
 
 class Stage(NamedTuple):
@@ -41,34 +41,35 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
     return ""
 
 
-def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any], rehearsal: capture.Capture) -> set[Node]:
+def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) -> set[Node]:
     """Finds them by trying each node on stand-ins."""
-    values = {node: value(node).stand_in() for node in graph.inputs if is_tensor(node) and value(node).on_device}
+    values = {
+        node: value(node).placeholder_tensor() for node in graph.inputs if is_tensor(node) and value(node).on_device
+    }
     given = {value(node).memory for node in values}
     values |= {
-        node: capture.stand_in_for(item) if is_tensor(node) and value(node).on_device else item
+        node: capture.placeholder_for(item) if is_tensor(node) and value(node).on_device else item
         for node, item in constants.items()
     }
     found: set[Node] = set()
-    with planning.collecting(rehearsal):
-        for node in nodes:
-            unpacks = node.target is operator.getitem and node.args[0] in found
-            reason = "" if unpacks else _reason_to_run_eagerly(node, values, given)
-            if reason:
-                graph.note(node, f"runs on its own and splits the graph: {reason}")
-            if reason or unpacks:
-                found.add(node)
-                lazy = values.pop(node, None) is not None
-                if is_tensor(node) and value(node).on_device and not lazy:
-                    values[node] = value(node).stand_in()
-                    given.add(value(node).memory)
+    for node in nodes:
+        unpacks = node.target is operator.getitem and node.args[0] in found
+        reason = "" if unpacks else _reason_to_run_eagerly(node, values, given)
+        if reason:
+            graph.note(node, f"runs on its own and splits the graph: {reason}")
+        if reason or unpacks:
+            found.add(node)
+            lazy = values.pop(node, None) is not None
+            if is_tensor(node) and value(node).on_device and not lazy:
+                values[node] = value(node).placeholder_tensor()
+                given.add(value(node).memory)
     return found
 
 
-def split(graph: Graph, constants: dict[Node, Any], rehearsal: capture.Capture) -> list[Stage]:
-    """`rehearsal` collects the launches that the replayed stages are likely to make."""
+def split(graph: Graph, constants: dict[Node, Any], dry_run: capture.Capture) -> list[Stage]:
+    """`dry_run` collects the launches that the replayed stages are likely to make."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node not in graph.constants]
-    eagerly = _eager_nodes(graph, nodes, constants, rehearsal)
+    eagerly = placeholders.capturing(dry_run, _eager_nodes, graph, nodes, constants)
     stages = []
     for replayed, group in itertools.groupby(nodes, lambda node: node not in eagerly):
         members = dict.fromkeys(group)

@@ -16,15 +16,21 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from torch_vkops.backend import dispatch, tensors, tracing
-from torch_vkops.backend.registration import DEVICE
-from torch_vkops.backend.tracing import FakeTensor, FakeTensorMode, HigherOrderOperator, OpOverload, TorchDispatchMode
 from torch_vkops.compiler import autocast
 from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
 from torch_vkops.compiler.host import on_device
-from torch_vkops.library import no_derivative
-from torch_vkops.registry import OVERRIDES
+from torch_vkops.dispatch.library import no_derivative
+from torch_vkops.dispatch.registry import OVERRIDES
+from torch_vkops.torch_device import internals, tensors, tracing
+from torch_vkops.torch_device.registration import DEVICE
+from torch_vkops.torch_device.tracing import (
+    FakeTensor,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+)
 
 aten = torch.ops.aten
 _serial = itertools.count()
@@ -58,7 +64,7 @@ def describe(items: Sequence[Any], first_memory: int = 0) -> list[Any]:
     ]
 
 
-class _Recorder(TorchDispatchMode):
+class _GraphBuilder(TorchDispatchMode):
     def __init__(self, graph: Graph, moving: bool) -> None:
         super().__init__()
         self._graph, self._moving = graph, moving
@@ -97,7 +103,7 @@ class _Recorder(TorchDispatchMode):
         """A real tensor is a constant of the graph."""
         if not isinstance(item, torch.Tensor) or isinstance(item, FakeTensor):
             return item
-        with dispatch.without_dispatch_modes():
+        with internals.without_dispatch_modes():
             kept = item.detach().to(DEVICE if self._moving else item.device, copy=True)
             (example,) = describe([item])
         node = self._graph.fx.create_node("call_function", lambda: kept, name="constant")
@@ -113,7 +119,7 @@ class _Recorder(TorchDispatchMode):
         """Fake tensors lack our dispatch keys, so this does what the dispatcher would do for real ones."""
         if function in OVERRIDES and function not in self._entered and any(map(tensors.is_ours, args)):
             return OVERRIDES[function]
-        return dispatch.is_composite(function) and dispatch.composite_kernel(function)
+        return internals.is_composite(function) and internals.composite_kernel(function)
 
     @contextlib.contextmanager
     def _inside(self, function: Any) -> Iterator[None]:
@@ -142,7 +148,7 @@ class _Recorder(TorchDispatchMode):
         if parts := self._decomposition(function, args):
             with self._inside(function):
                 return parts(*args, **kwargs)
-        outs = [(item, item.shape) for item in dispatch.leaves(kwargs) if isinstance(item, torch.Tensor)]
+        outs = [(item, item.shape) for item in internals.leaves(kwargs) if isinstance(item, torch.Tensor)]
         result = function(*args, **kwargs)
         resizes = any(item.shape != shape for item, shape in outs)
         if (
@@ -150,7 +156,7 @@ class _Recorder(TorchDispatchMode):
         ):  # the fake kernel would leave it contiguous
             inputs = [item.expand(result.shape) for item in args if isinstance(item, torch.Tensor)]
             result.as_strided_(result.shape, tracing.pointwise_strides(*inputs))
-        if result is None or any(isinstance(item, torch.Tensor) for item in dispatch.leaves(result)):
+        if result is None or any(isinstance(item, torch.Tensor) for item in internals.leaves(result)):
             args, kwargs = tracing.tree_map(self.node_of, (args, kwargs))
             node = self._graph.fx.create_node("call_function", function, args, kwargs, name=name_of(function))
             if resizes:
@@ -163,7 +169,7 @@ class _Recorder(TorchDispatchMode):
         self._autocast = False
         try:
             with self._inside(None):
-                args, kwargs = dispatch.map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
+                args, kwargs = internals.map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
                 return function(*args, **kwargs)
         finally:
             self._autocast = True
@@ -171,7 +177,7 @@ class _Recorder(TorchDispatchMode):
 
 def _may_write(source: Node) -> bool:
     if isinstance(source.target, OpOverload):
-        return dispatch.schema(source.target).is_mutable
+        return internals.schema(source.target).is_mutable
     if source.op == "get_attr":  # such as a branch of `cond`
         part = operator.attrgetter(str(source.target))(source.graph.owning_module)
         return isinstance(part, GraphModule) and any(map(_may_write, part.graph.nodes))
@@ -190,7 +196,7 @@ class _Tracer(Interpreter):
 
     def __init__(self, source: GraphModule, graph: Graph, moving: bool) -> None:
         super().__init__(source)
-        self._graph, self.recorder = graph, _Recorder(graph, moving)
+        self._graph, self.recorder = graph, _GraphBuilder(graph, moving)
 
     def named(self, values: Any) -> Any:
         return map_aggregate(values, lambda item: self.recorder.node_of(self.recorder.faked(item)))
@@ -207,7 +213,7 @@ class _Tracer(Interpreter):
         if not any(isinstance(item, Node) for item in found):
             size, nodes = len(self._graph.fx.nodes), dict(self.recorder.nodes)
             try:
-                with self.recorder.fakes, self.recorder, dispatch.below_autograd():  # composites arrive whole
+                with self.recorder.fakes, self.recorder, internals.below_autograd():  # composites arrive whole
                     return super().run_node(source)
             except Exception as error:  # if the fault is the model's, running it eagerly raises it again
                 reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"

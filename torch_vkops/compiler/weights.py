@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torch_vkops.backend import tensors
-from torch_vkops.backend.registration import DEVICE
 from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.constants import Store
-from torch_vkops.kernels.operand import extent
+from torch_vkops.plan.operand import extent
+from torch_vkops.torch_device import tensors
+from torch_vkops.torch_device.registration import DEVICE
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:

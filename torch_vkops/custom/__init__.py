@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops import eager, library
-from torch_vkops.backend import dispatch
 from torch_vkops.custom import source
 from torch_vkops.custom.binding import Binding
-from torch_vkops.custom.shader import Shader
-from torch_vkops.library import TORCH_NAMESPACES, Operator
+from torch_vkops.custom.shader import UserShader
+from torch_vkops.dispatch import library
+from torch_vkops.dispatch.library import TORCH_NAMESPACES, Operator
+from torch_vkops.execution import eager
+from torch_vkops.torch_device import internals
 
 _FORM = 'such as "mine::scale(Tensor x, float by) -> Tensor"'
 _lock = threading.Lock()
@@ -30,7 +31,7 @@ def _is_taken(owner: object, name: str, kind: type) -> bool:
 
 def _parsed(text: str) -> Any:
     try:
-        schema = dispatch.parse_schema(text)
+        schema = internals.parse_schema(text)
     except RuntimeError as error:
         raise ValueError(f"expected a schema, {_FORM}, but got {text!r}: {error}") from None
     types = [str(argument.type) for argument in schema.arguments if "Tensor" in str(argument.type)]
@@ -75,7 +76,7 @@ def define_operator(
     for role, function in functions.items():
         if not callable(function):
             raise TypeError(f"{qualified}: `{role}` must be a function, but is {function!r}")
-    binding = Binding(parsed, Shader(qualified, source.load(qualified, shader)), shape, reference, parameters)
+    binding = Binding(parsed, UserShader(qualified, source.load(qualified, shader)), shape, reference, parameters)
     namespace, _, name = qualified.partition("::")
     with _lock:
         before = _defined.get(qualified)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torch_vkops.custom.shader import Shader
-from torch_vkops.kernels.operand import VECTOR_BYTES, Operand
-from torch_vkops.kernels.plan import Planner, check_indexable
-from torch_vkops.ops import strided
+from torch_vkops.custom.shader import UserShader
+from torch_vkops.ops.copy import strided
+from torch_vkops.plan.operand import VECTOR_BYTES, Operand
+from torch_vkops.plan.planner import Planner, check_indexable
 
 _RANGES = {"i": ("int", -(2**31), 2**31), "I": ("uint", 0, 2**32)}
 
@@ -48,7 +48,7 @@ class Binding:
     def __init__(
         self,
         schema: Any,
-        shader: Shader,
+        shader: UserShader,
         shape: Callable[..., Any],
         reference: Callable[..., Any],
         parameters: Callable[..., Mapping[str, Any]] | None,

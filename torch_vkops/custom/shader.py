@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from torch_vkops.custom.source import FLAGS, MAGIC
-from torch_vkops.kernels import catalogue, spirv
-from torch_vkops.kernels.plan import NoShader
-from torch_vkops.kernels.resources import resources
+from torch_vkops.plan.planner import NoShader
 from torch_vkops.runtime.adapters import PUSH_BYTES, Limits
+from torch_vkops.shaders import catalog, spirv
+from torch_vkops.shaders.resources import resources
 
 _NEWEST = 0x10500  # the SPIR-V version that Vulkan 1.2 takes
 _COMPUTE, _NUM_WORKGROUPS = 5, 24  # an execution model and a built-in
@@ -39,14 +39,14 @@ _ELEMENTS = {
 }
 
 
-class Buffer(NamedTuple):
+class DeclaredBuffer(NamedTuple):
     element: str  # its name in GLSL
     dtypes: tuple[torch.dtype, ...]
     reads: bool
     writes: bool
 
 
-class Shader:
+class UserShader:
     """Raises `ValueError` for code that no device would run as an operator."""
 
     def __init__(self, title: str, code: bytes) -> None:
@@ -56,7 +56,7 @@ class Shader:
             raise ValueError(f"{title}: the SPIR-V is damaged") from error
         except ValueError as error:
             raise ValueError(f"{title}: {error}") from None
-        self.name = catalogue.add(title, code)
+        self.name = catalog.add(title, code)
 
     def _read(self, code: bytes) -> None:
         if not code.startswith(MAGIC) or len(code) % 4 or not spirv.is_whole(code):
@@ -78,7 +78,7 @@ class Shader:
         pushed, interface = module.pushed(), module.interface()
         if "" in pushed:
             raise ValueError("the SPIR-V has no names, and arguments are matched by name. Build it without -O.")
-        self.buffers: dict[str, Buffer] = {}
+        self.buffers: dict[str, DeclaredBuffer] = {}
         self.values: dict[str, str] = {}  # the other push constants, with their formats
         for name, field in interface.fields.items():
             if not field.format:
@@ -99,7 +99,7 @@ class Shader:
         self._ids = interface.constants
         self.constants = {name: self._constant(name, id) for name, id in module.specialized().items()}
 
-    def _buffer(self, name: str, block: int) -> Buffer:
+    def _buffer(self, name: str, block: int) -> DeclaredBuffer:
         module = self._module
         members = module.types[block][1]
         opcode, operands = module.types[members[0]]
@@ -110,7 +110,7 @@ class Shader:
                 lanes, (opcode, operands) = operands[1], module.types[operands[0]]
             element = _ELEMENTS.get((opcode, *operands))
             if element and module.decorated(spirv.ARRAY_STRIDE)[members[0]] == lanes * operands[0] // 8:
-                return Buffer(*element, block not in module.write_only, block not in module.read_only)
+                return DeclaredBuffer(*element, block not in module.write_only, block not in module.read_only)
         raise ValueError(f"buffer {name} must hold one array of numbers or vectors with no gaps, as in `float at[];`")
 
     def _constant(self, name: str, constant: int) -> str:
@@ -132,7 +132,7 @@ class Shader:
                 raise NoShader(f"its shader uses {what} that this device lacks")
         needs = resources(self._module, {self._ids[name]: value for name, value in constants.items()})
         if needs.shape[1:] != (1, 1) or not needs.invocations:
-            raise ValueError(f"{catalogue.title(self.name)}: workgroups must be (n, 1, 1), but are {needs.shape}")
+            raise ValueError(f"{catalog.title(self.name)}: workgroups must be (n, 1, 1), but are {needs.shape}")
         for need, most, what in (
             (needs.invocations, limits.max_invocations, "invocations"),
             (needs.shared_bytes, limits.shared_bytes, "bytes of shared memory"),

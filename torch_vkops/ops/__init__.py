@@ -1,25 +1,3 @@
-"""The operators, one a file; importing one registers it. The other modules here plan kernels that several share."""
+"""The operators, one folder for each family, named as in csrc_shaders/. Importing a family registers it."""
 
-from torch_vkops.ops import (  # noqa: F401
-    attention,
-    cat,
-    conv2d,
-    conv_transpose,
-    cumsum,
-    depthwise,
-    flip,
-    gather,
-    local_response_norm,
-    matmul,
-    normalize,
-    pad,
-    pointwise,
-    pool,
-    reduce,
-    resize,
-    search,
-    softmax,
-    sum,
-    triangle,
-    window,
-)
+from torch_vkops.ops import attention, conv, copy, data, gemm, norm, pointwise, reduce, scan, spatial

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from torch_vkops import config, errors
 from torch_vkops.errors import AllocationError, NoDeviceError, VulkanError, warn
-from torch_vkops.runtime import leaving
+from torch_vkops.runtime import shutdown
 from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, choose
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def context() -> Context:
             try:
                 _opened = Context(owner, chosen)
             except AllocationError as error:
-                raise errors.out_of_memory(f"Vulkan has too little memory to open {chosen.name}: {error}") from None
+                raise errors.OutOfMemoryError(f"Vulkan has too little memory to open {chosen.name}: {error}") from None
         if not (_refusal or _leaving):
             _context = _opened
         return _opened
@@ -128,7 +128,7 @@ def _after_fork() -> None:
     _context, _opened, _lock = None, None, threading.RLock()
     no_device = _choice.cache_info().currsize and not is_available()  # so nothing will call the driver again
     if _started and not no_device:
-        leaving.skip_native_exit_handlers()
+        shutdown.skip_native_exit_handlers()
         _refusal = (
             "Vulkan was in use before this process forked, and drivers do not survive a fork. "
             "Start worker processes with the 'spawn' method."
@@ -140,7 +140,7 @@ def _at_exit() -> None:
     global _context, _leaving
     _context, _leaving = None, True
     if _started:
-        leaving.wait_for_daemons()
+        shutdown.wait_for_daemons()
     if _opened and not _refusal:
         with contextlib.suppress(VulkanError):
             _opened.finish()

@@ -36,7 +36,9 @@ def retrying(function: Callable[..., _Result], *arguments: Any) -> _Result:
     try:
         return function(*arguments)
     except AllocationError as error:
-        raise errors.out_of_memory(f"Vulkan is out of memory: {error}. {context.usage() if context else ''}") from None
+        raise errors.OutOfMemoryError(
+            f"Vulkan is out of memory: {error}. {context.usage() if context else ''}"
+        ) from None
 
 
 def create(kind: str, function: Callable[..., int], owner: Handle, info: Any) -> Handle:

@@ -49,7 +49,7 @@ Load = tuple[tuple[Cost, float], ...]  # the work of each shader in a command
 
 
 @dataclass(eq=False, slots=True)
-class Dispatch:
+class Launcher:
     """The function of a launch. Its arguments are addresses, from which `pack` makes the push constants."""
 
     pipeline: api.Handle
@@ -66,7 +66,7 @@ class Dispatch:
         _push(buffer, self.layout, _STAGE, 0, len(constants), constants)
         _dispatch(buffer, 0, self.first_row, 0, *self.groups, 1)
 
-    def split(self, share: float, least_groups: int) -> tuple[Dispatch, Dispatch] | None:
+    def split(self, share: float, least_groups: int) -> tuple[Launcher, Launcher] | None:
         """About `share` of its workgroups, and the rest. A part has to be whole rows, so the grid is made narrow."""
         width, rows = self.groups
         if not self.first_row:
@@ -76,7 +76,7 @@ class Dispatch:
         if taken >= rows or not self.divisible:
             return None
 
-        def part(first: int, count: int) -> Dispatch:
+        def part(first: int, count: int) -> Launcher:
             load = tuple((cost, work * count / rows) for cost, work in self.load)
             return replace(self, groups=(width, count), load=load, first_row=self.first_row + first)
 

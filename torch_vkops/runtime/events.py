@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 
 from torch_vkops.runtime import api, timestamps
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Point:
 class Events:
     """Thread-safe."""
 
-    def __init__(self, device: api.Handle, stream: Stream, valid_bits: int, period_ns: float) -> None:
+    def __init__(self, device: api.Handle, stream: CommandStream, valid_bits: int, period_ns: float) -> None:
         self._device, self._stream = device, stream
         self._ticks, self._period_ms = 1 << valid_bits, period_ns / 1e6
         self._spare: list[api.Handle] = []  # the pools of dead points

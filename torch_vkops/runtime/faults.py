@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch_vkops.errors import OutOfRangeError, warn
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.runtime.staging import mapped
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 _REPORT = struct.Struct("<qiI")  # the index, the size of its dimension, and whether there is a report
 # Reports are freed at a read, so that a loop's batches repeat, or else once a thread has this many.
@@ -54,7 +54,7 @@ class _Thread(threading.local):
 class Faults:
     """Hold the context's lock for `blank` and `expect`."""
 
-    def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
         self._ended: list[_Calls] = []
         self._thread = _Thread(self._ended)

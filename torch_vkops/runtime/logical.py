@@ -10,7 +10,7 @@ from torch_vkops.errors import AllocationError
 from torch_vkops.runtime import api, blocks
 from torch_vkops.runtime.adapters import Adapter, Recipe
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
-from torch_vkops.runtime.commands import Dispatch
+from torch_vkops.runtime.commands import Launcher
 from torch_vkops.runtime.events import Events
 from torch_vkops.runtime.faults import Faults
 from torch_vkops.runtime.loader import Instance
@@ -20,7 +20,7 @@ from torch_vkops.runtime.pipelines import Pipelines
 from torch_vkops.runtime.queue import Queue
 from torch_vkops.runtime.recording import Recorder
 from torch_vkops.runtime.staging import Staging
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 from torch_vkops.runtime.timestamps import Timestamps
 
 _SPARE_BYTES = 128 << 20
@@ -40,7 +40,7 @@ class Context:
         spin_seconds = _DISCRETE_SPIN_SECONDS if adapter.kind == "discrete" else _SPIN_SECONDS
         self.pace = Pace(adapter.kind)
         self._queue = Queue(self._device, physical.family, self.pace, spin_seconds, instance.raise_reports)
-        self.stream = Stream(self._queue, adapter.limits.compute_units, instance.raise_reports)
+        self.stream = CommandStream(self._queue, adapter.limits.compute_units, instance.raise_reports)
         self.lock, self._relieving = self.stream.lock, False
         self.pipelines = Pipelines(self._device, adapter, self.stream, instance.raise_reports)
         self.recorder = Recorder(self._device, physical.family, self.stream)
@@ -57,12 +57,12 @@ class Context:
         self.faults = Faults(self.stream, self._on_host)
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Empties the cache and tries again before it raises `errors.out_of_memory`."""
+        """Empties the cache and tries again before it raises `errors.OutOfMemoryError`."""
         with self.lock:
             if reused := self.allocator.reuse(nbytes):
                 return reused
             if nbytes > self.adapter.max_allocation:
-                raise errors.out_of_memory(
+                raise errors.OutOfMemoryError(
                     f"Vulkan is out of memory: tried to allocate {nbytes:,} bytes. {self.usage()}"
                 )
             with contextlib.suppress(AllocationError):
@@ -74,7 +74,7 @@ class Context:
                 return buffer
             return api.retrying(self._exactly, self.allocator, nbytes)
 
-    def dispatch(
+    def launcher(
         self,
         recipe: Recipe,
         pack: Callable[[tuple[int, ...]], bytes],
@@ -82,9 +82,9 @@ class Context:
         shader: str,
         work: int,
         divisible: bool,
-    ) -> Dispatch:
+    ) -> Launcher:
         pipeline, load = api.retrying(self.pipelines.get, recipe), ((self.pace.costs[shader], work),)
-        return Dispatch(pipeline, self.pipelines.layout, pack, groups, load, divisible)
+        return Launcher(pipeline, self.pipelines.layout, pack, groups, load, divisible)
 
     def usage(self) -> str:
         return (
@@ -111,7 +111,7 @@ class Context:
                 gc.collect()
                 for buffer in self.allocator.buffers():
                     buffer.packed = None
-                with contextlib.suppress(errors.out_of_memory):
+                with contextlib.suppress(errors.OutOfMemoryError):
                     self.stream.wait(self._queue.submitted)
                     self._queue.release()
                     self._release()

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_vkops.runtime.commands import FULL_BARRIER, Command, Cost, Dispatch, Load, Recording, total
+from torch_vkops.runtime.commands import FULL_BARRIER, Command, Cost, Launcher, Load, Recording, total
 
 SUBMIT_SECONDS = 0.1
 QUEUE_SECONDS = 0.5
@@ -39,7 +39,7 @@ def cut(commands: Sequence[Command], least_groups: int) -> tuple[list[Command], 
     flat = [part for c in commands for part in (c[0].commands if isinstance(c[0], Recording) else (c,))]
     taken = 0.0
     for index, (function, addresses) in enumerate(flat):
-        if isinstance(function, Dispatch):
+        if isinstance(function, Launcher):
             seconds = seconds_of([function.load])
             if taken and taken + seconds > SUBMIT_SECONDS:
                 return [*flat[:index], FULL_BARRIER], flat[index:]

@@ -18,7 +18,7 @@ from vulkan import ffi, lib
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, disk
 from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
 _WEIGH_EVERY = 64  # pipelines made. A driver may serialize its whole cache to tell the size
@@ -28,7 +28,9 @@ _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor,
 class Pipelines:
     """Thread-safe with no lock: drivers lock their cache themselves, and a race at worst makes a pipeline twice."""
 
-    def __init__(self, device: api.Handle, adapter: Adapter, stream: Stream, validate: Callable[[], None]) -> None:
+    def __init__(
+        self, device: api.Handle, adapter: Adapter, stream: CommandStream, validate: Callable[[], None]
+    ) -> None:
         self._device, self._stream, self._validate = device, stream, validate
         push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])

@@ -9,13 +9,13 @@ from vulkan import ffi, lib
 
 from torch_vkops.runtime import api, commands
 from torch_vkops.runtime.commands import Command, Recording
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 
 class Recorder:
     """Not thread-safe: the context's lock guards it."""
 
-    def __init__(self, device: api.Handle, family: int, stream: Stream) -> None:
+    def __init__(self, device: api.Handle, family: int, stream: CommandStream) -> None:
         self._device, self._family, self._stream = device, family, stream
 
     def record(self, sequence: Sequence[Command | None]) -> Command:

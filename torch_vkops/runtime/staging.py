@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 # Large transfers go in chunks, so that the host fills or drains one while the device copies another.
 CHUNK = 8 << 20
@@ -22,7 +22,7 @@ def mapped(buffer: Buffer, offset: int, nbytes: int) -> memoryview:
 class _Ring:
     """Staging buffers, for one transfer at a time."""
 
-    def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
         self._buffers: deque[Buffer] = deque()
         self._filled = CHUNK
@@ -46,7 +46,7 @@ class _Ring:
 class Staging:
     """Thread-safe. It holds the stream's lock only to add commands, and not to wait or to copy."""
 
-    def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
         self._idle: list[_Ring] = []  # a transfer that fails keeps its ring, which then dies
 

@@ -27,7 +27,7 @@ _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
 _LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`, which is not a call
 
 
-class Stream:
+class CommandStream:
     """Hold `lock` for all but `wait`, `synchronize`, `has_finished`, `query` and `destroy_later`."""
 
     BARRIER = LAUNCH_BARRIER
@@ -111,7 +111,7 @@ class Stream:
         if not self.held:
             try:  # noqa: SIM105, which is slower
                 self.flush()
-            except errors.out_of_memory:
+            except errors.OutOfMemoryError:
                 pass
 
     def flush(self) -> None:

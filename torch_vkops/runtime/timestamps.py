@@ -7,7 +7,7 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api
-from torch_vkops.runtime.stream import Stream
+from torch_vkops.runtime.stream import CommandStream
 
 _POOL = 512
 
@@ -17,11 +17,11 @@ def new_pool(device: api.Handle, count: int) -> api.Handle:
     return api.retrying(api.create, "VkQueryPool", lib.vkCreateQueryPool, device, info)
 
 
-def reset(stream: Stream, pool: api.Handle, count: int) -> None:
+def reset(stream: CommandStream, pool: api.Handle, count: int) -> None:
     stream.add((lib.vkCmdResetQueryPool, (pool, 0, count)))
 
 
-def write(stream: Stream, pool: api.Handle, index: int) -> None:
+def write(stream: CommandStream, pool: api.Handle, index: int) -> None:
     """Takes the time once all earlier commands have finished."""
     stream.barrier()
     stream.add((lib.vkCmdWriteTimestamp, (vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, index)))
@@ -41,7 +41,7 @@ class Timestamps:
     A queue that has no clock is waited for at each moment and timed by the host, which adds the time of a submission.
     """
 
-    def __init__(self, device: api.Handle, stream: Stream, valid_bits: int, period_ns: float) -> None:
+    def __init__(self, device: api.Handle, stream: CommandStream, valid_bits: int, period_ns: float) -> None:
         self._device, self._stream = device, stream
         self._mask, self._period_us = (1 << valid_bits) - 1, period_ns / 1e3
         self._pools: list[api.Handle] = []

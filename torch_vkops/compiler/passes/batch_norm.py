@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.backend import transfer
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
-from torch_vkops.kernels.operand import FLOATS
-from torch_vkops.ops.conv2d import fused
+from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.plan.operand import FLOATS
+from torch_vkops.torch_device import transfer
 
 aten = torch.ops.aten
 _Maybe = torch.Tensor | None

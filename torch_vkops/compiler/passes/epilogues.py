@@ -8,35 +8,23 @@ import torch
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, only_user, title, touches, value
-from torch_vkops.kernels.operand import FLOATS
-from torch_vkops.ops.conv2d import fused
-from torch_vkops.ops.matmul import matmul
+from torch_vkops.ops.common.activation import SPELLINGS
+from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
-_PRODUCTS = (fused.overload, matmul.overload)
-_ACTIVATIONS: dict[tuple[Any, ...], str] = {
-    (aten.relu.default,): "relu",
-    (aten.clamp_min.default, 0): "relu",
-    (aten.clamp.default, 0, None): "relu",
-    (aten.hardtanh.default, 0, 6): "relu6",
-    (aten.clamp.default, 0, 6): "relu6",
-    (aten.hardtanh.default, -1, 1): "relu1",
-    (aten.clamp.default, -1, 1): "relu1",
-    (aten.silu.default,): "silu",
-    (aten.gelu.default, "none"): "gelu",
-    (aten.gelu.default, "tanh"): "gelu_tanh",
-    (aten.hardswish.default,): "hardswish",
-    (aten.sigmoid.default,): "sigmoid",
-}
+_GEMMS = (fused.overload, matmul.overload)
+_ACTIVATIONS = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
 
 
-def _product_before(node: Any) -> tuple[Node | None, bool]:
+def _gemm_before(node: Any) -> tuple[Node | None, bool]:
     """The product that `node` is, or is a reshape of, and whether each step from there has one user."""
     alone = True
     while is_tensor(node) and node.target in RESHAPES:
         alone &= only_user(node) is not None
         node = node.args[0]
-    if not is_tensor(node) or node.target not in _PRODUCTS or value(node).dtype not in FLOATS:
+    if not is_tensor(node) or node.target not in _GEMMS or value(node).dtype not in FLOATS:
         return None, False
     return node, alone and only_user(node) is not None
 
@@ -77,7 +65,7 @@ def _addend(graph: Graph, node: Node, product: Node, sums: Node) -> dict[str, An
 
 def _absorb(graph: Graph, node: Node, sums: Node, mutated: set[object], activation: str | None) -> str:
     """Returns the reason if it fails."""
-    product, alone = _product_before(sums)
+    product, alone = _gemm_before(sums)
     assert product
     if not alone:
         return "the product's own result is needed too"
@@ -111,7 +99,7 @@ def fuse(graph: Graph) -> None:
             if not activation:
                 continue
         # Of two products, the one at the end of the longer path adds the other, which can then run beside that path.
-        candidates: list[Any] = [operand for operand in operands if _product_before(operand)[0]]
+        candidates: list[Any] = [operand for operand in operands if _gemm_before(operand)[0]]
         reason = ""
         for sums in sorted(candidates, key=lambda sums: -depth.get(sums, len(depth))):
             if not (reason := _absorb(graph, node, sums, mutated, activation)):

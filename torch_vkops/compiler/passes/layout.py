@@ -3,9 +3,9 @@
 import torch
 
 from torch_vkops.compiler.graph import Graph, is_tensor, value
-from torch_vkops.kernels.operand import dense_strides
-from torch_vkops.ops.conv2d import fused
-from torch_vkops.ops.window import CHANNELS_LAST
+from torch_vkops.ops.common.window import CHANNELS_LAST
+from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.plan.operand import dense_strides
 
 
 def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import RESHAPES, Graph, ancestors, arguments, is_tensor, touches, value
-from torch_vkops.kernels.operand import FLOATS
-from torch_vkops.ops.local_response_norm import local_response_norm
+from torch_vkops.ops.norm.local_response_norm import local_response_norm
+from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
 

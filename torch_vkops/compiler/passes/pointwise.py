@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops.aten.formulas import FORMULAS
 from torch_vkops.compiler.graph import Graph, is_tensor, title, touches, value
-from torch_vkops.kernels.plan import NoShader
-from torch_vkops.ops.expression import Expression, evaluate, fits
+from torch_vkops.ops.pointwise.expression import Expression, evaluate, fits
+from torch_vkops.ops.pointwise.formulas import FORMULAS
+from torch_vkops.plan.planner import NoShader
 
 
 class Chain:
@@ -34,7 +34,7 @@ class Chain:
 def _obstacle(members: list[Node]) -> str:
     chain = Chain(members)
     try:
-        expression = chain.express(*(value(source).stand_in() for source in chain.inputs))
+        expression = chain.express(*(value(source).placeholder_tensor() for source in chain.inputs))
     except NoShader as reason:
         return str(reason)
     return "" if fits(expression) else "the chain is too long for one launch"

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops.backend import dispatch
 from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, touches, value, written
-from torch_vkops.kernels.operand import FLOATS
-from torch_vkops.ops.conv2d import conv2d, fused
-from torch_vkops.ops.matmul import matmul
+from torch_vkops.ops.conv.conv2d import conv2d, fused
+from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.plan.operand import FLOATS
+from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
 
@@ -53,13 +53,13 @@ def canonicalise(graph: Graph) -> None:
 
 def _functional(target: Any) -> Any:
     """The overload that returns what an in-place one writes."""
-    schema = dispatch.schema(target)
+    schema = internals.schema(target)
     name = schema.name.removeprefix("aten::")
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and name != "copy_" else None
     if packet is None or {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(target.tags):
         return None
     for overload in packet.overloads():
-        other = dispatch.schema(getattr(packet, overload))
+        other = internals.schema(getattr(packet, overload))
         if [(p.name, p.type) for p in other.arguments] == [(p.name, p.type) for p in schema.arguments]:
             return None if other.is_mutable else getattr(packet, overload)
     return None

@@ -1,0 +1,68 @@
+// Puts together the phases of a transposed convolution; ops/conv/conv_transpose.py says what they are. Along each axis they
+// are of two kinds, so there are up to four sources. Their channels are (group, phase down, phase across, output).
+// All tensors are dense: NCHW if PLANAR, and otherwise channels_last. An invocation writes VECTOR adjacent elements.
+#version 460
+#include "include/common.glsl"
+
+layout(constant_id = 1) const int SIZE = 4;
+layout(constant_id = 2) const int VECTOR = 1;
+layout(constant_id = 3) const bool PLANAR = false;
+layout(constant_id = 4) const bool BIAS = false;
+#define AXIS(A, id)                                       \
+  layout(constant_id = id) const int STRIDE_##A = 1;      \
+  layout(constant_id = id + 1) const int DILATION_##A = 1; \
+  layout(constant_id = id + 2) const int COMMON_##A = 1;  \
+  layout(constant_id = id + 3) const int INVERSE_##A = 0; \
+  layout(constant_id = id + 4) const int LONG_##A = 1;    \
+  layout(constant_id = id + 5) const int PHASES_##A = 1;
+AXIS(H, 10)
+AXIS(W, 20)
+
+layout(push_constant) uniform Arguments {
+  Source long_long, long_short, short_long, short_short, bias;
+  Target target;
+  Divisor outputs, group_count, out_width, out_height;  // whichever is fastest counts vectors
+  ivec2 heights, widths;  // of the long and the short phases
+  int top, left;
+  uint count;
+};
+
+const int PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS;
+
+// Number `phase` among the `phases` of its kind, and position `at` in its `size`.
+struct Place { bool reached, is_long; int phase, phases, at, size; };
+
+Place place(uint pixel, ivec2 sizes, uint stride, int dilation, uint factor, uint inverse, int longs, int phases) {
+  uint period = stride / factor;
+  int phase = int(pixel / factor % period * inverse % period), rest = int(pixel) - phase * dilation;
+  bool is_long = longs == phases || phase < longs;
+  int at = int(uint(rest) / stride), size = is_long ? sizes.x : sizes.y;
+  bool reached = pixel % factor == 0u && phase < phases && rest >= 0 && at < size;
+  return Place(reached, is_long, is_long ? phase : phase - longs, is_long ? longs : phases - longs, at, size);
+}
+#define PLACE(A, pixel, sizes) place(pixel, sizes, STRIDE_##A, DILATION_##A, COMMON_##A, INVERSE_##A, LONG_##A, PHASES_##A)
+
+void main() {
+  uint batch = item_index();
+  if (batch >= count) return;
+  int x, y, own = int(outputs.x) * LANES;
+  if (PLANAR) x = split(batch, out_width) * VECTOR, y = split(batch, out_height);
+  int lane = split(batch, outputs) * LANES, group = split(batch, group_count);
+  if (!PLANAR) x = split(batch, out_width), y = split(batch, out_height);
+  Place down = PLACE(H, y + top, heights);
+  Address unreached = advance(Address(bias), BIAS ? group * own + lane : 0, SIZE);
+  uvec4 result = uvec4(0);
+  UNROLLED(pixel, PIXELS) {
+    Place across = PLACE(W, x + pixel + left, widths);
+    int each = down.phases * across.phases * own, channels = int(group_count.x) * each, area = down.size * across.size;
+    int channel = group * each + (down.phase * across.phases + across.phase) * own + lane;
+    int at = down.at * across.size + across.at;
+    at = PLANAR ? (int(batch) * channels + channel) * area + at : (int(batch) * area + at) * channels + channel;
+    Address source = down.is_long ? across.is_long ? Address(long_long) : Address(long_short)
+                                  : across.is_long ? Address(short_long) : Address(short_short);
+    uvec4 bits = load(down.reached && across.reached ? advance(source, at, SIZE) : unreached, LANES * SIZE);
+    if (PLANAR) set_item(result, pixel, SIZE, bits);
+    else result = bits;
+  }
+  store(advance(Address(target), int(item_index()) * VECTOR, SIZE), VECTOR * SIZE, result);
+}

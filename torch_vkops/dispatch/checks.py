@@ -1,0 +1,65 @@
+"""Argument checks that several operators make. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.plan.operand import FLOATS, TYPE_CODES
+from torch_vkops.plan.planner import NoShader
+
+
+def dimension(operator: str, dim: int, rank: int) -> int:
+    """`dim` counted from the front. A scalar is treated as having one dimension."""
+    bound = max(rank, 1)
+    if not -bound <= dim < bound:
+        raise IndexError(f"{operator}: dim must be in [{-bound}, {bound - 1}] for this input, but got {dim}")
+    return dim % bound
+
+
+def pair(operator: str, name: str, value: Sequence[int], least: int) -> tuple[int, int]:
+    if len(value) not in (1, 2):
+        raise RuntimeError(f"{operator}: {name} must be one integer or two, but got {tuple(value)}")
+    if min(value) < least:
+        raise RuntimeError(f"{operator}: {name} must be at least {least}, but got {tuple(value)}")
+    return value[0], value[-1]
+
+
+def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
+    (first, dtype), *others = ((name, tensor.dtype) for name, tensor in tensors.items() if tensor is not None)
+    for name, other in others:
+        if other != dtype:
+            raise RuntimeError(f"{operator}: {first} is {dtype} but {name} is {other}; they must have one dtype")
+
+
+def same_device(operator: str, /, **named: Any) -> None:
+    """Raises unless the tensors among these are on one device. A list counts item by item."""
+    items: dict[str, Any] = {}
+    for name, value in named.items():
+        listed = isinstance(value, list | tuple)
+        items |= {f"{name}[{index}]": item for index, item in enumerate(value)} if listed else {name: value}
+    devices = {
+        name: item.device for name, item in items.items() if isinstance(getattr(item, "device", None), torch.device)
+    }
+    if len(set(devices.values())) > 1:
+        found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")
+
+
+def arithmetic(operator: str, name: str, dtype: torch.dtype, allow_bool: bool = False) -> None:
+    """Refuses the dtypes that PyTorch can store but not add."""
+    integer = dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    wide = dtype in (torch.float64, torch.complex64, torch.complex128)
+    if not (dtype in FLOATS or integer or wide or (allow_bool and dtype == torch.bool)):
+        raise NotImplementedError(f"{operator}: {name} cannot be {dtype}")
+
+
+def sum_dtype(input: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.int64)
+
+
+def needs_shader(*dtypes: torch.dtype, integers: bool = False) -> None:
+    """For plans: falls back unless shaders compute in all of `dtypes`."""
+    for dtype in dtypes:
+        if dtype not in (TYPE_CODES if integers else FLOATS):
+            raise NoShader(f"its shaders do not compute in {dtype}")

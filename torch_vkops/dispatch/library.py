@@ -1,0 +1,176 @@
+"""An operator is declared once, as a check, a CPU reference and a plan. This makes it a `torch.ops` operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks, fallback
+from torch_vkops.errors import warn
+from torch_vkops.execution import eager, planning
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import NoShader, Plan, Planner
+from torch_vkops.runtime.adapters import Limits
+from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device.registration import DEVICE, KEY
+
+TORCH_NAMESPACES = ("aten", "prim", "prims")
+OPERATORS: dict[str, Operator] = {}  # our own, by name
+DEFINED: set[internals.Overload] = set()  # those, and users'
+redefinitions = 0  # of users' operators, so that compiled models can tell
+_library_of = functools.cache(functools.partial(torch.library.Library, kind="FRAGMENT"))
+
+
+@functools.cache
+def warn_no_gradient() -> None:
+    warn(
+        "torch_vkops operators are for inference: no gradient flows through them. "
+        "Run under torch.no_grad() or torch.inference_mode() to silence this."
+    )
+
+
+def no_derivative(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{what} is for inference, and has no derivative for forward-mode AD or torch.func. "
+        "PyTorch's own functions have theirs on every device, in eager mode."
+    )
+
+
+def refuse_derivatives(what: str, arguments: Sequence[Any]) -> None:
+    """A derivative that was asked for by name would otherwise come out as zero."""
+    if internals.asks_for_derivative(arguments):
+        raise no_derivative(what)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_on_meta(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return value
+
+
+def _each(function: Callable[..., torch.Tensor], results: Any, *more: Any) -> Any:
+    return tuple(map(function, results, *more)) if isinstance(results, tuple) else function(results, *more)
+
+
+def _on_device(like: torch.Tensor) -> torch.Tensor:
+    return tensors.empty(like.shape, like.stride(), like.dtype)
+
+
+def _laid_out(like: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if (result.stride(), result.dtype, result.storage_offset()) == (like.stride(), like.dtype, 0):
+        return result
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").copy_(result)
+
+
+class Operator:
+    """`check(*arguments)` refuses bad arguments and returns an empty tensor like the result; it is the fake kernel.
+    `reference(*arguments)` computes on the CPU. `plan(planner, result, *arguments)` gets an `Operand` for each
+    tensor, and adds the launches that fill a result that is not empty. All three get every argument, by position.
+
+    Arguments may be lists of tensors, and the result a tuple of tensors.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        check: Callable[..., Any],
+        reference: Callable[..., Any],
+        plan: Callable[..., None],
+        namespace: str = "vkops",
+    ) -> None:
+        self.namespace, self.name = namespace, schema.partition("(")[0]
+        self._check, self._reference, self._plan = check, reference, plan
+        library = _library_of(namespace)
+        library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        self.overload = getattr(getattr(torch.ops, namespace), self.name).default
+        parameters = internals.schema(self.overload).arguments
+        self._names = [parameter.name for parameter in parameters]
+        self._defaults = [parameter.default_value for parameter in parameters]
+        for key, kernel in (
+            (KEY, eager.cached(internals.untraced(self._on_vulkan))),
+            ("CPU", self._on_cpu),
+            ("CompositeExplicitAutograd", self._on_other_device),
+            ("Autograd", self._without_autograd),
+        ):
+            library.impl(self.name, internals.untraced(kernel), key)
+        internals.register_fake(library, self.overload, self._on_fake)
+        DEFINED.add(self.overload)
+        if namespace == "vkops":
+            OPERATORS[self.name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.overload(*args, **kwargs)
+
+    def check_anywhere(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As `check`, for a user's arguments, whose types the dispatcher has yet to see."""
+        self._check_devices(self._complete(args, kwargs))
+        return self.overload(*(_on_meta(a) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+
+    def check(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuses what the operator would refuse, on any device, and returns its result as a meta tensor."""
+        arguments = self._complete(args, kwargs)
+        self._check_devices(arguments)
+        return self._check(*map(_on_meta, arguments))
+
+    def plans(self, arguments: Sequence[Any], limits: Limits, candidates: bool = False) -> list[Plan]:
+        """As `launch.plans`. The result's tensors are the last operands."""
+        return planning.plans(self._fill, (*arguments, self.check(*arguments)), limits, candidates)
+
+    def into(self, result: Any, *args: Any, **kwargs: Any) -> None:
+        """Computes into an existing tensor. Only for plans that heed its strides, and cope if it is an argument."""
+        planning.run_plan(self._fill, *self._complete(args, kwargs), result)
+
+    def _fill(self, planner: Planner, *arguments: Any) -> None:
+        result = arguments[-1]
+        if any(part.numel for part in ((result,) if isinstance(result, Operand) else result)):
+            self._plan(planner, result, *arguments[:-1])
+
+    def _on_vulkan(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._complete(args, kwargs)
+        result = _each(_on_device, self.check(*arguments))
+        try:
+            self.into(result, *arguments)
+        except NoShader as reason:
+            return fallback.on_cpu(self.overload.name(), str(reason), self._on_cpu, *arguments)
+        return result
+
+    def _complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The dispatcher leaves out arguments that have their default value."""
+        arguments = [*args, *self._defaults[len(args) :]]
+        for name, value in kwargs.items():
+            arguments[self._names.index(name)] = value
+        return arguments
+
+    def _check_devices(self, arguments: Sequence[Any]) -> None:
+        checks.same_device(self.name, **dict(zip(self._names, arguments, strict=True)))
+
+    def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
+        like = self.check(*args, **kwargs)
+        with internals.without_autocast():
+            return _each(_laid_out, like, self._reference(*self._complete(args, kwargs)))
+
+    def _on_fake(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._complete(args, kwargs)
+        self._check_devices(arguments)
+        return self._check(*arguments)
+
+    def _on_other_device(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._check_devices(self._complete(args, kwargs))
+        first = next(leaf for leaf in internals.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        advice = ", or use torch_vkops.functional, which does" if self.namespace == "vkops" else ""
+        raise RuntimeError(
+            f"torch.ops.{self.namespace}.{self.name} takes dense tensors on {DEVICE} or the CPU, but got one on "
+            f"{first.device} with layout {first.layout}. Move it{advice}."
+        )
+
+    def _without_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_derivatives(self.name, args)
+        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
+            warn_no_gradient()
+        with internals.below_autograd():
+            return self.overload(*args, **kwargs)

@@ -1,0 +1,50 @@
+"""What operators that move data do about a target that shares memory with itself or with an argument."""
+
+from typing import Any
+
+import torch
+
+from torch_vkops.plan import operand
+from torch_vkops.plan.operand import extent, memory_order
+from torch_vkops.torch_device import internals, tensors
+
+_REFUSAL = "unsupported operation: {} refer to a single memory location. Please clone() the tensor first."
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() or operand.is_dense(tensor.shape, tensor.stride(), memory_order(tensor.stride()))
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    (a_buffer, a_start), (b_buffer, b_start) = tensors.locate(a), tensors.locate(b)
+    return (
+        a_buffer is b_buffer
+        and a_start < b_start + extent(b.shape, b.stride()) * b.itemsize
+        and b_start < a_start + extent(a.shape, a.stride()) * a.itemsize
+    )
+
+
+def refuse_expanded(target: torch.Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
+        raise RuntimeError(_REFUSAL.format("several elements of the written-to tensor"))
+
+
+def _may_overlap(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Like PyTorch, it refuses an overlap that is certain."""
+    if not (all(tensors.is_ours(t) and t.numel() for t in (target, source)) and overlap(target, source)):
+        return False
+    if is_dense(target) and is_dense(source):
+        raise RuntimeError(_REFUSAL.format("some elements of the input tensor and the written-to tensor"))
+    return True
+
+
+def apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`source`, or a copy of it that writing `target` cannot change."""
+    return source.clone() if _may_overlap(target, source) else source
+
+
+def refuse_overlaps(out: torch.Tensor, arguments: Any) -> None:
+    refuse_expanded(out)
+    for value in internals.leaves(arguments):
+        if isinstance(value, torch.Tensor):
+            _may_overlap(out, value)

@@ -1,0 +1,199 @@
+"""The short host path: a kernel runs once for each signature, on stand-ins, and after that only its launches do.
+
+So a kernel may be as slow and as layered as is clearest. It must depend on nothing but its arguments' layouts and
+scalar values, and change no tensor's metadata. Calls that need the host, such as fallbacks, simply run it each time.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.execution import capture
+from torch_vkops.execution.bound import BoundPlan
+from torch_vkops.plan.operand import VECTOR_BYTES
+from torch_vkops.runtime.allocator import Buffer
+from torch_vkops.torch_device import internals, module, placeholders, tensors
+from torch_vkops.torch_device.placeholders import PlaceholderBuffer
+
+_WEIGHT_KEPT = 16384  # of signatures. Each weighs 1 for a launch, about 4 KiB, and more if its key is long
+_PARTS_A_WEIGHT = 64
+_Tensor = torch.Tensor
+_NUMBERS = {bool, int, float, complex}
+_PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
+
+
+class _HostValue(bytes):
+    """In a signature, the value of a 0-dim CPU tensor, which kernels take as a number."""
+
+
+class _CachedCall(NamedTuple):
+    """What is kept for a signature."""
+
+    bound: BoundPlan
+    captured: capture.Captured
+    container: type | None  # of the results, or None for a single tensor
+    fresh: tuple[Any, ...]  # if that is a new tensor, the arguments of `tensors.wrap` after its buffer
+
+
+_calls: dict[tuple[Any, ...], _CachedCall | None] = {}  # None where the kernel has to run each time
+_weight = 0
+
+
+def forget() -> None:
+    global _weight
+    _calls.clear()
+    _weight = 0
+
+
+def _learn(key: tuple[Any, ...], plan: Callable[[], _CachedCall | None]) -> _CachedCall | None:
+    """A full cache starts again, which unlike an order of use costs a hit nothing."""
+    global _weight
+    any_value = tuple(part for part in key if type(part) is not _HostValue)
+    if _calls.get(any_value, False) is None:  # so that uploads of ever new numbers are not each planned in vain
+        return None
+    call = plan()
+    if _weight >= _WEIGHT_KEPT:
+        forget()
+    _calls[key if call else any_value] = call
+    _weight += max(1, call.bound.launches if call else 0) + len(key) // _PARTS_A_WEIGHT
+    if call:
+        runtime.context().pipelines.holders.add(forget)
+    return call
+
+
+def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
+    """Adds a signature to `key`, and each tensor to the other lists.
+
+    Raises AttributeError for a tensor that has no buffer of ours, unless it is a number on the CPU.
+    """
+    for value in values:
+        kind = type(value)
+        if kind is _Tensor or (kind not in _PLAIN and isinstance(value, _Tensor)):
+            try:
+                buffer = value.untyped_storage().buffer
+            except AttributeError:
+                if kind is not _Tensor or value.dim() or not value.is_cpu or torch.jit.is_tracing():
+                    raise
+                key += _HostValue, value.dtype, _HostValue(marshal.dumps(value.item(), 2))
+                continue
+            buffers.append(buffer)
+            offset = value.storage_offset()
+            if offset:
+                offset *= value.itemsize
+                addresses.append(buffer.address + offset)
+                key += value.shape, value.stride(), value.dtype, value.is_neg(), offset % VECTOR_BYTES
+            else:
+                addresses.append(buffer.address)
+                key += value.shape, value.stride(), value.dtype, value.is_neg(), 0
+        elif kind in _NUMBERS:
+            key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
+        elif kind is not list and kind is not tuple:
+            key.append(value)
+        elif value and type(value[0]) in _NUMBERS:
+            key.append(marshal.dumps(value, 2))
+        else:
+            key.append(len(value))
+            describe(value, key, buffers, addresses)
+
+
+def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+        elif tensors.is_ours(value):
+            yield value
+
+
+def _placeholders(value: Any, shared: dict[Buffer, PlaceholderBuffer] | None) -> Any:
+    """With `shared`, they overlap as the tensors do."""
+    if isinstance(value, list | tuple):
+        return type(value)(_placeholders(item, shared) for item in value)
+    if not tensors.is_ours(value):
+        return value
+    if shared is None:
+        return capture.placeholder_for(value)
+    buffer = tensors.locate(value)[0]
+    placeholder = shared.setdefault(buffer, PlaceholderBuffer(buffer.nbytes))
+    layout = value.shape, value.stride(), value.dtype, int(value.storage_offset())
+    return tensors.wrap(placeholder, buffer.nbytes, *layout)
+
+
+def _plan(
+    kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], overlap: bool
+) -> _CachedCall | None:
+    if torch.jit.is_tracing():  # it has to see the kernel's calls. Its shapes are tensors, so it never finds a plan
+        return None
+    # A stand-in is never a lazy view, and a signature does not say whether a complex tensor is one.
+    if any(tensor.is_neg() or tensor.is_complex() for tensor in _tensors_in((args, tuple(kwargs.values())))):
+        return None
+    shared: dict[Buffer, PlaceholderBuffer] | None = {} if overlap else None
+    args, kwargs = _placeholders(args, shared), {name: _placeholders(value, shared) for name, value in kwargs.items()}
+    given, container = list(_tensors_in(arguments := (*args, *kwargs.values()))), None
+
+    def call() -> list[Any]:
+        nonlocal container
+        result = kernel(*args, **kwargs)
+        container = None if isinstance(result, _Tensor) else list if isinstance(result, list) else tuple
+        return list(result) if container else [result]
+
+    captured = capture.capture(call, arguments, given, len(given), bool(module.benchmark))
+    if captured is None:
+        return None
+    fresh: tuple[Any, ...] = ()
+    if container is None and captured.sizes and (output := captured.outputs[0]) and output.layout:
+        fresh = (*captured.sizes, *output.layout, output.offset // output.layout[2].itemsize)
+    return _CachedCall(BoundPlan(captured.plan), captured, container, fresh)
+
+
+def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool = False) -> Callable[..., Any]:
+    """`kernel` returns a tensor, or a tuple or list of tensors. If it `mutates`, it sees which arguments overlap.
+
+    `at_autograd`, it also runs each time that a gradient is wanted or a dispatch mode is waiting below.
+    """
+    state, wrap = placeholders.state, tensors.wrap
+    default_dtype, intercepted = torch.get_default_dtype, internals.intercepted
+
+    @internals.untraced
+    @functools.wraps(kernel)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if state.capture is not None or (at_autograd and intercepted(args, kwargs)):
+            return kernel(*args, **kwargs)
+        parts: list[Any] = [kernel, module.benchmark, default_dtype()]
+        buffers: list[Buffer] = []
+        addresses: list[int] = []
+        try:
+            describe(args, parts, buffers, addresses)
+            if kwargs:
+                parts += kwargs
+                describe(kwargs.values(), parts, buffers, addresses)
+        except (AttributeError, ValueError, RuntimeError):  # on another device, symbolic, lazy, or with no storage
+            parts.clear()
+        if not parts:
+            return kernel(*args, **kwargs)
+        overlap = mutates and len(buffers) > 1 and len(set(buffers)) < len(buffers)
+        if overlap:
+            parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
+        call: Any = _calls.get(key := tuple(parts), False)
+        if call is False:
+            call = _learn(key, functools.partial(_plan, kernel, args, kwargs, overlap))
+        if call is None:
+            return kernel(*args, **kwargs)
+        bound, captured, container, fresh = call
+        context, first = runtime.context(), len(buffers)
+        with context.lock:
+            for nbytes in captured.sizes:
+                buffers.append(buffer := context.allocate(nbytes))
+                addresses.append(buffer.address)
+            bound.run_locked(context, buffers, addresses)
+        if fresh:
+            return wrap(buffer, *fresh)
+        results = captured.results((*args, *kwargs.values()), buffers[first:])
+        return container(results) if container else results[0]
+
+    return run

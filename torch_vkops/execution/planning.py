@@ -1,0 +1,70 @@
+"""Turns a plan function and its tensors into launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.execution import autotune
+from torch_vkops.execution.bound import layout_at, shared_binding
+from torch_vkops.plan.operand import VECTOR_BYTES, Operand, extent
+from torch_vkops.plan.planner import Plan, Planner
+from torch_vkops.runtime.adapters import Limits
+from torch_vkops.torch_device import module, placeholders, tensors
+
+
+def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]]) -> tuple[Any, ...]:
+    converted = []
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            operand = layout_at(value, int(value.storage_offset()) * value.itemsize).operand(len(found))
+            found.append((value, operand))
+            value = operand
+        converted.append(_operands(value, found) if isinstance(value, list | tuple) else value)
+    return tuple(converted)
+
+
+def plans(
+    function: Callable[..., None], arguments: Sequence[Any], limits: Limits, candidates: bool = False
+) -> list[Plan]:
+    """The plan that runs untuned, followed, if `candidates`, by the others that the tuner may choose.
+
+    `function(planner, *arguments)` gets an `Operand` for each tensor, which may be on any device, and a tuple for
+    each list. The plans' operands are the tensors in order.
+    """
+    found: list[tuple[torch.Tensor, Operand]] = []
+    converted = _operands(arguments, found)
+    made: list[Plan] = []
+    while True:
+        planner = Planner(limits, [operand for _, operand in found], choice=len(made))
+        function(planner, *converted)
+        made.append(planner.finish())
+        if not candidates or len(made) == planner.candidates:
+            return made
+
+
+def _fastest(candidates: Sequence[Plan], operands: Sequence[Operand]) -> Plan:
+    """Times them on scratch memory, since the tensors may have none."""
+    sizes = (VECTOR_BYTES + extent(operand.shape, operand.strides) * operand.itemsize for operand in operands)
+    places = [(tensors.allocate(size), o.misalignment) for size, o in zip(sizes, operands, strict=True)]
+    for (buffer, _), operand in zip(places, operands, strict=True):
+        if not operand.dtype.is_floating_point:  # it may hold indices
+            tensors.wrap(buffer, size := buffer.nbytes, (size,), (1,), torch.uint8).zero_()
+    return autotune.fastest(f"{candidates[0].launches[-1].shader} {operands[0].shape}", candidates, places)
+
+
+def run_plan(function: Callable[..., None], *arguments: Any) -> None:
+    """Runs the plan that `function` makes for tensors on the device. It plans afresh: `eager.cached` is the cache."""
+    found: list[tuple[torch.Tensor, Operand]] = []
+    _operands(arguments, found)
+    places = [tensors.locate(tensor) for tensor, _ in found]
+    capture = placeholders.state.capture
+    tuned = bool(module.benchmark) if capture is None else capture.tuned
+    plan, *others = plans(function, arguments, runtime.context().limits, candidates=tuned)
+    if others:
+        plan = placeholders.with_capture(None, _fastest, [plan, *others], [operand for _, operand in found])
+    if capture is None:
+        shared_binding(plan).run(places)
+    else:
+        capture.add(plan, places)

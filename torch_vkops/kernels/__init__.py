@@ -1,1 +1,0 @@
-"""The compiled shaders, their reflected interfaces, and plans: launches as plain data."""

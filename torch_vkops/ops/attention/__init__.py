@@ -1,0 +1,3 @@
+"""Scaled dot-product attention."""
+
+from torch_vkops.ops.attention import aten, aten_transformer

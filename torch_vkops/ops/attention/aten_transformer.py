@@ -1,0 +1,82 @@
+"""The fused operators that torch's transformer modules call on the CPU, and so in a CPU model that is compiled."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_vkops.dispatch.registry import implements_by_parts
+
+aten = torch.ops.aten
+_KEY_PADDING = 1  # a `mask_type`
+
+
+@implements_by_parts(aten._native_multi_head_attention.default)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Whatever is not zero in `mask` is hidden."""
+    if query is key and key is value:
+        parts = F.linear(query, qkv_weight, qkv_bias).chunk(3, -1)
+    else:
+        parts = tuple(map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3)))
+    query, key, value = (part.unflatten(-1, (heads, width // heads)).transpose(1, 2) for part in parts)
+    seen = None if mask is None else (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
+    weights = None
+    if need_weights:
+        scores = query * (width // heads) ** -0.5 @ key.mT
+        weights = (scores if seen is None else scores.where(seen, -torch.inf)).softmax(-1)
+        mixed, weights = weights @ value, weights.mean(1) if average_weights else weights
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, seen)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@implements_by_parts(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    first_gain: Tensor,
+    first_shift: Tensor,
+    second_gain: Tensor,
+    second_shift: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    def attend(x: Tensor) -> Tensor:
+        weights = qkv_weight, qkv_bias, out_weight, out_bias
+        return multi_head_attention(x, x, x, width, heads, *weights, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, up_weight, up_bias)
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), down_weight, down_bias)
+
+    for block, gain, shift in ((attend, first_gain, first_shift), (feed_forward, second_gain, second_shift)):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), gain, shift, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), gain, shift, eps)
+    return x

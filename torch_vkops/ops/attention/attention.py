@@ -1,0 +1,238 @@
+"""softmax(scale * query @ key.mT + mask) @ value, without ever writing the scores.
+
+The operator is private. Users reach it through `scaled_dot_product_attention`, whose arguments it has.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.attention import tiles
+from torch_vkops.ops.common.activation import widened
+from torch_vkops.ops.common.layout import broadcast
+from torch_vkops.ops.common.walk import Dim
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
+
+_NAME = "scaled_dot_product_attention"
+_PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions, as in attention/job.glsl
+_LONGEST = 1 << 30  # leaves the shaders room to count past the end
+_DEEPEST = 1 << 16
+_MOST_SPLITS = 1 << 13  # one invocation merges them, and lavapipe cuts its loops short
+
+
+def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
+    try:
+        return broadcast(_NAME, shapes)
+    except RuntimeError:
+        return None
+
+
+def _batch_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> list[Any]:
+    """With each head of the key and value repeated for its group of queries."""
+    if not enable_gqa:
+        return [tensor.shape[:-2] for tensor in (query, key, value)]
+    heads = query.size(-3)
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.size(-3) != heads and (tensor.size(-3) == 0 or heads % tensor.size(-3)):
+            raise RuntimeError(f"{_NAME}: the {tensor.size(-3)} heads of {name} must divide the {heads} of query")
+    return [(*tensor.shape[:-3], heads) for tensor in (query, key, value)]
+
+
+def _is_fused_on_cpu(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, enable_gqa: bool
+) -> bool:
+    """Whether PyTorch would choose its fused kernel, which lays its result out like the query."""
+    if any(tensor.dim() != 4 or tensor.stride(3) != 1 or tensor.numel() == 0 for tensor in (query, key, value)):
+        return False
+    if mask is not None and mask.dim() not in (2, 4):
+        return False
+    same_heads = enable_gqa or query.shape[1] == key.shape[1]
+    return same_heads and query.shape[0] == key.shape[0] and key.shape == value.shape
+
+
+def check(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    checks.same_dtype(_NAME, query=query, key=key, value=value)
+    if not query.is_floating_point():
+        raise RuntimeError(f"{_NAME}: query must be floating, but is {query.dtype}")
+    batch = None
+    if min(query.dim(), key.dim(), value.dim()) >= 2:
+        batches = _batch_shapes(query, key, value, enable_gqa)
+        batch = _broadcast(*batches)
+    if batch is None or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise RuntimeError(
+            f"{_NAME}: query, key and value must have shapes (..., L, E), (..., S, E) and (..., S, Ev), "
+            f"but have {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+        )
+    fused = _is_fused_on_cpu(query, key, value, mask, enable_gqa)
+    if mask is not None:
+        if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+            raise RuntimeError(f"{_NAME}: attn_mask must be bool, float32 or {query.dtype}, but is {mask.dtype}")
+        scores = _broadcast((*batches[0], query.shape[-2], 1), (*batches[1], 1, key.shape[-2]))
+        if scores is None or _broadcast(scores, mask.shape) != scores:
+            raise RuntimeError(f"{_NAME}: attn_mask of shape {tuple(mask.shape)} does not broadcast to {scores}")
+        if is_causal and not fused:
+            raise RuntimeError(f"{_NAME}: attn_mask should not be set when is_causal=True")
+    return torch.empty_like(query) if fused else query.new_empty((*batch, query.shape[-2], value.shape[-1]))
+
+
+def _scale(scale: float | None, depth: int) -> float:
+    return 1.0 if depth == 0 else depth**-0.5 if scale is None else scale
+
+
+def reference(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // max(x.size(-3), 1), -3) for x in (key, value))
+    scores = widened(query) @ widened(key).mT * _scale(scale, query.shape[-1])
+    if mask is not None:
+        scores += torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+    if is_causal:
+        scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0.0) @ widened(value)
+
+
+def _batch_dims(operands: Sequence[Operand]) -> list[Dim]:
+    """Fastest first, and joined where every operand allows. The last operand is the result.
+
+    Where an operand has fewer heads than the result, the dimension is cut in two, and it has stride 0 in the faster.
+    """
+    dims: list[Dim] = []
+    for dim in range(-3, -len(operands[-1].shape) - 1, -1):
+        own = [(x.shape[dim], x.strides[dim]) if len(x.shape) >= -dim else (1, 0) for x in operands]
+        for fine, coarse in itertools.pairwise(sorted({1, *(size for size, _ in own)}, reverse=True)):
+            if fine % coarse:
+                raise NoShader("neither the key's heads nor the value's divide the other's")
+            strides = tuple(size // fine * stride for size, stride in own)
+            if dims and strides == tuple(dims[-1].size * stride for stride in dims[-1].strides):
+                dims[-1] = dims[-1]._replace(size=dims[-1].size * fine // coarse)
+            else:
+                dims.append(Dim(fine // coarse, strides))
+    if len(dims) > _MAX_RANK:
+        raise NoShader(f"more than {_MAX_RANK} batch dimensions cannot be joined")
+    return dims or [Dim(1, (0,) * len(operands))]
+
+
+def _matrix_strides(operand: Operand) -> tuple[int, int]:
+    pitch, step = (s if size > 1 else 0 for size, s in zip(operand.shape[-2:], operand.strides[-2:], strict=True))
+    return pitch, step
+
+
+def _vector(operand: Operand) -> int:
+    outer = (stride for size, stride in zip(operand.shape[:-1], operand.strides[:-1], strict=True) if size > 1)
+    return operand.vector(operand.shape[-1], *outer) if _matrix_strides(operand)[1] == 1 else 1
+
+
+def _layouts(operands: dict[str, Operand]) -> dict[str, Any]:
+    dims = _batch_dims(list(operands.values()))
+    named: dict[str, Any] = {"RANK": len(dims)} | {f"SIZE_{i}": dim.size for i, dim in enumerate(dims[:-1])}
+    for index, (name, operand) in enumerate(operands.items()):
+        strides, upper = [dim.strides[index] for dim in dims], name.upper()
+        named[f"{name}_strides"] = tuple(strides[:_PUSHED_RANK])
+        named |= {f"{upper}_STRIDE_{i}": strides[i] for i in range(_PUSHED_RANK, len(dims))}
+        named["mask_pitch" if name == "mask" else f"{upper}_PITCH"], named[f"{upper}_STEP"] = _matrix_strides(operand)
+    return named
+
+
+def _pairs(queries: int, keys: int, is_causal: bool) -> int:
+    """Of a query and a key that it sees."""
+    diagonal = min(queries, keys) if is_causal else 0
+    return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> None:
+    checks.needs_shader(query.dtype)
+    (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
+    if max(queries, keys, width) > _LONGEST or depth > _DEEPEST:
+        raise NoShader(f"its shaders take lengths up to {_LONGEST:,} and heads up to {_DEEPEST:,}")
+    # No limit binds the strides of an empty tensor.
+    query, key, value = (x if x.numel else x.view(x.shape, [0] * len(x.shape)) for x in (query, key, value))
+    mask = mask if keys else None
+    problem = tiles.AttentionSizes(
+        math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0
+    )
+    tiling = planner.choose(tiles.ranked(problem, planner.limits))
+    if tiling.splits > _MOST_SPLITS:
+        raise NoShader(f"on this device its shaders cannot share out {keys:,} keys")
+    matrix = mask.view((1, 1, *mask.shape), (0, 0, *mask.strides)) if mask else result.view((1, 1))
+    vector = min(map(_vector, (query, key, value, result)))
+    shared = _layouts({"query": query, "key": key, "value": value, "mask": matrix, "target": result})
+    shared |= {"TYPE": query.code, "MASK_TYPE": mask.code if mask else 0, "WIDTH": width, "SPLITS": tiling.splits}
+    shared |= {"batches": problem.batches, "queries": queries, "keys": keys, "scale": _scale(scale, depth)}
+    own, target = dict(tiling.constants), result
+    if tiling.shader == "attention_plain":
+        vector = min(vector, 4)
+    else:
+        own["MASK_VECTOR"] = _vector(matrix)
+    if tiling.splits > 1:
+        target = planner.scratch((tiling.splits, problem.batches, queries, round_up(width, 4) + 4), torch.float32)
+    planner.launch(
+        tiling.shader,
+        tiling.groups(problem),
+        flops=2 * problem.batches * _pairs(queries, keys, is_causal) * (depth + width),
+        THREADS=tiling.threads,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        KEYS=tiling.keys,
+        DEPTH=depth,
+        CAUSAL=is_causal,
+        VECTOR=vector,
+        query=query,
+        key=key,
+        value=value,
+        mask=mask,
+        zeros=None,
+        target=target,
+        **shared,
+        **own,
+    )
+    if tiling.splits > 1:
+        planner.launch(
+            "attention_merge",
+            ceil_div(problem.batches * queries * ceil_div(width, 4), 64),
+            THREADS=64,
+            VECTOR=min(vector, 4),
+            value=target,
+            target=result,
+            **dict.fromkeys(("query", "key", "mask", "zeros")),
+            **shared,
+        )
+
+
+attention = Operator(
+    "_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
+    "float? scale=None, bool enable_gqa=False) -> Tensor",
+    check,
+    reference,
+    plan,
+)

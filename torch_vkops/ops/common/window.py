@@ -1,0 +1,83 @@
+"""The geometry of a convolution, and the checks that dense and depthwise ones share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.plan.planner import check_indexable, check_representable
+
+CHANNELS_LAST = (0, 2, 3, 1)
+Pair = tuple[int, int]
+
+
+class Window(NamedTuple):
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+
+    @property
+    def span(self) -> Pair:
+        return (self.kernel[0] - 1) * self.dilation[0] + 1, (self.kernel[1] - 1) * self.dilation[1] + 1
+
+    def padded(self, image: Sequence[int]) -> Pair:
+        return image[0] + 2 * self.padding[0], image[1] + 2 * self.padding[1]
+
+    def constants(self, image: Sequence[int]) -> dict[str, int]:
+        """For include/window.glsl. A stride or dilation that is never taken may be of any size, and becomes 1."""
+        constants = {}
+        for i, axis in enumerate("HW"):
+            padded = self.padded(image)[i]
+            check_indexable("one side of the input, with its padding,", padded)
+            constants[f"KERNEL_{axis}"], constants[f"PADDING_{axis}"] = self.kernel[i], self.padding[i]
+            constants[f"STRIDE_{axis}"] = self.stride[i] if self.stride[i] < 1 << 31 else 1
+            constants[f"DILATION_{axis}"] = self.dilation[i] if self.kernel[i] > 1 else 1
+        return constants
+
+
+def window(
+    operator: str, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> Window:
+    return Window(
+        (kernel[0], kernel[1]),
+        checks.pair(operator, "stride", stride, least=1),
+        checks.pair(operator, "padding", padding, least=0),
+        checks.pair(operator, "dilation", dilation, least=1),
+    )
+
+
+def check_rank(operator: str, **tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() != 4:
+            raise RuntimeError(f"{operator}: {name} must have 4 dimensions, but has shape {tuple(tensor.shape)}")
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether that is the format that PyTorch suggests for a tensor of rank 4 or 5."""
+    memory_format = torch.channels_last_3d if tensor.dim() == 5 else torch.channels_last
+    return torch.ops.aten.is_strides_like_format.default(tensor, memory_format)
+
+
+def result(
+    operator: str, input: torch.Tensor, bias: torch.Tensor | None, channels: int, window: Window, channels_last: bool
+) -> torch.Tensor:
+    checks.arithmetic(operator, "input", input.dtype)
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
+        raise RuntimeError(f"{operator}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
+    if window.kernel[0] < 1 or window.kernel[1] < 1:
+        raise RuntimeError(f"{operator}: weight has an empty kernel, of size {window.kernel}")
+    padded = window.padded(input.shape[2:])
+    if padded[0] < window.span[0] or padded[1] < window.span[1]:
+        raise RuntimeError(
+            f"{operator}: weight's kernel spans {window.span} with its dilation, "
+            f"which is more than the size of input with its padding, {padded}"
+        )
+    if input.numel() == 0 and input.shape[0] != 0 and input.shape[1] != 0:
+        raise RuntimeError(f"{operator}: only input's batch or channels may be empty, but it is {tuple(input.shape)}")
+    image = [(padded[i] - window.span[i]) // window.stride[i] + 1 for i in range(2)]
+    layout = torch.channels_last if channels_last and input.numel() != 0 else torch.contiguous_format
+    shape = (input.shape[0], channels if input.shape[1] != 0 else 0, *image)  # PyTorch's rule for no input channels
+    check_representable(f"{operator}: with this padding, a result of shape", shape)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)

@@ -1,0 +1,54 @@
+"""Convolutions in 1-D and 2-D, transposed or not."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from torch_vkops.dispatch import fallback
+from torch_vkops.dispatch.registry import implements, implements_directly, overrides
+from torch_vkops.ops.common.window import is_channels_last
+from torch_vkops.ops.conv.conv2d import conv2d
+from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
+from torch_vkops.torch_device import internals
+
+aten = torch.ops.aten
+
+
+# Tracing must see our operator: torch's fake kernel would call a channels_last result contiguous.
+@overrides(aten.convolution.default, internals.autograd_kernel(aten.convolution.default))
+def convolution(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> torch.Tensor:
+    if weight.dim() == 4 and transposed:
+        return conv_transpose2d.overload(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    if weight.dim() == 4:
+        return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
+    if weight.dim() == input.dim() == 3:
+        window = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *output_padding)
+        weight = weight.unsqueeze(2)
+        result = convolution(input.unsqueeze(2), weight, bias, *window, groups).squeeze(2)
+        return result if is_channels_last(weight) else result.contiguous()  # in 1-D the input's layout does not count
+    arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    if internals.is_traced(input):
+        with internals.below_autograd():
+            return aten.convolution.default(*arguments)
+    return fallback.run(aten.convolution.default, *arguments)
+
+
+# Caught a step earlier, a call has fewer arguments to convert.
+overrides(aten.conv2d.default)(internals.composite_kernel(aten.conv2d.default))
+
+# torch would send these to kernels that only raise, so the general fallback never sees them.
+implements(aten.convolution_overrideable.default)(convolution)
+implements_directly(
+    aten.convolution_backward.default, functools.partial(fallback.run, aten.convolution_backward.default)
+)

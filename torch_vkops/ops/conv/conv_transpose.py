@@ -1,0 +1,202 @@
+"""2-D transposed convolution, as ordinary convolutions and a pass that interleaves their results.
+
+Along an axis, tap k of input pixel i lands on i * stride + k * dilation. The taps that can land on one pixel make a
+*phase*, which is an ordinary convolution and fills every stride-th pixel. Phases with as many taps are channels of
+one convolution, and some phases have one tap more than the rest, so there are at most four. No zero is inserted,
+and each result is one fp32 sum.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import activation
+from torch_vkops.ops.common import window as windows
+from torch_vkops.ops.common.window import CHANNELS_LAST
+from torch_vkops.ops.conv import conv2d
+from torch_vkops.ops.copy import strided
+from torch_vkops.ops.gemm import gemm
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, check_representable, divisor
+
+_NAME = "conv_transpose2d"
+_LONGEST_PERIOD = 1 << 16  # the shader squares it
+Ints = Sequence[int]
+
+
+def check(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
+) -> torch.Tensor:
+    windows.check_rank(_NAME, input=input, weight=weight)
+    checks.same_dtype(_NAME, input=input, weight=weight, bias=bias)
+    checks.arithmetic(_NAME, "input", input.dtype)
+    window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
+    extra = checks.pair(_NAME, "output_padding", output_padding, least=0)
+    if groups < 1 or weight.numel() == 0 or weight.shape[0] % groups != 0 or input.shape[1] != weight.shape[0]:
+        raise RuntimeError(
+            f"{_NAME}: weight {tuple(weight.shape)} must not be empty, and must start with the channels of input "
+            f"{tuple(input.shape)}, a multiple of groups, {groups}"
+        )
+    channels = weight.shape[1] * groups
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
+        raise RuntimeError(f"{_NAME}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
+    if any(extra[i] >= max(window.stride[i], window.dilation[i]) for i in range(2)):
+        raise RuntimeError(f"{_NAME}: output_padding must be below the stride or the dilation, but is {extra}")
+    if input.numel() == 0 and input.shape[0] != 0:
+        raise RuntimeError(f"{_NAME}: only input's batch may be empty, but it is {tuple(input.shape)}")
+    image = [
+        (input.shape[2 + i] - 1) * window.stride[i] + window.span[i] - 2 * window.padding[i] + extra[i]
+        for i in range(2)
+    ]
+    if image[0] < 1 or image[1] < 1:
+        raise RuntimeError(f"{_NAME}: padding {window.padding} leaves a result of size {tuple(image)}")
+    check_representable(f"{_NAME}: with this stride and dilation, a result of size", image)
+    channels_last = input.numel() != 0 and (windows.is_channels_last(input) or windows.is_channels_last(weight))
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty((input.shape[0], channels, *image), dtype=input.dtype, device=input.device, memory_format=layout)
+
+
+def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    wide = activation.widened
+    return F.conv_transpose2d(wide(input), wide(weight), bias if bias is None else wide(bias), *options)
+
+
+class _Phases(NamedTuple):
+    """Those along one axis that have the same number of taps. Phase r starts with tap r, on pixel r * dilation."""
+
+    first: int
+    number: int
+    taps: int
+    period: int  # between its taps in the weight
+    dilation: int
+    padding: int
+    size: int
+
+
+class _Axis(NamedTuple):
+    kinds: list[_Phases]  # the long ones, and the short ones if they have any taps
+    start: int  # the result's first pixel, counted from that of phase 0
+    constants: dict[str, int]
+
+
+def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int) -> _Axis:
+    check_indexable("one side of the result, with its padding,", (size - 1) * stride + kernel * dilation + extra)
+    if size == 1:  # the stride is never taken, and may be of any size
+        stride = min(stride, kernel * dilation + extra)
+    common = math.gcd(stride, dilation)
+    period, apart = stride // common, dilation // common
+    if period > _LONGEST_PERIOD:
+        raise NoShader(f"its shader does not take a stride of {stride}")
+    most, phases = ceil_div(kernel, period), min(kernel, period)
+    long = kernel - (most - 1) * period
+    # Pixels at both ends that `padding` removes from every phase need not be computed.
+    cropped = min((kernel // phases - 1) * apart, max(padding - extra - (phases - 1) * dilation, 0) // stride)
+    kinds = [
+        _Phases(first, number, taps, period, apart, reach - cropped, size + reach - 2 * cropped)
+        for first, number, taps in ((0, long, most), (long, phases - long, most - 1))
+        for reach in [(taps - 1) * apart]
+        if number
+    ]
+    constants = {"STRIDE": stride, "DILATION": dilation, "COMMON": common, "INVERSE": pow(apart, -1, period)}
+    return _Axis(kinds, padding - cropped * stride, constants | {"LONG": long, "PHASES": phases})
+
+
+def _convolve(
+    planner: Planner,
+    target: Operand,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    groups: int,
+    *kinds: _Phases,
+) -> None:
+    (down, across), each, own = kinds, weight.shape[0] // groups, weight.shape[1]
+    by_input, by_output, by_line, by_tap = weight.strides
+    outputs = groups, down.number, across.number, own
+    mirrored = weight.view(
+        (*outputs, down.taps, across.taps, each),
+        (each * by_input, by_line, by_tap, by_output, -down.period * by_line, -across.period * by_tap, by_input),
+        sum((kind.first + (kind.taps - 1) * kind.period) * by for kind, by in ((down, by_line), (across, by_tap))),
+    )
+    rows = planner.packed(mirrored, mirrored.shape, strided.copy).view((target.shape[1], down.taps, across.taps, each))
+    if bias:
+        repeated = bias.view(outputs, (own * bias.strides[0], 0, 0, bias.strides[0]))
+        bias = planner.packed(repeated, outputs, strided.copy).view(target.shape[1:2])
+    window = (1, 1), (down.padding, across.padding), (down.dilation, across.dilation)
+    conv2d.plan(planner, target, input, rows.permute(0, 3, 1, 2), bias, *window, groups, "none")
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
+) -> None:
+    checks.needs_shader(input.dtype)
+    window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
+    down, across = map(_axis, input.shape[2:], *window, (output_padding[0], output_padding[-1]))
+    if window.stride == (1, 1) and down.start == across.start == 0 and not any(output_padding):
+        _convolve(planner, result, input, weight, bias, groups, *down.kinds, *across.kinds)
+        return
+    planar, (batch, channels, height, width) = result.is_dense(), result.shape
+    if len(down.kinds) * len(across.kinds) > 1 and gemm.fragment(planner.limits, input.dtype):
+        input = strided.dense(planner, input, CHANNELS_LAST)  # or each convolution would
+    sources: dict[str, Any] = {}
+    for (i, first), (j, second) in itertools.product(enumerate(("long", "short")), repeat=2):
+        part = None
+        if i < len(down.kinds) and j < len(across.kinds):
+            y, x = down.kinds[i], across.kinds[j]
+            shape = batch, channels * y.number * x.number, y.size, x.size
+            part = planner.scratch(shape, input.dtype, None if planar else CHANNELS_LAST)
+            _convolve(planner, part, input, weight, bias, groups, y, x)
+        sources[f"{first}_{second}"] = part
+    bias, own = bias and strided.dense(planner, bias), weight.shape[1]
+    vector = result.vector(width) if planar else (bias or result).vector(own)
+    planner.launch_each(
+        "interleave",
+        result.numel // vector,
+        SIZE=result.itemsize,
+        VECTOR=vector,
+        PLANAR=planar,
+        BIAS=bias is not None,
+        bias=bias,
+        target=result,
+        outputs=divisor(own if planar else own // vector),
+        group_count=divisor(groups),
+        out_width=divisor(width // vector if planar else width),
+        out_height=divisor(height),
+        heights=(down.kinds[0].size, down.kinds[-1].size),
+        widths=(across.kinds[0].size, across.kinds[-1].size),
+        top=down.start,
+        left=across.start,
+        **sources,
+        **{f"{name}_{a}": value for a, axis in (("H", down), ("W", across)) for name, value in axis.constants.items()},
+    )
+
+
+conv_transpose2d = Operator(
+    "_conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
+    "int[2] output_padding=0, int groups=1, int[2] dilation=1) -> Tensor",
+    check,
+    reference,
+    plan,
+)

@@ -1,0 +1,224 @@
+"""Depthwise convolution, and the packing of its weights."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import activation as activations
+from torch_vkops.ops.common import window as windows
+from torch_vkops.ops.common.window import CHANNELS_LAST, Pair, Window
+from torch_vkops.ops.copy import strided
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, divisor, round_up
+
+_NAME = "depthwise_conv2d"
+MOST_TAPS = 16384  # one invocation adds them all, and lavapipe cuts its loops short at 65,535 turns
+
+
+def packed_shape(shape: Sequence[int]) -> tuple[int, int, int, int]:
+    return (shape[0] + 3) // 4, shape[1] * shape[2], shape[3], 4
+
+
+def check_prepack(weight: torch.Tensor) -> torch.Tensor:
+    if weight.dim() != 4 or weight.shape[1] != 1:
+        raise RuntimeError(f"prepack_depthwise_weight: weight must be (O, 1, KH, KW), but is {tuple(weight.shape)}")
+    return weight.new_empty(packed_shape(weight.shape))
+
+
+def reference_prepack(weight: torch.Tensor) -> torch.Tensor:
+    blocks, height, width, _ = packed_shape(weight.shape)
+    padded = weight.new_zeros(4 * blocks, height, width)
+    padded[: len(weight)] = weight[:, 0]
+    return padded.view(blocks, 4, height, width).permute(0, 2, 3, 1)
+
+
+def plan_prepack(planner: Planner, result: Operand, weight: Operand) -> None:
+    strides = [stride if size > 1 else 0 for size, stride in zip(weight.shape, weight.strides, strict=True)]
+    planner.launch_each(
+        "depthwise_pack",
+        result.numel,
+        SIZE=weight.itemsize,
+        source=weight,
+        target=result,
+        kernel_h=divisor(weight.shape[2]),
+        kernel_w=divisor(weight.shape[3]),
+        channels=weight.shape[0],
+        channel_stride=strides[0],
+        row_stride=strides[2],
+        column_stride=strides[3],
+    )
+
+
+def plan_pack_groups(planner: Planner, result: Operand, weight: Operand) -> None:
+    """As `plan_prepack` for any (O, I, KH, KW), taken as (O, 1, I * KH, KW)."""
+    outputs, inputs, height, width = weight.shape
+    if inputs > 1:
+        weight = strided.dense(planner, weight).view((outputs, 1, inputs * height, width))
+    plan_prepack(planner, result, weight)
+
+
+def check(
+    input: torch.Tensor,
+    packed_weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    multiplier: int,
+    activation: str,
+) -> torch.Tensor:
+    windows.check_rank(_NAME, input=input, packed_weight=packed_weight)
+    checks.same_dtype(_NAME, input=input, packed_weight=packed_weight, bias=bias)
+    activations.check(_NAME, activation, input.dtype, activations.PUBLIC)
+    if multiplier < 1:
+        raise RuntimeError(f"{_NAME}: multiplier must be at least 1, but got {multiplier}")
+    channels = input.shape[1] * multiplier
+    if packed_weight.shape[0] != (channels + 3) // 4 or packed_weight.shape[3] != 4:
+        raise RuntimeError(
+            f"{_NAME}: packed_weight must be ({(channels + 3) // 4}, KH, KW, 4) for {input.shape[1]} input channels "
+            f"and multiplier {multiplier}, but is {tuple(packed_weight.shape)}. prepack_depthwise_weight makes it."
+        )
+    window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
+    return windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
+
+
+def reference(
+    input: torch.Tensor,
+    packed_weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    multiplier: int,
+    activation: str,
+) -> torch.Tensor:
+    channels = input.shape[1]
+    if channels == 0:
+        return check(input, packed_weight, bias, stride, padding, dilation, multiplier, activation)
+    weight = packed_weight.permute(0, 3, 1, 2).flatten(0, 1)[: channels * multiplier, None]
+    wide = activations.widened
+    sums = F.conv2d(
+        wide(input), wide(weight), bias if bias is None else wide(bias), stride, padding, dilation, channels
+    )
+    return activations.reference(activation, sums)
+
+
+class Patch(NamedTuple):
+    """An invocation's share of the work; conv/depthwise.comp explains the parts."""
+
+    vector: int
+    tile: Pair
+    block: Pair
+    ahead: int
+
+
+def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, grouped: bool, load: int) -> Patch:
+    """`load` is the number of outputs for each compute unit.
+
+    Neighbouring outputs share inputs only if the window is compact. Taps and inputs have to fit in registers:
+    on a patch of much over 100 inputs, NVIDIA's compiler stops unrolling and the kernel is ten times slower.
+    """
+    compact = [window.stride[i] <= 2 and window.span[i] <= 11 for i in range(2)]
+    if not all(compact) or max(window.span) > 7:
+        wide = compact[1] and not planar
+        return Patch(vector, (2 if compact[0] else 1, 4 if wide else 1), (1, window.kernel[1] if compact[1] else 1), 1)
+    small, unit_stride = max(window.span) <= 3, window.stride == (1, 1)
+    if planar:  # neighbouring invocations take neighbouring columns
+        return Patch(1, (7 if unit_stride else 2, 1), window.kernel, 3)
+    if not unit_stride or load < 16384:
+        return Patch(vector if small else min(vector, 2), (2, 2), window.kernel, 1)
+    if grouped and small:  # a wide vector is what saves loads here
+        return Patch(vector, (4, 4), window.kernel, 3)
+    height, width = (min((7, 4) if small else (4,), key=functools.partial(round_up, size)) for size in image)
+    return Patch(min(vector, 2), (height, width), window.kernel, 3 if small else 1)
+
+
+def launch(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    packed: Operand,
+    bias: Operand | None,
+    window: Window,
+    activation: str,
+) -> None:
+    checks.needs_shader(input.dtype)
+    if math.prod(window.kernel) > MOST_TAPS:
+        raise NoShader(f"its shader takes kernels of at most {MOST_TAPS:,} taps")
+    batch, outputs, *image = result.shape
+    channels, inputs = input.shape[1], packed.shape[1] // window.kernel[0]
+    multiplier = outputs * inputs // channels
+    planar = not result.is_dense(CHANNELS_LAST) or channels == outputs == 1
+    source = strided.dense(planner, input, None if planar else CHANNELS_LAST)
+    step = 1 if planar else channels
+    packed, bias = strided.dense(planner, packed), bias and strided.dense(planner, bias)
+    # The shader forms the address of a row's padding, and steps from there.
+    check_indexable("a row of the input, with its padding,", (input.shape[3] + window.padding[1]) * step)
+    vector = source.vector(channels, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
+    vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
+    patch = _patch(window, image, vector, planar, inputs > 1, result.numel // planner.limits.compute_units)
+    tiles_y, tiles_x = map(ceil_div, image, patch.tile)
+    planner.launch_each(
+        "depthwise",
+        batch * tiles_y * tiles_x * outputs // patch.vector,
+        128,
+        flops=2 * result.numel * inputs * math.prod(window.kernel),
+        TYPE=input.code,
+        CHANNELS=channels,
+        MULTIPLIER=multiplier,
+        INPUTS=inputs,
+        PLANAR=planar,
+        BIAS=bias is not None,
+        **activations.constants(activation),
+        VECTOR=patch.vector,
+        TILE_H=patch.tile[0],
+        TILE_W=patch.tile[1],
+        BLOCK_H=patch.block[0],
+        BLOCK_W=patch.block[1],
+        AHEAD=patch.ahead,
+        source=source,
+        weight=packed,
+        bias=bias,
+        target=result,
+        tiles_x=divisor(tiles_x),
+        tiles_y=divisor(tiles_y),
+        height=input.shape[2],
+        width=input.shape[3],
+        out_height=image[0],
+        out_width=image[1],
+        **window.constants(input.shape[2:]),
+    )
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    packed_weight: Operand,
+    bias: Operand | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    multiplier: int,
+    activation: str,
+) -> None:
+    window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
+    launch(planner, result, input, packed_weight, bias, window, activation)
+
+
+prepack_depthwise_weight = Operator(
+    "prepack_depthwise_weight(Tensor weight) -> Tensor", check_prepack, reference_prepack, plan_prepack
+)
+depthwise_conv2d = Operator(
+    "depthwise_conv2d(Tensor input, Tensor packed_weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
+    'int[2] dilation=1, int multiplier=1, str activation="none") -> Tensor',
+    check,
+    reference,
+    plan,
+)

@@ -1,0 +1,3 @@
+"""Allocation, views, copies, casts and fills."""
+
+from torch_vkops.ops.copy import aten, aten_memory, flip

@@ -1,0 +1,112 @@
+"""Allocation, views and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch.registry import implements, implements_directly
+from torch_vkops.plan.operand import dense_strides, extent
+from torch_vkops.plan.planner import check_representable
+from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device.registration import check_device
+
+aten = torch.ops.aten
+
+# These change or read only a tensor's metadata, so torch's CPU kernels serve.
+for _operator in (
+    aten.as_strided.default,
+    aten.view.default,
+    aten._reshape_alias.default,
+    aten.unfold.default,
+    aten.view_as_real.default,
+    aten.view_as_complex.default,
+    aten.is_set_to.default,
+    aten.set_.source_Storage,
+    aten.set_.source_Tensor,
+):
+    implements_directly(_operator, internals.cpu_kernel(_operator))
+
+
+# With one queue, memory is always reused in order.
+implements_directly(aten.record_stream.default, lambda tensor, stream: None)
+
+
+def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
+    if memory_format in (None, torch.contiguous_format):
+        return dense_strides(size)
+    return torch.empty(size, device="meta", memory_format=memory_format).stride()
+
+
+def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"size {tuple(size)} and stride {tuple(stride)} must be equally long and not negative")
+    check_representable("a stride of", stride)
+
+
+@implements(aten.empty_strided.default)
+def empty_strided(
+    size: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+) -> torch.Tensor:
+    check_device(device)
+    _check_layout(size, stride)
+    if pin_memory:
+        raise RuntimeError("pin_memory is for CPU tensors alone")
+    return tensors.empty(size, stride, dtype or torch.get_default_dtype())
+
+
+@implements(aten.empty.memory_format)
+def empty(size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any) -> torch.Tensor:
+    return empty_strided(size, _strides(size, memory_format), **options)
+
+
+@implements(aten.set_.source_Storage_storage_offset, cached=False)
+def set_(
+    tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    """A storage that is too short for the layout grows, under all its views."""
+    stride = stride or dense_strides(size)
+    _check_layout(size, stride)
+    needed = (offset + extent(size, stride)) * tensor.itemsize
+    storage = storage if isinstance(storage, torch.UntypedStorage) else internals.untyped(storage)
+    if storage.device != tensor.device:
+        raise RuntimeError(f"set_: the tensor is on {tensor.device}, but the storage is on {storage.device}")
+    if 0 not in size and needed > storage.nbytes():
+        longer = tensors.empty((needed,), (1,), torch.uint8)
+        longer[: storage.nbytes()].copy_(longer.new_empty(0).set_(storage))
+        tensors.move_storage(storage, tensors.locate(longer)[0], needed)
+    tensors.touch(tensor.untyped_storage())
+    tensors.set_storage(tensor, storage, offset, size, stride)
+    return tensor
+
+
+_stock_as_strided_ = internals.cpu_kernel(aten.as_strided_.default)
+
+
+def _as_strided_(tensor: torch.Tensor, *layout: Any) -> torch.Tensor:
+    """Every other operator that changes only a tensor's shape or strides calls this one."""
+    tensors.touch(tensor.untyped_storage())
+    _stock_as_strided_(tensor, *layout)
+    return tensor
+
+
+implements_directly(aten.as_strided_.default, _as_strided_)
+
+
+@implements(aten.set_.default, cached=False)
+def set_empty(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.set_(tensor.new_empty(0).untyped_storage())
+
+
+@implements(aten.resize_.default, cached=False)
+def resize_(
+    tensor: torch.Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
+    if memory_format is None and tuple(size) == tensor.shape:
+        return tensor
+    return set_(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, _strides(size, memory_format))

@@ -1,0 +1,142 @@
+"""Plans for copying, casting and filling tensors with any strides."""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops.ops.common import walk
+from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, opaque_code
+from torch_vkops.plan.planner import NoShader, Planner, divisor
+
+_MAX_RANK = 6  # what fits in the push constants
+_TAIL_WORTH_A_LAUNCH = 1 << 16
+
+
+class _CopyDim(NamedTuple):
+    size: int
+    target: int
+    source: int
+
+
+def _by_target(target: Operand) -> list[int]:
+    return sorted(range(len(target.shape)), key=target.strides.__getitem__)[::-1]
+
+
+def _named(dims: Sequence[walk.Dim]) -> list[_CopyDim]:
+    return [_CopyDim(size, *strides) for size, strides in dims if size > 1]
+
+
+def _pieces(target: Operand, source: Operand) -> Iterator[tuple[Operand, Operand, list[_CopyDim]]]:
+    """Cuts a long odd run into vectors and a tail. Any other job is one launch."""
+    first, *others = _named(walk.merged(_by_target(target), target, source)) or [_CopyDim(1, 1, 1)]
+    tail = first.size % VECTOR_BYTES if first.size > _TAIL_WORTH_A_LAUNCH and not others else 0
+    body = first.size - tail
+    yield target, source, [first._replace(size=body), *others]
+    if tail:
+        rest = target.view((), skip=body * first.target), source.view((), skip=body * first.source)
+        yield *rest, [first._replace(size=tail)]
+
+
+def _vector(target: Operand, dims: list[_CopyDim], most: int = VECTOR_BYTES) -> int:
+    return target.vector(dims[0].size, *(dim.target for dim in dims[1:]), most=most) if dims[0].target == 1 else 1
+
+
+def _in_vectors(dims: list[_CopyDim], vector: int) -> list[_CopyDim]:
+    return [_CopyDim(dims[0].size // vector, dims[0].target * vector, dims[0].source * vector), *dims[1:]]
+
+
+def _arguments(dims: list[_CopyDim]) -> dict[str, Any]:
+    return walk.slices([walk.Dim(size, (target, source)) for size, target, source in dims], _MAX_RANK) | {
+        "sizes": tuple(word for dim in dims[:_MAX_RANK] for word in divisor(dim.size)),
+        "target_strides": tuple(dim.target if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
+    }
+
+
+def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[_CopyDim], valid: int = 0) -> None:
+    if target.dtype == source.dtype:
+        source_code = target_code = opaque_code(target.dtype)
+    elif target.dtype in TYPE_CODES and source.dtype in TYPE_CODES:
+        source_code, target_code = source.code, target.code
+    else:
+        raise NoShader(f"no shader converts {source.dtype} to {target.dtype}")
+    vector = _vector(target, dims, most=VECTOR_BYTES // source.itemsize)
+    step = dims[0].source
+    adjacent = step == 1 and source.vector(*(dim.source for dim in dims[1:]), most=vector) == vector
+    nbytes = target.itemsize * math.prod(dim.size for dim in dims)
+    nbytes += source.itemsize * math.prod(dim.size for dim in dims if dim.source)
+    dims = _in_vectors(dims, vector)
+    fastest = min((dim for dim in dims[1:] if dim.source), key=lambda dim: abs(dim.source), default=None)
+    if fastest and abs(fastest.source) < abs(step) and not valid and len(dims) < _MAX_RANK:
+        # A transpose: a few invocations write one run of the target, and the next ones read on in the source.
+        first, run = dims[0], math.gcd(dims[0].size, 4)
+        dims.remove(fastest)
+        dims[:1] = [
+            first._replace(size=run),
+            fastest,
+            _CopyDim(first.size // run, first.target * run, first.source * run),
+        ]
+    planner.launch_each(
+        "copy",
+        nbytes=nbytes,
+        FROM=source_code,
+        TO=target_code,
+        VECTOR=vector,
+        GATHER=bool(valid) or not adjacent,
+        PADDED=bool(valid),
+        source=source,
+        target=target,
+        source_strides=tuple(dim.source if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
+        step=step,
+        valid=valid,
+        **_arguments(dims),
+    )
+
+
+def copy(planner: Planner, target: Operand, source: Operand) -> None:
+    """Both have one shape, and they do not overlap."""
+    for piece in _pieces(target, source):
+        _launch_copy(planner, *piece)
+
+
+def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
+    """The target is contiguous and may have a longer last dimension, which is filled up with zeros."""
+    if target.shape == source.shape:
+        copy(planner, target, source)
+        return
+    outer = _named(walk.merged([dim for dim in _by_target(target) if dim < len(target.shape) - 1], target, source))
+    step = source.strides[-1] if source.shape[-1] > 1 else 0
+    _launch_copy(planner, target, source, [_CopyDim(target.shape[-1], 1, step), *outer], source.shape[-1])
+
+
+def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:
+    """Converts, or refuses, as the CPU does to fill `count` elements. It lets a single one overflow to infinity."""
+    return bytes(torch.empty(min(count, 2), dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
+
+
+def pattern(element: bytes) -> tuple[int, ...]:
+    """The words of a vector that repeats it."""
+    return struct.unpack("<4I", element * (VECTOR_BYTES // len(element)))
+
+
+def fill(planner: Planner, target: Operand, element: bytes) -> None:
+    for start, _, dims in _pieces(target, target):
+        vector = _vector(start, dims)
+        named = _arguments(_in_vectors(dims, vector))
+        named["nbytes"] = named["count"] * vector * target.itemsize
+        planner.launch_each(
+            "fill", SIZE=target.itemsize, VECTOR=vector, target=start, pattern=pattern(element), **named
+        )
+
+
+def dense(
+    planner: Planner, source: Operand, order: Sequence[int] | None = None, dtype: torch.dtype | None = None
+) -> Operand:
+    """`source`, or a copy of it if it is not already dense in `order` and of `dtype`."""
+    if source.is_dense(order) and dtype in (None, source.dtype):
+        return source
+    result = planner.scratch(source.shape, dtype or source.dtype, order)
+    copy(planner, result, source)
+    return result

@@ -1,0 +1,77 @@
+"""arange, linspace and eye. torch's factories make an empty tensor and call the `out=` forms here."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.out import resize_out
+from torch_vkops.dispatch.registry import implements
+from torch_vkops.execution.planning import run_plan
+from torch_vkops.ops.data import arange
+from torch_vkops.plan.planner import NoShader, check_indexable
+from torch_vkops.torch_device import internals
+
+aten = torch.ops.aten
+
+
+def _length(operator: internals.Overload, dtype: torch.dtype, *args: Any) -> int:
+    """Given a meta tensor, the CPU's kernel checks its arguments, resizes that and stops."""
+    return internals.cpu_kernel(operator)(*args, out=torch.empty(0, dtype=dtype, device="meta")).numel()
+
+
+def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction, *exact: Fraction) -> torch.Tensor:
+    """As on the CPU, an `out` with the right number of elements keeps its shape."""
+    checks.needs_shader(out.dtype, integers=True)
+    check_indexable("the range", length)
+    if out.numel() != length:
+        resize_out(out, (length,))
+    if length:
+        dense = out if out.is_contiguous() else out.new_empty(out.shape)
+        run_plan(arange.ramp, dense, first, step, (first, *exact))
+        if dense is not out:
+            out.copy_(dense)
+    return out
+
+
+@implements(aten.arange.start_out, cached=False)
+def arange_out(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    length = _length(aten.arange.start_out, out.dtype, start, end, step)
+    first, step = (Fraction(value.real if out.is_floating_point() else int(value.real)) for value in (start, step))
+    return _write_ramp(out, length, first, step)
+
+
+@implements(aten.linspace.out, cached=False)
+def linspace_out(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
+    checks.needs_shader(out.dtype)
+    length = _length(aten.linspace.out, out.dtype, start, end, steps)
+    if not all(not isinstance(value, complex) and math.isfinite(value) for value in (start, end)):
+        raise NoShader("its ends are not finite real numbers")
+    first, last = Fraction(start), Fraction(end)
+    return _write_ramp(out, length, first, (last - first) / max(steps - 1, 1), last)
+
+
+@implements(aten.eye.m_out, cached=False)
+def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
+    for name, size in (("n", n), ("m", m)):
+        if size < 0:
+            raise RuntimeError(f"eye: {name} must be greater or equal to 0, got {size}")
+    check_indexable(f"eye: a matrix of {n} by {m}", n * m)
+    out.resize_(n, m).zero_().diagonal().fill_(1)
+    return out
+
+
+implements(aten.eye.out, cached=False)(lambda n, *, out: eye_out(n, n, out=out))
+
+# Registered, torch's own factories are cached whole.
+for _operator in (
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+    aten.linspace.default,
+    aten.eye.default,
+    aten.eye.m,
+):
+    implements(_operator)(internals.cpu_kernel(_operator))

@@ -1,0 +1,124 @@
+"""Writing through integer indices. Where indices repeat, any one of the values stays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.out import implements_out_apart
+from torch_vkops.dispatch.overlap import apart, refuse_expanded
+from torch_vkops.dispatch.registry import implements
+from torch_vkops.execution.planning import run_plan
+from torch_vkops.ops.common.layout import broadcast
+from torch_vkops.ops.data import gather, selections
+from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import internals, tensors
+
+aten = torch.ops.aten
+
+
+def _write(
+    operator: str, input: torch.Tensor, selection: selections.Selection, values: torch.Tensor, wrap: bool = False
+) -> torch.Tensor:
+    checks.same_device(operator, input=input, values=values)
+    checks.same_dtype(operator, input=input, values=values)
+    shape = gather.indexed_shape(*selection)
+    if broadcast(operator, [shape, values.shape]) != shape:
+        raise RuntimeError(
+            f"{operator}: shape mismatch: values of shape {tuple(values.shape)} cannot be broadcast to {shape}"
+        )
+    indices, values = [apart(input, index) for index in selection.indices], apart(input, values)
+    if 0 not in shape:
+        run_plan(gather.scatter, selection.view, indices, wrap, values)
+    return input
+
+
+def _scalar(like: torch.Tensor, value: Any) -> torch.Tensor:
+    """Two are filled, since only then is a value refused that the dtype cannot hold."""
+    return like.new_empty(2).fill_(value)[0]
+
+
+@implements(aten.scatter_.src, deterministic=False)
+def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
+    checks.dimension("scatter", dim, input.dim())
+    checks.same_device("scatter", input=input, index=index, src=src)
+    checks.same_dtype("scatter", input=input, src=src)
+    refuse_expanded(input)
+    if index.numel() == 0:
+        return input
+    selections.check_index("scatter", input, index)
+    index, src = torch.atleast_1d(index, apart(input, src))
+    if index.dim() != src.dim() or any(size > most for size, most in zip(index.shape, src.shape, strict=True)):
+        raise RuntimeError(
+            "scatter: index must have as many dimensions as src and be no larger, "
+            f"but their shapes are {tuple(index.shape)} and {tuple(src.shape)}"
+        )
+    selection = selections.elements("scatter", input, dim, index)
+    return _write("scatter", input, selection, src.as_strided(index.shape, src.stride()))
+
+
+@implements(aten.scatter_.value)
+def scatter_value_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    return scatter_(input, dim, index, _scalar(input, value).expand(index.shape))
+
+
+@implements(aten.index_copy_.default, deterministic=False)
+def index_copy_(input: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    selections.check_vector("index_copy", index)
+    selections.check_index("index_copy", input, index, [torch.int64])
+    refuse_expanded(input)
+    selection = selections.slices("index_copy", input, dim, index.view(-1))
+    shape, values = gather.indexed_shape(*selection), torch.atleast_1d(source)
+    if values.shape != shape:
+        error = IndexError if values.dim() != len(shape) or values.size(dim) != index.numel() else RuntimeError
+        raise error(f"index_copy: source must have shape {shape} for these indices, but has {tuple(source.shape)}")
+    return _write("index_copy", input, selection, values)
+
+
+@implements(aten.index_fill_.int_Scalar)
+@implements(aten.index_fill_.int_Tensor)
+def index_fill_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    selections.check_index("index_fill", input, index, [torch.int64], IndexError)
+    selections.check_vector("index_fill", index, RuntimeError)
+    if torch.result_type(input, value).is_complex and not input.is_complex():
+        raise RuntimeError(f"index_fill: value is complex, but input is {input.dtype}")
+    if input.numel() == 0:
+        checks.dimension("index_fill", dim, input.dim())
+        return input
+    selection = selections.slices("index_fill", input, dim, index)
+    return _write("index_fill", input, selection, _scalar(input, value), wrap=True)
+
+
+@implements(aten.index_put_.default, deterministic=False)
+@implements(aten._index_put_impl_.default, deterministic=False)
+def index_put_(
+    input: torch.Tensor,
+    indices: Sequence[torch.Tensor | None],
+    values: torch.Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> torch.Tensor:
+    if accumulate:
+        raise NoShader("no shader accumulates through indices")
+    if tensors.is_ours(input) and values.is_cpu and values.dim() == 0:
+        return aten.index_put_(input, indices, values.to(input.device))
+    if on_device := selections.uploaded(input, indices):
+        return aten.index_put_(input, on_device, values)
+    if values.numel() == 1 and (mask := selections.only_mask(input, indices)) is not None:
+        checks.same_device("index_put", input=input, mask=mask, values=values)
+        return input.masked_fill_(mask, values.view(()).to(input.dtype))
+    return _write("index_put", input, selections.subscripts(input, indices), values, wrap=True)
+
+
+def _on_a_copy(in_place: internals.Overload) -> Callable[..., torch.Tensor]:
+    return lambda input, *args: in_place(input.clone(memory_format=torch.contiguous_format), *args)
+
+
+for _functional, _in_place, _out in (
+    (aten.scatter.src, aten.scatter_.src, aten.scatter.src_out),
+    (aten.scatter.value, aten.scatter_.value, aten.scatter.value_out),
+    (aten.index_copy.default, aten.index_copy_.default, aten.index_copy.out),
+):
+    implements(_functional, deterministic=_functional is aten.scatter.value)(_on_a_copy(_in_place))
+    implements_out_apart(_out, _functional, may_be_first=True)

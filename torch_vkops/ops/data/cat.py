@@ -1,0 +1,117 @@
+"""Concatenation, several tensors a launch."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import walk, window
+from torch_vkops.ops.copy import strided
+from torch_vkops.plan.operand import Operand, dense_strides
+from torch_vkops.plan.planner import Planner, check_representable, divisor, power_of_two
+
+_SOURCES, _STRIDED_SOURCES = 8, 4  # what fits in the push constants
+
+
+class _Piece(NamedTuple):
+    """A source and its part of the result. If the shader takes it, it has rows of `width` that are `stride` apart."""
+
+    source: Operand
+    target: Operand
+    width: int = 0
+    stride: int = 0
+
+
+def _joined(shape: Sequence[int]) -> bool:
+    """For old code's sake, PyTorch skips an empty vector whatever the rank of the others."""
+    return len(shape) != 1 or shape[0] != 0
+
+
+def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
+    if not tensors:
+        raise ValueError("cat: expected a non-empty list of Tensors")
+    if any(tensor.dim() == 0 for tensor in tensors):
+        raise RuntimeError("cat: a zero-dimensional tensor cannot be concatenated")
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    shapes = [list(tensor.shape) for tensor in tensors if _joined(tensor.shape)]
+    if not shapes:
+        return tensors[0].new_empty(0, dtype=dtype)
+    first, rank = shapes[0], len(shapes[0])
+    dim = checks.dimension("cat", dim, rank)
+    for other in shapes:
+        if len(other) != rank:
+            raise RuntimeError(f"cat: Tensors must have same number of dimensions, but got {rank} and {len(other)}")
+        if other[:dim] != first[:dim] or other[dim + 1 :] != first[dim + 1 :]:
+            raise RuntimeError(
+                f"cat: Sizes of tensors must match except in dimension {dim}, but got {tuple(first)} and {tuple(other)}"
+            )
+    shape = [*first[:dim], sum(other[dim] for other in shapes), *first[dim + 1 :]]
+    check_representable("cat: a result of shape", shape)
+    last = all(tensor.dim() in (4, 5) and window.is_channels_last(tensor) for tensor in tensors)
+    strides = dense_strides(shape, (0, *range(2, rank), 1) if last else None)
+    return tensors[0].new_empty_strided(shape, strides, dtype=dtype)
+
+
+def _piece(source: Operand, target: Operand, dim: int) -> _Piece:
+    inner = [d for d in target.order if d == dim or target.strides[d] < target.strides[dim]]
+    outer = [d for d in target.order if d not in inner]
+    (row, *more), (rows, *still_more) = walk.merged(inner, source), walk.merged(outer, source)
+    if source.dtype != target.dtype or more or still_more or (row.size > 1 and row.strides != (1,)):
+        return _Piece(source, target)
+    return _Piece(source, target, row.size, rows.strides[0] if rows.size > 1 else row.size)
+
+
+def _has_gaps(pieces: Sequence[_Piece]) -> bool:
+    return any(piece.stride != piece.width for piece in pieces)
+
+
+def _launch(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
+    """`total` is the number of elements in the whole result."""
+    target = pieces[0].target
+    rows = target.numel // pieces[0].width
+    unit = math.gcd(target.vector(total // rows), *(p.source.vector(p.width, p.stride) for p in pieces))
+    ends = list(itertools.accumulate(piece.width // unit for piece in pieces))
+    columns = ends[-1]
+    ends += [columns] * (_SOURCES - len(ends))
+    if _has_gaps(pieces):
+        ends[_STRIDED_SOURCES:] = [piece.stride // unit for piece in pieces]
+    sources: dict[str, Any] = {f"source{k}": pieces[k].source if k < len(pieces) else None for k in range(_SOURCES)}
+    planner.launch_each(
+        "cat",
+        rows * columns,
+        nbytes=2 * rows * columns * unit * target.itemsize,
+        UNIT=unit * target.itemsize,
+        SOURCES=power_of_two(len(pieces)),
+        STRIDED=_has_gaps(pieces),
+        target=target,
+        columns=divisor(columns),
+        ends=tuple(ends),
+        target_stride=total // rows // unit,
+        **sources,
+    )
+
+
+def plan(planner: Planner, result: Operand, tensors: Sequence[Operand], dim: int) -> None:
+    dim, start = dim % len(result.shape), 0
+    groups: list[list[_Piece]] = []
+    for source in (tensor for tensor in tensors if tensor.numel):
+        piece = _piece(source, result.view(source.shape, result.strides, start * result.strides[dim]), dim)
+        start += source.shape[dim]
+        group = [*groups[-1], piece] if groups else []
+        if group and all(p.width for p in group) and len(group) <= (_STRIDED_SOURCES if _has_gaps(group) else _SOURCES):
+            groups[-1] = group
+        else:
+            groups.append([piece])
+    for group in groups:
+        if len(group) > 1:
+            _launch(planner, group, result.numel)
+        else:
+            strided.copy(planner, group[0].target, group[0].source)
+
+
+cat = Operator("_cat(Tensor[] tensors, int dim=0) -> Tensor", check, torch.cat, plan)

@@ -1,0 +1,106 @@
+"""PyTorch's ways of choosing elements by index, each as a view and the index tensors that ops/data/gather.py takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.errors import OutOfRangeError
+from torch_vkops.ops.common.layout import broadcast
+from torch_vkops.ops.data.gather import INDEX_DTYPES
+from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import tensors
+
+MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+class Selection(NamedTuple):
+    view: torch.Tensor
+    indices: list[torch.Tensor]
+
+
+def check_index(
+    operator: str,
+    input: torch.Tensor,
+    index: torch.Tensor,
+    dtypes: Sequence[torch.dtype] = INDEX_DTYPES,
+    error: type[Exception] = RuntimeError,
+) -> None:
+    checks.same_device(operator, input=input, index=index)
+    if index.dtype not in dtypes:
+        raise error(f"{operator}: index must be {' or '.join(map(str, dtypes))}, but is {index.dtype}")
+
+
+def check_vector(operator: str, index: torch.Tensor, error: type[Exception] = IndexError) -> None:
+    if index.dim() > 1:
+        raise error(f"{operator}: index must be a vector or a scalar, but has shape {tuple(index.shape)}")
+
+
+def _selection(input: torch.Tensor, dims: Sequence[int], indices: Sequence[torch.Tensor], at: int) -> Selection:
+    """`indices` choose in `dims`. Their own dimensions come after the first `at` of the others."""
+    if all(index.numel() for index in indices) and any(input.size(d) == 0 for d in dims):
+        raise OutOfRangeError("index is out of bounds for dimension with size 0")
+    others = [d for d in range(input.dim()) if d not in dims]
+    rank, start = max(index.dim() for index in indices), len(dims) + at
+    shape, strides = ([each[d] for d in (*dims, *others)] for each in (input.shape, input.stride()))
+    shape[start:start], strides[start:start] = [1] * rank, [0] * rank
+    shapes = ((*[1] * (at + rank - index.dim()), *index.shape, *[1] * (len(others) - at)) for index in indices)
+    return Selection(input.as_strided(shape, strides), list(map(torch.Tensor.view, indices, shapes)))
+
+
+def slices(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
+    """Whole slices across `dim`. A scalar counts as a vector of one."""
+    dim = checks.dimension(operator, dim, input.dim())
+    return _selection(torch.atleast_1d(input), [dim], [index], dim)
+
+
+def elements(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
+    """One element for each of `index`, at its place but for `dim`."""
+    dim = checks.dimension(operator, dim, input.dim())
+    input, index = torch.atleast_1d(input, index)
+    if input.dim() != index.dim() or any(index.size(d) > size for d, size in enumerate(input.shape) if d != dim):
+        raise RuntimeError(
+            f"{operator}: index must have as many dimensions as input and be no larger apart from dimension {dim}, "
+            f"but their shapes are {tuple(index.shape)} and {tuple(input.shape)}"
+        )
+    shape = [input.size(dim), *(1 if d == dim else size for d, size in enumerate(index.shape))]
+    return Selection(input.as_strided(shape, (input.stride(dim), *input.stride())), [index])
+
+
+def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Selection:
+    """`input[indices]`, where None stands for a whole dimension."""
+    given = {d: index for d, index in enumerate(indices) if index is not None}
+    if len(indices) > input.dim():
+        raise IndexError(f"too many indices for tensor of dimension {input.dim()} (got {len(indices)})")
+    if not given:
+        raise IndexError("at least one index must be provided")
+    for index in given.values():
+        check_index("index", input, index, INDEX_DTYPES + MASK_DTYPES, IndexError)
+    if any(index.dtype in MASK_DTYPES for index in given.values()):
+        raise NoShader("the size of what a mask selects depends on its values")
+    shapes = [tuple(index.shape) for index in given.values()]
+    try:
+        broadcast("index", shapes)
+    except RuntimeError:
+        raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together: {shapes}") from None
+    adjacent = max(given) - min(given) < len(given)
+    return _selection(input, list(given), list(given.values()), min(given) if adjacent else 0)
+
+
+def only_mask(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    """If the one subscript is a mask of the right shape, a view of it that broadcasts against `input`."""
+    given = [(d, index) for d, index in enumerate(indices) if index is not None]
+    if len(given) != 1:
+        return None
+    (first, mask), *_ = given
+    if mask.dtype != torch.bool or len(indices) > input.dim() or mask.shape != input.shape[first : first + mask.dim()]:
+        return None
+    return mask.view((*mask.shape, *[1] * (input.dim() - first - mask.dim())))
+
+
+def uploaded(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
+    """Subscripts may be on the CPU. If some are, this returns them all on the device."""
+    if not tensors.is_ours(input) or not any(index is not None and index.is_cpu for index in indices):
+        return None
+    return [index.to(input.device) if index is not None and index.is_cpu else index for index in indices]

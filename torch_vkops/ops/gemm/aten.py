@@ -1,0 +1,111 @@
+"""Products of matrices and vectors, and `linear`. `torch.matmul` is made of these."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.out import implements_out
+from torch_vkops.dispatch.registry import implements, overrides
+from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.torch_device import internals
+
+aten = torch.ops.aten
+
+
+def _check_rank(name: str, rank: int, **matrices: torch.Tensor) -> None:
+    for argument, matrix in matrices.items():
+        if matrix.dim() != rank:
+            raise RuntimeError(f"{name}: {argument} must have {rank} dimensions, but has shape {tuple(matrix.shape)}")
+
+
+def _multiply(name: str, rank: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    _check_rank(name, rank, mat1=a, mat2=b)
+    return matmul(a, b)
+
+
+def _add_matmul(
+    name: str, rank: int, input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    checks.needs_shader(a.dtype)  # otherwise its factors may be complex, or integers that no float holds
+    _check_rank(name, rank, mat1=a, mat2=b)
+    if alpha.imag or beta.imag:
+        raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
+    bias: torch.Tensor | None = input
+    residual = None
+    if input.shape != b.shape[-1:]:
+        bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
+        if input.numel() == input.shape[-1:].numel() == b.shape[-1]:
+            bias, residual = input.view(-1), None
+    matmul.check(a, b, bias, residual)  # a term whose factor is 0 is ignored, NaN included, but it must still fit
+    if beta == 0:
+        bias = residual = None
+    if alpha == 0:
+        a, b = a[..., :0], b[..., :0, :]
+    return matmul(a, b, bias, residual, float(alpha.real), float(beta.real))
+
+
+def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    _check_rank("mv", 1, vec=vector)
+    return _multiply("mv", 2, matrix, vector.unsqueeze(1)).squeeze(1)
+
+
+def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    checks.needs_shader(a.dtype)
+    _check_rank("dot", 1, input=a, tensor=b)
+    return matmul(a.unsqueeze(0), b.unsqueeze(1)).view(())
+
+
+def _addmv(input: torch.Tensor, matrix: torch.Tensor, vector: torch.Tensor, **factors: Any) -> torch.Tensor:
+    _check_rank("addmv", 2, mat=matrix)
+    _check_rank("addmv", 1, vec=vector)
+    return _add_matmul("addmv", 2, input.expand(len(matrix)), vector.unsqueeze(0), matrix.t(), **factors).squeeze(0)
+
+
+def _addbmm(input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    checks.needs_shader(a.dtype)
+    _check_rank("addbmm", 3, batch1=a, batch2=b)
+    matmul.check(a, b)
+    return _add_matmul("addbmm", 2, input, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+def _in_place(name: str, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    result = _KERNELS[name](input, *args, **kwargs)
+    if result.shape != input.shape:
+        raise RuntimeError(f"{name}_: input must have shape {tuple(result.shape)}, but has {tuple(input.shape)}")
+    return input.copy_(result)
+
+
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "mm": functools.partial(_multiply, "mm", 2),
+    "bmm": functools.partial(_multiply, "bmm", 3),
+    "mv": _mv,
+    "dot": _dot,
+    "vdot": _dot,
+    "addmm": functools.partial(_add_matmul, "addmm", 2),
+    "baddbmm": functools.partial(_add_matmul, "baddbmm", 3),
+    "addmv": _addmv,
+    "addbmm": _addbmm,
+}
+for _name, _kernel in _KERNELS.items():
+    _packet = getattr(aten, _name)
+    implements(_packet.default)(_kernel)
+    implements_out(_packet.out, _packet.default)
+    if "add" in _name:
+        implements(getattr(aten, f"{_name}_").default)(functools.partial(_in_place, _name))
+
+_stock_linear = internals.composite_kernel(aten.linear.default)
+
+
+# torch's own adds the bias in a second operator unless the input is contiguous.
+@overrides(aten.linear.default, _stock_linear)
+def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if input.dim() == 0 or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return _stock_linear(input, weight, bias)
+    if input.dim() == 2:
+        return matmul.overload(input, weight.t(), bias)
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    return aten._unsafe_view(matmul.overload(rows, weight.t(), bias), (*input.shape[:-1], weight.shape[0]))

@@ -1,0 +1,111 @@
+"""Matrix products, plain or batched: activation(alpha * a @ b + beta * (bias + residual)).
+
+The operator is private. Users reach it through `mm`, `addmm`, `bmm`, `matmul` and `linear`.
+"""
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import activation as activations
+from torch_vkops.ops.copy import strided
+from torch_vkops.ops.gemm import gemm
+from torch_vkops.ops.gemm.gemm import Factor, Kind
+from torch_vkops.ops.gemm.tiles import Problem
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import Planner
+
+_NAME = "matmul"
+
+
+def check(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str,
+) -> torch.Tensor:
+    if a.dim() not in (2, 3) or b.dim() != a.dim() or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise RuntimeError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
+    checks.same_dtype(_NAME, mat1=a, mat2=b, bias=bias, input=residual)
+    checks.arithmetic(_NAME, "mat1", a.dtype)
+    activations.check(_NAME, activation, a.dtype, activations.NAMES)
+    shape = (*a.shape[:-1], b.shape[-1])
+    if bias is not None and bias.shape != shape[-1:]:
+        raise RuntimeError(f"matmul: bias must have shape {shape[-1:]}, but has {tuple(bias.shape)}")
+    if residual is not None and residual.shape != shape:
+        raise RuntimeError(f"matmul: residual must have shape {shape}, but has {tuple(residual.shape)}")
+    return a.new_empty(shape)
+
+
+def reference(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str,
+) -> torch.Tensor:
+    scale = float if a.is_floating_point() or a.is_complex() else int
+    sums = activations.widened(a) @ activations.widened(b) * scale(alpha)
+    for term in (bias, residual):
+        if term is not None:
+            sums = sums.add(term, alpha=scale(beta))
+    return activations.reference(activation, sums)
+
+
+def _factor(planner: Planner, matrix: Operand) -> Factor:
+    """A (batch, rows, k) is read in place if it is adjacent along rows or k."""
+    (_, rows, depth), strides = matrix.shape, matrix.strides
+    batch_stride, row_stride, depth_stride = (
+        s if size > 1 else 0 for size, s in zip(matrix.shape, strides, strict=True)
+    )
+    if depth_stride == 1 or (depth == 1 and row_stride != 1):
+        return Factor(matrix, Kind.ALONG_K, matrix.vector(depth, row_stride, batch_stride), row_stride, batch_stride)
+    if row_stride == 1:
+        return Factor(
+            matrix, Kind.ACROSS_K, matrix.vector(rows, depth_stride, batch_stride), depth_stride, batch_stride
+        )
+    return _factor(planner, strided.dense(planner, matrix))
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    a: Operand,
+    b: Operand,
+    bias: Operand | None,
+    residual: Operand | None,
+    alpha: float,
+    beta: float,
+    activation: str,
+) -> None:
+    checks.needs_shader(a.dtype)
+    a, b = (x if len(x.shape) == 3 else x.view((1, *x.shape), (0, *x.strides)) for x in (a, b))
+    (batches, m, k), n = a.shape, b.shape[2]
+    if k == 0:  # a product of zeros, which still goes through the epilogue
+        zero = planner.scratch((1,), a.dtype)
+        strided.fill(planner, zero, bytes(a.itemsize))
+        a, b, k = zero.view((batches, m, 1), (0, 0, 0)), zero.view((batches, 1, n), (0, 0, 0)), 1
+    b = b.permute(0, 2, 1)
+    if n == 1 and bias is None:  # a single column is a single row of the transposed product
+        a, b, m, n = b, a, n, m
+    bias, residual = (term and strided.dense(planner, term) for term in (bias, residual))
+    epilogue = gemm.Epilogue(bias, residual, activation, alpha, beta)
+    left, right, problem = _factor(planner, a), _factor(planner, b), Problem(m, n, k, batches)
+    if m == 1:
+        gemm.single_row(planner, result, left, right, problem, epilogue)
+    else:
+        gemm.tiled(planner, result, left, right, problem, epilogue, gemm.Image())
+
+
+matmul = Operator(
+    "_matmul(Tensor a, Tensor b, Tensor? bias=None, Tensor? residual=None, float alpha=1.0, float beta=1.0, "
+    'str activation="none") -> Tensor',
+    check,
+    reference,
+    plan,
+)

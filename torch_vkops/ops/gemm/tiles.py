@@ -1,0 +1,158 @@
+"""The tiles that the product core can use on a device, ranked for a problem by an estimate of their time."""
+
+import functools
+from typing import NamedTuple
+
+from torch_vkops.plan.planner import ceil_div
+from torch_vkops.runtime.adapters import Fragment, Limits
+
+_CANDIDATES = 16
+_DEEPEST = 16384  # terms that one workgroup adds
+_MOST_PARTIALS = 1 << 28  # sums in scratch memory, which would otherwise grow as m * n * k
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SHALLOW = 1024  # up to this k, starting a workgroup is a noticeable part of a job
+_MOST_JOBS = 16
+
+
+class Tile(NamedTuple):
+    """The specialization constants of gemm/core.glsl. Those with defaults are for gemm/cooperative.glsl."""
+
+    m: int
+    n: int
+    k: int
+    own_m: int
+    own_n: int
+    slices: int = 1
+    early: bool = False
+    repeat: bool = False
+
+    @property
+    def owners(self) -> int:
+        """Invocations on the plain path, and subgroups on matrix units."""
+        return self.m // self.own_m * (self.n // self.own_n) * self.slices
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batches: int
+
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n) * self.batches
+
+
+# For fragments of 16 x 16; they shrink with the device's. Sizes that are no power of two fill the last wave.
+_COOPERATIVE = [
+    Tile(224, 128, 64, 112, 32, repeat=True),
+    Tile(192, 128, 64, 48, 64, repeat=True),
+    Tile(192, 128, 64, 48, 64, early=True),
+    Tile(128, 192, 64, 32, 64, repeat=True),
+    Tile(128, 256, 32, 64, 64, early=True, repeat=True),
+    Tile(256, 128, 32, 64, 64, early=True, repeat=True),
+    Tile(128, 128, 32, 64, 64, early=True, repeat=True),
+    Tile(256, 64, 32, 64, 64, repeat=True),
+    Tile(96, 128, 64, 48, 64, slices=2, early=True),
+    Tile(96, 64, 64, 48, 32),
+    Tile(128, 64, 32, 32, 64),
+    Tile(64, 128, 32, 32, 64),
+    Tile(128, 32, 32, 32, 32),
+    Tile(64, 64, 64, 32, 32),
+    Tile(64, 32, 64, 16, 32),
+    Tile(32, 32, 256, 16, 32, slices=4),
+    Tile(16, 32, 256, 16, 32, slices=8),
+    Tile(16, 16, 512, 16, 16, slices=8),
+]
+_PLAIN = [
+    Tile(64, 128, 16, 8, 8),
+    Tile(128, 64, 16, 8, 8),
+    Tile(64, 64, 16, 8, 4),
+    Tile(128, 16, 16, 4, 4),
+    Tile(16, 128, 16, 4, 4),
+    Tile(32, 32, 32, 4, 4),
+]
+
+
+def threads(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    return tile.owners * (limits.subgroup_size if fragment else 1)
+
+
+def shared_bytes(tile: Tile, fragment: Fragment | None) -> int:
+    """For the worst orientation of the operands."""
+    if fragment is None:
+        return tile.k * (tile.m + tile.n + 8) * 4
+    operands = 2 * tile.k * (tile.m + tile.n) + 32 * max(tile.k, 16)
+    return max(operands, tile.owners * fragment[0] * (max(tile.own_n // 2, fragment[1]) + 8) * 4)
+
+
+def _scaled(tile: Tile, fragment: Fragment) -> Tile:
+    m, n, k = fragment
+    return tile._replace(
+        m=tile.m * m // 16,
+        n=tile.n * n // 16,
+        k=tile.k * k // 16,
+        own_m=tile.own_m * m // 16,
+        own_n=tile.own_n * n // 16,
+    )
+
+
+@functools.cache
+def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
+    tiles = _PLAIN
+    if fragment:
+        tiles = [_scaled(tile, fragment) for tile in _COOPERATIVE]
+        tiles = [tile for tile in tiles if tile.own_n <= 4 * tile.slices * limits.subgroup_size]  # a row of strips
+    fits = (tile for tile in tiles if threads(tile, limits, fragment) <= limits.max_invocations)
+    return [tile for tile in fits if shared_bytes(tile, fragment) <= limits.shared_bytes]
+
+
+def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    """Workgroups that a compute unit runs at once. NVIDIA gives them one workgroup's limit of shared memory in all."""
+    count = threads(tile, limits, fragment)
+    registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
+    return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), 65536 // (count * registers)))
+
+
+def jobs_a_group(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
+    if not tile.repeat or problem.k > _SHALLOW * splits:
+        return 1
+    waves = ceil_div(problem.tiles(tile) * splits, limits.compute_units * _resident(tile, limits, fragment))
+    return ceil_div(waves, ceil_div(waves, _MOST_JOBS))
+
+
+def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment | None) -> tuple[float, ...]:
+    """How much of each thing that takes time falls to the busiest compute unit."""
+    jobs = ceil_div(problem.tiles(tile) * splits, limits.compute_units)
+    waves = ceil_div(jobs, _resident(tile, limits, fragment))
+    steps = ceil_div(ceil_div(problem.k, tile.k), splits)
+    depth = jobs * steps * tile.k
+    return (
+        depth * tile.m * tile.n / 1e6,  # multiplying
+        depth * (tile.m + tile.n) / 1e3,  # loading
+        jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
+        waves * steps,  # waiting at each step
+        waves,  # starting workgroups
+        splits > 1,  # the launch that adds the parts, and its reading of them
+        (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,
+    )
+
+
+# Microseconds for a unit of each term of `_work`, fitted to timings of every tile on an H200. Only their ratios matter.
+_COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6, 0.16)
+_PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
+
+
+def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
+    """Tiles, each with a number of parts to split k into, the most promising first."""
+    costs, results = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, problem.m * problem.n * problem.batches
+    least = min(ceil_div(problem.k, _DEEPEST), max(_MOST_PARTIALS // results, 1))
+    estimates = {}
+    for tile in available(limits, fragment):
+        if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
+            continue  # lavapipe takes up to a minute to compile these
+        steps, most = ceil_div(problem.k, tile.k), 8 * limits.compute_units // problem.tiles(tile)
+        for wanted in (least, *(splits for splits in _SPLITS if least < splits <= most)):
+            splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
+            work = _work(problem, tile, splits, limits, fragment)
+            estimates[tile, splits] = sum(cost * amount for cost, amount in zip(costs, work, strict=True))
+    return sorted(estimates, key=estimates.__getitem__)[:_CANDIDATES]

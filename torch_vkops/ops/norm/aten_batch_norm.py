@@ -1,0 +1,114 @@
+"""Batch norm, which given its statistics is a pointwise formula. Updating running statistics is a fallback."""
+
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.registry import implements, overrides
+from torch_vkops.ops.common import images
+from torch_vkops.ops.pointwise.expression import Expression, Term, apply, evaluate
+from torch_vkops.ops.pointwise.formulas import FORMULAS, dry_run, unrounded
+from torch_vkops.ops.reduce.reduce import reduce_pair
+from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import internals
+
+aten = torch.ops.aten
+Operand = torch.Tensor | Expression
+_without_training = aten._native_batch_norm_legit_no_training.default
+
+
+def _per_channel(name: str, values: Operand, input: Expression) -> Term:
+    if values.device != input.device:
+        raise RuntimeError(f"batch_norm: input is on {input.device}, but {name} is on {values.device}")
+    if values.shape != input.shape[1:2]:
+        raise RuntimeError(f"batch_norm: {name} should contain {input.shape[1]} elements, but has shape {values.shape}")
+    return Expression.of(values).viewed(lambda t: t.view(t.shape[0], *[1] * (len(input.shape) - 2))).term
+
+
+def _result_strides(input: Expression) -> tuple[int, ...]:
+    like = torch.empty_strided(input.shape, input.strides, device="meta")
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    chosen = next((f for f in formats if like.is_contiguous(memory_format=f)), images.memory_format(like))
+    return torch.empty(input.shape, device="meta", memory_format=chosen).stride()
+
+
+def formula(
+    input: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> Expression:
+    x = Expression.of(input)
+    if training:
+        raise NoShader("its shader uses running statistics, and so is only for eval mode")
+    if running_mean is None or running_var is None:
+        raise RuntimeError("batch_norm: running_mean and running_var must be defined in evaluation mode")
+    if len(x.shape) < 2:
+        raise IndexError(f"batch_norm: input must have at least 2 dimensions, but has shape {x.shape}")
+    given = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    terms = {name: _per_channel(name, values, x) for name, values in given.items() if values is not None}
+    dry_run(aten.batch_norm.default, x, *given.values(), False, 0.0, eps, False)
+    scale = unrounded("rsqrt", unrounded("add", terms["running_var"], float(eps)))
+    if weight is not None:
+        scale = unrounded("mul", scale, terms["weight"])
+    term = apply("mul_add", x.dtype, unrounded("sub", x.term, terms["running_mean"]), scale, terms.get("bias", 0.0))
+    return Expression(term, x.shape, _result_strides(x), x.device)
+
+
+FORMULAS[aten.batch_norm.default] = formula
+
+
+@overrides(aten.batch_norm.default)
+def batch_norm(*args: Any) -> torch.Tensor:
+    if args[0].dim() < 2:
+        raise NoShader("torch's own takes an empty vector, and refuses the rest")
+    if not internals.is_traced(args[0]):
+        return evaluate(formula(*args))
+    *_, running_mean, running_var, training, momentum, eps, _ = args
+    if training or running_mean is None or running_var is None:
+        raise NoShader("it has no running statistics to use")
+    return _without_training(*args[:5], momentum, eps)[0]  # which a compiler can fold into a convolution
+
+
+def _with_own_statistics(
+    input: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """torch makes instance norm of this whenever gradients are on, as they are for a plain `model(x)`."""
+    checks.needs_shader(input.dtype)
+    checks.same_device("batch_norm", input=input, weight=weight, bias=bias)
+    saved = dry_run(aten.native_batch_norm.default, input, weight, bias, None, None, True, 0.0, eps)[0][1].dtype
+    variance, mean = reduce_pair(input, "var", [0, *range(2, input.dim())], False, torch.float32, 0.0)
+    weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+    result = evaluate(formula(input, weight, bias, mean, variance, False, 0.0, eps))
+    return result, mean.to(saved), (variance + eps).rsqrt().to(saved)
+
+
+@implements(aten.native_batch_norm.default)
+@implements(aten._native_batch_norm_legit.default)
+def native_batch_norm(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Only training has statistics of the batch to return."""
+    input, weight, bias, running_mean, running_var, training, _, eps = args
+    if training and running_mean is None and running_var is None and input.dim() > 1 and input.numel():
+        return _with_own_statistics(input, weight, bias, eps)
+    return evaluate(formula(*args)), running_mean.new_empty(0), running_mean.new_empty(0)
+
+
+@implements(aten._native_batch_norm_legit.no_stats)
+def native_batch_norm_without_statistics(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return native_batch_norm(*args[:3], None, None, *args[3:])
+
+
+@implements(_without_training)
+def native_batch_norm_without_training(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return native_batch_norm(*args[:5], False, *args[5:])
+
+
+@implements(aten._batch_norm_no_update.default)
+def batch_norm_without_update(*args: Any) -> tuple[torch.Tensor, ...]:
+    return *native_batch_norm_without_training(*args), args[0].new_empty(0, dtype=torch.uint8)

@@ -1,0 +1,145 @@
+"""Normalises groups of channels of an (N, C, ...) input. Layer, group, instance and RMS norm are all of this form."""
+
+import math
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import activation
+from torch_vkops.ops.copy import strided
+from torch_vkops.ops.reduce import passes, tiling
+from torch_vkops.ops.reduce.passes import Reduction, State
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import Planner, divisor
+
+Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def check(
+    input: torch.Tensor,
+    groups: int,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centred: bool,
+    channels_last: bool,
+    saved: torch.dtype | None,
+) -> Results:
+    if input.dim() < 2:
+        raise RuntimeError(f"normalize: input must have 2 or more dimensions, but has {input.dim()}")
+    batch, channels, *pixels = input.shape
+    if groups < 1 or channels % groups:
+        raise RuntimeError(f"normalize: {channels} channels cannot be divided into {groups} groups")
+    for name, tensor in {"input": input, "weight": weight, "bias": bias}.items():
+        if tensor is not None and not tensor.is_floating_point():
+            raise NotImplementedError(f"normalize: {name} must be of a real floating type, but is {tensor.dtype}")
+        if tensor is not None and name != "input" and tensor.shape != (channels,):
+            raise RuntimeError(f"normalize: {name} must have shape ({channels},), but has {tuple(tensor.shape)}")
+    result = input.new_empty(input.shape)
+    if channels_last:
+        result = input.new_empty_strided(input.shape, input.new_empty(batch, *pixels, channels).movedim(-1, 1).stride())
+    means, scales = (
+        input.new_empty((batch, groups) if saved and wanted else (0,), dtype=saved) for wanted in (centred, True)
+    )
+    return result, means, scales
+
+
+def reference(
+    input: torch.Tensor,
+    groups: int,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centred: bool,
+    channels_last: bool,
+    saved: torch.dtype | None,
+) -> Results:
+    batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
+    x = activation.widened(input).reshape(batch, groups, channels // groups * pixels)
+    means = x.sum(-1, keepdim=True) / max(x.shape[-1], 1)
+    if centred:
+        x = x - means
+        x = x - x.mean(-1, keepdim=True)  # the rounding of the mean
+    scales = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    x = (x * scales).reshape(batch, channels, pixels)
+    x = x if weight is None else x * weight[:, None]
+    x = x if bias is None else x + bias[:, None]
+    return (
+        x.reshape(input.shape),
+        means.squeeze(-1) if saved and centred else x.new_empty(0),
+        scales.squeeze(-1) if saved else x.new_empty(0),
+    )
+
+
+def plan(
+    planner: Planner,
+    results: tuple[Operand, Operand, Operand],
+    input: Operand,
+    groups: int,
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    centred: bool,
+    channels_last: bool,
+    saved: torch.dtype | None,
+) -> None:
+    result, means, scales = results
+    checks.needs_shader(*(operand.dtype for operand in (input, weight, bias, scales) if operand))
+    if input.numel == 0:  # groups with no elements have a mean of 0 and a scale of NaN
+        if means.numel:
+            strided.fill(planner, means, bytes(means.itemsize))
+        strided.fill(planner, scales, b"\xff" * scales.itemsize)
+        return
+    batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
+    members = channels // groups
+    interleaved = channels_last and channels > 1 and pixels > 1
+    planar = pixels > 1 and not interleaved
+    source = strided.dense(planner, input, result.order)
+    weight, bias = (operand and strided.dense(planner, operand) for operand in (weight, bias))
+    if interleaved:
+        shape, vector = (batch, pixels, channels), source.vector(channels)
+        source, dims = source.view((batch, pixels, groups, members)), [1, 3]
+    else:
+        shape, vector = (batch * groups, members * pixels, 1), source.vector(pixels if planar else members)
+        source, dims = source.view(shape), [1]
+    if not planar:
+        vector = math.gcd(vector, *(operand.vector() for operand in (weight, bias) if operand))
+    cover = tiling.rescaling(planner, shape, vector, may_hold=not interleaved)
+    statistics = None
+    if not cover.whole:
+        reduction = Reduction(State.MOMENTS) if centred else Reduction(State.POWERS, power=2.0)
+        statistics = passes.reduce(planner, reduction, source, dims, range(len(source.shape)))
+    cover.launch(
+        planner,
+        "normalize",
+        FROM=input.code,
+        TO=input.code,
+        CENTRED=centred,
+        WEIGHT=weight.code if weight else 0,
+        BIAS=bias.code if bias else 0,
+        SAVED=scales.code if saved else 0,
+        PLANAR=planar,
+        source=source,
+        statistics=statistics,
+        weight=weight,
+        bias=bias,
+        target=result,
+        means=means if means.numel else result,
+        scales=scales if saved else result,
+        groups_of_sample=divisor(groups),
+        members=divisor(members),
+        pixels=divisor(pixels),
+        share=1 / (members * pixels),
+        eps=eps,
+    )
+
+
+# Beside the result come each group's mean and reciprocal deviation, as `saved`; those that are not wanted are empty.
+normalize = Operator(
+    "_normalize(Tensor input, int groups, Tensor? weight, Tensor? bias, float eps, bool centred=True, "
+    "bool channels_last=False, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",
+    check,
+    reference,
+    plan,
+)

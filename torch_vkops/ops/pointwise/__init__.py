@@ -1,0 +1,3 @@
+"""Pointwise operators, which all run on one shader."""
+
+from torch_vkops.ops.pointwise import aten

@@ -1,0 +1,91 @@
+"""The programs that the pointwise shader runs, and what they mean.
+
+A program is a list of steps. Registers count through the input tensors, the scalars and the steps, and the last is
+the result. A register holds an fp32 or an int64, and a step rounds or wraps its result to its own dtype.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops.plan.operand import FLOATS
+
+MAX_INPUTS = 6
+MAX_STEPS = 24
+MAX_SCALAR_WORDS = 12
+STEP_LENGTH = 5
+DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _named(names: str, prefix: str = "") -> dict[str, Callable[..., torch.Tensor]]:
+    return {prefix + name: getattr(torch, name) for name in names.split()}
+
+
+# In the order of pointwise/operations.glsl.
+OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    **_named("add sub mul"),
+    "mul_add": lambda a, b, c: a * b + c,
+    **_named("neg abs copysign maximum minimum clamp floor ceil round trunc sqrt rsqrt erf"),
+    "normal_gate": lambda a, b: b * torch.special.ndtr(a),
+    "hard_gate": lambda a, b: b * torch.nn.functional.hardsigmoid(a),
+    **_named("fmod remainder floor_divide log log2 log10 log1p pow exp exp2 expm1 tanh"),
+    "gate": lambda a, b: b * torch.sigmoid(a),
+    "cubic_gate": lambda a, b: b * torch.sigmoid(a * (1.59576912 + 0.0713548163 * a * a)),
+    **_named("sin cos tan div atan2 eq ne lt le signbit"),
+    "to_integer": torch.Tensor.long,
+    "to_float": torch.Tensor.float,
+    "copy": torch.clone,
+    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    **_named("add sub mul maximum minimum pow eq ne lt le", "int_"),
+    **_named("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift fmod", "int_"),
+    "int_trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    **_named("remainder floor_divide", "int_"),
+}
+NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
+DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # which report a divisor of 0
+_ABSENT = -1
+
+
+class Step(NamedTuple):
+    operation: str
+    dtype: torch.dtype
+    operands: tuple[int, ...]
+
+
+def scalar_words(scalars: Sequence[Any]) -> int:
+    return sum(1 if isinstance(scalar, float) else 2 for scalar in scalars)
+
+
+def encode(steps: Sequence[Step]) -> list[int]:
+    """Five integers a step, since an operator's schema has no room for records."""
+    rows = ((NUMBERS[name], DTYPES.index(dtype), *operands, _ABSENT, _ABSENT) for name, dtype, operands in steps)
+    return [number for row in rows for number in row[:STEP_LENGTH]]
+
+
+def decode(code: Sequence[int], leaves: int) -> list[Step]:
+    """`leaves` is the number of inputs and scalars."""
+    if len(code) % STEP_LENGTH or not 0 < len(code) <= STEP_LENGTH * MAX_STEPS:
+        raise RuntimeError(f"_pointwise: bytecode must be 1 to {MAX_STEPS} steps of 5 integers, but has {len(code)}")
+    steps: list[Step] = []
+    for start in range(0, len(code), STEP_LENGTH):
+        number, dtype, *registers = code[start : start + STEP_LENGTH]
+        operands = tuple(register for register in registers if register != _ABSENT)
+        known = 0 <= number < len(OPERATIONS) and 0 <= dtype < len(DTYPES)
+        if not (known and operands and all(0 <= register < leaves + len(steps) for register in operands)):
+            raise RuntimeError(
+                f"_pointwise: step {len(steps)} of the bytecode has an unknown operation, dtype or register"
+            )
+        steps.append(Step(list(OPERATIONS)[number], DTYPES[dtype], operands))
+    return steps
+
+
+def interpret(steps: Sequence[Step], inputs: Sequence[torch.Tensor], scalars: Sequence[Any]) -> torch.Tensor:
+    def widened(value: torch.Tensor) -> torch.Tensor:
+        return value.float() if value.is_floating_point() else value.long()
+
+    constants = [torch.tensor(s, dtype=torch.float64 if isinstance(s, float) else None, device="cpu") for s in scalars]
+    registers = [*inputs, *constants]
+    for name, dtype, operands in steps:
+        registers.append(OPERATIONS[name](*(widened(registers[operand]) for operand in operands)).to(dtype))
+    return registers[-1]

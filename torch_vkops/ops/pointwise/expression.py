@@ -1,0 +1,159 @@
+"""Pointwise work that has yet to be launched. However many operators it stands for, it runs as one program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_vkops.ops.common.layout import Strided
+from torch_vkops.ops.pointwise import bytecode
+from torch_vkops.ops.pointwise.pointwise import pointwise
+from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import internals
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """What one element is: a leaf, which has a tensor or a number, or an operation of `bytecode`."""
+
+    dtype: torch.dtype
+    operation: str = ""
+    operands: tuple[Term, ...] = ()
+    leaf: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A term for each element of a tensor. `strides` are those that PyTorch would give that tensor."""
+
+    term: Term
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: torch.device
+
+    @staticmethod
+    def of(value: torch.Tensor | Expression) -> Expression:
+        if isinstance(value, Expression):
+            return value
+        return Expression(Term(value.dtype, leaf=value), tuple(value.shape), value.stride(), value.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.term.dtype
+
+    @property
+    def layout(self) -> Strided:
+        return Strided(self.shape, self.strides)
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return _lowered(self).inputs
+
+    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Expression:
+        """What `view` would make of the result, made by applying it to the leaves."""
+        made: dict[Term, Term] = {}
+        for term in _in_order(self.term):
+            leaf = view(term.leaf.expand(self.shape)) if isinstance(term.leaf, torch.Tensor) else term.leaf
+            made[term] = replace(term, operands=tuple(made[operand] for operand in term.operands), leaf=leaf)
+        like = view(torch.empty_strided(self.shape, self.strides, device="meta"))
+        return Expression(made[self.term], tuple(like.shape), like.stride(), self.device)
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """For computing with small real tensors, which no tracer should see."""
+    with internals.without_dispatch_modes(), internals.without_subclass_overrides(), internals.without_autocast():
+        yield
+
+
+def needs_bytecode_dtype(dtype: torch.dtype) -> None:
+    if dtype not in bytecode.DTYPES:
+        raise NoShader(f"its shaders do not compute in {dtype}")
+
+
+def apply(operation: str, dtype: torch.dtype, *operands: Term | float) -> Term:
+    """Operands must be floating or integer as `operation` expects; for numbers, their Python type says which."""
+    kinds = {float: torch.float32, int: torch.int64}
+    return Term(dtype, operation, tuple(o if isinstance(o, Term) else Term(kinds[type(o)], leaf=o) for o in operands))
+
+
+def cast(value: Term | float, dtype: torch.dtype) -> Term:
+    needs_bytecode_dtype(dtype)
+    if not isinstance(value, Term):
+        exact = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
+        with on_host():
+            number = torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
+        return Term(dtype, leaf=number if dtype.is_floating_point else int(number))
+    if value.dtype == dtype:
+        return value
+    if value.dtype.is_floating_point == dtype.is_floating_point:
+        return apply("copy", dtype, value)
+    if dtype == torch.bool:
+        return apply("ne", dtype, value, 0.0)
+    return apply("to_float" if dtype.is_floating_point else "to_integer", dtype, value)
+
+
+def _in_order(root: Term) -> list[Term]:
+    """Each term once, after its operands."""
+    seen: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in seen:
+            for operand in term.operands:
+                visit(operand)
+            seen[term] = None
+
+    visit(root)
+    return list(seen)
+
+
+class _PointwiseArguments(NamedTuple):
+    """The arguments of `pointwise`."""
+
+    inputs: list[torch.Tensor]
+    code: list[int]
+    scalars: list[float]
+    order: list[int]
+
+
+def _lowered(expression: Expression) -> _PointwiseArguments:
+    root = expression.term if expression.term.operation else apply("copy", expression.dtype, expression.term)
+    terms = _in_order(root)
+    inputs = {id(term.leaf): term.leaf for term in terms if isinstance(term.leaf, torch.Tensor)}
+    scalars = [term for term in terms if isinstance(term.leaf, int | float)]
+    registers = {term: list(inputs).index(id(term.leaf)) for term in terms if id(term.leaf) in inputs}
+    registers |= {term: register for register, term in enumerate(scalars, len(inputs))}
+    steps: list[bytecode.Step] = []
+    for term in (term for term in terms if term.operation):
+        first = term.operands[0]
+        if term.operation == "copy" and term is not root and torch.promote_types(first.dtype, term.dtype) == term.dtype:
+            registers[term] = registers[first]  # registers are wide already
+        else:
+            registers[term] = len(inputs) + len(scalars) + len(steps)
+            steps.append(bytecode.Step(term.operation, term.dtype, tuple(registers[o] for o in term.operands)))
+    shape, strides = expression.layout
+    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], -shape[dim]))
+    return _PointwiseArguments(list(inputs.values()), bytecode.encode(steps), [term.leaf for term in scalars], order)
+
+
+def fits(expression: Expression) -> bool:
+    """Whether one program holds it."""
+    inputs, code, scalars, _ = _lowered(expression)
+    return (
+        len(inputs) <= bytecode.MAX_INPUTS
+        and len(code) <= bytecode.MAX_STEPS * bytecode.STEP_LENGTH
+        and bytecode.scalar_words(scalars) <= bytecode.MAX_SCALAR_WORDS
+    )
+
+
+def evaluate(expression: Expression) -> torch.Tensor:
+    return pointwise(*_lowered(expression))
+
+
+def evaluate_into(target: torch.Tensor, expression: Expression) -> None:
+    """`target` has the expression's shape. It may be one of the inputs, but may overlap none in any other way."""
+    pointwise.into(target, *_lowered(replace(expression, term=cast(expression.term, target.dtype))))

@@ -1,0 +1,135 @@
+"""The table of PyTorch's pointwise operators as expressions, which the `formulas_*` modules fill.
+
+A formula takes its overload's arguments, with a tensor or an `Expression` wherever the schema says Tensor, so passing
+one formula's result to another fuses them. It raises `NoShader` for valid arguments that no program can take.
+
+The result's dtype, and the refusal of bad dtypes and scalars, come from running the CPU's kernel on one element.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.ops.common import layout
+from torch_vkops.ops.pointwise.expression import Expression, Term, apply, cast, needs_bytecode_dtype, on_host
+from torch_vkops.plan.operand import dense_strides
+from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import internals
+from torch_vkops.torch_device.internals import Function
+
+FORMULAS: dict[internals.Overload, Callable[..., Expression]] = {}
+Value = Term | float  # a 0-dim CPU tensor among tensors of another device counts as a number
+
+
+def overloads(names: str) -> list[internals.Overload]:
+    """For names such as "add.Tensor neg"."""
+    parts = (name.partition(".") for name in names.split())
+    return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts]
+
+
+def device_of(name: str, values: Sequence[Any]) -> torch.device:
+    tensors = [value for value in values if isinstance(value, torch.Tensor | Expression)]
+    placed = [tensor for tensor in tensors if tensor.shape or tensor.device.type != "cpu"]
+    checks.same_device(name, input=placed)
+    return (placed or tensors)[0].device
+
+
+def _miniature(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        raise NoShader("a scalar is symbolic")
+    if not isinstance(value, torch.Tensor | Expression):
+        return value
+    if value.device == device:
+        needs_bytecode_dtype(value.dtype)
+        return torch.ones([int(bool(size != 0)) for size in value.shape], dtype=value.dtype, device="cpu")
+    if isinstance(value, Expression) or internals.is_traced(value) or value.is_complex():
+        raise NoShader("a scalar on the CPU is complex, or has no value yet")
+    return value.detach().clone()
+
+
+def _has_number_for_tensor(operator: internals.Overload, args: Sequence[Any]) -> bool:
+    """torch unwraps such a number on its way here, and only overload resolution takes it back."""
+    pairs = zip(internals.schema(operator).arguments, args, strict=False)
+    return any(isinstance(p.type, torch.TensorType) and isinstance(value, int | float) for p, value in pairs)
+
+
+def dry_run(operator: internals.Overload, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
+    """Runs `operator` on the CPU with at most one element in each tensor. Returns its result and those arguments."""
+    device = device_of(internals.schema(operator).name, (*args, *kwargs.values()))
+    with on_host():
+        small = [_miniature(value, device) for value in args]
+        named = {name: _miniature(value, device) for name, value in kwargs.items()}
+        return (operator.overloadpacket if _has_number_for_tensor(operator, args) else operator)(*small, **named), small
+
+
+def _express(
+    operator: internals.Overload,
+    build: Callable[..., Term],
+    compares: bool,
+    contiguous: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Expression:
+    name = internals.schema(operator).name
+    device = device_of(name, (*args, *kwargs.values()))
+    # A number that torch wraps as a tensor changes which strides it gives to dimensions of size 1.
+    wrapped = "Scalar" in internals.schema(operator).overload_name or _has_number_for_tensor(operator, args)
+    layouts = [layout.Strided((), ())] if wrapped else []
+
+    def operand(value: Any) -> Any:
+        if isinstance(value, complex):
+            raise NoShader("a scalar is complex")
+        if not isinstance(value, torch.Tensor | Expression):
+            return value
+        expression = Expression.of(value)
+        layouts.append(expression.layout)
+        with on_host():
+            return expression.term if value.device == device else expression.term.leaf.item()
+
+    result, small = dry_run(operator, *args, **kwargs)
+    with on_host():
+        dtype = torch.result_type(*small[:2]) if compares else result.dtype
+    needs_bytecode_dtype(dtype)
+    term = build(dtype, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
+    shape = layout.broadcast(name, [shape for shape, _ in layouts])
+    order = None if contiguous else layout.result_order(shape, layouts)
+    return Expression(cast(term, result.dtype), shape, dense_strides(shape, order), device)
+
+
+def formula(names: str, compares: bool = False, contiguous: bool = False) -> Callable[[Function], Function]:
+    """Declares `build(dtype, *arguments)`, which gets a `Value` for each tensor and returns a term that uses them all.
+
+    `dtype` is the result's or, if it `compares`, the common one of the first two arguments.
+    """
+
+    def register(build: Function) -> Function:
+        for operator in overloads(names):
+            FORMULAS[operator] = functools.partial(_express, operator, build, compares, contiguous)
+        return build
+
+    return register
+
+
+def promoted(operation: str, dtype: torch.dtype, *operands: Value) -> Term:
+    """An operation on operands cast to `dtype`, in its integer version if `dtype` is an integer."""
+    return apply(
+        operation if dtype.is_floating_point else f"int_{operation}", dtype, *(cast(o, dtype) for o in operands)
+    )
+
+
+def unrounded(operation: str, *operands: Value) -> Term:
+    """A step inside a floating formula, which stays in fp32."""
+    return apply(operation, torch.float32, *operands)
+
+
+def holds(comparison: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
+    name = comparison if dtype.is_floating_point else f"int_{comparison}"
+    return apply(name, torch.bool, cast(a, dtype), cast(b, dtype))
+
+
+def where(dtype: torch.dtype, condition: Value, a: Value, b: Value) -> Term:
+    return apply("where", dtype, cast(condition, torch.bool), cast(a, dtype), cast(b, dtype))

@@ -1,0 +1,3 @@
+"""Sums and the other reductions."""
+
+from torch_vkops.ops.reduce import aten

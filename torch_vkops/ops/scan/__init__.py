@@ -1,0 +1,3 @@
+"""Running sums."""
+
+from torch_vkops.ops.scan import cumsum

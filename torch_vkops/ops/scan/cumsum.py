@@ -1,0 +1,64 @@
+"""Running sums over one dimension."""
+
+import math
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.out import in_dtype_of_out
+from torch_vkops.dispatch.registry import implements
+from torch_vkops.ops.common import activation
+from torch_vkops.ops.reduce import passes, tiling
+from torch_vkops.plan.operand import FLOATS, Operand
+from torch_vkops.plan.planner import Planner, ceil_div, power_of_two
+
+aten = torch.ops.aten
+
+
+def check(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch.Tensor:
+    checks.dimension("cumsum", dim, input.dim())
+    checks.arithmetic("cumsum", "dtype", checks.sum_dtype(input, dtype))
+    return input.new_empty(input.shape, dtype=checks.sum_dtype(input, dtype))
+
+
+def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch.Tensor:
+    return activation.widened(input.to(checks.sum_dtype(input, dtype))).cumsum(dim)
+
+
+def _scan(planner: Planner, target: Operand, source: Operand, shape: tiling.Shape) -> None:
+    """Plans running sums over the middle axis of a dense (outer, length, inner).
+
+    No workgroup waits for another. An axis that is too long for one is cut into segments, and each starts from the
+    running sum of the totals of those before it.
+    """
+    outer, length, inner = shape
+    most = target.vector(most=8 if source.dtype in FLOATS else 4)  # what shared memory has room for
+    vector = source.vector(inner, most=most) if inner > 1 else source.vector(most=min(most, power_of_two(length)))
+    columns = ceil_div(inner, vector)
+    walk = tiling.choose_walk(planner, outer * columns, tiling.loads_along(shape, vector), columns * (inner > 1), True)
+    cover, seeds = tiling.Cover(shape, vector, walk), None
+    if cover.segments > 1:
+        shorter = outer, cover.segments, inner
+        totals, seeds = (planner.scratch(shorter, passes.accumulator(source.dtype)) for _ in range(2))
+        passes.launch(planner, cover, passes.SUM, source, source, [totals])
+        _scan(planner, seeds, totals, shorter)
+    named = {"source": source, "seeds": seeds, "target": target, "steps": walk.steps, "SEEDED": seeds is not None}
+    cover.launch(planner, "scan_columns" if inner > 1 else "scan_rows", FROM=source.code, TO=target.code, **named)
+
+
+def plan(planner: Planner, result: Operand, input: Operand, dim: int, dtype: torch.dtype | None) -> None:
+    shape = input.shape or (1,)
+    dim %= len(shape)
+    axes = (math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+    _scan(planner, result, passes.terms(planner, input, result.dtype), axes)
+
+
+cumsum = Operator("cumsum(Tensor input, int dim, *, ScalarType? dtype=None) -> Tensor", check, reference, plan)
+implements(aten.cumsum.default)(cumsum)
+implements(aten.cumsum.out, cached=False)(in_dtype_of_out(cumsum))
+
+
+@implements(aten.cumsum_.default)
+def cumsum_(input: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return in_dtype_of_out(cumsum)(input, dim, dtype=dtype, out=input)

@@ -1,0 +1,3 @@
+"""Pooling, resizing and padding."""
+
+from torch_vkops.ops.spatial import aten_padding, aten_pooling, aten_resizing

@@ -1,0 +1,82 @@
+"""Max, average and adaptive pooling in 2-D, and average pooling in 3-D. torch makes the 1-D forms of these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.out import implements_out
+from torch_vkops.dispatch.registry import implements, overrides
+from torch_vkops.ops.common import images
+from torch_vkops.ops.spatial import pool
+from torch_vkops.plan.planner import NoShader
+
+aten = torch.ops.aten
+
+for _packet, _operator in (
+    (aten.max_pool2d_with_indices, pool.max_pool2d_with_indices),
+    (aten.avg_pool2d, pool.avg_pool2d),
+    (aten.adaptive_max_pool2d, pool.adaptive_max_pool2d),
+    (aten._adaptive_avg_pool2d, pool.adaptive_avg_pool2d),
+):
+    implements(_packet.default)(_operator)
+    implements_out(_packet.out, _packet.default)
+implements_out(aten.adaptive_avg_pool2d.out, aten._adaptive_avg_pool2d.default)
+
+
+# torch's own would write indices, which are larger than the values.
+@overrides(aten.max_pool2d.default)
+def max_pool2d(*arguments: Any) -> torch.Tensor:
+    return pool.max_pool2d(*arguments)
+
+
+@overrides(aten.max_pool1d.default)
+def max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> torch.Tensor:
+    window = kernel_size, stride or kernel_size, padding, dilation
+    if input.dim() not in (2, 3) or any(len(sizes) != 1 for sizes in window):
+        raise NoShader("torch's own says what is wrong")
+    images.check_dtype("max_pool1d", input.dtype, integers=())
+    flat = [(first, *sizes) for first, sizes in zip((1, 1, 0, 1), window, strict=True)]
+    return pool.max_pool2d(input.unsqueeze(-2), *flat, ceil_mode).squeeze(-2).contiguous()
+
+
+# For one pixel, torch's own restrides a mean in place, which no graph should hold.
+@overrides(aten.adaptive_avg_pool2d.default)
+def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor:
+    if list(output_size) != [1, 1]:
+        return pool.adaptive_avg_pool2d(input, output_size)
+    if images.memory_format(input) == torch.channels_last:
+        return input.mean((-2, -1)).view(input.shape[0], 1, 1, input.shape[1]).permute(0, 3, 1, 2)
+    return input.mean((-2, -1), keepdim=True)
+
+
+# torch makes local response norm of this whenever gradients are on, as they are for a plain `model(x)`.
+@implements(aten.avg_pool3d.default)
+def avg_pool3d(
+    input: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> torch.Tensor:
+    """A mean over each plane, and then one across the planes."""
+    checks.needs_shader(input.dtype)
+    window, options = (kernel_size, stride or kernel_size, padding), (ceil_mode, count_include_pad)
+    shape = aten.avg_pool3d(torch.empty_like(input, device="meta"), *window, *options, divisor_override).shape
+    within, across = [[*sizes[-2:]] for sizes in window], [[s[0], w] for s, w in zip(window, (1, 1, 0), strict=True)]
+    planes = pool.avg_pool2d(input.flatten(0, -4).float(), *within, *options, divisor_override and 1)
+    result = pool.avg_pool2d(planes.flatten(2).unsqueeze(1), *across, *options, divisor_override)
+    return result.view(shape).to(input.dtype)
+
+
+implements_out(aten.avg_pool3d.out, aten.avg_pool3d.default)

@@ -1,0 +1,131 @@
+"""2-D pooling, batched or not. Each operator takes the arguments of PyTorch's of the same name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import images
+from torch_vkops.ops.common import window as windows
+from torch_vkops.ops.spatial import pool_plans
+from torch_vkops.plan.operand import MAX_INDEX, Operand
+from torch_vkops.plan.planner import Planner
+
+aten = torch.ops.aten
+Ints = Sequence[int]
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype] = (), filled: int = 3) -> None:
+    """The last `filled` dimensions must not be empty."""
+    if input.dim() not in (3, 4) or any(size == 0 for size in input.shape[-filled:]):
+        raise RuntimeError(
+            f"{name}: input must have 3 or 4 dimensions, the last {filled} not empty, but is {tuple(input.shape)}"
+        )
+    images.check_dtype(name, input.dtype, integers)
+
+
+def _window(name: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> windows.Window:
+    kernel = checks.pair(name, "kernel_size", kernel, least=1)
+    window = windows.window(name, kernel, stride or kernel, padding, dilation)
+    if max(map(max, window)) > MAX_INDEX:
+        raise RuntimeError(f"{name}: every size of {window} must fit in 32 bits")
+    if any(2 * pad > size for pad, size in zip(window.padding, kernel, strict=True)):
+        raise RuntimeError(f"{name}: padding must be at most half of kernel_size, {kernel}, but is {window.padding}")
+    return window
+
+
+def _pooled(name: str, input: torch.Tensor, window: windows.Window, ceil_mode: bool) -> torch.Tensor:
+    sides = []
+    for size, span, stride, padding in zip(input.shape[-2:], window.span, window.stride, window.padding, strict=True):
+        last = (size + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride
+        sides.append(torch.sym_min(last, (size + padding - 1) // stride) + 1)  # none starts in the padding at the end
+    if sides[0] < 1 or sides[1] < 1:
+        raise RuntimeError(f"{name}: input {tuple(input.shape)} with its padding is smaller than {window}")
+    return images.result(input, sides)
+
+
+def _with_indices(check: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    return lambda *arguments: (values := check(*arguments), torch.empty_like(values, dtype=torch.int64))
+
+
+def _in_float64(operator: Any) -> Callable[..., torch.Tensor]:
+    """PyTorch adds a window in one chain, which drifts in fp32."""
+    return lambda input, *rest: operator(input.double() if input.is_floating_point() else input, *rest)
+
+
+def _check_max(
+    input: torch.Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> torch.Tensor:
+    window = _window("max_pool2d", kernel, stride, padding, dilation)
+    _check_input("max_pool2d", input, _INTEGERS)
+    return _pooled("max_pool2d", input, window, ceil_mode)
+
+
+def _plan_max(planner: Planner, result: Any, input: Operand, *window: Any) -> None:
+    checks.needs_shader(input.dtype, integers=True)
+    values, indices = (result, None) if isinstance(result, Operand) else result
+    pool_plans.fixed(planner, values, indices, input, _window("max_pool2d", *window[:-1]), maximum=True)
+
+
+def _check_average(
+    input: torch.Tensor, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool, _: bool, divisor: int | None
+) -> torch.Tensor:
+    window = _window("avg_pool2d", kernel, stride, padding)
+    if divisor == 0:
+        raise RuntimeError("avg_pool2d: divisor_override must not be zero")
+    _check_input("avg_pool2d", input, (torch.int64,))
+    return _pooled("avg_pool2d", input, window, ceil_mode)
+
+
+def _plan_average(planner: Planner, result: Operand, input: Operand, *arguments: Any) -> None:
+    checks.needs_shader(input.dtype)
+    *window, _, count_include_pad, divisor = arguments
+    pool_plans.fixed(planner, result, None, input, _window("avg_pool2d", *window), False, count_include_pad, divisor)
+
+
+def _check_adaptive(name: str, filled: int) -> Callable[..., torch.Tensor]:
+    def check(input: torch.Tensor, size: Ints) -> torch.Tensor:
+        if len(size) != 2 or size[0] < 0 or size[1] < 0:
+            raise RuntimeError(f"{name}: output_size must be two sizes of at least 0, but is {tuple(size)}")
+        _check_input(name, input, filled=filled)
+        return images.result(input, size)
+
+    return check
+
+
+def _plan_adaptive(planner: Planner, result: Any, input: Operand, size: Ints) -> None:
+    checks.needs_shader(input.dtype)
+    values, indices = (result, None) if isinstance(result, Operand) else result
+    pool_plans.adaptive(planner, values, indices, input)
+
+
+_WINDOW = "Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
+_MAX = f"{_WINDOW}, int[2] dilation=1, bool ceil_mode=False"
+max_pool2d = Operator(f"_max_pool2d({_MAX}) -> Tensor", _check_max, aten.max_pool2d.default, _plan_max)
+max_pool2d_with_indices = Operator(
+    f"_max_pool2d_with_indices({_MAX}) -> (Tensor, Tensor)",
+    _with_indices(_check_max),
+    aten.max_pool2d_with_indices.default,
+    _plan_max,
+)
+avg_pool2d = Operator(
+    f"_avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+    _check_average,
+    _in_float64(aten.avg_pool2d.default),
+    _plan_average,
+)
+adaptive_avg_pool2d = Operator(
+    "_adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor",
+    _check_adaptive("adaptive_avg_pool2d", filled=2),
+    _in_float64(aten._adaptive_avg_pool2d.default),
+    _plan_adaptive,
+)
+adaptive_max_pool2d = Operator(
+    "_adaptive_max_pool2d(Tensor input, int[2] output_size) -> (Tensor, Tensor)",
+    _with_indices(_check_adaptive("adaptive_max_pool2d", filled=3)),
+    aten.adaptive_max_pool2d.default,
+    _plan_adaptive,
+)

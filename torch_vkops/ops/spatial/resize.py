@@ -1,0 +1,128 @@
+"""Resizing of (batch, channels, width) and (batch, channels, height, width), with no antialiasing."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.common import activation, images
+from torch_vkops.ops.common.window import CHANNELS_LAST
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import NoShader, Planner, divisor
+
+aten = torch.ops.aten
+
+_EXACT_POSITIONS = 1 << 23  # of pixels' centres in fp32. The CPU's short cuts use integers
+
+
+class Mode(NamedTuple):
+    taps: int
+    operators: dict[int, Any]  # PyTorch's, by the number of sides
+
+
+MODES = {
+    "nearest": Mode(1, {1: aten.upsample_nearest1d, 2: aten.upsample_nearest2d}),
+    "nearest-exact": Mode(1, {1: aten._upsample_nearest_exact1d, 2: aten._upsample_nearest_exact2d}),
+    "linear": Mode(2, {1: aten.upsample_linear1d, 2: aten.upsample_bilinear2d}),
+    "cubic": Mode(4, {2: aten.upsample_bicubic2d}),
+}
+
+
+def check(
+    input: torch.Tensor, size: Sequence[int], mode: str, align_corners: bool, scales: Sequence[float] | None
+) -> torch.Tensor:
+    if mode not in MODES or len(size) not in MODES[mode].operators or (scales and len(scales) != len(size)):
+        raise RuntimeError(f"interpolate: mode {mode!r} cannot resize to {tuple(size)} with scales {scales}")
+    if input.dim() != len(size) + 2 or any(side < 1 for side in (*input.shape[1:], *size)):
+        raise RuntimeError(
+            f"interpolate: input {tuple(input.shape)} must have a batch, channels and a side for each of size "
+            f"{tuple(size)}, and only the batch may be empty"
+        )
+    images.check_dtype("interpolate", input.dtype, (torch.uint8,))
+    return images.result(input, size)
+
+
+def reference(
+    input: torch.Tensor, size: Sequence[int], mode: str, align_corners: bool, scales: Sequence[float] | None
+) -> torch.Tensor:
+    taps, operators = MODES[mode]
+    input = activation.widened(input) if input.is_floating_point() else input
+    return operators[len(size)].default(input, size, *[align_corners] * (taps > 1), *scales or ())
+
+
+def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
+    """The distance in the input between two pixels of the result."""
+    if align_corners:
+        return float(np.float32(old - 1) / np.float32(new - 1)) if new > 1 else 0.0
+    return 1 / scale if scale > 0 else float(np.float32(old) / np.float32(new))
+
+
+def _second(step: float, new: int) -> int:
+    """The first pixel that "nearest-exact" does not take from pixel 0.
+
+    The CPU's general kernel takes half a pixel off in a fused multiply-add and puts it back, and so rounds up to 1 a
+    little early. Vulkan promises no fused multiply-add.
+    """
+    step = ctypes.c_float(step).value
+    return new if step * new < 1 else math.ceil((1 - 3 * 2**-26) / step - 0.5)
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    size: Sequence[int],
+    mode: str,
+    align_corners: bool,
+    scales: Sequence[float] | None,
+) -> None:
+    taps = MODES[mode].taps
+    checks.needs_shader(input.dtype, integers=taps == 1)
+    # The CPU has two kernels, which do not always choose the same pixel.
+    general = len(size) == 1 or not (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
+    steps, sides = [], []
+    for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True):
+        short_cut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
+        if short_cut and new > _EXACT_POSITIONS:
+            raise NoShader(f"fp32 cannot tell the pixels of a side of {new:,} apart")
+        steps.append(_step(old, new, 0 if short_cut else scale, align_corners and taps > 1))
+        sides.append(1 if short_cut else taps)  # a neighbour of weight 0 would still pass on NaN
+    source, inner = images.dense(planner, result, input)
+    height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)
+    vector = source.vector(inner) if inner > 1 else result.vector(size[-1], most=max(2, 16 // taps**2))
+    planner.launch_each(
+        "resize",
+        result.numel // vector,
+        accessed=result.numel * (1 + math.prod(sides)) * input.itemsize,
+        TYPE=input.code,
+        VECTOR=vector,
+        PLANAR=inner == 1,
+        TAPS_H=sides[0] if len(size) == 2 else 1,
+        TAPS_W=sides[-1],
+        CENTRED=not align_corners if taps > 1 else mode == "nearest-exact",
+        source=source,
+        target=result,
+        vectors=divisor(max(inner // vector, 1)),
+        out_width=divisor(size[-1] // (vector if inner == 1 else 1)),
+        out_height=divisor(out_height),
+        height=height,
+        width=input.shape[-1],
+        scale_h=step,
+        scale_w=steps[-1],
+        second_h=_second(step, out_height) if general else out_height,
+        second_w=_second(steps[-1], size[-1]) if general else size[-1],
+    )
+
+
+# A scale of 0 stands for the ratio of the sizes.
+resize = Operator(
+    "_resize(Tensor input, SymInt[] size, str mode, bool align_corners=False, float[]? scales=None) -> Tensor",
+    check,
+    reference,
+    plan,
+)

@@ -1,0 +1,1 @@
+"""The compiled SPIR-V, and what can be read from it."""

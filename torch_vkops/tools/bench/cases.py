@@ -1,0 +1,230 @@
+"""The operators that are timed. Each suite's function takes the number that batch sizes are divided by."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from torch_vkops import functional as V
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.conv.conv2d import conv2d
+from torch_vkops.ops.gemm.matmul import matmul as matmul_operator
+
+Function = Callable[..., torch.Tensor]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BenchCase:
+    """`ours` must give the result of `reference`. Each of `peers` is timed on the peer device."""
+
+    name: str
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    ours: Function
+    reference: Function
+    peers: dict[str, Function]
+    tags: frozenset[str] = field(default_factory=frozenset)
+    channels_last: bool = False
+    scale: float = 1.0  # of the first input's random values
+    flops: int = 0
+    host_to_host: bool = False
+    burst: bool = False  # times the host, not the device
+    # From the inputs to the operator that `ours` ends in and its arguments, so that its pipelines can be made ahead.
+    ends_in: Callable[..., tuple[Operator, tuple[Any, ...]]] | None = None
+
+
+class Layer(NamedTuple):
+    image: int
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int = 1
+    padding: int | None = None  # half the kernel by default
+    groups: int = 1
+
+
+RESNET50 = [
+    Layer(224, 3, 64, 7, 2),
+    Layer(56, 64, 64, 1),
+    Layer(56, 64, 64, 3),
+    Layer(56, 64, 256, 1),
+    Layer(56, 256, 64, 1),
+]
+for _image, _width in ((28, 128), (14, 256), (7, 512)):
+    RESNET50 += [
+        Layer(2 * _image, 2 * _width, _width, 1),
+        Layer(2 * _image, _width, _width, 3, 2),
+        Layer(2 * _image, 2 * _width, 4 * _width, 1, 2),
+        Layer(_image, _width, 4 * _width, 1),
+        Layer(_image, 4 * _width, _width, 1),
+        Layer(_image, _width, _width, 3),
+    ]
+ALEXNET = [
+    Layer(224, 3, 64, 11, 4, 2),
+    Layer(27, 64, 192, 5),
+    Layer(13, 192, 384, 3),
+    Layer(13, 384, 256, 3),
+    Layer(13, 256, 256, 3),
+]
+# Outside the targets: ResNeXt's groups, MobileNetV2's narrow layers, and channel counts that are no multiple of 8.
+AWKWARD = [
+    Layer(56, 128, 128, 3, groups=32),
+    Layer(28, 256, 256, 3, groups=32),
+    Layer(14, 512, 512, 3, groups=32),
+    Layer(224, 3, 32, 3, 2),
+    Layer(56, 24, 144, 1),
+    Layer(28, 58, 58, 1),
+    Layer(28, 100, 100, 3),
+]
+# MobileNetV2's, then EfficientNet-B0's first plain 5x5 and ConvNeXt's first 7x7.
+DEPTHWISE = [
+    Layer(image, channels, channels, kernel, stride, groups=channels)
+    for image, channels, kernel, stride in (
+        *((112, 32, 3, 1), (112, 96, 3, 2), (56, 144, 3, 1), (56, 144, 3, 2), (28, 192, 3, 1), (28, 192, 3, 2)),
+        *((14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1), (28, 240, 5, 1), (56, 96, 7, 1)),
+    )
+]
+_IN_PLACE: dict[str, Function] = {"none": lambda y: y, "relu": torch.relu_, "relu6": lambda y: F.relu6(y, inplace=True)}
+_NAMES = {torch.float32: "fp32", torch.float16: "fp16"}
+
+
+def _shrunk(shape: Shape, shrink: int) -> Shape:
+    return max(1, shape[0] // shrink), *shape[1:]
+
+
+def _size(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def _lrn(shape: Shape, dtype: torch.dtype, channels_last: bool, host_to_host: bool = False) -> BenchCase:
+    tag = f"{_NAMES[dtype]} {'NHWC' if channels_last else 'NCHW'}"
+    ours, theirs = (functools.partial(module.local_response_norm, size=5) for module in (V, F))
+    # PyTorch's own function refuses 4-D fp16 on the CPU.
+    peer = theirs if torch.cuda.is_available() else lambda x: theirs(x.float()).to(dtype)
+    return BenchCase(
+        f"LRN {_size(shape)} {tag}",
+        (shape,),
+        dtype,
+        ours,
+        theirs,
+        {"torch": peer},
+        frozenset({tag}),
+        channels_last,
+        30.0,
+        host_to_host=host_to_host,
+    )
+
+
+def _convolution(
+    layer: Layer, batch: int, dtype: torch.dtype, activation: str, host_to_host: bool = False
+) -> BenchCase:
+    padding = layer.kernel // 2 if layer.padding is None else layer.padding
+    options: dict[str, Any] = {"stride": layer.stride, "padding": padding, "groups": layer.groups}
+    weight = (layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel)
+    out = (layer.image + 2 * padding - layer.kernel) // layer.stride + 1
+
+    def whole(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return _IN_PLACE[activation](F.conv2d(x, w, b, **options))
+
+    def ends_in(*tensors: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
+        return conv2d, (*tensors, [layer.stride] * 2, [padding] * 2, [1, 1], layer.groups, activation)
+
+    tag = f"{_NAMES[dtype]} batch {batch}"
+    groups = f" in {layer.groups} groups" if 1 < layer.groups < layer.inputs else ""
+    peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}
+    return BenchCase(
+        f"{layer.image}² {layer.inputs}>{layer.outputs} {layer.kernel}x{layer.kernel}/{layer.stride}{groups} {tag}",
+        ((batch, layer.inputs, layer.image, layer.image), weight, weight[:1]),
+        dtype,
+        functools.partial(V.conv2d, activation=activation, **options),
+        whole,
+        peers | {"torch": whole},
+        frozenset({tag}),
+        channels_last=dtype == torch.float16,
+        scale=math.prod(weight[1:]) ** -0.5,
+        flops=2 * batch * out * out * math.prod(weight),
+        host_to_host=host_to_host,
+        ends_in=ends_in,
+    )
+
+
+def lrn(shrink: int) -> Iterator[BenchCase]:
+    for shape in ((128, 96, 55, 55), (128, 256, 27, 27)):
+        for dtype in _NAMES:
+            for channels_last in (False, True):
+                yield _lrn(_shrunk(shape, shrink), dtype, channels_last)
+
+
+def scan(shrink: int) -> Iterator[BenchCase]:
+    for name in ("cumsum", "sum"):
+        for whole in ((64, 256, 56, 56), (4096, 16384), (2**26,)):
+            shape = _shrunk(whole, shrink)
+            for dim in range(len(shape)):
+                ours, theirs = (functools.partial(getattr(module, name), dim=dim) for module in (V, torch))
+                yield BenchCase(
+                    f"{name} {_size(shape)} dim {dim}", (shape,), torch.float32, ours, theirs, {"torch": theirs}
+                )
+
+
+def depthwise(shrink: int) -> Iterator[BenchCase]:
+    for layer in DEPTHWISE:
+        yield _convolution(layer, max(1, 128 // shrink), torch.float16, "relu6")
+
+
+def dropin(shrink: int) -> Iterator[BenchCase]:
+    yield _lrn(_shrunk((128, 96, 55, 55), shrink), torch.float32, channels_last=False, host_to_host=True)
+    for layer in ALEXNET:
+        yield _convolution(layer, max(1, 64 // shrink), torch.float32, "none", host_to_host=True)
+
+
+def conv(shrink: int) -> Iterator[BenchCase]:
+    batch = max(1, 64 // shrink)
+    for size, dtype in dict.fromkeys(((batch, torch.float16), (1, torch.float16), (batch, torch.float32))):
+        for layer in RESNET50 + ALEXNET:
+            yield _convolution(layer, size, dtype, "relu")
+    for layer in AWKWARD:
+        yield _convolution(layer, max(1, 32 // shrink), torch.float16, "relu")
+
+
+def _multiply(form: str, a: torch.Tensor, b: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
+    return matmul_operator, (a, b if form == "mm" else b.t(), None, None, 1.0, 1.0, "none")
+
+
+def matmul(shrink: int) -> Iterator[BenchCase]:
+    for m, k, n, dtype in (
+        (4096, 4096, 4096, torch.float16),
+        (12608, 768, 3072, torch.float16),
+        (4096, 4096, 4096, torch.float32),
+        (1, 9216, 4096, torch.float16),
+    ):
+        tag, rows = "one row" if m == 1 else _NAMES[dtype], max(1, m // shrink)
+        for form, function, weight in (("mm", torch.mm, (k, n)), ("linear", F.linear, (n, k))):
+            yield BenchCase(
+                f"{form} {rows}x{k} by {k}x{n} {_NAMES[dtype]}",
+                ((rows, k), weight),
+                dtype,
+                function,
+                function,
+                {"torch": function},
+                frozenset({tag} if form == "mm" else ()),
+                scale=k**-0.5,
+                flops=2 * rows * k * n,
+                ends_in=functools.partial(_multiply, form),
+            )
+
+
+def small_operators() -> Iterator[BenchCase]:
+    image = (1, 8, 8, 8)
+    functions: dict[str, tuple[Function, tuple[Shape, ...]]] = {
+        "add": (torch.add, (image, image)),
+        "relu": (torch.relu, (image,)),
+        "conv2d": (F.conv2d, (image, (8, 8, 3, 3), (8,))),
+    }
+    for name, (function, shapes) in functions.items():
+        title, tags = f"host time of {name} {_size(image)} fp16", frozenset({f"small {name}"})
+        yield BenchCase(title, shapes, torch.float16, function, function, {"eager": function}, tags, True, burst=True)

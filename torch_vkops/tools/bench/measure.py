@@ -1,0 +1,123 @@
+"""Checks and times one operator."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.execution.bound import recipes
+from torch_vkops.tools.bench import timing
+from torch_vkops.tools.bench.cases import BenchCase
+from torch_vkops.torch_device import module
+from torch_vkops.torch_device.registration import DEVICE
+
+_TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # of the error's norm, over the result's
+
+
+@dataclass
+class Row:
+    """Figures are in the suite's unit, and a wrong result has none.
+
+    A ratio above 1 means that we are better; "copy" is our share of its bandwidth.
+    """
+
+    name: str
+    tags: list[str]
+    error: float
+    value: float | None = None
+    untuned: float | None = None
+    tflops: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    ratios: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # why a side has no figure
+    launches: int | None = None  # in one call of a compiled model
+    submits: int | None = None
+
+    def compare(self, values: Sequence[float]) -> None:
+        """Takes our figure, then our tuned one if there is one, and sets them against the peers'."""
+        self.value = values[-1]
+        self.ratios |= {name: figure / self.value for name, figure in self.peers.items()}
+        if len(values) > 1:
+            self.untuned = values[0]
+            self.ratios["tuning"] = self.untuned / self.value
+
+
+@contextlib.contextmanager
+def tuning(on: bool) -> Iterator[None]:
+    before, module.benchmark = module.benchmark, on
+    try:
+        yield
+    finally:
+        module.benchmark = before
+
+
+def cudnn(benchmark: bool) -> contextlib.AbstractContextManager[None]:
+    return torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
+
+
+def copy_bandwidth(shrink: int) -> float:
+    """Bytes read and written a microsecond, by the faster of our copy and CUDA's."""
+    count = min(1 << 28, runtime.adapter().total_memory // 32) // shrink
+    there = torch.randn(count, device=timing.peer_device())
+    times = [timing.vulkan_us(there.to(DEVICE).clone)]
+    if there.is_cuda:
+        times.append(timing.peer_us(there.clone))
+    return 2 * there.nbytes / min(times)
+
+
+def inputs(case: BenchCase, device: torch.device) -> list[torch.Tensor]:
+    tensors = [torch.randn(shape, device=device) for shape in case.shapes]
+    tensors[0] *= case.scale
+    formats = (torch.channels_last if case.channels_last and t.dim() == 4 else torch.contiguous_format for t in tensors)
+    return [t.to(case.dtype, memory_format=layout) for t, layout in zip(tensors, formats, strict=True)]
+
+
+def create_pipelines(cases: Sequence[BenchCase], tune: bool) -> None:
+    """Those of all the cases at once. One case has too few to keep every core busy."""
+    context, plans = runtime.context(), []
+    for case in cases:
+        if case.ends_in:
+            operator, arguments = case.ends_in(*inputs(case, torch.device("meta")))
+            plans += operator.plans(arguments, context.limits, candidates=tune)
+    context.pipelines.prepare(recipe for plan in plans for recipe in recipes(plan, context.limits))
+
+
+def error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((result.to(expected.device) - expected).norm() / expected.norm()).item()
+
+
+def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
+    theirs = inputs(case, timing.peer_device())
+    with cudnn(benchmark=False):  # it runs only once
+        expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
+    ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
+    clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
+    row, peer = Row(case.name, sorted(case.tags), error=0.0), timing.peer_device()
+    times = []
+    for tuned in (False, True) if tune else (False,):
+        with tuning(tuned):
+            result = case.ours(*ours)
+            row.error = max(error(result, expected), row.error)  # in this order, so that NaN stays
+            if not row.error <= _TOLERANCE[case.dtype]:
+                return row
+            call = functools.partial(case.ours, *ours)
+            if case.burst:
+                peers = ((functools.partial(function, *theirs), peer) for function in case.peers.values())
+                us, *others = timing.bursts_us((call, DEVICE), *peers)
+                row.peers = dict(zip(case.peers, others, strict=True))
+            else:
+                us = clock(call)
+            times.append(us)
+    if case.host_to_host:
+        row.peers["torch"] = clock(lambda: case.reference(*(t.to(peer) for t in ours)).cpu())
+        if peer.type != "cpu":
+            row.peers["cpu"] = clock(lambda: case.reference(*ours))
+    elif not case.burst:
+        row.peers = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
+        row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
+        row.tflops = case.flops / us / 1e6 or None
+    row.compare(times)
+    return row

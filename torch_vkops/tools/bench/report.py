@@ -1,0 +1,135 @@
+"""A run as it is stored in JSON, and the tables that are made from that."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from torch_vkops.execution import console
+from torch_vkops.tools.bench.measure import Row
+from torch_vkops.tools.bench.suites import SUITES, Suite, Target
+
+Record = dict[str, Any]
+_MODELS_FIRST = dict.fromkeys(("models", "eager", "start", "memory", *SUITES))
+_ON_CUDA = {"bare": "bare cuDNN", "fastest": "the fastest CUDA path", "eager": "CUDA eager", "inductor": "Inductor"}
+
+
+def _figure(rows: Sequence[Row], target: Target) -> Record | None:
+    """A wrong result misses its targets. A row whose peer is missing is left out, and the figure is incomplete."""
+    chosen = [row for row in rows if not target.tag or target.tag in row.tags]
+    found = [(row, x) for row in chosen if (x := (row.ratios | {"value": row.value}).get(target.column)) is not None]
+    figure = target._asdict()
+    figure["most" if target.statistic == "most" else "least"] = figure.pop("bound")
+    if any(row.value is None for row in chosen):
+        return figure | {"value": None, "met": False}
+    if not found:
+        return None
+    combine: Any = {"mean": statistics.geometric_mean, "least": min, "most": max}[target.statistic]
+    value = combine([x for _, x in found])
+    met = value <= target.bound if target.statistic == "most" else value >= target.bound
+    incomplete = any(row.failures for row in rows if row in chosen or not row.tags)  # a trial may fail before its tags
+    figure |= {"value": value, "met": None if incomplete else met}
+    if all("tuning" in row.ratios for row, _ in found):
+        figure["untuned"] = combine([x / row.ratios["tuning"] for row, x in found])
+    return figure
+
+
+def _keys(unit: str) -> dict[str, str]:
+    """In JSON, a row's keys name its unit."""
+    return {"value": unit, "untuned": f"untuned_{unit}", "peers": f"peers_{unit}"}
+
+
+def record(suite: Suite, rows: Sequence[Row], seconds: float) -> Record:
+    keys = _keys(suite.unit)
+    return {
+        "unit": suite.unit,
+        "seconds": seconds,
+        "cases": [{keys.get(key, key): value for key, value in dataclasses.asdict(row).items()} for row in rows],
+        "summary": [figure for target in suite.targets if (figure := _figure(rows, target))],
+    }
+
+
+def rows(suite: Record) -> list[Row]:
+    keys = {field.name: field.name for field in dataclasses.fields(Row)} | _keys(suite["unit"])
+    return [Row(**{name: case[key] for name, key in keys.items() if key in case}) for case in suite["cases"]]
+
+
+def names(report: Record) -> list[str]:
+    """Of its suites, in the order that a reader wants."""
+    return [name for name in _MODELS_FIRST if name in report["suites"]]
+
+
+def heading(report: Record) -> str:
+    text = "{device}, {driver}; torch {torch} with {peer}; copy {copy_gb_per_s:.0f} GB/s".format(**report)
+    text += "; quick, with tiny cases" if report.get("quick") else ""
+    return text + ("; torch_vkops {version}, {date}".format(**report) if "version" in report else "")
+
+
+def peer_name(report: Record, suite: str, column: str) -> str:
+    if column == "ncnn":
+        return column
+    if report["peer"].startswith("CUDA"):
+        return _ON_CUDA.get(column, "cuBLAS" if suite == "matmul" else "PyTorch CUDA")
+    return "our eager mode" if suite == "memory" else "PyTorch CPU" + " with no bias" * (column == "bare")
+
+
+def cells(row: Row, unit: str) -> dict[str, str]:
+    """By the title of each column."""
+    digits = 2 if unit == "s" else 1
+    missing = "FAILED" if "ours" in row.failures else f"WRONG by {row.error:.1e}"
+    found = {"case": row.name, unit: missing if row.value is None else f"{row.value:.{digits}f}"}
+    if row.untuned:
+        found[f"untuned {unit}"] = f"{row.untuned:.{digits}f}"
+    if row.launches:
+        found |= {"launches": str(row.launches), "submits": str(row.submits)}
+    if row.tflops:
+        found["TFLOP/s"] = f"{row.tflops:.1f}"
+    if "copy" in row.ratios:
+        found["of copy"] = f"{row.ratios['copy']:.0%}"
+    for name in (*row.peers, "fastest"):
+        if name in row.peers:
+            found[f"{name} {unit}"] = f"{row.peers[name]:.{digits}f}"
+        if name in row.ratios:
+            found[f"vs {name}"] = f"{row.ratios[name]:.2f}"
+    return found
+
+
+def grid(lines: Sequence[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a table that has every line's columns."""
+    header = list(dict.fromkeys(title for line in lines for title in line))
+    return header, [[line.get(title, "") for title in header] for line in lines]
+
+
+def failures(suite: Record) -> list[str]:
+    return [
+        f"{row.name}, {side}: {why.strip().splitlines()[-1]}"
+        for row in rows(suite)
+        for side, why in row.failures.items()
+    ]
+
+
+def summary(report: Record, name: str) -> list[dict[str, str]]:
+    """Cells by title. Targets are for whole suites on CUDA, so only such a run is set against them."""
+    suite, lines = report["suites"][name], []
+    for figure in suite["summary"]:
+        column, tag, most = figure["column"], figure["tag"], "most" in figure
+        what = {"copy": "share of copy", "value": "seconds"}.get(column, f"ratio to {peer_name(report, name, column)}")
+        number = ("{:.1%}" if column == "copy" else "{:#.3g}").format
+        line = {"figure": f"{tag}{tag and ': '}{figure['statistic']} {what}"}
+        line["result"] = "none" if figure["value"] is None else number(figure["value"])
+        if "untuned" in figure:
+            line["untuned"] = number(figure["untuned"])
+        if report.get("judged"):
+            bound = figure["most" if most else "least"]
+            line["target"] = "at most " * most + (f"{bound:.0%}" if column == "copy" else f"{bound:g}")
+            line["verdict"] = {True: "met", False: "MISSED", None: "not judged, as a part failed"}[figure["met"]]
+        lines.append(line)
+    return lines
+
+
+def text(report: Record, name: str) -> str:
+    """All of one suite."""
+    suite, figures = report["suites"][name], summary(report, name)
+    table = console.table(*grid([cells(row, suite["unit"]) for row in rows(suite)]))
+    parts = name, table, "\n".join(failures(suite)), console.table(*grid(figures)) if figures else ""
+    return "".join(f"\n{part}\n" for part in parts if part)

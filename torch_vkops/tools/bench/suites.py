@@ -1,0 +1,74 @@
+"""The suites, and the figures that sum each up."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch_vkops.tools.bench import cases, trials
+
+
+class Target(NamedTuple):
+    """Bounds a statistic of `column` over the rows that have `tag`: "most" from above, the others from below."""
+
+    statistic: str  # "mean", which is geometric, "least" or "most"
+    column: str  # a ratio, or "value" for our own figure
+    bound: float
+    tag: str = ""
+
+
+class Suite(NamedTuple):
+    cases: Callable[[int], Iterable[cases.BenchCase | trials.Trial]]  # takes the number that batch sizes are divided by
+    targets: tuple[Target, ...]
+    unit: str = "us"
+
+
+SUITES = {
+    "lrn": Suite(
+        cases.lrn, (Target("mean", "copy", 0.7), Target("least", "copy", 0.8, "fp32 NCHW"), Target("least", "torch", 5))
+    ),
+    "scan": Suite(
+        cases.scan, (Target("mean", "copy", 0.75), Target("least", "copy", 0.5), Target("mean", "torch", 1.3))
+    ),
+    "depthwise": Suite(cases.depthwise, (Target("mean", "bare", 1.0),)),
+    "dropin": Suite(cases.dropin, (Target("mean", "torch", 1.0),)),
+    "conv": Suite(
+        cases.conv,
+        (
+            Target("mean", "bare", 0.6, "fp16 batch 64"),
+            Target("mean", "torch", 1.2, "fp16 batch 64"),
+            Target("least", "bare", 0.3, "fp16 batch 64"),
+            Target("mean", "bare", 0.8, "fp16 batch 1"),
+            Target("mean", "bare", 0.6, "fp32 batch 64"),
+        ),
+    ),
+    "matmul": Suite(
+        cases.matmul,
+        (
+            Target("least", "torch", 0.45, "fp16"),
+            Target("least", "torch", 0.65, "fp32"),
+            Target("least", "torch", 0.9, "one row"),
+        ),
+    ),
+    "eager": Suite(
+        lambda shrink: [*cases.small_operators(), *trials.eager(shrink)],
+        (Target("mean", "eager", 0.8, "CNNs"), Target("least", "eager", 1 / 2.5, "small add")),
+    ),
+    "start": Suite(
+        trials.start,
+        (
+            Target("most", "value", 15, "first result, empty caches"),
+            Target("most", "value", 0.5, "pipelines, warm caches"),
+        ),
+        "s",
+    ),
+    "memory": Suite(trials.memory, (Target("least", "eager", 1.0),), "MiB"),
+    # Last, since it has a round to itself, and `start` and `memory` can share one with `eager`.
+    "models": Suite(
+        trials.models,
+        (
+            Target("mean", "fastest", 1.0, "CNNs, torch_vkops.compile"),
+            Target("mean", "inductor", 1.0, "CNNs, torch.compile"),
+            Target("least", "ncnn", 3, "host to host"),
+            Target("mean", "fastest", 0.6, "ViT, torch_vkops.compile"),
+        ),
+    ),
+}

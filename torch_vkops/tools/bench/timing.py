@@ -1,0 +1,112 @@
+"""Medians of device time and wall time, in microseconds, for us and for the peer."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from torch_vkops import runtime
+from torch_vkops.torch_device import module
+
+Body = Callable[[], object]
+
+_ROUNDS = 7
+_ROUND_US = 4000  # repeats fill about this long, up to a limit
+_MOST_REPEATS = 20
+_WARM_SECONDS, _TURN_SECONDS = 0.1, 0.04
+_BURST = 1000
+
+
+def peer_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _median(round_us: Callable[[], float]) -> float:
+    """One round warms up. Rounds that take over a second are not repeated much."""
+    rounds = _ROUNDS if round_us() < 1e6 else 1
+    return statistics.median(round_us() for _ in range(rounds))
+
+
+def _repeats(once_us: float) -> int:
+    return max(1, min(_MOST_REPEATS, round(_ROUND_US / max(once_us, 1))))
+
+
+def wall_us(body: Body) -> float:
+    """For a body that returns only when its work is done."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        body()
+        return (time.perf_counter() - start) * 1e6
+
+    body()
+    return _median(once)
+
+
+def _synchronizer(device: torch.device) -> Body:
+    return {"cpu": lambda: None, "cuda": torch.cuda.synchronize}.get(device.type, module.synchronize)
+
+
+def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
+    synchronize, end = _synchronizer(device), time.perf_counter() + seconds
+    times: list[float] = []
+    while (start := time.perf_counter()) < end or not times:
+        body()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def latencies_us(*sides: tuple[Body, torch.device]) -> list[float]:
+    """For each side, the wall time of one call up to a synchronised result, once an idle GPU's clocks have risen.
+
+    The sides take turns, since a shared host's speed drifts by more than they differ.
+    """
+    slow = max(_repeat(*side, _WARM_SECONDS)[-1] for side in sides) > 1
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(1 if slow else _ROUNDS * len(sides)):
+        for found, side in zip(times, sides, strict=True):
+            found += _repeat(*side, _TURN_SECONDS)
+    return [statistics.median(found) * 1e6 for found in times]
+
+
+def bursts_us(*sides: tuple[Body, torch.device]) -> list[float]:
+    """Wall time a call over many calls, synchronised once at the end. For a small operator this is the host's time."""
+
+    def burst(body: Body) -> None:
+        for _ in range(_BURST):
+            body()
+
+    return [us / _BURST for us in latencies_us(*((functools.partial(burst, body), device) for body, device in sides))]
+
+
+def vulkan_us(body: Body) -> float:
+    """From timestamps around calls that run one after the other, as they would in a CUDA stream."""
+    context = runtime.context()
+    body()
+    repeats = _repeats(context.time_us([body], 1)[0])
+    return _median(lambda: context.time_us([body], repeats)[0])
+
+
+def peer_us(body: Body) -> float:
+    """From a replayed CUDA graph, which leaves out the host as timestamps do; without CUDA, wall time."""
+    if peer_device().type == "cpu":
+        return wall_us(body)
+
+    def elapsed_us(work: Body) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    for _ in range(3):
+        body()
+    repeats, graph = _repeats(elapsed_us(body)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            body()
+    return _median(lambda: elapsed_us(graph.replay) / repeats)

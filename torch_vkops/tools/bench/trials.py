@@ -1,0 +1,177 @@
+"""Whole networks against their peers: who runs in which process, and the rows that come of it."""
+
+import contextlib
+import importlib.util
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from torch_vkops.tools.bench import sides, timing
+from torch_vkops.tools.bench.measure import Row
+from torch_vkops.tools.bench.networks import CONVOLUTIONAL, NETWORKS, Workload
+from torch_vkops.tools.bench.workers import Outcome, Side, Worker, attempt
+from torch_vkops.torch_device.registration import DEVICE
+
+_COMPILERS = ("torch_vkops.compile", "torch.compile")
+_CACHES = ("VKOPS_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+
+
+class Setup:
+    """What the trials that get ready together share."""
+
+    def __init__(self, stack: contextlib.ExitStack, tune: bool) -> None:
+        self.stack, self.tune = stack, tune
+        self.workers: list[Worker] = []
+
+    def spawn(self, side: Side, **settings: str) -> Worker:
+        worker = Worker(side, **settings)
+        self.stack.callback(worker.close)
+        self.workers.append(worker)
+        return worker
+
+
+Rows = Callable[[torch.Tensor], Iterator[Row]]  # takes the right result, once every worker is ready
+
+
+class Trial(NamedTuple):
+    name: str
+    workload: Workload
+    begin: Callable[["Trial", Setup], Rows]
+
+
+def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:
+    """Those `figures` of ours are the untuned one, and then perhaps the tuned one."""
+    row = Row(name, [tag], ours.error)
+    for peer, outcome in peers.items():
+        if outcome.figures:
+            row.peers[peer] = outcome.figures[0]
+        else:
+            row.failures[peer] = outcome.failure or f"wrong by {outcome.error:.1e}"
+    if ours.figures:
+        row.compare(ours.figures[figures])
+        if ours.counts:
+            row.launches, row.submits = ours.counts[figures][-1]
+    elif ours.failure:
+        row.failures["ours"] = ours.failure
+    return row
+
+
+def _eager(trial: Trial, setup: Setup) -> Rows:
+    worker = setup.spawn(partial(sides.both_eager, trial.workload), OMP_NUM_THREADS="1")
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        both = worker.take_turn(expected)
+        yield _row(trial.name, "CNNs", both, {"eager": Outcome(both.figures[1:])} if both.figures else {}, slice(1))
+
+    return rows
+
+
+def _on_device(trial: Trial, setup: Setup) -> Rows:
+    workload, cuda = trial.workload, torch.cuda.is_available()
+    inductor = setup.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if cuda else None
+    worker = setup.spawn(partial(sides.compiled, workload, _COMPILERS, setup.tune), OMP_NUM_THREADS="1")
+    family, each = "CNNs" if workload.network in CONVOLUTIONAL else "ViT", 1 + setup.tune
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        peers = {"eager": attempt(partial(sides.peer_eager, workload), lambda: expected)}
+        if inductor:
+            peers["graph"] = attempt(partial(sides.cuda_graph, workload), lambda: expected)
+            peers["inductor"] = inductor.take_turn(expected)
+        ours = worker.take_turn(expected)
+        for index, entrance in enumerate(_COMPILERS):
+            figures = slice(index * each, (index + 1) * each)
+            row = _row(f"{trial.name}, {entrance}", f"{family}, {entrance}", ours, peers, figures)
+            if row.value and row.peers:
+                row.ratios["fastest"] = min(row.peers.values()) / row.value
+            yield row
+
+    return rows
+
+
+def _ncnn(workload: Workload, turn: Callable[[], torch.Tensor]) -> Outcome:
+    from torch_vkops.tools.bench import ncnn_peer  # deferred: the fx passes that it needs are slow to import
+
+    return ncnn_peer.run(workload, turn)
+
+
+def _host_to_host(trial: Trial, setup: Setup) -> Rows:
+    ours = setup.spawn(partial(sides.from_host, trial.workload, setup.tune), OMP_NUM_THREADS="1")
+    peers = {"ncnn": setup.spawn(partial(_ncnn, trial.workload))} if importlib.util.find_spec("ncnn") else {}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        theirs = {name: worker.take_turn(expected) for name, worker in peers.items()}
+        yield _row(trial.name, "host to host", ours.take_turn(expected), theirs)
+
+    return rows
+
+
+def _start(entrance: str, trial: Trial, setup: Setup) -> Rows:
+    caches = dict.fromkeys(_CACHES, setup.stack.enter_context(tempfile.TemporaryDirectory()))
+    side = partial(sides.first_result, trial.workload, entrance)
+    workers = {state: setup.spawn(side, **caches) for state in ("empty", "warm")}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        for state, worker in workers.items():
+            outcome = worker.take_turn(expected)
+            worker.close()
+            for figure, what in enumerate(("first result", "pipelines")):
+                tag = f"{what}, {state} caches"
+                yield _row(f"{trial.name}: {tag}", tag, outcome, {}, slice(figure, figure + 1))
+
+    return rows
+
+
+def _memory(trial: Trial, setup: Setup) -> Rows:
+    """The CPU keeps no count of its peak, so without CUDA the peer is our own eager mode."""
+    peer = timing.peer_device() if torch.cuda.is_available() else DEVICE
+    eager = setup.spawn(partial(sides.peak, trial.workload, "eager", peer))
+    ours = {entrance: setup.spawn(partial(sides.peak, trial.workload, entrance, DEVICE)) for entrance in _COMPILERS}
+
+    def rows(expected: torch.Tensor) -> Iterator[Row]:
+        peers = {"eager": eager.take_turn(expected)}
+        for entrance, worker in ours.items():
+            yield _row(f"{trial.name}, {entrance}", entrance, worker.take_turn(expected), peers)
+
+    return rows
+
+
+def _name(workload: Workload) -> str:
+    return f"{workload.network} batch {workload.batch} fp{torch.finfo(workload.dtype).bits}"
+
+
+def _large(network: str, shrink: int) -> Workload:
+    return Workload(network, max(1, 64 // shrink), small=shrink > 1)
+
+
+def _both_batches(networks: Iterable[str], begin: Callable[[Trial, Setup], Rows], shrink: int) -> Iterator[Trial]:
+    for network in networks:
+        large = _large(network, shrink)
+        for workload in dict.fromkeys((large._replace(batch=1), large)):
+            yield Trial(f"{_name(workload)} on the device", workload, begin)
+
+
+def eager(shrink: int) -> Iterator[Trial]:
+    return _both_batches(CONVOLUTIONAL, _eager, shrink)
+
+
+def models(shrink: int) -> Iterator[Trial]:
+    yield from _both_batches(NETWORKS, _on_device, shrink)
+    for network in CONVOLUTIONAL:
+        for dtype in (torch.float16, torch.float32):
+            workload = Workload(network, 1, shrink > 1, dtype)
+            yield Trial(f"{_name(workload)} host to host", workload, _host_to_host)
+
+
+def start(shrink: int) -> Iterator[Trial]:
+    workload = _large("ResNet-50", shrink)
+    for entrance in _COMPILERS:
+        yield Trial(f"{_name(workload)}, {entrance}", workload, partial(_start, entrance))
+
+
+def memory(shrink: int) -> Iterator[Trial]:
+    workload = _large("ResNet-50", shrink)
+    yield Trial(_name(workload), workload, _memory)

@@ -1,0 +1,71 @@
+"""The command line, as `vkops` and as `python -m torch_vkops`."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import torch_vkops
+from torch_vkops import config
+from torch_vkops.errors import VulkanError
+from torch_vkops.tools.commands import bench, cache, check, demo, info
+
+_AS_MODULE = "python -m torch_vkops"
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports these signals
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description="PyTorch on any GPU through Vulkan.")
+    parser.add_argument("--version", action="version", version=f"torch_vkops {torch_vkops.__version__}")
+    parser.set_defaults(prog=prog)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for module in (info, demo, check, bench, cache):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    return parser
+
+
+def _fail(error: Exception) -> int:
+    sys.stdout.flush()
+    print(error, file=sys.stderr)
+    return 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        config.check()
+    except ValueError as error:
+        return _fail(error)
+    try:
+        return arguments.run(arguments)
+    except (VulkanError, torch.OutOfMemoryError) as error:
+        return _fail(error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 for a wrong result, a bad setting or no usable device."""
+    prog = "vkops" if Path(sys.argv[0]).stem == "vkops" else _AS_MODULE
+    # On the command line there is no user code for a warning to point at.
+    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n".replace(_AS_MODULE, prog)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        try:
+            return _run(_parser(prog).parse_args(argv))
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return _PIPE_CLOSED

@@ -1,0 +1,101 @@
+"""Test every shader on this device against the CPU, and print a report to paste into a bug."""
+
+import argparse
+import contextlib
+import dataclasses
+import getpass
+import os
+import platform
+import re
+import textwrap
+import time
+from collections.abc import Sequence
+
+import torch
+
+import torch_vkops
+from torch_vkops import config, runtime
+from torch_vkops.execution.console import ProgressBar
+from torch_vkops.ops.common.conformance import Case
+from torch_vkops.runtime.adapters import Adapter
+from torch_vkops.tools.commands import info
+from torch_vkops.tools.conformance import cases, runner
+
+_PORTABLE = "float16,int64"
+
+
+def _anonymous(text: str) -> str:
+    """Leaves the last part of each path, and no user name."""
+    if len(home := os.path.expanduser("~")) > 1:
+        text = re.sub(rf"{re.escape(home)}(?!\w)", "~", text)
+    text = re.sub(r"(?<![\w.])(~|[A-Za-z]:)?[/\\]+([^\s/\\'\"]+[/\\]+)+", ".../", text)
+    with contextlib.suppress(KeyError, OSError, ImportError):  # a container's user may have no name
+        text = re.sub(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", text)
+    return text
+
+
+def _print_system() -> None:
+    settings = [
+        f"`{name}={'(a path)' if name.endswith('_DIR') else _anonymous(value)}`"
+        for name, value in sorted(os.environ.items())
+        if name.startswith("VKOPS_")
+    ]
+    print("## torch_vkops check\n")
+    print(f"- versions: torch_vkops {torch_vkops.__version__}, torch {torch.__version__}, ", end="")
+    print(f"Python {platform.python_version()}\n- system: {platform.platform()}, {os.cpu_count()} cores")
+    print(f"- settings: {', '.join(settings) or 'none'}\n- torch device: {torch_vkops.device()}", flush=True)
+
+
+def _print_device(adapter: Adapter) -> None:
+    for title, text in zip(info.DEVICE_COLUMNS, info.device_row(adapter), strict=True):
+        print(f"- {title}: {text}")
+    limits = dataclasses.asdict(adapter.limits) | {"max_allocation": adapter.max_allocation}
+    print(f"- limits: {', '.join(f'`{name}={value}`' for name, value in limits.items())}", flush=True)
+
+
+def _hint(failed: Sequence[Case], adapter: Adapter, prog: str) -> str:
+    """The features in use that the failed cases lean on, the likeliest first."""
+    suspects = sorted({case.leans_on for case in failed} & adapter.features)
+    suspects += [_PORTABLE] * (not adapter.limits.portable)
+    if not suspects:
+        return "No feature that `VKOPS_DISABLE` can switch off is to blame. A newer driver may help."
+    settings = (f"`VKOPS_DISABLE={','.join([*sorted(config.disabled()), name])}`" for name in suspects)
+    return f"Run `{prog} check` again with {', then with '.join(settings)}. A setting that passes is a way round."
+
+
+def _print_failure(title: str, fault: str) -> None:
+    print(f"\n### FAILED: {title}\n\n{textwrap.indent(_anonymous(fault), '    ')}", flush=True)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if a case fails. Each line is printed as soon as it is known, in case the machine goes down."""
+    _print_system()
+    adapter = runtime.adapter()
+    _print_device(adapter)
+    start, every = time.perf_counter(), cases.every()
+    bar = ProgressBar(len(every))
+    failed: list[Case] = []
+    with contextlib.closing(runner.Runner(slow=adapter.limits.software)) as device:
+        for done, case in enumerate(every):
+            bar.say(case.title)
+            try:
+                with bar.shown():
+                    fault = device.run(case.title)
+            except runner.CannotOpen as error:
+                _print_failure("opening the device", str(error))
+                print(f"\n**{len(every) - done} cases could not run.**\n\n{_hint(every, adapter, arguments.prog)}")
+                return 1
+            except KeyboardInterrupt:
+                print(f"\n**Interrupted in: {case.title}.** Before it, {len(failed)} of {done} cases failed.")
+                raise
+            bar.advance()
+            if fault:
+                _print_failure(case.title, fault)
+                failed.append(case)
+        if unclean := device.finish():
+            _print_failure("closing the device", unclean)
+    verdict = f"{len(failed)} of {len(every)} cases failed" if failed else f"All {len(every)} cases passed"
+    print(f"\n**{verdict}**, in {time.perf_counter() - start:.0f} s.")
+    if failed:
+        print(f"\n{_hint(failed, adapter, arguments.prog)}")
+    return int(bool(failed or unclean))

@@ -1,0 +1,89 @@
+"""Every change that we make to torch for the whole process. Each leaves other devices' tensors alone."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_vkops.torch_device import internals, module, tensors
+from torch_vkops.torch_device.patches import (
+    autocast,
+    autograd,
+    encoder,
+    fake,
+    local_response_norm,
+    privateuse1,
+    storage,
+    streams,
+)
+from torch_vkops.torch_device.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, ON_PRIVATEUSE1
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _print_from_the_cpu() -> None:
+    """The formatter does arithmetic on the tensor, which would otherwise be a row of fallbacks."""
+    printing: Any = torch._tensor_str
+    original = printing._tensor_str
+
+    @functools.wraps(original)
+    def format_values(tensor: torch.Tensor, indent: int) -> str:
+        return original(tensor.detach().cpu() if tensors.is_ours(tensor) else tensor, indent)
+
+    printing._tensor_str = format_values
+
+
+def _keep_parameters_when_modules_move() -> None:
+    """`Module.to` makes new Parameters, which unties shared ones, unless torch allows `parameter.data = moved`."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    original = internals.composite_kernel(operator)
+
+    def plain(tensor: torch.Tensor) -> bool:
+        dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+        return (
+            dense and tensor.device.type in (NAME, "cpu", "cuda") and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        )
+
+    def compatible(a: torch.Tensor, b: torch.Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            if plain(a) and a.device == DEVICE:  # this is all that we get to see of `a.data = b`
+                tensors.touch(a.untyped_storage())
+            return (plain(a) and plain(b)) or original(a, b)
+
+    # The operator is composite, so it runs at the autograd key, and the CPU's and CUDA's outrank AutogradOther.
+    for key in [KEY, AUTOGRAD_KEY] + ([] if ON_PRIVATEUSE1 else ["AutogradCPU", "AutogradCUDA"]):
+        _library.impl(operator, compatible, key)
+
+
+def _explain_dlpack() -> None:
+    """A consumer calls one of these methods first, and torch's errors give no advice."""
+
+    def explained(original: Any) -> Any:
+        @functools.wraps(original)
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensors.is_ours(tensor):
+                raise BufferError(f"DLPack cannot describe a {DEVICE} tensor. Pass tensor.cpu() instead.")
+            return original(tensor, *args, **kwargs)
+
+        return method
+
+    for name in ("__dlpack__", "__dlpack_device__"):
+        setattr(torch.Tensor, name, explained(getattr(torch.Tensor, name)))
+
+
+def apply() -> None:
+    if ON_PRIVATEUSE1:
+        privateuse1.apply()
+    if not hasattr(torch, "vulkan"):
+        torch._register_device_module("vulkan", module)
+    _print_from_the_cpu()
+    _keep_parameters_when_modules_move()
+    _explain_dlpack()
+    autocast.apply()
+    storage.apply()
+    streams.apply()
+    local_response_norm.apply()
+    encoder.apply()
+    fake.apply()
+    if not ON_PRIVATEUSE1:
+        autograd.apply()

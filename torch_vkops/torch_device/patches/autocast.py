@@ -1,0 +1,51 @@
+"""Autocast is always off on our device. torch would raise even for code that only asks about it, or turns it off."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from torch_vkops.torch_device.registration import NAME
+
+_stock_is_enabled = torch.is_autocast_enabled
+
+
+class _IsEnabled:
+    """It equals torch's function, because Dynamo lists whichever of the two it finds when it is imported."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> bool:
+        if args == (NAME,) or kwargs.get("device_type") == NAME:
+            return False
+        return _stock_is_enabled(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is _stock_is_enabled
+
+    def __hash__(self) -> int:
+        return hash(_stock_is_enabled)
+
+    def __reduce__(self) -> str:
+        return _stock_is_enabled.__name__
+
+
+class _Off(contextlib.nullcontext, contextlib.ContextDecorator):
+    pass
+
+
+@functools.wraps(torch.autocast.__init__)  # Dynamo reads the class's signature
+def _new(cls: type, device_type: Any = None, dtype: Any = None, enabled: Any = True, *args: Any, **kwargs: Any) -> Any:
+    if device_type != NAME:
+        return object.__new__(cls)
+    if enabled:
+        raise RuntimeError(
+            f"there is no autocast on {NAME}. Cast the model and its inputs with .half() or .bfloat16()."
+        )
+    return _Off()
+
+
+def apply() -> None:
+    is_enabled: Any = functools.update_wrapper(_IsEnabled(), _stock_is_enabled)
+    torch.jit._builtins._register_builtin(is_enabled, "aten::is_autocast_enabled")
+    torch.is_autocast_enabled = is_enabled
+    torch.autocast.__new__ = staticmethod(_new)  # type: ignore[method-assign]

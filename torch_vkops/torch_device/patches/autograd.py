@@ -1,0 +1,49 @@
+"""Keeps autograd's engine as it is without us on a machine with no accelerator: free of threads.
+
+At its first pass the engine starts a thread for each device that it can see, and then refuses to work in a forked
+child. So it does not get to see ours, and passes that may reach our device stay on the thread that asked for them.
+That also serves where the first pass came before our import.
+"""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from torch_vkops.torch_device import internals, module, registration
+
+_autograd: Any = torch.autograd
+_lock = threading.Lock()
+_has_device_threads: bool | None = None  # for torch's own accelerator; unknown until the first pass
+
+
+def _start_engine() -> None:
+    global _has_device_threads
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+        return  # it takes every pass, which then starts no thread, and fails on an empty one
+    with _lock:
+        if _has_device_threads is None:
+            accelerated = torch.accelerator.is_available()
+            others_may_need_the_guard = module.is_initialized() and threading.active_count() > 1
+            if not accelerated and not others_may_need_the_guard:
+                with registration.guard_hidden():
+                    _autograd.Variable._execution_engine.run_backward((), (), False, False, (), True, True)
+            _has_device_threads = accelerated
+
+
+def apply() -> None:
+    stock = _autograd._engine_run_backward
+
+    @internals.untraced
+    @functools.wraps(stock)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if _has_device_threads is None:
+            _start_engine()
+        if _has_device_threads or not module.is_initialized():
+            return stock(*args, **kwargs)
+        with torch.autograd.set_multithreading_enabled(False):
+            return stock(*args, **kwargs)
+
+    _autograd._engine_run_backward = _autograd.graph._engine_run_backward = run_backward

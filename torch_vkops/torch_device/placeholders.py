@@ -1,0 +1,75 @@
+"""Runs code on placeholder tensors, which have a layout and no memory. Its launches are captured instead of run."""
+
+import gc
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch_vkops.runtime import shutdown
+
+_Result = TypeVar("_Result")
+_SIGNALS = [int(number) for number in signal.Signals]
+_lock = threading.RLock()  # the collector has one switch for all threads
+
+
+class NeedsHost(Exception):
+    """Raised during a capture by work that cannot be a launch: a transfer, or a CPU fallback."""
+
+
+class PlaceholderBuffer:
+    """What a placeholder tensor has in place of device memory."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class _ThreadState(threading.local):
+    capture: Any = None  # the `capture.Capture` that takes this thread's launches
+
+    def __init__(self) -> None:
+        shutdown.users.add(threading.get_ident())
+
+
+state = _ThreadState()
+
+
+def with_capture(capture: Any, function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls `function` with its launches going to `capture`, or with None, to the device."""
+    outer = state.capture
+    try:
+        state.capture = capture
+        return function(*args)
+    finally:
+        state.capture = outer
+
+
+def capturing(capture: Any, function: Callable[..., _Result], *args: Any) -> _Result:
+    """As `with_capture`, and keeps out the user's code that could interrupt it, whose operators must really run.
+
+    The garbage collector waits until the capture has ended, and signal handlers run outside it.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    found = {number: signal.getsignal(number) for number in _SIGNALS if on_main_thread}
+    handlers: dict[int, Any] = {n: h for n, h in found.items() if callable(h) and h is not signal.default_int_handler}
+    outside = {number: lambda *given, own=own: with_capture(None, own, *given) for number, own in handlers.items()}
+    with _lock:
+        restore_collector = gc.enable if gc.isenabled() else gc.disable
+        try:
+            gc.disable()
+            for number, handler in outside.items():
+                signal.signal(number, handler)
+            return with_capture(capture, function, *args)
+        finally:
+            restore_collector()
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is outside[number]:
+                    signal.signal(number, handler)
+
+
+def needs_host(reason: str) -> None:
+    """Raises `NeedsHost` during a capture."""
+    if state.capture is not None:
+        raise NeedsHost(reason)

@@ -1,0 +1,117 @@
+"""The parts of torch's tracing machinery that the compiler needs and that have no public name."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import compute_elementwise_output_strides as pointwise_strides
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from torch_vkops.torch_device.registration import KEY
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "TorchDispatchMode",
+    "pointwise_strides",
+    "tree_flatten",
+    "tree_map",
+    "tree_unflatten",
+]
+
+is_autocast_enabled = torch._C.is_autocast_enabled
+# Inside a dispatch mode, where autocast seems to be off.
+as_the_caller = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+unrecorded = torch.utils._python_dispatch._disable_current_modes
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
+# In Dynamo's graphs. Tracing ignores them, as it does grad mode.
+INFERENCE_MODE_SWITCHES = (
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+
+
+def alone() -> Any:
+    """The lock that Dynamo holds while it traces. `torch.export` patches the whole process too, but takes none."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
+def is_module_state(placeholder: Node, example: Any) -> bool:
+    """Whether an input of one of Dynamo's graphs is a parameter or a buffer."""
+    if isinstance(example, torch.nn.Parameter):
+        return True
+    source = getattr(placeholder, "_dynamo_source", None)
+    return isinstance(example, torch.Tensor) and source is not None and "._buffers[" in source.name
+
+
+def has_own_kernel(operator: OpOverload) -> bool:
+    """Whether it has one that was written for our device."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), KEY)
+
+
+def cpu_autocast_kernel(operator: OpOverload) -> Any:
+    key = torch._C.DispatchKey.AutocastCPU
+    has_one = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return functools.partial(operator._op_dk, key) if has_one else None
+
+
+def hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of those that run with its `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+
+
+def dynamo_frames() -> Any:
+    """The module in which Dynamo compiles a frame."""
+    from torch._dynamo import convert_frame
+
+    return convert_frame
+
+
+def backend_in(wrapped: Any) -> Any:
+    """The function that was given to `torch.compile` as the backend."""
+    while inner := getattr(wrapped, "_torchdynamo_orig_backend", None):
+        wrapped = inner
+    return getattr(wrapped, "compiler_fn", wrapped)
+
+
+def is_past_limit(given: Mapping[str, Any]) -> bool:
+    """Whether Dynamo would give up on a frame for good, and raise nothing. It takes the arguments of `_compile`."""
+    raises = given["one_graph"] or torch._dynamo.config.fail_on_recompile_limit_hit
+    return not raises and dynamo_frames().exceeds_recompile_limit(given["cache_size"], given["compile_id"])[0]
+
+
+def run_eagerly_this_time() -> Any:
+    """An answer for `_compile`, after which Dynamo asks again at the frame's next call."""
+    actions = torch._C._dynamo.eval_frame
+    strategy = actions._FrameExecStrategy(actions._FrameAction.RUN_ONLY, actions._FrameAction.RUN_ONLY)
+    return dynamo_frames().ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
+def guarding_hooks() -> Any:
+    """By default Dynamo does not notice a hook that is added to a module after it has compiled."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def graph_breaks() -> Counter[str]:
+    """All of this process so far, by reason."""
+    return Counter(torch._dynamo.utils.counters["graph_break"])
+
+
+def unsupported() -> tuple[type[Exception], ...]:
+    """What Dynamo raises for a frame that it then runs eagerly."""
+    return torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
