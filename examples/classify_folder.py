@@ -40,22 +40,22 @@ class Result(NamedTuple):
 
 
 def list_files(folder: Path) -> list[str]:
-    """Those in subfolders too, but no hidden ones."""
+    """Returns the sorted relative paths of the files in `folder` and its subfolders, except hidden ones."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
 
 
 def read(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, in 8-bit RGB, on white."""
-    if not path.is_file():  # opening a pipe would wait for ever
+    """Loads an image as a viewer would show it: upright, in 8-bit RGB, on a white background."""
+    if not path.is_file():  # opening a named pipe would block forever
         raise OSError("there is no regular file of this name")
     with warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16"):  # `convert` would clip it
+    if image.mode.startswith("I;16"):  # `convert` would clip 16-bit values instead of scaling them
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    # The model's processor enlarges the short side, which would turn a thin strip into gigabytes.
+    # Crop extreme aspect ratios: the processor scales up the short side, which would turn a thin strip into gigabytes.
     width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)
     left, top = (image.width - width) // 2, (image.height - height) // 2
     image = image.crop((left, top, left + width, top + height)).convert("RGBA")
@@ -64,6 +64,7 @@ def read(path: Path) -> Image.Image:
 
 @torch.no_grad()
 def classify(folder: Path, names: Sequence[str], model_name: str) -> Iterator[Result]:
+    """Yields a result for each named file, classifying them in batches on the Vulkan device."""
     if not names:
         return
     processor = AutoImageProcessor.from_pretrained(model_name)
@@ -85,10 +86,13 @@ def classify(folder: Path, names: Sequence[str], model_name: str) -> Iterator[Re
 
 
 def classify_in_shards(folder: Path, model_name: str) -> list[Result] | None:
-    """Returns all the results on rank 0. Each process has its own GPU, which torch_vkops chooses by LOCAL_RANK."""
-    dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))  # a quick GPU waits for the slowest
+    """Classifies this rank's share of the folder. Returns all the results on rank 0, and None on other ranks.
+
+    Each process uses the GPU that torch_vkops picks from LOCAL_RANK.
+    """
+    dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))  # fast ranks wait for the slowest
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    listing = [list_files(folder) if rank == 0 else []]  # one list for all, in case machines' folders differ
+    listing = [list_files(folder) if rank == 0 else []]  # all use rank 0's list, in case the folders differ
     dist.broadcast_object_list(listing)
     shards: list[Any] | None = [None] * ranks if rank == 0 else None
     dist.gather_object(list(classify(folder, listing[0][rank::ranks], model_name)), shards)

@@ -1,4 +1,4 @@
-"""SwiGLU as an operator of your own: a shader, a shape rule and a CPU reference. It needs glslc."""
+"""Defines SwiGLU as a custom operator, from a shader, a shape function and a CPU reference. It needs glslc."""
 
 import torch
 
@@ -26,7 +26,7 @@ swiglu = torch_vkops.define_operator(
 )
 
 x, weight = torch.randn(32, 64), torch.randn(64, 256) / 8
-expected = swiglu(x @ weight)  # on the CPU, so the reference
+expected = swiglu(x @ weight)  # CPU tensors run the reference
 with torch.no_grad(), torch_vkops.profile() as profile:
     torch.testing.assert_close(swiglu((x @ weight).to(torch_vkops.device())).cpu(), expected)
     compiled = torch.compile(lambda x: torch.ops.example.swiglu(x @ weight), backend="vkops")

@@ -20,7 +20,7 @@ import torch_vkops
 
 
 def preprocess(photograph: np.ndarray) -> torch.Tensor:
-    """From (height, width, 3) bytes to what the model expects: the middle 224x224 once the short side is 256."""
+    """Resizes (height, width, 3) bytes to a short side of 256, crops the central 224x224, and normalises it."""
     image = torch.tensor(photograph).permute(2, 0, 1).unsqueeze(0) / 255
     height, width = (round(side * 256 / min(image.shape[2:])) for side in image.shape[2:])
     image = F.interpolate(image, (height, width), mode="bicubic", antialias=True).clamp(0, 1)

@@ -1,1 +1,1 @@
-"""The compiler. `dynamo` and `frozen` are its two entrances, and `executable` is the pipeline that they share."""
+"""The model compiler. `dynamo` and `frozen` are its two front ends, and `executable` holds the steps they share."""

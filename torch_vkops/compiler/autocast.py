@@ -1,4 +1,7 @@
-"""The casts that the CPU's autocast makes. A CPU model is traced on tensors of our device, which it would not touch."""
+"""Finds the casts that CPU autocast would make, so that tracing can add them to the graph.
+
+A CPU model is traced on fake tensors of our device, which CPU autocast itself would leave alone.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,29 +12,31 @@ from torch_vkops.torch_device import internals, tracing
 
 
 def cpu_dtype() -> torch.dtype | None:
-    """What the CPU's autocast casts to, if it is on."""
+    """Returns the dtype of CPU autocast, or None if it is off."""
     return torch.get_autocast_dtype("cpu") if tracing.is_autocast_enabled("cpu") else None
 
 
-class _Arrived(Exception):
-    """With the dtypes that an operator's tensors have below autocast."""
+class _Casts(Exception):
+    """Aborts an operator call just below autocast. Its `args` are the dtypes of the tensor arguments there."""
 
 
 class _CastRecorder(tracing.TorchDispatchMode):
+    """A dispatch mode that lets casts run, and raises `_Casts` when it sees the given operator."""
+
     def __init__(self, operator: internals.Overload) -> None:
         super().__init__()
         self._operator = operator
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is self._operator:
-            raise _Arrived(*(item.dtype for item in internals.leaves((args, kwargs)) if isinstance(item, torch.Tensor)))
+            raise _Casts(*(item.dtype for item in internals.leaves((args, kwargs)) if isinstance(item, torch.Tensor)))
         return function(*args, **kwargs or {})
 
 
 def cast(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.dtype] | None:
-    """The dtype that each tensor argument is cast to, or None if autocast has no rule for the operator.
+    """Returns the dtype that CPU autocast gives each tensor argument, or None if it has no rule for `operator`.
 
-    It finds out by calling that rule on fake CPU tensors, so a fake mode must be active.
+    It calls the operator's autocast kernel on empty CPU tensors, so a `FakeTensorMode` must be active.
     """
     rule = tracing.cpu_autocast_kernel(operator)
     if rule is None:
@@ -40,6 +45,6 @@ def cast(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, An
     try:
         with _CastRecorder(operator):
             rule(*args, **kwargs)
-    except _Arrived as arrived:
-        return arrived.args
+    except _Casts as casts:
+        return casts.args
     return None

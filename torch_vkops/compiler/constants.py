@@ -1,4 +1,4 @@
-"""Computes a graph's constants from the weights."""
+"""Constant folding: computes the values in a graph that depend only on the weights."""
 
 import hashlib
 import weakref
@@ -12,18 +12,23 @@ from torch_vkops.compiler.graph import Graph
 from torch_vkops.compiler.segment import evaluate
 from torch_vkops.dispatch import library
 
-Store = weakref.WeakValueDictionary[bytes, torch.Tensor]  # lets the graphs for other input shapes share what is alike
+# Constants by a hash of how they are computed, so that the graphs for different input shapes share them.
+Store = weakref.WeakValueDictionary[bytes, torch.Tensor]
 
 
 def compute(graph: Graph, weight: Callable[[int], torch.Tensor], store: Store) -> dict[Node, Any]:
-    """Those constants that the rest of the graph uses. `weight` gives the input with an index, on the device."""
+    """Returns the values of the constant nodes that the rest of the graph or an fp16 check uses.
+
+    `weight(index)` returns the graph input with that index, on the device. Values found in `store` are reused, and new
+    ones are added to it.
+    """
     nodes = [node for node in graph.nodes if node in graph.constants]
     indices = {node: index for index, node in enumerate(graph.inputs)}
     keys: dict[Node, bytes] = {}
     for node in nodes:
         formula = (node.target, map_arg(node.args, keys.__getitem__), map_arg(node.kwargs, keys.__getitem__))
         keys[node] = hashlib.sha256(f"{formula} {node.meta.get('identity')} {library.redefinitions}".encode()).digest()
-    wanted = {node for node in nodes if node in graph.evidence or not graph.constants.issuperset(node.users)}
+    wanted = {node for node in nodes if node in graph.fp16_checks or not graph.constants.issuperset(node.users)}
     values: dict[Node, Any] = {}
     needed = set(wanted)
     for node in reversed(nodes):
@@ -40,7 +45,7 @@ def compute(graph: Graph, weight: Callable[[int], torch.Tensor], store: Store) -
         if isinstance(values[node], torch.Tensor):
             store[keys[node]] = values[node]
 
-    # A weight goes up only when it is needed, and goes again once it has been folded.
+    # To keep peak memory low, each weight is uploaded just before its first use and released after its last.
     for node in missing:
         if node not in indices or node not in last_user:
             for source in (*node.all_input_nodes, node):

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="vkops")`. The package's metadata names `backend` as an entry point."""
+"""The front end for `torch.compile(model, backend="vkops")`. `backend` is an entry point in pyproject.toml."""
 
 import functools
 import operator
@@ -13,18 +13,21 @@ from torch.fx import GraphModule
 from torch_vkops import runtime
 from torch_vkops.compiler import executable, skipped, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
-from torch_vkops.dispatch import fallback, library
+from torch_vkops.dispatch import library
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.torch_device import internals, tracing
 
-SHAPES_KEPT = 8
-STATES_KEPT = 8  # of the buffers that go with one set of parameters
+SHAPES_KEPT = 8  # traces that each Dynamo graph keeps, one for each set of input layouts
+STATES_KEPT = 8  # sets of module buffers that are kept for one set of parameters
 _Addresses = tuple[int, ...]
 _address_of = torch.Tensor.data_ptr
 
 
 def _unwrap_floats(source: GraphModule) -> list[int]:
-    """Dynamo passes a float that varies as a tensor, whose `item` the graph takes. Returns the indices of these."""
+    """Rewrites `source` to take its dynamic floats as numbers, and returns the indices of those inputs.
+
+    Dynamo passes a float that varies between calls as a 0-dim CPU tensor, on which the graph calls `item()`.
+    """
     found = []
     for index, node in enumerate(source.graph.find_nodes(op="placeholder")):
         example = node.meta.get("example_value")
@@ -38,33 +41,39 @@ def _unwrap_floats(source: GraphModule) -> list[int]:
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Returns a fast function that selects the items at `indices` from a sequence."""
     return operator.itemgetter(*indices) if len(indices) > 1 else lambda args: [args[index] for index in indices]
 
 
 def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns a key for the arguments at `indices`: each tensor's shape, strides and dtype, or a value's repr."""
     items = [args[index] for index in indices]
     return tuple([(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in items])
 
 
-class _LastCall(NamedTuple):
+class _BoundCall(NamedTuple):
+    """An `Executable` bound to one set of weights, with what is needed to tell whether a later call can reuse it."""
+
     variant: Executable
     function: Callable[..., Any]
-    settled: Callable[[Sequence[Any]], Sequence[Any]]  # picks the weights that it takes as settled
-    state: weights.Weights  # of those
-    addresses: _Addresses  # of those
-    others: list[int]  # the indices of the other inputs
-    layouts: tuple[Any, ...]  # of those
+    stable: Callable[[Sequence[Any]], Sequence[Any]]  # selects the weights in `variant.stable` from the arguments
+    state: weights.Weights  # watches the stable weights
+    addresses: _Addresses  # the addresses of the stable weights
+    others: list[int]  # the indices of the inputs that are not weights, or that are written
+    layouts: tuple[Any, ...]  # the layouts of `others`
 
-    def serves(self, args: Sequence[Any]) -> bool:
-        """The quick test, which has to cost microseconds for hundreds of weights."""
+    def matches(self, args: Sequence[Any]) -> bool:
+        """Returns whether `args` can reuse this binding. Every call runs it, so it must take only microseconds."""
         alike = self.state.untouched() and self.layouts == _layouts(self.others, args)
-        return alike and self.addresses == tuple(map(_address_of, self.settled(args)))
+        return alike and self.addresses == tuple(map(_address_of, self.stable(args)))
 
 
 class _Compiled:
-    """Traces for each set of input shapes, and binds that to each set of weights: modules of one class share this.
+    """The callable that the backend returns for one Dynamo graph.
 
-    It checks the weights' layouts too, since some releases of Dynamo miss a change to them.
+    It traces the graph once for each set of input layouts, and binds each trace to each set of weights, since Dynamo
+    uses one graph for all modules of the same class. It also checks the weights' layouts, because some releases of
+    Dynamo miss changes to them.
     """
 
     def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
@@ -75,9 +84,9 @@ class _Compiled:
         state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
         self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
         self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
-        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _LastCall]]] = OrderedDict()
+        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _BoundCall]]] = OrderedDict()
         self._states: dict[_Addresses, weights.Weights] = {}
-        self._last: _LastCall | None = None
+        self._last: _BoundCall | None = None
         self._lock = threading.RLock()
         self._warn = executable.gradient_warning()
 
@@ -90,17 +99,18 @@ class _Compiled:
             args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
         library.refuse_derivatives("a compiled model", args)
         call = self._last
-        if call is None or not call.serves(args):
-            call = self._last = self._bound(args, self._weights)
-        # A weight that changes during the call, through another tensor, is an input like any other.
+        if call is None or not call.matches(args):
+            call = self._last = self._bind(args, self._weights)
+        # If the call writes to a weight through another input that aliases it, treat all weights as ordinary inputs.
         if call.variant.written and any(call.state.regions.find(args[i]) is not None for i in call.variant.written):
-            call = self._bound(args, ())
+            call = self._bind(args, ())
         results = call.function(*[args[index] for index in call.variant.varying])
         for enabled in self._grad_mode:
             torch.set_grad_enabled(bool(enabled))
         return results
 
-    def _bound(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _LastCall:
+    def _bind(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _BoundCall:
+        """Returns the binding for `args`. It traces if their layouts are new, and refolds if weights have changed."""
         layouts = _layouts(range(len(args)), args)
         with self._lock:
             if (key := (layouts, len(weight_indices))) not in self._variants:
@@ -110,31 +120,35 @@ class _Compiled:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
             variant, bound = self._variants[key]
-            pick = _picker(variant.settled)
+            pick = _picker(variant.stable)
             addresses, own = tuple(map(_address_of, pick(args))), pick(layouts)
             state = self._states.get(addresses)
             if state is None or not state.unchanged(own):
-                settled, forget = pick(args), functools.partial(self._forget, addresses)
+                stable, forget = pick(args), functools.partial(self._forget, addresses)
                 forget()
-                self._forget_old_buffers(settled)
-                state = self._states[addresses] = weights.Weights(settled, own, forget)
+                self._forget_old_buffers(stable)
+                state = self._states[addresses] = weights.Weights(stable, own, forget)
             call = bound.get(addresses)
             if call is None:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
                 others = sorted({*range(len(args))}.difference(weight_indices).union(variant.written))
-                call = _LastCall(variant, function, pick, state, addresses, others, _layouts(others, args))
+                call = _BoundCall(variant, function, pick, state, addresses, others, _layouts(others, args))
                 bound[addresses] = call
             return call
 
-    def _forget_old_buffers(self, frozen: Sequence[torch.Tensor]) -> None:
-        """A model may replace a buffer on each call, and its caller may keep them all."""
-        parameters = {_address_of(weight) for weight in frozen if isinstance(weight, torch.nn.Parameter)}
+    def _forget_old_buffers(self, stable: Sequence[torch.Tensor]) -> None:
+        """Evicts the oldest bindings that have the same parameters as `stable`, to stay within `STATES_KEPT`.
+
+        A model may replace a buffer on every call. If its caller keeps the old buffers alive, nothing else frees their
+        bindings.
+        """
+        parameters = {_address_of(weight) for weight in stable if isinstance(weight, torch.nn.Parameter)}
         alike = [addresses for addresses in list(self._states) if parameters and parameters.issubset(addresses)]
         for addresses in alike[: 1 - STATES_KEPT]:
             self._forget(addresses)
 
     def _forget(self, addresses: _Addresses) -> None:
-        """The garbage collector may call this anywhere, so it takes no lock."""
+        """Drops the bindings to the weights at `addresses`. It takes no lock, as the garbage collector may call it."""
         self._last = None
         self._states.pop(addresses, None)
         for _, bound in list(self._variants.values()):
@@ -144,18 +158,12 @@ class _Compiled:
 def backend(
     source: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Sequence[Any]]:
+    """Compiles one graph from Dynamo. With no usable device, the graph runs on the CPU as a reported fallback."""
     settings = executable.settings(mode, options)
     try:
         runtime.adapter()
     except NoDeviceError as error:
-        reason = str(error)
-
-        def on_cpu(*args: Any) -> Any:
-            fallback.report_no_device("the compiled model", reason)
-            with torch.no_grad():
-                return source(*args)
-
-        return on_cpu
+        return executable.without_device(source, str(error))
     return _Compiled(source, examples, settings)
 
 

@@ -1,4 +1,4 @@
-"""The pipeline that both entrances share: trace, run the passes, compute the constants, split, and replay."""
+"""The steps that both front ends share: trace, run the passes, fold constants, split into stages, and replay."""
 
 from __future__ import annotations
 
@@ -16,28 +16,27 @@ from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, va
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import Segment, interpret
 from torch_vkops.compiler.trace import trace
+from torch_vkops.dispatch import fallback
 from torch_vkops.errors import warn
 from torch_vkops.execution import bound, capture
 from torch_vkops.torch_device import module, placeholders
 from torch_vkops.torch_device.placeholders import NeedsHost
 from torch_vkops.torch_device.registration import DEVICE
 
-_MODES = {
-    None: False,
-    "default": False,
-    "reduce-overhead": False,
-    "max-autotune": True,
-    "max-autotune-no-cudagraphs": True,
-}
-listeners: list[Callable[[Sequence[str]], None]] = []  # each gets the notes of every graph that runs
+_AUTOTUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
+_MODES = (None, "default", "reduce-overhead", *_AUTOTUNING_MODES)
+listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
 
 class Settings(NamedTuple):
+    """Whether to autotune, and the names of the passes to skip."""
+
     tuned: bool
     skip: frozenset[str]
 
 
 def settings(mode: str | None, options: Mapping[str, Any] | None) -> Settings:
+    """Validates and parses the `mode` and `options` arguments of either front end."""
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, but got {mode!r}")
     others = dict(options or {})
@@ -47,11 +46,11 @@ def settings(mode: str | None, options: Mapping[str, Any] | None) -> Settings:
         raise ValueError(f"the only option is 'skip', but got {', '.join(map(repr, others))}")
     if unknown := skip.difference(passes.NAMES):
         raise ValueError(f"skip takes any of {', '.join(passes.NAMES)}, but got {', '.join(map(repr, unknown))}")
-    return Settings(_MODES[mode], skip)
+    return Settings(mode in _AUTOTUNING_MODES, skip)
 
 
 def is_on_cpu(items: Sequence[Any]) -> bool:
-    """Whether these are all CPU tensors, rather than some on our device."""
+    """Returns True if all tensors in `items` are on the CPU, and False if any is on our device. Other devices raise."""
     devices = {item.device for item in items if isinstance(item, torch.Tensor)}
     if others := {device for device in devices if device != DEVICE and device.type != "cpu"}:
         raise RuntimeError(f"the compiler takes a model and inputs on {DEVICE} or the CPU, but found {others.pop()}")
@@ -59,15 +58,27 @@ def is_on_cpu(items: Sequence[Any]) -> bool:
 
 
 def gradient_warning() -> Callable[[], None]:
-    """A function that warns the first time that it is called."""
+    """Returns a function that warns, on its first call only, that a compiled model gives no gradients."""
     message = "A compiled model is for inference, and its results carry no gradient. Call it under torch.no_grad()."
     return functools.cache(lambda: warn(message))
 
 
+def without_device(source: GraphModule, reason: str) -> Callable[..., Sequence[Any]]:
+    """Returns a function that runs `source` on the CPU, and reports the lack of a device as a fallback."""
+
+    def run(*args: Any) -> Sequence[Any]:
+        fallback.report_no_device("the compiled model", reason)
+        with torch.no_grad():
+            return source(*args)
+
+    return run
+
+
 class Executable:
-    """A graph for one layout of its inputs. It lists, by index, the inputs that each call passes (`varying`), those
-    that a call may write to (`written`) or give a view of (`returned`), and the weights that it takes to be unchanged
-    meanwhile (`settled`).
+    """A graph that is traced and optimised for one set of input layouts. `bind` supplies its weights.
+
+    Four attributes list inputs by index: `varying` must be passed on each call, `written` may be written by a call,
+    `returned` may share memory with a result, and `stable` are the weights that must not change during a call.
     """
 
     def __init__(
@@ -79,10 +90,14 @@ class Executable:
         settings: Settings,
         unfolded: frozenset[str] = frozenset(),
     ) -> None:
-        """`examples` are from `trace.describe`, and `unfolded` names batch norms."""
-        self._graph = graph = trace(source, examples, weights, moving=on_cpu)
+        """Traces `source` and runs the passes.
+
+        `examples` come from `trace.describe`, `weights` are the indices of the inputs that are weights, and `unfolded`
+        names the fp16 batch norms that must not be folded.
+        """
+        self._graph = graph = trace(source, examples, weights, to_device=on_cpu)
         graph.may_fold = lambda name: name not in unfolded
-        self._without = functools.lru_cache(2)(
+        self._recompiled = functools.lru_cache(2)(
             lambda more: Executable(source, examples, weights, on_cpu, settings, unfolded | more)
         )
         self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
@@ -93,35 +108,44 @@ class Executable:
         mutated, exposed = graph.mutated(), graph.exposed()
         self.input_count = len(inputs)
         self.written, self.returned = graph.inputs_in(mutated), graph.inputs_in(graph.returned())
-        self.settled = [index for index in used if inputs[index] in graph.weights and index not in self.written]
+        self.stable = [index for index in used if inputs[index] in graph.weights and index not in self.written]
         self._frozen = [index for index in used if inputs[index] in graph.constants]
         self.varying = [index for index in used if inputs[index] not in graph.constants]
         self._inputs = [inputs[index] for index in self.varying]
-        self._sharing = host.Sharing(*map(self._among, (mutated | exposed, graph.viewed_raw(), mutated)))
+        self._results: tuple[Any, ...] = tuple(graph.output.args[0])  # type: ignore[arg-type]
+        self._sharing = host.Sharing(*map(self._varying_in, (mutated | exposed, graph.viewed_raw(), mutated)))
 
-    def _among(self, memories: set[object]) -> list[int]:
+    def _varying_in(self, memories: set[object]) -> list[int]:
+        """Returns the positions, among the varying inputs, of those that use one of `memories`."""
         return [index for index, node in enumerate(self._inputs) if touches(memories, node)]
 
     @property
     def is_pure(self) -> bool:
-        """Whether a call is known to have no effect but its results. That takes one `bind`."""
+        """Whether a call is known to have no side effects. False until `bind` has run once."""
         return self._stages is not None and not self.written and all(stage.replayed for stage in self._stages)
 
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
-        """A function of the varying inputs. `weight` gives the frozen input with an index, on the device."""
+        """Computes the constants, and returns a function from the varying inputs to the results.
+
+        `weight(index)` returns the input with that index, on the device. If a folded batch norm turns out not to fit in
+        fp16, the graph is compiled again without that fold.
+        """
         with torch.no_grad():
             self._stages = self._stages or self._dry_run()
             fixed = self._constants(weight, store)
-            evidence = {name: fixed.pop(node) for node, name in self._graph.evidence.items()}
-            if unfit := frozenset(name for name in evidence if not batch_norm.fits(evidence[name])):
-                return self._without(unfit).bind(weight, store)
+            checks = {name: fixed.pop(node) for node, name in self._graph.fp16_checks.items()}
+            if unfit := frozenset(name for name in checks if not batch_norm.fits(checks[name])):
+                return self._recompiled(unfit).bind(weight, store)
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
-        run = self._chained([self._function(stage, fixed) for stage in self._stages])
+        run = self._chain([self._stage_function(stage, fixed) for stage in self._stages])
         return (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
 
     def _constants(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> dict[Node, Any]:
-        """An index out of range among them has to raise on every call, as in eager mode, so none is kept then."""
+        """Computes the constants, and waits for any index error among them.
+
+        Such an error empties `store`, so that every later call raises it again, as in eager mode.
+        """
         faults = runtime.context().faults
         faults.settle()
         fixed = constants.compute(self._graph, weight, store)
@@ -133,7 +157,11 @@ class Executable:
         return fixed
 
     def _dry_run(self) -> list[stages.Stage] | None:
-        """Splits the graph without its real constants, so that all pipelines, theirs too, are created side by side."""
+        """Splits the graph using placeholder tensors as constants, and creates the pipelines that it will need.
+
+        Creating them all at once, including those that compute the constants, lets the driver work in parallel. Returns
+        None if the constants cannot be computed without real data.
+        """
         inputs = self._graph.inputs
         needs_data = any(is_foreign(node.target) or reads_raw_memory(node) for node in self._graph.constants)
         if needs_data or not all(value(inputs[index]).on_device for index in self._frozen):
@@ -148,11 +176,11 @@ class Executable:
         context.pipelines.prepare(bound.recipes(collected.finish(()), context.limits))
         return found
 
-    def _function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:
-        """A stage's function, its inputs and outputs, and the values that are not needed after it."""
+    def _stage_function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:
+        """Returns a stage's function, its input nodes, its output nodes, and the inputs that no later stage needs."""
 
         def eagerly(*inputs: Any) -> list[Any]:
-            with torch.no_grad(), host.moving() if self._on_cpu else contextlib.nullcontext():
+            with torch.no_grad(), host.redirect_to_device() if self._on_cpu else contextlib.nullcontext():
                 return interpret(stage.nodes, fixed | dict(zip(stage.inputs, inputs, strict=True)), stage.outputs)
 
         last = stage.nodes[-1]
@@ -160,8 +188,8 @@ class Executable:
         function = Segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned) if stage.replayed else eagerly
         return function, stage.inputs, stage.outputs, dead
 
-    def _chained(self, functions: Sequence[tuple[Any, ...]]) -> Callable[..., Sequence[Any]]:
-        """Most graphs are a single stage, which then needs no table of values."""
+    def _chain(self, functions: Sequence[tuple[Any, ...]]) -> Callable[..., Sequence[Any]]:
+        """Joins the stages into one function. Most graphs have one stage, and get a fast path that skips `_run`."""
         if len(functions) != 1 or not all(isinstance(result, Node) for result in self._results):
             return functools.partial(self._run, functions)
         (function, sources, outputs, _), notes = functions[0], self._graph.notes
@@ -178,6 +206,7 @@ class Executable:
         return run
 
     def _run(self, functions: Sequence[tuple[Any, ...]], *inputs: Any) -> Sequence[Any]:
+        """Runs the stages in order, and frees each value after the last stage that needs it."""
         for listener in listeners:
             listener(self._graph.notes)
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -186,7 +215,3 @@ class Executable:
             for node in dead:
                 del values[node]
         return map_arg(self._results, values.__getitem__)
-
-    @functools.cached_property
-    def _results(self) -> tuple[Any, ...]:
-        return tuple(self._graph.output.args[0])  # type: ignore[arg-type]

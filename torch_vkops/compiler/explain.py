@@ -1,4 +1,4 @@
-"""`torch_vkops.explain`: what a compiled model launches, and what was not fused."""
+"""`torch_vkops.explain`, which prints what a compiled model launches and what was not fused."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from torch_vkops.profiler import profile
 
 
 def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Calls a model from either compiler twice, and prints the second call's launches and what was not fused."""
+    """Calls a model from either front end twice, and prints the second call's launches and what was not fused."""
     labels: list[str] = []
     notes: dict[int, Sequence[str]] = {}
 
-    def observe(step: bound.BoundLaunch | None) -> None:
-        if step:
-            labels.append(step.label)
+    def observe(launch: bound.BoundLaunch | None) -> None:
+        if launch:
+            labels.append(launch.label)
 
     def listen(graph_notes: Sequence[str]) -> None:
         notes[id(graph_notes)] = graph_notes
@@ -32,10 +32,10 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         finally:
             bound.observers.remove(observe)
             executable.listeners.remove(listen)
-    kernels = measured.kernels
-    rows = [(label or "(eager)", k.name, f"{k.device_us:.1f}") for label, k in zip(labels, kernels, strict=False)]
-    print(console.table(("computes", "kernel", "device us"), rows))
-    print(f"{len(kernels)} launches, {sum(k.device_us for k in kernels):.1f} us, from {len(notes)} compiled graphs")
+    timed = measured.kernels
+    rows = [(label or "(eager)", t.name, f"{t.device_us:.1f}") for label, t in zip(labels, timed, strict=False)]
+    print(console.table(("computes", "shader", "device us"), rows))
+    print(f"{len(timed)} launches, {sum(t.device_us for t in timed):.1f} us, from {len(notes)} compiled graphs")
     lines = [note for each in notes.values() for note in each]
     lines += [f"{name}: ran on the CPU, {count} times" for name, count in measured.fallbacks.items()]
-    print("\n  ".join(["Not fused:", *lines]) if lines else "Nothing that could be fused was left.")
+    print("\n  ".join(["Not fused:", *lines]) if lines else "Everything that could be fused was fused.")

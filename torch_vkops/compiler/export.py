@@ -1,4 +1,4 @@
-"""Gets a model's graph from `torch.export`, with the model's state, and refuses state that a graph cannot hold."""
+"""Captures a model with `torch.export`, and rejects models that change Python state that a graph cannot hold."""
 
 import contextlib
 import itertools
@@ -24,32 +24,37 @@ ADVICE = 'use torch.compile(model, backend="vkops")'
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _IN_PLACE = {"add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 _DATA: Any = torch.Tensor.data
+# Calls that export would leave out of the graph, and the operators to record in their place.
 _AS_OPERATORS: dict[Any, Callable[..., Any]] = {
-    torch.Tensor.contiguous: torch.ops.aten.contiguous.default,  # where it does nothing for the example's strides
+    torch.Tensor.contiguous: torch.ops.aten.contiguous.default,  # left out if the example is already contiguous
     _DATA.__get__: torch.ops.aten.detach.default,
     _DATA.__set__: lambda tensor, data: (torch.ops.aten.set_.source_Tensor(tensor, data), None)[1],
 }
-# A step that may copy returns its very argument for some strides, and export then takes the one for the other. So it
-# gets this view of the argument, which no model would ask for, and which is taken out of the graph afterwards.
-_APART = torch.ops.aten.movedim.intlist
+# For some strides, `contiguous` and `to(memory_format=...)` return their argument itself, and export then confuses
+# the result with the argument. To keep the two distinct, such a call gets the view `movedim(x, [], [])` in place of
+# `x`. No model would write that view, so it can be recognised and removed from the graph afterwards.
+_MARKER_VIEW = torch.ops.aten.movedim.intlist
 
 
 class Exported(NamedTuple):
-    """The graph takes `state` and then the flat inputs. It gives the flat results and then a tensor for each of
-    `assigned`.
+    """A model's exported graph and its state.
+
+    The graph takes `state` followed by the flattened inputs. It returns the flattened results followed by the new
+    tensor for each slot in `assigned`.
     """
 
     graph: GraphModule
     state: list[torch.Tensor]
-    keys: list[str | int]  # tell each of `state` in another export: the name of a weight, or else the id of a constant
-    constants: list[torch.Tensor]  # of those, the ones that are no parameter or buffer
-    slots: list[Slot | None]  # where the model keeps each of `state`
-    assigned: list[Slot]  # those that a call puts a new tensor in
-    results: Any  # their structure
-    modules: dict[torch.nn.Module, str]
-    queries: set[str]  # what its Python code has asked about layouts. If anything, it holds for these inputs' alone
+    keys: list[str | int]  # identify each tensor of `state` across exports: a weight's name, or a constant's id
+    constants: list[torch.Tensor]  # the tensors of `state` that are neither parameters nor buffers
+    slots: list[Slot | None]  # where the model keeps each tensor of `state`
+    assigned: list[Slot]  # the slots to which a call assigns a new tensor
+    results: Any  # the pytree spec of the results
+    modules: dict[torch.nn.Module, str]  # every module that the model can reach, with its name
+    queries: set[str]  # the `_LAYOUT_QUERIES` that the model called. If any, the graph is valid for one layout only
 
     def same_graph(self, other: "Exported") -> bool:
+        """Returns whether two exports have the same operations and equal constant tensors."""
         pairs = zip(self.constants, other.constants, strict=False)
         return _steps(self.graph) == _steps(other.graph) and all(a is b or _equal(a, b) for a, b in pairs)
 
@@ -59,7 +64,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _steps(graph: GraphModule) -> list[str]:
-    """What a graph does. The mode is left out where it only turns on a dropout of 0."""
+    """Describes each node as a string, for comparing graphs. The `train` flag of a dropout with p=0 is ignored."""
     steps = []
     for part in (part for part in graph.modules() if isinstance(part, GraphModule)):
         for node in part.graph.nodes:
@@ -70,10 +75,10 @@ def _steps(graph: GraphModule) -> list[str]:
     return steps
 
 
-def _without_views_apart(graph: GraphModule) -> GraphModule:
+def _without_marker_views(graph: GraphModule) -> GraphModule:
     for part in graph.modules():
         if isinstance(part, GraphModule):
-            for node in part.graph.find_nodes(op="call_function", target=_APART):
+            for node in part.graph.find_nodes(op="call_function", target=_MARKER_VIEW):
                 if not node.args[1]:
                     node.replace_all_uses_with(node.all_input_nodes[0])
                     part.graph.erase_node(node)
@@ -81,54 +86,61 @@ def _without_views_apart(graph: GraphModule) -> GraphModule:
     return graph
 
 
-class _LayoutQueries(torch.overrides.TorchFunctionMode):
-    """Notes what a model asks about layouts, and spells as operators what export would leave out of the graph."""
+class _ExportMode(torch.overrides.TorchFunctionMode):
+    """A function mode that is active while the model is exported.
+
+    It records the model's layout queries, turns calls that export would drop into operators, and saves the real tensors
+    that export is about to modify.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.queries: set[str] = set()
-        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each tensor and its original value, by id
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name in _LAYOUT_QUERIES:
             self.queries.add(name)
-        # Export really does such arithmetic on a tensor that is no parameter or buffer, so it has to be taken back.
+        # Export really runs in-place arithmetic on tensors other than parameters and buffers, so it must be undone.
         if name in _IN_PLACE and not isinstance(args[0], tracing.FakeTensor) and id(args[0]) not in self.saved:
             with tracing.unrecorded():
                 self.saved[id(args[0])] = args[0], args[0].detach().clone()
         if function is torch.Tensor.contiguous or (function is torch.Tensor.to and "memory_format" in (kwargs or {})):
-            args = _APART(args[0], [], []), *args[1:]
+            args = _MARKER_VIEW(args[0], [], []), *args[1:]
         return _AS_OPERATORS.get(function, function)(*args, **kwargs or {})
 
 
 def _refusal(what: str, more: str = "") -> RuntimeError:
+    """Returns the error for a model that does `what`, which a frozen graph cannot reproduce."""
     return RuntimeError(f"{what}, and torch_vkops.compile cannot repeat that. To run it as it is, {ADVICE}.{more}")
 
 
-def _derived(module: torch.nn.Module) -> set[str]:
-    """The attributes in which torch keeps what it computes from a module's weights before each use."""
+def _derived_attributes(module: torch.nn.Module) -> set[str]:
+    """Returns the attributes that PyTorch recomputes from a module's weights, as `weight_norm` and RNNs do."""
     hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils")]
     names = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
     return names | {"_flat_weights", "_flat_weight_refs"} if isinstance(module, torch.nn.RNNBase) else names
 
 
-def _holds_traced(item: Any) -> bool:
+def _holds_fake_tensor(item: Any) -> bool:
     return any(isinstance(found, tracing.FakeTensor) for found in Snapshot({"": item}).tensors)
 
 
 @dataclass
-class _Seen:
-    names: set[str] | None  # if not None, it gets those in the code that the call runs
-    mode: _LayoutQueries = field(default_factory=_LayoutQueries)
-    assigned: list[Change] = field(default_factory=list)  # of one tensor for another
-    others: list[Change] = field(default_factory=list)  # of plain values. Another thread may have made these
+class _Observations:
+    """What one export saw the model do."""
+
+    names: set[str] | None  # the names used by the code that ran, or None if they are not being collected
+    mode: _ExportMode = field(default_factory=_ExportMode)
+    assigned: list[Change] = field(default_factory=list)  # changes that replace one tensor with another
+    others: list[Change] = field(default_factory=list)  # all other changes, possibly made by another thread
 
 
 class _Probe(torch.nn.Module):
-    """Calls a model, and notes what that changes. The tensors that it assigns become further results."""
+    """Wraps a model for export, and records what a call changes. Newly assigned tensors become extra results."""
 
-    def __init__(self, model: Callable[..., Any], seen: _Seen) -> None:
+    def __init__(self, model: Callable[..., Any], seen: _Observations) -> None:
         super().__init__()
         self.model, self.seen = model, seen
 
@@ -142,16 +154,16 @@ class _Probe(torch.nn.Module):
         finally:
             traced: list[Change] = []
             for change in model.changes():
-                (traced if _holds_traced(change.new) else seen.others).append(change)
+                (traced if _holds_fake_tensor(change.new) else seen.others).append(change)
             objects.undo(traced)
         seen.names = names
         for tensor, shape, strides in layouts:
-            if tensor.shape != shape:  # in place, which is in the graph, but trips export's check of its inputs
+            if tensor.shape != shape:  # reshaped in place. The graph has that, but export's input check would fail
                 with tracing.unrecorded():
                     tensor.resize_(extent(shape, strides)).as_strided_(shape, strides)
         if changed := given.changes():
             raise _refusal(f"this model changes {changed[0].slot.name}")
-        derived = {(id(vars(module)), name) for module in model.modules for name in _derived(module)}
+        derived = {(id(vars(module)), name) for module in model.modules for name in _derived_attributes(module)}
         objects.undo([change for change in seen.others if (id(change.slot.owner), change.slot.key) in derived])
         seen.others, seen.assigned = (
             [change for change in changes if (id(change.slot.owner), change.slot.key) not in derived]
@@ -167,6 +179,7 @@ class _Probe(torch.nn.Module):
 
 
 def _snapshot(model: Callable[..., Any], names: set[str] | None = None) -> Snapshot:
+    """Takes a snapshot of the model, the global module hooks, and Python's and NumPy's random generators."""
     roots = {"model": model, "a global hook": tracing.global_hooks()}
     if names is None or "random" in names:
         roots["the state of Python's random numbers"] = random.random
@@ -174,20 +187,21 @@ def _snapshot(model: Callable[..., Any], names: set[str] | None = None) -> Snaps
     return Snapshot(roots, names)
 
 
-def _like(tensor: torch.Tensor, with_offset: bool) -> torch.Tensor:
-    """A new tensor, since export would take one that is passed twice for one input."""
+def _empty_like(tensor: torch.Tensor, with_offset: bool) -> torch.Tensor:
+    """Returns a new tensor with the same layout. Export would merge the inputs if a tensor were passed twice."""
     offset = int(tensor.storage_offset()) if with_offset else 0
     memory = torch.empty(offset + extent(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=tensor.device)
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
-    # Export takes parameters that were made in inference mode only in that mode.
+    """Calls `torch.export.export` on `probe`, and then undoes export's side effects on the model."""
+    # Parameters that were created in inference mode can only be exported in inference mode.
     inference = any(weight.is_inference() for weight in probe.parameters())
     attributes = [(module, dict(vars(module))) for module in probe.modules()]
     try:
         with torch.inference_mode(inference), torch.no_grad(), encoder.for_our_compiler():
-            examples = internals.map_tensors(lambda tensor: _like(tensor, with_offsets), given)
+            examples = internals.map_tensors(lambda tensor: _empty_like(tensor, with_offsets), given)
             return torch.export.export(probe, *examples, strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
         raise RuntimeError(
@@ -202,7 +216,8 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
         for tensor, before in probe.seen.mode.saved.values():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(before)
-        # Export sets the modules' attributes back, with copies in place of their lists and dicts.
+        # Export resets the modules' attributes, but leaves copies of their lists and dicts. Put the originals back,
+        # and then redo the changes to plain attributes that the reset discarded.
         for module, contents in attributes:
             vars(module).update(contents)
         owners = {id(vars(module)) for module, _ in attributes}
@@ -211,60 +226,62 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
                 slot.put(new)
 
 
-def _once(model: Callable[..., Any], given: Any, with_offsets: bool, seen: _Seen) -> Exported:
+def _export_once(model: Callable[..., Any], given: Any, with_offsets: bool, seen: _Observations) -> Exported:
+    """Exports the model, finds where it keeps each tensor of its state, and records its changes in `seen`."""
     before = _snapshot(model)
-    program = _run_export(_Probe(model, seen), given, with_offsets)
+    exported = _run_export(_Probe(model, seen), given, with_offsets)
     assigned = [change.slot for change in seen.assigned]
     if tied := [slot for slot in assigned if len(before.slots[id(slot.get())]) > 1]:
-        for slot in tied:  # a call parts them, so each has to be an input of its own
+        for slot in tied:  # the assignment unties this slot from the others, so it needs its own graph input
             slot.put(slot.get().detach())
-        return _once(model, given, with_offsets, seen)
-    weights, constants = program.state_dict, program.constants
-    specs = [spec for spec in program.graph_signature.input_specs if spec.target is not None]
+        return _export_once(model, given, with_offsets, seen)
+    weights, constants = exported.state_dict, exported.constants
+    specs = [spec for spec in exported.graph_signature.input_specs if spec.target is not None]
     state = [weights[spec.target] if spec.target in weights else constants[spec.target] for spec in specs]
     lifted = [spec.kind == torch.export.graph_signature.InputKind.CONSTANT_TENSOR for spec in specs]
     slots = [next(iter(before.slots[id(tensor)]), None) for tensor in state]
-    read = [slot for slot, node in zip(slots, program.graph.nodes, strict=False) if slot and node.users]
+    read = [slot for slot, node in zip(slots, exported.graph.nodes, strict=False) if slot and node.users]
     for slot, old, new in seen.assigned:
         if any(map(slot.matches, read)) and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             raise _refusal(f"this model changes the shape, dtype or device of {slot.name}")
     return Exported(
-        _without_views_apart(program.graph_module),
+        _without_marker_views(exported.graph_module),
         state,
         [id(tensor) if constant else spec.target for spec, tensor, constant in zip(specs, state, lifted, strict=True)],
         list(itertools.compress(state, lifted)),
         slots,
         assigned,
-        program.call_spec.out_spec.child(0),
+        exported.call_spec.out_spec.child(0),
         before.modules,
         seen.mode.queries,
     )
 
 
 def export(model: Callable[..., Any], given: Any, with_offsets: bool = False) -> Exported:
-    """`given` are the positional arguments and the keywords.
+    """Exports `model` for the inputs `given`, which are (args, kwargs). Raises if a call changes Python state.
 
-    A first call may set things up. That is let pass if a second call changes nothing more, and does the same.
+    A first call is allowed to initialise state, provided that a second call changes nothing and gives the same graph.
+    With `with_offsets`, the example inputs keep their storage offsets.
     """
     runtime.opened()  # raises in a forked child, where the lock may never be released
     alone = threading.active_count() == 1
-    first, second = _Seen(None), _Seen(None if alone else set())
+    first, second = _Observations(None), _Observations(None if alone else set())
 
-    def own(changes: list[Change]) -> list[Change]:
-        """Without those that other threads may have made, to what the call's code does not name."""
+    def by_model(changes: list[Change]) -> list[Change]:
+        """Keeps the changes to state that the model's code names. Other threads may have made the rest."""
         if alone or not changes:
             return changes
-        reach = _snapshot(model, second.names or set())
-        return [change for change in changes if reach.covers(change.slot)]
+        reachable = _snapshot(model, second.names or set())
+        return [change for change in changes if reachable.covers(change.slot)]
 
     with tracing.alone(), tracing.unrecorded():
         try:
-            exported = _once(model, given, with_offsets, first)
+            exported = _export_once(model, given, with_offsets, first)
             if first.others:
-                same = exported.same_graph(_once(model, given, with_offsets, second))
-                if changed := own(second.others) or (not same and (own(first.others) or first.others)):
+                same = exported.same_graph(_export_once(model, given, with_offsets, second))
+                if changed := by_model(second.others) or (not same and (by_model(first.others) or first.others)):
                     raise _refusal(f"a call of this model changes {changed[0].slot.name}")
             return exported
         except BaseException:
-            objects.undo(own(first.others + second.others))
+            objects.undo(by_model(first.others + second.others))
             raise

@@ -1,4 +1,4 @@
-"""Runs an exported graph with frozen copies of its weights, and with the model's own state."""
+"""Runs an exported graph with frozen copies of its weights, while sharing its mutable state with the model."""
 
 import threading
 import weakref
@@ -14,7 +14,7 @@ from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.export import ADVICE, Exported
 from torch_vkops.compiler.objects import Slot
-from torch_vkops.dispatch import fallback, library
+from torch_vkops.dispatch import library
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.torch_device import internals, tensors
 from torch_vkops.torch_device.registration import DEVICE
@@ -22,76 +22,80 @@ from torch_vkops.torch_device.registration import DEVICE
 LAYOUTS_KEPT = 4
 
 
-def described(item: Any) -> Any:
+def signature(item: Any) -> Any:
+    """Returns what an input must match on every call: a tensor's shape, dtype and device, or the value itself."""
     return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else (type(item), item)
 
 
-def in_words(item: Any) -> str:
+def signature_text(item: Any) -> str:
     if isinstance(item[0], torch.Size):
         return f"{tuple(item[0])} {item[1]} on {item[2]}"
     return repr(item[1]) if isinstance(item[1], int | float | str | None) else f"an object of type {item[0].__name__}"
 
 
-def expect(item: Any, expected: Any, what: str) -> None:
-    if described(item) != expected:
+def check_input(item: Any, expected: Any, what: str) -> None:
+    """Raises unless `item`, which the message calls `what`, has the `expected` signature."""
+    if (found := signature(item)) != expected:
         raise RuntimeError(
-            f"this model was compiled for {in_words(expected)} as {what}, but got {in_words(described(item))}. "
+            f"this model was compiled for {signature_text(expected)} as {what}, but got {signature_text(found)}. "
             f"Compile it again for that, or {ADVICE}, which takes any shape."
         )
 
 
-def newest(kept: dict[Any, Any], key: Any, item: Any) -> dict[Any, Any]:
+def with_entry(kept: dict[Any, Any], key: Any, item: Any) -> dict[Any, Any]:
+    """Returns a copy of the cache `kept` with one more entry, without the oldest ones beyond `LAYOUTS_KEPT`."""
     return dict(list(kept.items())[1 - LAYOUTS_KEPT :]) | {key: item}
 
 
 class _Variant(NamedTuple):
-    function: Callable[[Sequence[Any]], Sequence[Any]]  # of the live state followed by the inputs
-    written: list[int]  # of those
+    """A graph compiled for one set of strides."""
+
+    function: Callable[[Sequence[Any]], Sequence[Any]]  # takes the live state followed by the inputs
+    written: list[int]  # the indices of the arguments that `function` writes
 
 
 class Shared(NamedTuple):
-    """What the exports of one model have in common, by the key of a weight."""
+    """What all exports of one model share. Weights are identified by `Exported.keys`."""
 
-    copies: dict[str | int, torch.Tensor]
-    thawed: set[str | int]  # those that a call has written to through an input
+    copies: dict[str | int, torch.Tensor]  # the frozen copy of each weight
+    unfrozen: set[str | int]  # the weights that a call has written through an input that aliases them
 
 
 class FrozenGraph:
-    """An exported graph, traced for each set of strides: they decide which of its steps copy and which give a view.
+    """Runs an exported graph. It compiles once for each set of strides, which decide what is a copy and what a view.
 
-    The state that a call writes or replaces is *live*, as are the buffers that it returns: each call takes that from
-    the model. Of the rest it keeps copies.
+    State that a call writes or replaces, and buffers that it returns, are *live*: each call reads them from the model.
+    All other state is *frozen*: the graph keeps its own copies.
     """
 
     def __init__(self, exported: Exported, inputs: Sequence[Any], settings: Settings, shared: Shared) -> None:
         self._graph, self._assigned, self._settings = exported.graph, exported.assigned, settings
         self._store, self._lock = constants.Store(), threading.RLock()
         state, nodes = exported.state, list(self._graph.graph.nodes)
-        self._examples, self._keys, self._thawed = trace.describe(state), exported.keys, shared.thawed
+        self._examples, self._keys, self._unfrozen = trace.describe(state), exported.keys, shared.unfrozen
         self._on_cpu = executable.is_on_cpu([*state, *inputs, *internals.leaves([n.meta.get("val") for n in nodes])])
         used = [index for index in range(len(state)) if nodes[index].users]
         replaced = {i for i in used if (slot := exported.slots[i]) and any(map(slot.matches, self._assigned))}
-        replaced |= {index for index in used if self._keys[index] in shared.thawed}
+        replaced |= {index for index in used if self._keys[index] in shared.unfrozen}
         traced = self._trace(self._examples + trace.describe(inputs, len(state)), set(used) - replaced)
         returned = {index for index in traced.returned if index in used and not isinstance(state[index], Parameter)}
-        live = {
-            i: exported.slots[i] or _holding(state[i]) for i in used if i in {*replaced, *traced.written, *returned}
-        }
+        mutable = {*replaced, *traced.written, *returned}
+        live = {index: exported.slots[index] or _detached_slot(state[index]) for index in used if index in mutable}
         originals = {index: state[index] for index in used if index not in live}
         self._regions = Regions(originals.values())
         self._places = {i: (weakref.ref(t.untyped_storage()), t.storage_offset()) for i, t in originals.items()}
         self._copies = {index: shared.copies[key] for index in originals if (key := self._keys[index]) in shared.copies}
         variant = self._bind(traced, list(live), originals)
         shared.copies.update({self._keys[index]: copy for index, copy in self._copies.items()})
-        # One pair, since the variants take the live state in its order.
+        # These two are always replaced together, since the variants take the live state in the order of `live`.
         self._current = live, {self._key([*(slot.get() for slot in live.values()), *inputs]): variant}
         self.is_pure = traced.is_pure and not self._assigned
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         live, variants = self._current
         given = [*map(self._fetch, live.items()), *inputs] if live else inputs
-        function, written = variants.get(key := self._key(given)) or self._add(key, live, given)
-        if written and self._thaw([given[index] for index in written]):
+        function, written = variants.get(key := self._key(given)) or self._add_variant(key, live, given)
+        if written and self._unfreeze([given[index] for index in written]):
             return self(inputs)
         results = function(given)
         if not self._assigned:
@@ -102,32 +106,34 @@ class FrozenGraph:
         return results[:count]
 
     def _fetch(self, live: tuple[int, Slot]) -> torch.Tensor:
+        """Reads one live tensor from the model, and raises if its shape, dtype or device has changed."""
         (shape, _, dtype, device, _), item = self._examples[live[0]], live[1].now().get()
-        expect(item, (torch.Size(shape), dtype, device), live[1].name)
+        check_input(item, (torch.Size(shape), dtype, device), live[1].name)
         return item
 
     def _key(self, given: Sequence[Any]) -> tuple[Any, ...]:
         strides = [item.stride() for item in given if isinstance(item, torch.Tensor)]
         return *strides, self._on_cpu and autocast.cpu_dtype(), library.redefinitions
 
-    def _thaw(self, written: Sequence[torch.Tensor]) -> bool:
-        """Makes live the weights that a call is about to write to through another tensor. Returns whether any are."""
+    def _unfreeze(self, written: Sequence[torch.Tensor]) -> bool:
+        """Makes live any frozen weights that share memory with `written`, and returns whether there were any."""
         if all(self._regions.find(tensor) is None for tensor in written):
             return False
         with self._lock:
-            live, targets, thawed = self._current[0], Regions(written), {}
+            live, targets, unfrozen = self._current[0], Regions(written), {}
             for index, (reference, offset) in self._places.items():
                 if index not in live and (storage := reference()) is not None:
                     shape, strides, dtype, device, _ = self._examples[index]
                     weight = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
                     if targets.find(weight) is not None:
-                        thawed[index] = _holding(weight)
-            if thawed:
-                self._current = live | thawed, {}
-                self._thawed.update(self._keys[index] for index in thawed)
-            return bool(thawed)
+                        unfrozen[index] = _detached_slot(weight)
+            if unfrozen:
+                self._current = live | unfrozen, {}
+                self._unfrozen.update(self._keys[index] for index in unfrozen)
+            return bool(unfrozen)
 
-    def _add(self, key: tuple[Any, ...], live: dict[int, Slot], given: Sequence[Any]) -> _Variant:
+    def _add_variant(self, key: tuple[Any, ...], live: dict[int, Slot], given: Sequence[Any]) -> _Variant:
+        """Compiles the graph for the strides of `given`, and caches the result under `key`."""
         runtime.opened()  # raises in a forked child, where the lock may never be released
         with self._lock:
             if self._current[0] is live and key in self._current[1]:
@@ -137,7 +143,7 @@ class FrozenGraph:
             traced = self._trace([*state.values(), *layouts[len(live) :]], self._copies.keys() - live.keys())
             variant = self._bind(traced, list(live), {})
             if self._current[0] is live:
-                self._current = live, newest(self._current[1], key, variant)
+                self._current = live, with_entry(self._current[1], key, variant)
             return variant
 
     def _trace(self, examples: Sequence[Any], weights: set[int]) -> "Executable | _WithoutDevice":
@@ -150,19 +156,22 @@ class FrozenGraph:
     def _bind(
         self, traced: "Executable | _WithoutDevice", live: list[int], originals: dict[int, torch.Tensor]
     ) -> _Variant:
-        """Copies the `originals` that have no copy yet. What folding replaces on the device is kept on the host."""
+        """Binds `traced` to the frozen weights, and copies any of `originals` that has no frozen copy yet.
+
+        If folding has replaced a weight on the device, its copy is kept in host memory, for compiling later variants.
+        """
         uploaded: dict[int, tuple[weakref.ref[Any], tuple[Any, ...]]] = {}
 
-        def weight(index: int, moving: bool = self._on_cpu) -> torch.Tensor:
+        def weight(index: int, to_device: bool = self._on_cpu) -> torch.Tensor:
             known = self._copies.get(index)
             source = originals[index].detach() if known is None else known
-            copy = source.to(DEVICE if moving else self._examples[index].device, copy=known is None)
+            copy = source.to(DEVICE if to_device else self._examples[index].device, copy=known is None)
             if tensors.is_ours(copy):
                 uploaded[index] = weakref.ref(copy.untyped_storage()), (copy.shape, copy.stride(), copy.dtype, 0)
             return copy
 
         function, order = traced.bind(weight, self._store), [*live, *range(len(self._examples), traced.input_count)]
-        kept = {index: weight(index, moving=False) for index in traced.varying if index not in order}
+        kept = {index: weight(index, to_device=False) for index in traced.varying if index not in order}
         for index in originals.keys() - self._copies.keys():
             if index in kept:
                 self._copies[index] = kept[index]
@@ -177,28 +186,22 @@ class FrozenGraph:
         )
 
 
-def _holding(tensor: torch.Tensor) -> Slot:
-    """For a tensor of which we do not know where the model keeps it."""
+def _detached_slot(tensor: torch.Tensor) -> Slot:
+    """Returns a slot outside the model, for a live tensor whose place in the model is unknown."""
     return Slot("a tensor that it writes to", {0: tensor}, 0)
 
 
 class _WithoutDevice:
-    """As an `Executable`, on the CPU."""
+    """Takes the place of `Executable` when there is no Vulkan device, and runs the graph on the CPU."""
 
     is_pure = False
 
     def __init__(self, graph: Any, examples: Sequence[Any], weights: Sequence[int], reason: str) -> None:
-        self._graph, self._reason, self.input_count = graph, reason, len(examples)
-        traced = trace.trace(graph, examples, weights, moving=False)
+        self._run, self.input_count = executable.without_device(graph, reason), len(examples)
+        traced = trace.trace(graph, examples, weights, to_device=False)
         self.written, self.returned = traced.inputs_in(traced.mutated()), traced.inputs_in(traced.returned())
-        self.varying = [
-            index for index, node in zip(range(len(examples)), graph.graph.nodes, strict=False) if node.users
-        ]
+        nodes = list(graph.graph.nodes)
+        self.varying = [index for index in range(len(examples)) if nodes[index].users]
 
     def bind(self, weight: object, store: object) -> Callable[..., Sequence[Any]]:
-        def run(*given: Any) -> Sequence[Any]:
-            fallback.report_no_device("the compiled model", self._reason)
-            with torch.no_grad():
-                return self._graph(*map(dict(zip(self.varying, given, strict=True)).get, range(self.input_count)))
-
-        return run
+        return lambda *given: self._run(*map(dict(zip(self.varying, given, strict=True)).get, range(self.input_count)))

@@ -1,6 +1,7 @@
-"""The graph that passes rewrite: a `torch.fx` graph of PyTorch's operators and ours, for one set of input shapes.
+"""The compiler's IR: a `torch.fx` graph of ATen operators and our own, specialised to one set of input shapes.
 
-Views and in-place operators stay in it. What keeps passes right is the `memory` of each value, which views share.
+The graph is not functionalized, so it contains views and in-place operators. Each value has a `memory`, a token that it
+shares with its views, and passes use those tokens to check that a rewrite is safe.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ from torch_vkops.torch_device import internals
 from torch_vkops.torch_device.tracing import OpOverload
 
 aten = torch.ops.aten
-# These give the same elements in the same order, in another shape.
+# Operators that return the same elements in the same order, in another shape.
 RESHAPES = {aten.reshape.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
 _CASTING_VIEWS = {aten.view.dtype, aten.view_as_complex.default, aten.view_as_real.default}
 
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor as eager mode would have it. Once passes have run, its real strides may differ."""
+    """The metadata that a node's tensor has in eager mode. After the passes, its actual strides may differ."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -40,13 +41,13 @@ class Value:
         return capture.placeholder_tensor(Layout(self.shape, self.strides, self.dtype))
 
     def resized(self, shape: Sequence[int]) -> Value:
-        """For a new tensor."""
+        """Returns the metadata of a new contiguous tensor with this shape, and the same dtype and device."""
         return replace(self, shape=tuple(shape), strides=dense_strides(shape), memory=object())
 
 
 @dataclass(frozen=True, eq=False)
 class Untraced:
-    """The target of a node that could not be traced, and so runs eagerly. Nothing is known of its result."""
+    """The target of a node that could not be traced, and therefore runs eagerly. Nothing is known about its result."""
 
     function: Callable[..., Any]
     reason: str
@@ -65,14 +66,14 @@ def is_tensor(node: Any) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An operator's arguments by name, defaults included."""
+    """Returns an operator node's arguments by name, defaults included."""
     parameters = internals.schema(node.target).arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | dict(node.kwargs)
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
 
 
 def written(node: Node) -> list[Node]:
-    """The arguments that an operator writes to."""
+    """Returns the argument nodes that `node` writes to."""
     if not isinstance(node.target, OpOverload):
         return []
     names = internals.written_arguments(node.target, given := arguments(node))
@@ -80,12 +81,12 @@ def written(node: Node) -> list[Node]:
 
 
 def is_foreign(target: Any) -> bool:
-    """Whether it is another library's operator, which may assume anything that holds in eager mode."""
+    """Returns whether `target` is another library's operator, which may rely on eager mode's strides and aliasing."""
     return isinstance(target, OpOverload) and target.namespace not in TORCH_NAMESPACES and target not in DEFINED
 
 
 def has_effects(node: Node) -> bool:
-    """Whether it has to run on every call, in its place, even if nothing uses its result."""
+    """Returns whether `node` must run on every call and in order, even if nothing uses its result."""
     if isinstance(node.target, OpOverload):
         random = torch.Tag.nondeterministic_seeded in node.target.tags
         return random or is_foreign(node.target) or bool(written(node)) or not internals.schema(node.target).returns
@@ -97,24 +98,27 @@ def only_user(node: Node) -> Node | None:
 
 
 def name_of(target: Any) -> str:
+    """Returns a short name for a node's target, such as "add" for `aten.add.Tensor`."""
     name = target if isinstance(target, str) else getattr(target, "__name__", "call")
     return name.partition(".")[0].lstrip("_") if isinstance(target, OpOverload) else name
 
 
 def title(node: Node) -> str:
-    """Names a node, and all that was fused into it."""
+    """Returns the name to show for a node, which lists all the nodes that were fused into it."""
     return node.meta.get("title", node.name)
 
 
 class Graph:
+    """An FX graph with the alias analysis that the passes need."""
+
     def __init__(self) -> None:
         self.fx = torch.fx.Graph()
-        self.weights: set[Node] = set()  # inputs that seldom change
-        self.constants: set[Node] = set()  # what is computed ahead of the calls
+        self.weights: set[Node] = set()  # the inputs that rarely change, such as parameters
+        self.constants: set[Node] = set()  # the nodes that are computed once, before any call
         self.notes: list[str] = []  # what was not fused, and why
-        # Constants that nothing uses, but that tell whether the fold of a batch norm, by name, holds for the weights.
-        self.evidence: dict[Node, str] = {}
-        self.may_fold: Callable[[str], bool] = lambda name: True
+        # Constant nodes with no users, each with the name of a folded batch norm. `batch_norm.fits` reads their values.
+        self.fp16_checks: dict[Node, str] = {}
+        self.may_fold: Callable[[str], bool] = lambda name: True  # whether the named fp16 batch norm may be folded
 
     @property
     def nodes(self) -> list[Node]:
@@ -129,10 +133,11 @@ class Graph:
         return next(iter(reversed(self.fx.nodes)))
 
     def calls(self, *targets: Any) -> Iterator[Node]:
-        """The graph may be edited meanwhile."""
+        """Yields the nodes that call one of `targets` and have users. The caller may edit the graph as it iterates."""
         return (node for node in self.nodes if node.target in targets and node.users)
 
     def add(self, before: Node, target: Any, *args: Any, like: Value | None = None) -> Node:
+        """Inserts a call to `target` before the node `before`. `like` is the metadata of the call's result."""
         with self.fx.inserting_before(before):
             node = self.fx.create_node("call_function", target, args, name=name_of(target))
         if like:
@@ -140,56 +145,64 @@ class Graph:
         return node
 
     def replace(self, old: Node, new: Node, *fused: Node) -> None:
-        """`new` takes over the users and the memory of `old`, and the names of `fused`."""
+        """Replaces all uses of `old` with `new`, which inherits its `Value` and is titled after the `fused` nodes."""
         new.meta["value"] = value(old)
         if fused:
             new.meta["title"] = " + ".join(map(title, fused))
         old.replace_all_uses_with(new)
 
     def note(self, node: Node, reason: str) -> None:
+        """Records why `node` was not optimised, for `torch_vkops.explain`."""
         self.notes.append(f"{title(node)}: {reason}")
 
     def prune(self) -> None:
+        """Removes dead nodes."""
         for node in reversed(self.nodes):
-            if not node.users and not has_effects(node) and node not in self.evidence:
+            if not node.users and not has_effects(node) and node not in self.fp16_checks:
                 self.fx.erase_node(node)
                 self.constants.discard(node)
 
     def mutated(self) -> set[object]:
-        """The memories that something writes to once they are made. Inputs may overlap, so all count if one does."""
+        """Returns the memories that may be written after they are created.
+
+        Inputs may alias each other at run time, so a write to any input counts as a write to all non-weight inputs.
+        """
         found = {value(target).memory for node in self.nodes for target in written(node)}
-        found |= self._given_to(_is_set)  # whoever has the target can write to the source from then on
+        found |= self._passed_to(_is_set)  # after `set_`, a write to its target changes its source
         untraced = list(filter(_is_untraced, self.nodes))
         if writers := [node for node in untraced if node.target.writes]:  # type: ignore[union-attr]
-            # They may write through a view, and a weight can be seen through one only as an operator's first argument.
-            viewed = _memories([first for node in untraced for first in node.args[:1]])  # type: ignore[misc]
-            found |= self._given_to(_is_untraced) - _memories(list(self.weights)) | viewed
-            found |= self._given_to(writers.__contains__)
-        given = _memories([node for node in self.inputs if node not in self.weights])
-        return found | given if found & _memories(self.inputs) else found
+            # An untraced write may go through a view that another untraced node made. Assume that such a view is of
+            # a weight only if the weight is that node's first argument.
+            viewed = memories_of([first for node in untraced for first in node.args[:1]])  # type: ignore[misc]
+            found |= self._passed_to(_is_untraced) - memories_of(list(self.weights)) | viewed
+            found |= self._passed_to(writers.__contains__)
+        given = memories_of([node for node in self.inputs if node not in self.weights])
+        return found | given if found & memories_of(self.inputs) else found
 
     def inputs_in(self, memories: set[object]) -> list[int]:
-        """The indices of the inputs that are used, and lie in one of these."""
+        """Returns the indices of the inputs that have users and lie in one of `memories`."""
         return [index for index, node in enumerate(self.inputs) if node.users and touches(memories, node)]
 
     def returned(self) -> set[object]:
-        return _memories(self.output.all_input_nodes)
+        """Returns the memories of the graph's results."""
+        return memories_of(self.output.all_input_nodes)
 
     def exposed(self) -> set[object]:
-        """The memories whose strides and identity can be seen, by the caller or as in `viewed_raw`."""
+        """Returns the memories whose strides and aliasing are observable: the results, and those of `viewed_raw`."""
         return self.viewed_raw() | self.returned()
 
     def viewed_raw(self) -> set[object]:
-        """The memories that `as_strided`, untraced code or another library gets."""
-        return self._given_to(lambda node: _is_untraced(node) or is_foreign(node.target) or reads_raw_memory(node))
+        """Returns the memories passed to operators like `as_strided`, to untraced code or to another library."""
+        return self._passed_to(lambda node: _is_untraced(node) or is_foreign(node.target) or reads_raw_memory(node))
 
-    def _given_to(self, chosen: Callable[[Node], bool]) -> set[object]:
-        return _memories([source for node in filter(chosen, self.nodes) for source in node.all_input_nodes])
+    def _passed_to(self, chosen: Callable[[Node], bool]) -> set[object]:
+        """Returns the memories of the arguments of all nodes for which `chosen` is true."""
+        return memories_of([source for node in filter(chosen, self.nodes) for source in node.all_input_nodes])
 
-    def known(self) -> set[Node]:
-        """The nodes whose values follow from the weights alone, and that nobody changes or takes away."""
+    def foldable(self) -> set[Node]:
+        """Returns the nodes that depend only on the weights, and whose memory is neither written nor returned."""
         pinned = self.mutated() | self.returned()
-        pinned |= self._given_to(_is_untraced) - _memories(self.inputs)  # the caller may get a view of these
+        pinned |= self._passed_to(_is_untraced) - memories_of(self.inputs)  # these may be returned as views
         found: set[Node] = set()
         for node in self.nodes:
             parts = [node, *(user for user in node.users if user.target is operator.getitem)]
@@ -197,7 +210,7 @@ class Graph:
                 fixed = node in self.weights
             else:
                 fixed = not has_effects(node) and found.issuperset(node.all_input_nodes)
-            if fixed and not pinned & _memories(parts):
+            if fixed and not pinned & memories_of(parts):
                 found.add(node)
         return found
 
@@ -215,24 +228,24 @@ def _is_set(node: Node) -> bool:
 
 
 def changes_metadata(node: Node) -> bool:
-    """Whether it changes an argument's shape, strides or storage, as `t_` does, or an `out=` that is resized."""
+    """Returns whether `node` changes an argument's shape, strides or storage, as `t_` or a resized `out=` does."""
     return "resizes" in node.meta or (
         isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags
     )
 
 
 def reads_raw_memory(node: Node) -> bool:
-    """Whether its result depends on where its argument lies in its storage."""
+    """Returns whether the result of `node` depends on how its argument is laid out in its storage."""
     by_name = _schema_name(node).startswith(("aten::as_strided", "aten::set_", "aten::resize_"))
     return by_name or node.target in _CASTING_VIEWS or "resizes" in node.meta
 
 
-def _memories(nodes: Sequence[Node]) -> set[object]:
+def memories_of(nodes: Sequence[Node]) -> set[object]:
     return {value(node).memory for node in nodes if is_tensor(node)}
 
 
 def ancestors(nodes: Sequence[Node], after: Node) -> list[Node]:
-    """These nodes and all that they come from, as far as they lie after a node, in the graph's order."""
+    """Returns `nodes` and their ancestors in graph order, limited to those that come later than `after`."""
     found: set[Node] = set()
     pending = list(nodes)
     while pending:
@@ -244,4 +257,5 @@ def ancestors(nodes: Sequence[Node], after: Node) -> list[Node]:
 
 
 def touches(memories: set[object], *nodes: Node) -> bool:
-    return not memories.isdisjoint(_memories(nodes))
+    """Returns whether any of `nodes` lies in one of `memories`."""
+    return not memories.isdisjoint(memories_of(nodes))

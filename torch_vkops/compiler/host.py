@@ -1,4 +1,4 @@
-"""Runs a CPU model on the device: its inputs go there and its results come back, and share memory as they would."""
+"""Runs a CPU model on the device: uploads its inputs and downloads its results, with eager mode's aliasing."""
 
 import contextlib
 from collections import Counter
@@ -19,10 +19,11 @@ aten = torch.ops.aten
 
 
 def on_device(item: Any) -> Any:
+    """Returns our device if `item` is the CPU `torch.device`, and otherwise `item` unchanged."""
     return DEVICE if isinstance(item, torch.device) and item.type == "cpu" else item
 
 
-class _Moving(tracing.TorchDispatchMode):
+class _RedirectToDevice(tracing.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,75 +31,83 @@ class _Moving(tracing.TorchDispatchMode):
             return None
         if function is aten.lift_fresh.default:
             return args[0].to(DEVICE)
-        args = [moving()(item.forward) if isinstance(item, GraphModule) else on_device(item) for item in args]
+        args = [redirect_to_device()(arg.forward) if isinstance(arg, GraphModule) else on_device(arg) for arg in args]
         kwargs = {name: on_device(item) for name, item in (kwargs or {}).items()}
         if is_foreign(function) and not tracing.has_own_kernel(function):
-            return fallback.because("it was written for the CPU's tensors", function, *args, **kwargs)
+            return fallback.because("it was written for CPU tensors", function, *args, **kwargs)
         return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def moving() -> Iterator[None]:
-    """Makes on the device what the code of a CPU model makes on the CPU."""
-    with _Moving(), internals.below_autograd():  # so that our own kernels run below the mode, and can reach the CPU
+def redirect_to_device() -> Iterator[None]:
+    """Makes the enclosed code of a CPU model create its tensors on our device instead of on the CPU."""
+    # Skipping the autograd key makes our kernels run below the mode, where they can still create CPU tensors.
+    with _RedirectToDevice(), internals.below_autograd():
         yield
 
 
 class Sharing(NamedTuple):
-    """Indices of inputs. Each of the others goes up as a copy of its own."""
+    """The indices of the inputs whose aliasing matters. Every other input is uploaded as an independent copy."""
 
-    shared: Sequence[int]  # whose memory another input or a result may share
-    raw: Sequence[int]  # of those, the ones whose whole storage may be reached
-    mutated: Sequence[int]
+    shared: Sequence[int]  # inputs that may share memory with another input or with a result
+    raw: Sequence[int]  # shared inputs whose whole storage may be accessed, as by `as_strided`
+    mutated: Sequence[int]  # shared inputs that may be written
 
 
 def _upload_shared(hosts: dict[int, torch.Tensor], raw: Sequence[int]) -> dict[int, Mirror]:
-    """By the id of a storage, on either side."""
+    """Uploads the storages of `hosts`. Returns a map from each CPU or device storage's id to its mirror."""
     groups: dict[int, list[torch.Tensor]] = {}
     for index, item in hosts.items():
         groups.setdefault(id(item.untyped_storage()), []).append(bytes_of(item) if index in raw else item)
     mirrored = {}
     for key, group in groups.items():
-        there = mirrored[key] = mirror(group, DEVICE)
-        mirrored[id(there.storage)] = Mirror(group[0].untyped_storage(), -there.shift)
+        uploaded = mirrored[key] = mirror(group, DEVICE)
+        mirrored[id(uploaded.storage)] = Mirror(group[0].untyped_storage(), -uploaded.shift)
     return mirrored
 
 
-def _write_back(item: torch.Tensor, there: Mirror, raw: bool) -> None:
-    """Only its own elements if possible, since another thread may be working on the rest of its storage."""
+def _write_back(item: torch.Tensor, device_mirror: Mirror, raw: bool) -> None:
+    """Copies a written input back to the CPU.
+
+    Unless `raw`, it copies only the input's own elements, since another thread may be using the rest of the storage.
+    """
     if raw:
-        if there.storage.nbytes() > item.untyped_storage().nbytes():
-            item.untyped_storage().resize_(there.storage.nbytes())
-        bytes_of(item).copy_(bytes_of(there.view_like(item)))
+        if device_mirror.storage.nbytes() > item.untyped_storage().nbytes():
+            item.untyped_storage().resize_(device_mirror.storage.nbytes())
+        bytes_of(item).copy_(bytes_of(device_mirror.view_like(item)))
     else:
         with torch.inference_mode(item.is_inference()):
-            copy_back(item.detach(), there.view_like(item))
+            copy_back(item.detach(), device_mirror.view_like(item))
 
 
-def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _location(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage().data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sharing: Sharing) -> list[Any]:
+    """Calls `function` on device copies of the CPU `inputs`, and returns its results on the CPU.
+
+    Writes to inputs are copied back, and results share memory with inputs and each other as they do on the device.
+    """
     hosts = {index: inputs[index] for index in sharing.shared}
     if sharing.mutated:
         hosts = dict(zip(hosts, aliasing.in_shared_storages(list(hosts.values())), strict=True))
     mirrored = _upload_shared(hosts, sharing.raw)
-    theres = {index: mirrored[id(item.untyped_storage())] for index, item in hosts.items()}
-    same = {id(inputs[index]): theres[index].view_like(item) for index, item in hosts.items()}
+    mirror_of = {index: mirrored[id(item.untyped_storage())] for index, item in hosts.items()}
+    views = {id(inputs[index]): mirror_of[index].view_like(item) for index, item in hosts.items()}
     moved = [
-        same[id(item)] if index in hosts else transfer.to_device(item) if isinstance(item, torch.Tensor) else item
+        views[id(item)] if index in hosts else transfer.to_device(item) if isinstance(item, torch.Tensor) else item
         for index, item in enumerate(inputs)
     ]
-    before = {index: (tensors.locate(moved[index])[0].watch(), _place(moved[index])) for index in sharing.mutated}
+    before = {index: (tensors.locate(moved[index])[0].watch(), _location(moved[index])) for index in sharing.mutated}
     results = function(*moved)
     for index, (unwritten, _) in before.items():
         if not unwritten():
-            _write_back(hosts[index], theres[index], index in sharing.raw)
+            _write_back(hosts[index], mirror_of[index], index in sharing.raw)
             torch.autograd.graph.increment_version(inputs[index])
-    reshaped = [index for index, (_, place) in before.items() if _place(moved[index]) != place]
-    leaving = [item for item in (*results, *(moved[index] for index in reshaped)) if tensors.is_ours(item)]
-    sharers = Counter(id(item.untyped_storage()) for item in leaving)
+    reshaped = [index for index, (_, location) in before.items() if _location(moved[index]) != location]
+    to_download = [item for item in (*results, *(moved[index] for index in reshaped)) if tensors.is_ours(item)]
+    sharers = Counter(id(item.untyped_storage()) for item in to_download)
     originals = {id(moved[index]): inputs[index] for index in hosts}
 
     def view_on_host(item: torch.Tensor) -> torch.Tensor:
@@ -112,7 +121,7 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
     for index in reshaped:
         with torch.inference_mode(inputs[index].is_inference()), torch.no_grad():
             inputs[index].set_(view_on_host(moved[index]))
-    for item in leaving:
+    for item in to_download:
         if id(item) not in originals:
             originals[id(item)] = view_on_host(item)
     return [originals.get(id(item), item) for item in results]

@@ -1,4 +1,4 @@
-"""Notices when modules are switched between training and evaluation, or get or lose a hook."""
+"""Detects when modules are switched between training and eval mode, or gain or lose a forward hook."""
 
 import operator
 import weakref
@@ -14,7 +14,7 @@ _training = operator.attrgetter("training")
 
 
 class Modes:
-    """Keeps no module alive."""
+    """Watches the training flags and forward hooks of some modules, without keeping the modules alive."""
 
     def __init__(self, modules: Mapping[torch.nn.Module, str]) -> None:
         self._modules = {name: weakref.ref(module) for module, name in modules.items()}
@@ -22,9 +22,9 @@ class Modes:
         self._watch()
 
     def check(self, verify: Callable[[str], None]) -> None:
-        """Calls `verify` with the words for a change that it has not yet let pass."""
+        """Calls `verify` with a description of any new change. A state that `verify` accepts is not reported again."""
         try:
-            if self._glance() == self._seen:
+            if self._fingerprint() == self._seen:
                 return
         except ReferenceError:
             pass
@@ -42,17 +42,19 @@ class Modes:
         return {name: module for name, ref in self._modules.items() if (module := ref()) is not None}
 
     def _describe(self) -> dict[str, tuple[bool, list[list[int]]]]:
+        """Returns the training flag and the hook ids of each module, by its name."""
         found = {name: (module.training, tracing.hooks(module)) for name, module in self._living().items()}
         found["all modules"] = False, tracing.global_hooks()
         return {name: (training, list(map(list, hooks))) for name, (training, hooks) in found.items()}
 
     def _watch(self) -> None:
+        """Takes the current state as the baseline for the fast path of `check`."""
         modules = self._living().values()
         self._proxies = list(map(weakref.proxy, modules))
         tables = [*tracing.global_hooks(), *(table for module in modules for table in tracing.hooks(module))]
         self._hooks = [weakref.proxy(table) for table in tables if table]
-        self._seen = self._glance()
+        self._seen = self._fingerprint()
 
-    def _glance(self) -> tuple[Any, ...]:
-        """Quick, and differs after any change: each new hook in the process takes the next number."""
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """Returns a cheap value that differs after any change. Any new hook in the process increments `next_id`."""
         return list(map(_training, self._proxies)), RemovableHandle.next_id, list(map(len, self._hooks))

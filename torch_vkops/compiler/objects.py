@@ -1,4 +1,4 @@
-"""Finds the Python objects that a model can reach, and what a call changes in them. A traced graph holds none of it."""
+"""Finds the Python objects that a model can reach, and detects changes to them, which tracing would not record."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.
 _NO_STATE = (*_VALUES, types.ModuleType, logging.Filterer)
 _PACKAGES = tuple(os.path.join(folder, "") for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 _LIBRARIES = ("<frozen", *_PACKAGES, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_TABLES = ("_parameters", "_buffers", "_modules")  # whose items read as a module's attributes
-_LARGEST_ARRAY = 1 << 20  # bytes. A larger one is data, and not a counter
-# How to read the state of each kind of object that is compared as a whole.
-_WHOLES: dict[Any, Any] = {
+_TABLES = ("_parameters", "_buffers", "_modules")  # `nn.Module` exposes the items of these dicts as attributes
+_LARGEST_ARRAY = 1 << 20  # in bytes. Larger NumPy arrays are taken to be data rather than state, and not compared
+# The types that are compared as a whole rather than key by key, each with a function that reads its state.
+_STATE_READERS: dict[Any, Any] = {
     list | set | deque: tuple,
     np.ndarray: lambda array: array.tobytes() if array.nbytes <= _LARGEST_ARRAY else None,
     random.Random: lambda generator: None if isinstance(generator, random.SystemRandom) else generator.getstate(),
@@ -39,19 +39,19 @@ _WHOLES: dict[Any, Any] = {
 
 
 class Slot(NamedTuple):
-    """A place that holds an object: `key` in `owner`. The key None stands for all that a list or an array holds."""
+    """A place that holds an object: item or attribute `key` of `owner`. The key None means the owner's whole state."""
 
     name: str
     owner: Any
     key: Any
-    parent: Slot | None = None  # holds the owner, or the object whose `__dict__` that is
-    in_attributes: bool = False  # the latter
+    parent: Slot | None = None  # the slot that holds `owner`
+    in_attributes: bool = False  # if True, `parent` holds the object whose `__dict__` is `owner` instead
 
     def matches(self, other: Slot) -> bool:
         return self.owner is other.owner and self.key == other.key
 
     def now(self) -> Slot:
-        """The slot at the same path, since a list or a helper object on the way may have been replaced."""
+        """Looks the slot up again along its path, since a container or object on that path may have been replaced."""
         if self.parent is None:
             return self
         holder = self.parent.now().get()
@@ -63,6 +63,7 @@ class Slot(NamedTuple):
         return _contents(self.owner).get(self.key)
 
     def put(self, item: Any) -> None:
+        """Stores `item` in the slot, or deletes the key if `item` is `_ABSENT`. Generators and counters are skipped."""
         owner, key = self.owner, self.key
         if key is None and not isinstance(owner, dict):
             if isinstance(owner, np.ndarray):
@@ -83,45 +84,47 @@ class Change(NamedTuple):
 
 
 def _contents(owner: Any) -> Mapping[Any, Any]:
-    """Of a container, a class, a closure's cell, or an object with `__slots__`."""
+    """Returns the state of a container, class, closure cell or object with `__slots__`, as a mapping."""
     if isinstance(owner, dict):
         return owner
     if isinstance(owner, type):
         return vars(owner)
     if isinstance(owner, types.CellType):
         return {"cell_contents": owner.cell_contents} if owner != types.CellType() else {}
-    for kind, read in _WHOLES.items():
+    for kind, read in _STATE_READERS.items():
         if isinstance(owner, kind):
             return {None: read(owner)}
     return {name: getattr(owner, name) for name in _slots(type(owner)) if hasattr(owner, name)}
 
 
 def _slots(kind: type) -> list[str]:
+    """Returns the names of the `__slots__` attributes of a class, including inherited ones."""
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
     return [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _alike(a: Any, b: Any) -> bool:
-    """Whether they are one object, or equal plain values."""
+def _same_value(a: Any, b: Any) -> bool:
+    """Returns whether `a` and `b` are the same object, equal plain values, or containers of such items."""
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) in (tuple, list):
-        return len(a) == len(b) and all(map(_alike, a, b))
+        return len(a) == len(b) and all(map(_same_value, a, b))
     if type(a) is dict:
-        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(_same_value(a[key], b[key]) for key in a)
     return isinstance(a, _VALUES) and a == b
 
 
 def _names_in(code: types.CodeType) -> set[str]:
+    """Returns the global names, attribute names and string constants in `code` and in the code nested in it."""
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}.union(*inner)
 
 
 @contextlib.contextmanager
 def names_used() -> Iterator[set[str]]:
-    """Yields a set that afterwards has the names in all code that this thread has run, other than torch's and ours."""
+    """Yields a set that, on exit, holds the names used by all code that this thread ran, except torch's and ours."""
     codes: set[types.CodeType] = set()
-    names = {"forward", "__call__"}  # which only torch names
+    names = {"forward", "__call__"}  # always needed, but often named only by torch's own code
     before = sys.getprofile()
     sys.setprofile(lambda frame, event, argument: codes.add(frame.f_code))
     try:
@@ -131,31 +134,34 @@ def names_used() -> Iterator[set[str]]:
     names.update(*(_names_in(code) for code in codes if not code.co_filename.startswith(_PACKAGES)))
 
 
-def _is_own(item: Any) -> bool:
-    """Whether it is a function or a module of the user's. An installed library's globals are its own affair."""
+def _is_users(item: Any) -> bool:
+    """Returns whether `item` is a function or Python module of the user's, rather than of an installed library."""
     if type(item) is types.FunctionType:
         return not item.__code__.co_filename.startswith(_LIBRARIES)
     return type(item) is types.ModuleType and not (vars(item).get("__file__") or "<frozen").startswith(_LIBRARIES)
 
 
 class _Found(NamedTuple):
+    """An object that a `Snapshot` has reached, its name for error messages, and the slot that holds it."""
+
     name: str
     item: Any
     slot: Slot | None = None
 
 
 class Snapshot:
-    """The contents of all that `roots` lead to: containers, attributes, closures, and the globals that code names.
+    """A shallow copy of all state reachable from `roots`: containers, attributes, closures and the globals in use.
 
-    With `names`, it follows no other attributes than those, and the private ones of modules.
+    If `names` is given, it follows only the attributes and globals with those names, and the private attributes of each
+    `nn.Module`. It never follows the globals of installed libraries.
     """
 
     def __init__(self, roots: Mapping[str, Any], names: set[str] | None = None) -> None:
         self.modules: dict[torch.nn.Module, str] = {}
         self.tensors: list[torch.Tensor] = []
-        self.slots: defaultdict[int, list[Slot]] = defaultdict(list)  # that hold a tensor, by its id
+        self.slots: defaultdict[int, list[Slot]] = defaultdict(list)  # the slots that hold each tensor, by its id
         self._names = names
-        # For each owner: a slot in it whose name lacks the key, a copy of its contents, and the only keys that count.
+        # For each owner: a slot to pass to `_at`, a copy of its contents, and the keys to compare, or None for all.
         self._owners: list[tuple[Slot, dict[Any, Any], set[str] | None]] = []
         seen: dict[int, Any] = {}
         pending = deque(itertools.starmap(_Found, roots.items()))
@@ -170,8 +176,9 @@ class Snapshot:
                 pending += self._visit(*found)
 
     def _visit(self, name: str, item: Any, slot: Slot | None) -> Iterator[_Found]:
+        """Records the state of one object, and yields the objects that it refers to."""
         kind = type(item)
-        if issubclass(kind, tuple(_WHOLES)):
+        if issubclass(kind, tuple(_STATE_READERS)):
             self._owners.append((Slot(name, item, None), dict(_contents(item)), None))
         if issubclass(kind, tuple | list | deque):
             for index, part in enumerate(tuple(item)):
@@ -180,7 +187,7 @@ class Snapshot:
         elif issubclass(kind, set | frozenset):
             yield from (_Found(f"an item of {name}", part) for part in tuple(item))
         elif issubclass(kind, dict):
-            yield from self._keep(Slot(name + ("." if name.endswith(_TABLES) else "["), item, None, slot))
+            yield from self._watch(Slot(name + ("." if name.endswith(_TABLES) else "["), item, None, slot))
         elif kind is types.FunctionType:
             yield from self._visit_function(item)
         elif kind is types.MethodType:
@@ -192,67 +199,71 @@ class Snapshot:
         elif kind in (staticmethod, classmethod, property):
             yield _Found(name, item.fget if kind is property else item.__func__)
         elif issubclass(kind, type):
-            if any(_is_own(getattr(part, "__wrapped__", part)) for part in vars(item).values() if callable(part)):
-                yield from self._keep(Slot(f"{item.__name__}.", item, None), self._named(item))
+            if any(_is_users(getattr(part, "__wrapped__", part)) for part in vars(item).values() if callable(part)):
+                yield from self._watch(Slot(f"{item.__name__}.", item, None), self._keys(item))
             yield from (_Found(base.__name__, base) for base in item.__bases__)
         else:
             if issubclass(kind, torch.nn.Module):
-                self.modules[item], slot = name, None  # paths start here, so that they keep no parent alive
+                self.modules[item], slot = name, None  # paths restart here, so slots keep no parent module alive
             if any("__dict__" in vars(base) for base in kind.__mro__):
                 attributes = object.__getattribute__(item, "__dict__")
-                yield from self._keep(Slot(f"{name}.", attributes, None, slot, True), self._named(attributes, item))
+                yield from self._watch(Slot(f"{name}.", attributes, None, slot, True), self._keys(attributes, item))
             if _slots(kind):
-                yield from self._keep(Slot(f"{name}.", item, None, slot), self._named(item))
+                yield from self._watch(Slot(f"{name}.", item, None, slot), self._keys(item))
             yield _Found(kind.__name__, kind)
 
     def _visit_function(self, function: Any) -> Iterator[_Found]:
+        """Records a function's closure and, for the user's functions, its globals, attributes and defaults."""
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield from self._keep(Slot(variable, cell, None))
-        if _is_own(function):
+            yield from self._watch(Slot(variable, cell, None))
+        if _is_users(function):
             names = _names_in(function.__code__)
             names = names if self._names is None else names & self._names
-            yield from self._keep(Slot(".", function.__globals__, None), names)
+            yield from self._watch(Slot(".", function.__globals__, None), names)
             for used in names:
-                if type(module := function.__globals__.get(used)) is types.ModuleType and _is_own(module):
-                    yield from self._keep(Slot(f"{used}.", vars(module), None), names)
-            yield from self._keep(Slot(f"{function.__name__}.", vars(function), None))
+                if type(module := function.__globals__.get(used)) is types.ModuleType and _is_users(module):
+                    yield from self._watch(Slot(f"{used}.", vars(module), None), names)
+            yield from self._watch(Slot(f"{function.__name__}.", vars(function), None))
             yield _Found(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
 
-    def _named(self, owner: Any, holder: Any = None) -> set[str] | None:
+    def _keys(self, owner: Any, holder: Any = None) -> set[str] | None:
+        """Returns which attributes of `owner` to follow, or None for all. `owner` may be the `__dict__` of `holder`."""
         if self._names is None:
             return None
-        if isinstance(holder, torch.nn.Module):  # whose attributes torch's code reaches, and `setattr` by any name
+        if isinstance(holder, torch.nn.Module):  # torch's code uses the private names, and `setattr` may use any
             return self._names | {key for key in owner if key.startswith("_") or "setattr" in self._names}
         return self._names
 
-    def _keep(self, stem: Slot, keys: set[str] | None = None) -> Iterator[_Found]:
-        contents = {key: item for key, item in list(_contents(stem.owner).items()) if keys is None or key in keys}
-        self._owners.append((stem, contents, keys))
+    def _watch(self, base: Slot, keys: set[str] | None = None) -> Iterator[_Found]:
+        """Copies the contents of `base.owner`, or only its `keys`, and yields those that are not plain values."""
+        contents = {key: item for key, item in list(_contents(base.owner).items()) if keys is None or key in keys}
+        self._owners.append((base, contents, keys))
         for key, item in contents.items():
             if not issubclass(type(item), _VALUES):
-                yield _Found((slot := _at(stem, key)).name, item, slot)
+                yield _Found((slot := _at(base, key)).name, item, slot)
 
     def covers(self, slot: Slot) -> bool:
-        return any(stem.owner is slot.owner and (keys is None or slot.key in keys) for stem, _, keys in self._owners)
+        """Returns whether this snapshot watches `slot`."""
+        return any(base.owner is slot.owner and (keys is None or slot.key in keys) for base, _, keys in self._owners)
 
     def changes(self) -> list[Change]:
-        """What differs now."""
+        """Returns all that has changed since the snapshot was taken."""
         found: dict[tuple[int, Any], Change] = {}
-        for stem, before, keys in self._owners:
-            now = dict(_contents(stem.owner))
+        for base, before, keys in self._owners:
+            now = dict(_contents(base.owner))
             for key in before | now if keys is None else keys:
                 old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
-                if not _alike(old, new):
-                    found.setdefault((id(stem.owner), key), Change(_at(stem, key), old, new))
+                if not _same_value(old, new):
+                    found.setdefault((id(base.owner), key), Change(_at(base, key), old, new))
         return list(found.values())
 
 
-def _at(stem: Slot, key: Any) -> Slot:
-    """A name that ends in "." or "[" is followed by the key."""
-    name = stem.name + {"[": f"{key!r}]", ".": str(key)}.get(stem.name[-1:], "")
+def _at(base: Slot, key: Any) -> Slot:
+    """Returns the slot for `key` in the owner of `base`. A name that ends in "." or "[" gets the key appended."""
+    name = base.name + {"[": f"{key!r}]", ".": str(key)}.get(base.name[-1:], "")
     for table in _TABLES:
         name = name.replace(f".{table}.", ".")
-    return stem._replace(name=name.removeprefix("."), key=key)
+    return base._replace(name=name.removeprefix("."), key=key)
 
 
 def undo(changes: list[Change]) -> None:

@@ -1,4 +1,8 @@
-"""Orders a plan's launches into levels that need no barrier within them, and lays its temporaries out by lifetime."""
+"""Groups a plan's launches into levels, and packs its temporaries into arenas by their lifetimes.
+
+The launches in a level are independent of each other, so barriers are needed only between levels. An arena is one
+buffer, in which temporaries that are never alive at the same time can share bytes.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +13,11 @@ from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT
 from torch_vkops.shaders import catalog
 
-_HOIST = 3  # levels by which a launch may run early; further would keep its result alive for no gain
+_HOIST = 3  # how many levels early a launch may run. More would only keep its result alive for longer
 
 
 class Lifetime(NamedTuple):
-    """A temporary: its slot and size, and the first and last level that use it."""
+    """A temporary's slot and size, and the first and last levels that use it."""
 
     slot: int
     nbytes: int
@@ -23,11 +27,11 @@ class Lifetime(NamedTuple):
 
 class Arena(NamedTuple):
     nbytes: int
-    offsets: dict[int, int]  # by slot
+    offsets: dict[int, int]  # the byte offset of each temporary, by its slot
 
 
 def levels(plan: Plan, limits: Limits) -> list[list[int]]:
-    """The indices of the launches in each level."""
+    """Returns the indices of the launches in each level. A launch goes as early as its data and `_HOIST` allow."""
     found: list[list[int]] = []
     last_write: dict[int, int] = {}
     last_use: dict[int, int] = {}
@@ -43,8 +47,8 @@ def levels(plan: Plan, limits: Limits) -> list[list[int]]:
     return found
 
 
-def spans(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Limits) -> list[Lifetime]:
-    """For the scratch temporaries of a plan that has this many `operands`."""
+def lifetimes(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Limits) -> list[Lifetime]:
+    """Returns the lifetimes of a plan's scratch temporaries. `order` is from `levels`, and `operands` is a count."""
     used: dict[int, list[int]] = {}
     for level, indices in enumerate(order):
         for index in indices:
@@ -58,7 +62,7 @@ def spans(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Lim
 
 
 class _ArenaBuilder:
-    """An arena being filled. Taken bytes are listed by level, so that placing a span costs no more in a long model."""
+    """An arena being filled. Used byte ranges are indexed by level, so placement stays fast in long models."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -66,32 +70,33 @@ class _ArenaBuilder:
         self._alive: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self._born: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def lowest_free(self, span: Lifetime) -> int:
-        later = [taken for level in range(span.first + 1, span.last + 1) for taken in self._born[level]]
+    def lowest_free(self, lifetime: Lifetime) -> int:
+        """Returns the lowest offset at which the temporary fits during all of its lifetime."""
+        later = [taken for level in range(lifetime.first + 1, lifetime.last + 1) for taken in self._born[level]]
         offset = 0
-        for start, end in sorted(self._alive[span.first] + later):
-            if start - offset >= span.nbytes:
+        for start, end in sorted(self._alive[lifetime.first] + later):
+            if start - offset >= lifetime.nbytes:
                 break
             offset = max(offset, end)
         return offset
 
-    def place(self, span: Lifetime, offset: int) -> None:
-        taken = offset, offset + span.nbytes
-        self.offsets[span.slot], self.nbytes = offset, max(self.nbytes, taken[1])
-        self._born[span.first].append(taken)
-        for level in range(span.first, span.last + 1):
+    def place(self, lifetime: Lifetime, offset: int) -> None:
+        taken = offset, offset + lifetime.nbytes
+        self.offsets[lifetime.slot], self.nbytes = offset, max(self.nbytes, taken[1])
+        self._born[lifetime.first].append(taken)
+        for level in range(lifetime.first, lifetime.last + 1):
             self._alive[level].append(taken)
 
 
 def arenas(temporaries: Sequence[Lifetime], most_bytes: int) -> list[Arena]:
-    """Largest first, each at the lowest offset that is free all its life. One arena, unless that is too large."""
-    layouts: list[_ArenaBuilder] = []
-    for span in sorted(temporaries, key=lambda span: -span.nbytes):
-        for layout in layouts:
-            if (offset := layout.lowest_free(span)) + span.nbytes <= most_bytes:
+    """Places the temporaries, largest first, at the lowest free offsets. A new arena starts beyond `most_bytes`."""
+    builders: list[_ArenaBuilder] = []
+    for lifetime in sorted(temporaries, key=lambda lifetime: -lifetime.nbytes):
+        for builder in builders:
+            if (offset := builder.lowest_free(lifetime)) + lifetime.nbytes <= most_bytes:
                 break
         else:
-            layouts.append(layout := _ArenaBuilder())
+            builders.append(builder := _ArenaBuilder())
             offset = 0
-        layout.place(span, offset)
-    return [Arena(layout.nbytes, layout.offsets) for layout in layouts]
+        builder.place(lifetime, offset)
+    return [Arena(builder.nbytes, builder.offsets) for builder in builders]

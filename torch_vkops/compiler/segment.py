@@ -1,4 +1,4 @@
-"""A run of nodes that needs nothing from the host, and so is one replay."""
+"""Runs a segment, a sequence of nodes that needs nothing from the host, as a single replay."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ _LAYOUTS_KEPT = 4
 
 
 def evaluate(node: Node, values: dict[Node, Any]) -> Any:
+    """Calls a node's target on the `values` of its inputs. During a capture, the launches get the node's title."""
     if collected := placeholders.state.capture:
         collected.label = title(node)
     return node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))  # type: ignore[operator]
 
 
 def interpret(nodes: Sequence[Node], values: dict[Node, Any], outputs: Sequence[Node]) -> list[Any]:
-    """Adds to `values`, and takes each out again after its last use."""
+    """Runs `nodes` in order and returns the values of `outputs`. It removes each of `values` after its last use."""
     last_user = {source: node for node in nodes for source in node.all_input_nodes if source not in outputs}
     for node in nodes:
         values[node] = evaluate(node, values)
@@ -43,7 +44,10 @@ class _Recorded(NamedTuple):
 
 
 class Segment:
-    """A function from the tensors of `inputs` to those of `outputs`. It records once for each layout of its inputs."""
+    """A function from the tensors of `inputs` to those of `outputs`. It records a replay for each input layout.
+
+    It runs the nodes eagerly instead if they cannot be recorded, or if inputs share a buffer and one is written.
+    """
 
     def __init__(
         self,
@@ -78,24 +82,25 @@ class Segment:
         for nbytes in recorded.captured.sizes:
             buffers.append(buffer := tensors.allocate(nbytes))
             addresses.append(buffer.address)
-        recorded.replay.run(buffers, addresses)  # as early as can be: the rest overlaps the device's work
+        recorded.replay.run(buffers, addresses)  # submit first, so that the rest overlaps the device's work
         if recorded.writes_inputs:
             torch.autograd.graph.increment_version([inputs[i] for i in recorded.replay.written if i < len(inputs)])
         return recorded.captured.results(inputs, buffers[len(inputs) :])
 
     def _record(self, inputs: Sequence[torch.Tensor]) -> _Recorded | None:
-        """None if, for these layouts, a node needs the host after all."""
+        """Captures the nodes and records their replay. Returns None if they need the host for these inputs."""
         constants = {node: tensor for node, tensor in self._constants.items() if tensors.is_ours(tensor)}
         real = constants | dict(zip(self._inputs, inputs, strict=True))
         if any(tensor.is_neg() or tensor.is_complex() for tensor in real.values()):
-            return None  # a stand-in cannot be a lazy view
+            return None  # a placeholder tensor cannot be a lazily negated or conjugated view
         placeholder_of = {node: capture.placeholder_for(tensor) for node, tensor in real.items()}
         given = list(placeholder_of.values())
         fixed = {tensors.locate(tensor)[0] for tensor in given[: len(constants)]}
 
         def call() -> list[torch.Tensor]:
             outputs = interpret(self._nodes, self._constants | placeholder_of, self._outputs)
-            return [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]  # the caller may write to it
+            # Copy any result that is a view of a constant, since the caller may write to it.
+            return [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]
 
         captured = capture.capture(call, given[len(constants) :], given, len(constants), self._tuned)
         if captured is None:

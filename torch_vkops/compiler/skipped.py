@@ -1,4 +1,4 @@
-"""Reports the parts of a CPU model that Dynamo gives up on, which then run on the CPU and never reach our backend."""
+"""Reports the parts of a CPU model that Dynamo gives up on. They never reach our backend, and run on the CPU."""
 
 import functools
 import inspect
@@ -11,12 +11,12 @@ from torch_vkops.dispatch import fallback
 from torch_vkops.torch_device import internals, tensors, tracing
 from torch_vkops.torch_device.patches import encoder
 
-# Words in the reasons for those graph breaks that leave arithmetic outside every graph.
+# A graph break whose reason contains one of these leaves real computation outside every graph.
 _ARITHMETIC = ("RNN", "Dynamic shape operator")
 
 
 def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
-    """Whether a frame starts with tensors or modules on the CPU, and with none on our device."""
+    """Returns whether a frame's variables include tensors or modules on the CPU, and none on our device."""
     items = internals.leaves(list(variables.values()))
     firsts = [next(item.parameters(), None) if isinstance(item, torch.nn.Module) else item for item in items]
     found = [item for item in firsts if isinstance(item, torch.Tensor)]
@@ -24,31 +24,32 @@ def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
 
 
 def _report(given: Mapping[str, Any], what: str, reason: str) -> None:
+    """Reports a fallback if the frame works on CPU tensors. `given` holds the arguments of Dynamo's `_compile`."""
     if _is_on_cpu(given["locals"]):
         code = given["code"]
         name = f"{what}{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
-        fallback.report(name, f"{reason}. A model that is on the device runs there even then")
+        fallback.report(name, f"{reason}. Move the model to the device to run this part there too")
 
 
 def watch(backend: Callable[..., Any]) -> None:
-    """Wraps the step in which Dynamo compiles one frame. Other backends' frames pass straight through."""
+    """Patches Dynamo's `_compile`, which compiles one frame, to report skipped code. Other backends are unaffected."""
     frames = tracing.dynamo_frames()
-    stock, signature = frames._compile, inspect.signature(frames._compile)
+    original, signature = frames._compile, inspect.signature(frames._compile)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if tracing.backend_in(given["compiler_fn"]) is not backend:
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         if tracing.is_past_limit(given):
             _report(given, "", "it has been compiled as often as torch._dynamo.config.recompile_limit allows")
             return tracing.run_eagerly_this_time()
         breaks = tracing.graph_breaks()
         try:
             with encoder.for_our_compiler(), tracing.guarding_hooks():
-                compiled = stock(*args, **kwargs)
+                compiled = original(*args, **kwargs)
         except tracing.unsupported() as error:
-            if not given["one_graph"]:  # else the caller gets the error
+            if not given["one_graph"]:  # with fullgraph=True the caller gets the error instead
                 _report(given, "", f"Dynamo cannot trace it: {str(error).partition(chr(10))[0]}")
             raise
         for reason in tracing.graph_breaks() - breaks:

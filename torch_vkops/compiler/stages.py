@@ -1,4 +1,4 @@
-"""Splits a graph into segments that are replayed, and the nodes between them that run eagerly."""
+"""Splits a graph into stages: segments that are replayed, and the nodes between them, which run eagerly."""
 
 import itertools
 import operator
@@ -15,23 +15,28 @@ from torch_vkops.torch_device.placeholders import NeedsHost
 
 
 class Stage(NamedTuple):
+    """Consecutive nodes that are either replayed together or all run eagerly."""
+
     nodes: list[Node]
-    inputs: list[Node]  # other than constants
+    inputs: list[Node]  # not including constants
     outputs: list[Node]
     replayed: bool
 
 
 def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[object]) -> str:
-    """Otherwise it adds the node's stand-in to `values`."""
+    """Returns why `node` cannot be replayed, or "" if it can, in which case its placeholder result is in `values`.
+
+    `given` holds the memories that a segment would receive as inputs.
+    """
     target = node.target
     if isinstance(target, Untraced):
         return target.reason
     if not all(source in values for source in node.all_input_nodes) or (is_tensor(node) and not value(node).on_device):
-        return "it works on the CPU's tensors"
+        return "it works on CPU tensors"
     if is_foreign(target):
         return "it is another library's operator"
     if changes_metadata(node) or (reads_raw_memory(node) and value(node.args[0]).memory in given):
-        return "it needs the tensor itself"
+        return "it changes a tensor's metadata, or depends on its storage"
     try:
         values[node] = result = evaluate(node, values)
     except NeedsHost as reason:
@@ -42,7 +47,7 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
 
 
 def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) -> set[Node]:
-    """Finds them by trying each node on stand-ins."""
+    """Returns the nodes that must run eagerly, which it finds by trying each node on placeholder tensors."""
     values = {
         node: value(node).placeholder_tensor() for node in graph.inputs if is_tensor(node) and value(node).on_device
     }
@@ -67,7 +72,7 @@ def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) ->
 
 
 def split(graph: Graph, constants: dict[Node, Any], dry_run: capture.Capture) -> list[Stage]:
-    """`dry_run` collects the launches that the replayed stages are likely to make."""
+    """Returns the graph's stages. `dry_run` collects the launches that the replayed stages are likely to make."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node not in graph.constants]
     eagerly = placeholders.capturing(dry_run, _eager_nodes, graph, nodes, constants)
     stages = []

@@ -1,6 +1,7 @@
 """Turns a graph from Dynamo or `torch.export` into a `Graph`, by running it on fake tensors of our device.
 
-`make_fx` would patch `nn.Module` for all threads while it traces, and give up on a graph for one data-dependent node.
+It does not use `make_fx`, which patches `nn.Module` for all threads while it traces, and rejects a whole graph because
+of one data-dependent node.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ _FAKE_RESULTS_KEPT = 8192
 
 
 class Example(NamedTuple):
-    """All that a trace depends on in a tensor. Those that share memory have the same number for it."""
+    """The properties of an input tensor that a trace depends on. Tensors that share memory have the same `memory`."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -54,7 +55,7 @@ class Example(NamedTuple):
 
 
 def describe(items: Sequence[Any], first_memory: int = 0) -> list[Any]:
-    """An `Example` for each tensor. The other items stay as they are."""
+    """Returns `items` with each tensor replaced by its `Example`. Memories are numbered from `first_memory`."""
     regions = Regions(item for item in items if isinstance(item, torch.Tensor))
     return [
         Example(tuple(item.shape), item.stride(), item.dtype, item.device, first_memory + (regions.find(item) or 0))
@@ -65,64 +66,69 @@ def describe(items: Sequence[Any], first_memory: int = 0) -> list[Any]:
 
 
 class _GraphBuilder(TorchDispatchMode):
-    def __init__(self, graph: Graph, moving: bool) -> None:
+    """A dispatch mode that adds each operator call on fake tensors to a `Graph`, decomposed as on our device."""
+
+    def __init__(self, graph: Graph, to_device: bool) -> None:
         super().__init__()
-        self._graph, self._moving = graph, moving
+        self._graph, self._to_device = graph, to_device
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.nodes: dict[int, tuple[Node, torch.Tensor]] = {}  # by the id of a tensor, which this keeps alive
+        # `nodes` and `_memories` are keyed by id, so they also hold the tensor or storage to keep its id in use.
+        self.nodes: dict[int, tuple[Node, torch.Tensor]] = {}  # the node that computes each fake tensor
         self._entered: list[Any] = []  # the operators that are being decomposed
-        self._memories: dict[int, tuple[object, Any]] = {}  # the same for storages
-        self._given: defaultdict[int, object] = defaultdict(object)  # the memories of the inputs
-        self._autocast = False  # whether the CPU's autocast would see the next operator
+        self._memories: dict[int, tuple[object, Any]] = {}  # the memory token of each fake storage
+        self._given: defaultdict[int, object] = defaultdict(object)  # the inputs' memory tokens, by `Example.memory`
+        self._autocast = False  # whether CPU autocast would apply to the next operator
 
     def fake(self, example: Example, node: Node) -> torch.Tensor:
+        """Returns a new fake tensor like `example`, and records it as the result of `node`."""
         with self.fakes:
-            fake = (example._replace(device=DEVICE) if self._moving else example).empty()
-        if node.op == "placeholder":  # a write to one buffer may change another
+            fake = (example._replace(device=DEVICE) if self._to_device else example).empty()
+        if node.op == "placeholder":  # inputs that overlap share a memory, since a write to one changes the other
             self._memories[id(fake.untyped_storage())] = self._given[example.memory], fake.untyped_storage()
         self._bind(fake, node)
         return fake
 
-    def _memory(self, tensor: torch.Tensor) -> tuple[object, Any]:
-        storage = tensor.untyped_storage()
-        return self._memories.setdefault(id(storage), (object(), storage))
-
     def _bind(self, result: Any, node: Node) -> None:
+        """Records `result` as the value of `node`. Each tensor in a list or tuple gets a `getitem` node."""
         if isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 if isinstance(item, torch.Tensor):
                     self._bind(item, self._graph.fx.call_function(operator.getitem, (node, index)))
         elif isinstance(result, torch.Tensor):
-            memory = self._memory(result)[0]
-            node.meta["value"] = Value(
-                tuple(result.shape), result.stride(), result.dtype, result.device == DEVICE, memory
-            )
+            storage, is_ours = result.untyped_storage(), result.device == DEVICE
+            memory, _ = self._memories.setdefault(id(storage), (object(), storage))
+            node.meta["value"] = Value(tuple(result.shape), result.stride(), result.dtype, is_ours, memory)
             self.nodes[id(result)] = (node, result)
 
     def faked(self, item: Any) -> Any:
-        """A real tensor is a constant of the graph."""
+        """Adds a real tensor to the graph as a constant, and returns a fake tensor for it. Other items pass through."""
         if not isinstance(item, torch.Tensor) or isinstance(item, FakeTensor):
             return item
         with internals.without_dispatch_modes():
-            kept = item.detach().to(DEVICE if self._moving else item.device, copy=True)
+            kept = item.detach().to(DEVICE if self._to_device else item.device, copy=True)
             (example,) = describe([item])
         node = self._graph.fx.create_node("call_function", lambda: kept, name="constant")
         node.meta["identity"] = next(_serial)
         self._graph.constants.add(node)
         self.fake(example, node)
-        return self.fake(example, self._graph.fx.call_function(aten.clone.default, (node,)))  # which may be written to
+        # The graph uses a clone, since it may write to the tensor.
+        return self.fake(example, self._graph.fx.call_function(aten.clone.default, (node,)))
 
     def node_of(self, item: Any) -> Any:
         return self.nodes[id(item)][0] if isinstance(item, torch.Tensor) else item
 
     def _decomposition(self, function: Any, args: Sequence[Any]) -> Any:
-        """Fake tensors lack our dispatch keys, so this does what the dispatcher would do for real ones."""
+        """Returns the kernel to trace in place of `function`, or False if `function` should become a node.
+
+        Fake tensors lack our dispatch keys, so this chooses the kernel as the dispatcher would for real tensors.
+        """
         if function in OVERRIDES and function not in self._entered and any(map(tensors.is_ours, args)):
             return OVERRIDES[function]
         return internals.is_composite(function) and internals.composite_kernel(function)
 
     @contextlib.contextmanager
     def _inside(self, function: Any) -> Iterator[None]:
+        """Enters this mode again, to trace the operators that `function` calls."""
         self._entered.append(function)
         try:
             with self:
@@ -136,13 +142,13 @@ class _GraphBuilder(TorchDispatchMode):
         if function is aten._assert_tensor_metadata.default:
             return None
         args, kwargs = tracing.tree_map(self.faked, (args, kwargs or {}))
-        if self._moving:
+        if self._to_device:
             kwargs = {name: on_device(item) for name, item in kwargs.items()}
         if function is aten.lift_fresh.default:
             return args[0]
         if not self._entered:
             with tracing.as_the_caller():
-                self._autocast = self._moving and autocast.cpu_dtype() is not None
+                self._autocast = self._to_device and autocast.cpu_dtype() is not None
         if self._autocast and (dtypes := autocast.cast(function, args, kwargs)):
             return self._call_cast(function, iter(dtypes), args, kwargs)
         if parts := self._decomposition(function, args):
@@ -151,9 +157,8 @@ class _GraphBuilder(TorchDispatchMode):
         outs = [(item, item.shape) for item in internals.leaves(kwargs) if isinstance(item, torch.Tensor)]
         result = function(*args, **kwargs)
         resizes = any(item.shape != shape for item, shape in outs)
-        if (
-            resizes and torch.Tag.pointwise in function.tags and len(outs) == 1
-        ):  # the fake kernel would leave it contiguous
+        # The fake kernel makes a resized `out` contiguous, whereas the real one follows the strides of the inputs.
+        if resizes and torch.Tag.pointwise in function.tags and len(outs) == 1:
             inputs = [item.expand(result.shape) for item in args if isinstance(item, torch.Tensor)]
             result.as_strided_(result.shape, tracing.pointwise_strides(*inputs))
         if result is None or any(isinstance(item, torch.Tensor) for item in internals.leaves(result)):
@@ -165,7 +170,7 @@ class _GraphBuilder(TorchDispatchMode):
         return result
 
     def _call_cast(self, function: Any, dtypes: Iterator[torch.dtype], args: Any, kwargs: Any) -> Any:
-        """As under the CPU's autocast, which leaves alone the operators that this one calls."""
+        """Casts the tensor arguments to `dtypes` and calls `function`. As in autocast, nested calls are not cast."""
         self._autocast = False
         try:
             with self._inside(None):
@@ -176,6 +181,7 @@ class _GraphBuilder(TorchDispatchMode):
 
 
 def _may_write(source: Node) -> bool:
+    """Returns whether a node of the source graph may write to its arguments, judged by its schema or its name."""
     if isinstance(source.target, OpOverload):
         return internals.schema(source.target).is_mutable
     if source.op == "get_attr":  # such as a branch of `cond`
@@ -192,14 +198,18 @@ def _may_write(source: Node) -> bool:
 
 
 class _Tracer(Interpreter):
-    """Its values are fake tensors, or the nodes of results that are not known."""
+    """Runs the source graph under a `_GraphBuilder`. A node that cannot be traced becomes an `Untraced` node.
 
-    def __init__(self, source: GraphModule, graph: Graph, moving: bool) -> None:
+    The interpreter's values are fake tensors or, for results that are unknown until run time, nodes of the new graph.
+    """
+
+    def __init__(self, source: GraphModule, graph: Graph, to_device: bool) -> None:
         super().__init__(source)
-        self._graph, self.recorder = graph, _GraphBuilder(graph, moving)
+        self._graph, self.builder = graph, _GraphBuilder(graph, to_device)
 
-    def named(self, values: Any) -> Any:
-        return map_aggregate(values, lambda item: self.recorder.node_of(self.recorder.faked(item)))
+    def as_nodes(self, values: Any) -> Any:
+        """Returns the nested `values` with each tensor replaced by its node in the new graph."""
+        return map_aggregate(values, lambda item: self.builder.node_of(self.builder.faked(item)))
 
     def run_node(self, source: Node) -> Any:
         if source.op in ("placeholder", "get_attr", "output") or source.target in tracing.AUTOCAST_SWITCHES:
@@ -209,20 +219,21 @@ class _Tracer(Interpreter):
         given = self.fetch_args_kwargs_from_env(source)
         found: list[Any] = []
         map_aggregate(given, found.append)
-        reason = "it uses a result that is not known ahead"
+        reason = "it uses a result that is unknown until run time"
         if not any(isinstance(item, Node) for item in found):
-            size, nodes = len(self._graph.fx.nodes), dict(self.recorder.nodes)
+            size, nodes = len(self._graph.fx.nodes), dict(self.builder.nodes)
             try:
-                with self.recorder.fakes, self.recorder, internals.below_autograd():  # composites arrive whole
+                # Below autograd, composite operators reach the builder before PyTorch decomposes them.
+                with self.builder.fakes, self.builder, internals.below_autograd():
                     return super().run_node(source)
-            except Exception as error:  # if the fault is the model's, running it eagerly raises it again
+            except Exception as error:  # if the model itself is at fault, the eager run raises the error again
                 reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
             for node in reversed(self._graph.nodes[size:]):
                 self._graph.fx.erase_node(node)
                 self._graph.constants.discard(node)
-            self.recorder.nodes = nodes
+            self.builder.nodes = nodes
         call = functools.partial(_call_eagerly, Interpreter(self.module), source.op, source.target)
-        args, kwargs = self.named(given)
+        args, kwargs = self.as_nodes(given)
         target = Untraced(call, reason, _may_write(source))
         return self._graph.fx.create_node("call_function", target, args, kwargs, name=name_of(source.target))
 
@@ -231,21 +242,25 @@ def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: An
     return getattr(interpreter, kind)(target, args, kwargs)
 
 
-def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], moving: bool) -> Graph:
-    """`examples` are from `describe`, and numbers keep their value. With `moving`, CPU tensors go to the device."""
+def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], to_device: bool) -> Graph:
+    """Traces `source` for `examples`, which come from `describe`. Inputs that are numbers become constants.
+
+    `weights` are the indices of the inputs that are weights. With `to_device`, CPU tensors are traced as if they were
+    on our device.
+    """
     if any(name_of(node.target) in _DERIVATIVES for node in source.graph.nodes if node.op.startswith("call")):
         raise no_derivative("a compiled model")
-    if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch keeps one for each operator and shape, with no bound
+    if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch's cache grows with each new shape, without limit
         FakeTensorMode.cache_clear()
     graph = Graph()
-    tracer = _Tracer(source, graph, moving)
+    tracer = _Tracer(source, graph, to_device)
     inputs = [graph.fx.placeholder(f"input_{index}") for index in range(len(examples))]
     graph.weights = {inputs[index] for index in weights}
     with torch.inference_mode(False), torch.no_grad():
         fakes = [
-            tracer.recorder.fake(example, node) if isinstance(example, Example) else example
+            tracer.builder.fake(example, node) if isinstance(example, Example) else example
             for example, node in zip(examples, inputs, strict=True)
         ]
-        graph.fx.output(tuple(tracer.named(tracer.run(*fakes, enable_io_processing=False))))
+        graph.fx.output(tuple(tracer.as_nodes(tracer.run(*fakes, enable_io_processing=False))))
     graph.prune()
     return graph

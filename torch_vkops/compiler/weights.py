@@ -1,4 +1,4 @@
-"""Notices when the weights that constants were computed from have changed."""
+"""Detects changes to the weights from which a compiled model's constants were computed."""
 
 import ctypes
 import weakref
@@ -15,13 +15,16 @@ from torch_vkops.torch_device.registration import DEVICE
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:
-    """A window on the bytes of a CPU tensor. It does not keep them alive."""
+    """Returns a ctypes view of the bytes that a CPU tensor spans. The view does not keep the tensor alive."""
     nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
     return (ctypes.c_char * nbytes).from_address(tensor.data_ptr())
 
 
 def detached(weight: torch.Tensor, on_cpu: bool) -> torch.Tensor:
-    """The result shares a weight's memory if that is on the device, but never keeps its storage alive."""
+    """Returns a tensor with the values of `weight` that does not keep the weight's storage object alive.
+
+    A device weight shares its memory with the result. A CPU weight is copied: to the device, if the model is `on_cpu`.
+    """
     if not tensors.is_ours(weight):
         return weight.detach().to(DEVICE if on_cpu else "cpu", copy=True)
     storage = tensors.new_storage(tensors.locate(weight)[0], weight.untyped_storage().nbytes())
@@ -29,10 +32,10 @@ def detached(weight: torch.Tensor, on_cpu: bool) -> torch.Tensor:
 
 
 class Weights:
-    """One state of the weights at certain addresses. `on_death` is called when one of their storages is freed.
+    """Watches a set of weights, and stores the constants computed from them. `on_death` is called when one is freed.
 
-    A device buffer tells of every write, and of a new layout for one of its tensors. Nothing does on the CPU, where
-    optimizers, `.data` and NumPy all get round torch's count of writes, so every byte is compared with a copy.
+    A device buffer reports every write, and every layout change of a tensor in it. CPU memory reports nothing, and
+    optimizers, `.data` and NumPy all bypass the version counter, so CPU weights are compared byte for byte with a copy.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor], layouts: object, on_death: Callable[[], None]) -> None:
@@ -44,9 +47,9 @@ class Weights:
         self._copies = list(map(bytearray, self._memories))
 
     def untouched(self) -> bool:
-        """Whether they are known to be unchanged without a look at them."""
+        """Returns whether the weights are known to be unchanged without reading them. Always False for CPU weights."""
         return not self._writes and not self._memories
 
     def unchanged(self, layouts: object) -> bool:
-        """There must still be weights at the same addresses."""
+        """Returns whether the weights have the same layouts and values. Their addresses must still be valid."""
         return layouts == self._layouts and not self._writes and self._copies == self._memories

@@ -1,4 +1,4 @@
-"""`torch_vkops.define_operator`: a user's shader as an operator, made as our own are."""
+"""`torch_vkops.define_operator`, which turns a user's shader into an operator by the same route as our own."""
 
 import inspect
 import sys
@@ -22,14 +22,15 @@ _defined: dict[str, tuple[Any, Binding]] = {}  # the schema and the newest bindi
 
 
 def _is_taken(owner: object, name: str, kind: type) -> bool:
-    """Whether torch keeps something else under that name, which would hide the operator."""
+    """Returns whether `owner` has an attribute `name` that is not a `kind`, and so would hide the new operator."""
     try:
         return not isinstance(inspect.getattr_static(owner, name), kind)
     except AttributeError:
         return False
 
 
-def _parsed(text: str) -> Any:
+def _parse_schema(text: str) -> Any:
+    """Parses a schema, and raises `ValueError` if `define_operator` does not support it."""
     try:
         schema = internals.parse_schema(text)
     except RuntimeError as error:
@@ -61,16 +62,18 @@ def define_operator(
     reference: Callable[..., Any],
     parameters: Callable[..., Mapping[str, Any]] | None = None,
 ) -> Callable[..., Any]:
-    """Makes a compute shader the operator `torch.ops.<namespace>.<name>`, and returns that.
+    """Defines the operator `torch.ops.<namespace>.<name>` from a compute shader, and returns the operator.
 
-    `shader` is GLSL text, SPIR-V bytes, or the `Path` of a file of either. Its push constants list a `readonly` buffer
-    named for each tensor, a writable buffer for each result, and then values, among them `uint count`.
+    `shader` is GLSL text, SPIR-V bytes, or the `Path` of a file that holds either. Its push constants must list a
+    `readonly` buffer named after each tensor argument, a writable buffer for each result, and then the other values,
+    which include `uint count`.
 
-    The functions get all of the operator's arguments by position. `shape` returns empty tensors like the results, and
-    `reference` computes them on the CPU. `parameters` returns, by name, the shader's constants that are no arguments.
-    `count` is the number of invocations, by default the first result's elements.
+    The three functions get all of the operator's arguments by position. `shape` returns empty tensors like the results,
+    and `reference` computes the results on the CPU. `parameters` returns a dict of the shader's constants that are not
+    arguments of the operator. `count` is the number of invocations, and defaults to the number of elements in the first
+    result.
     """
-    parsed = _parsed(schema)
+    parsed = _parse_schema(schema)
     qualified = parsed.name
     functions = {"shape": shape, "reference": reference} | ({} if parameters is None else {"parameters": parameters})
     for role, function in functions.items():

@@ -1,22 +1,22 @@
-"""A user's shader: what it declares, whether the runtime can launch it at all, and whether a device can."""
+"""Reflects a user's SPIR-V, and checks that the runtime and the device can launch it."""
 
 from typing import NamedTuple
 
 import torch
 
 from torch_vkops.custom.source import FLAGS, MAGIC
-from torch_vkops.plan.planner import NoShader
+from torch_vkops.plan.planner import NoShader, ceil_div
 from torch_vkops.runtime.adapters import PUSH_BYTES, Limits
 from torch_vkops.shaders import catalog, spirv
 from torch_vkops.shaders.resources import resources
 
-_NEWEST = 0x10500  # the SPIR-V version that Vulkan 1.2 takes
-_COMPUTE, _NUM_WORKGROUPS = 5, 24  # an execution model and a built-in
+_MAX_VERSION = 0x10500  # SPIR-V 1.5, the newest that Vulkan 1.2 accepts
+_COMPUTE, _NUM_WORKGROUPS = 5, 24  # the GLCompute execution model, and the NumWorkgroups built-in
 # Capabilities, by their numbers in the SPIR-V specification.
-_ALWAYS = {0, 1, 5347}
+_ALWAYS_ENABLED = {0, 1, 5347}
 _FLOAT16, _INT64 = {9, 22, 4433}, {11}
 _SUBGROUPS = range(61, 69)  # in the order of VkSubgroupFeatureFlagBits
-_REFUSED = {
+_UNSUPPORTED = {
     "64-bit floats": {10},
     "64-bit atomics": {12},
     "8-bit types": {39, 4448, 4449, 4450},
@@ -26,7 +26,7 @@ _REFUSED = {
     "cooperative matrices": {spirv.COOPERATIVE_MATRIX},
     "float atomics": {5612, 6033, 6095},
 }
-# By the opcode and operands of a scalar type.
+# The GLSL name and the matching dtypes of each element type, by its SPIR-V opcode and operands.
 _ELEMENTS = {
     (spirv.FLOAT, 32): ("float", (torch.float32,)),
     (spirv.FLOAT, 16): ("float16_t", (torch.float16,)),
@@ -40,14 +40,16 @@ _ELEMENTS = {
 
 
 class DeclaredBuffer(NamedTuple):
-    element: str  # its name in GLSL
+    """A buffer in the shader's push constants: which dtypes it accepts, and how the shader may access it."""
+
+    element: str  # the GLSL name of the element type
     dtypes: tuple[torch.dtype, ...]
     reads: bool
     writes: bool
 
 
 class UserShader:
-    """Raises `ValueError` for code that no device would run as an operator."""
+    """A user's shader and its interface. The constructor raises `ValueError` if no device could run the shader."""
 
     def __init__(self, title: str, code: bytes) -> None:
         try:
@@ -59,9 +61,10 @@ class UserShader:
         self.name = catalog.add(title, code)
 
     def _read(self, code: bytes) -> None:
+        """Validates the SPIR-V, and sets `buffers`, `values` and `constants` from its declarations."""
         if not code.startswith(MAGIC) or len(code) % 4 or not spirv.is_whole(code):
             raise ValueError("the shader is not whole SPIR-V. Give GLSL as a str.")
-        if int.from_bytes(code[4:8], "little") > _NEWEST:
+        if int.from_bytes(code[4:8], "little") > _MAX_VERSION:
             raise ValueError(f"the SPIR-V is newer than Vulkan 1.2 takes. Build it with `glslc {' '.join(FLAGS)}`.")
         self._module = module = spirv.Module(code)
         if module.entry_points != [(_COMPUTE, "main")]:
@@ -71,22 +74,22 @@ class UserShader:
                 "the shader has a `binding`, but there are no descriptors here. Declare each buffer with "
                 "`layout(buffer_reference)`, and list it in the push constants."
             )
-        if extra := module.capabilities.difference(_ALWAYS, _FLOAT16, _INT64, _SUBGROUPS):
-            named = [name for name, numbers in _REFUSED.items() if numbers & extra]
+        if extra := module.capabilities.difference(_ALWAYS_ENABLED, _FLOAT16, _INT64, _SUBGROUPS):
+            named = [name for name, numbers in _UNSUPPORTED.items() if numbers & extra]
             what = " and ".join(named) or f"SPIR-V capabilities {sorted(extra)}"
-            raise ValueError(f"the shader uses {what}, which the device is not opened with")
+            raise ValueError(f"the shader uses {what}, which torch_vkops does not enable on the device")
         pushed, interface = module.pushed(), module.interface()
         if "" in pushed:
             raise ValueError("the SPIR-V has no names, and arguments are matched by name. Build it without -O.")
         self.buffers: dict[str, DeclaredBuffer] = {}
-        self.values: dict[str, str] = {}  # the other push constants, with their formats
+        self.values: dict[str, str] = {}  # the `struct` format of each push constant that is not a buffer
         for name, field in interface.fields.items():
             if not field.format:
                 raise ValueError(f"push constant {name} must be a float, int, uint or bool, or a vector or array")
             if field.format[0] != "Q":
                 self.values[name] = field.format
             elif field.format != "Q" or field.offset != 8 * len(self.buffers):
-                raise ValueError(f"the push constants must list all buffers first, one by one, but {name} is not so")
+                raise ValueError(f"the push constants must list all buffers first, one by one, but {name} breaks that")
             else:
                 self.buffers[name] = self._buffer(name, module.types[pushed[name][0]][1][1])
         if self.values.get("count") not in ("I", "i"):
@@ -100,6 +103,7 @@ class UserShader:
         self.constants = {name: self._constant(name, id) for name, id in module.specialized().items()}
 
     def _buffer(self, name: str, block: int) -> DeclaredBuffer:
+        """Describes the buffer whose block type has the id `block`. Raises unless it is one tightly packed array."""
         module = self._module
         members = module.types[block][1]
         opcode, operands = module.types[members[0]]
@@ -114,13 +118,14 @@ class UserShader:
         raise ValueError(f"buffer {name} must hold one array of numbers or vectors with no gaps, as in `float at[];`")
 
     def _constant(self, name: str, constant: int) -> str:
+        """Returns the `struct` format of a specialization constant."""
         kind = self._module.constants[constant][1]
         if format := "I" if self._module.types[kind][0] == spirv.BOOL else self._module.format(kind):
             return format
         raise ValueError(f"specialization constant {name} must be a float, int, uint or bool")
 
     def groups(self, count: int, constants: dict[str, int], limits: Limits) -> int:
-        """The workgroups for `count` invocations. Raises `NoShader` if the device cannot run them."""
+        """Returns the number of workgroups for `count` invocations. Raises `NoShader` if the device is too limited."""
         used = self._module.capabilities
         subgroups = sum(1 << bit for bit, capability in enumerate(_SUBGROUPS) if capability in used)
         for lacking, what in (
@@ -139,7 +144,7 @@ class UserShader:
         ):
             if need > most:
                 raise NoShader(f"its shader needs {need:,} {what} in a workgroup, and this device has {most:,}")
-        groups = -(-count // needs.invocations)
+        groups = ceil_div(count, needs.invocations)
         if groups > limits.max_groups and _NUM_WORKGROUPS not in self._module.decorated(spirv.BUILT_IN).values():
             raise NoShader(
                 f"{groups:,} workgroups need two axes of the grid on this device, and its shader reads one. "

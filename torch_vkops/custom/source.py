@@ -1,4 +1,4 @@
-"""Turns what a user gives as a shader into SPIR-V."""
+"""Loads a user's shader as SPIR-V, and compiles it with glslc if it is GLSL."""
 
 import os
 import re
@@ -15,6 +15,7 @@ Source = str | bytes | os.PathLike[str]
 
 
 def _glslc() -> str:
+    """Returns the path of glslc, looking on PATH, beside the Python interpreter and in the Vulkan SDK."""
     folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
     folders += [os.path.join(sdk, "bin")] if (sdk := os.environ.get("VULKAN_SDK")) else []
     if found := shutil.which("glslc", path=os.pathsep.join(folders)):
@@ -27,7 +28,7 @@ def _glslc() -> str:
 
 
 def _with_lines(messages: str, text: str) -> str:
-    """Quotes the line of source under each message that names one."""
+    """Adds the offending source line below each of glslc's `messages`. `text` is the source, if it came from stdin."""
 
     def quote(match: re.Match[str]) -> str:
         file, number = match["file"], int(match["line"])
@@ -41,6 +42,7 @@ def _with_lines(messages: str, text: str) -> str:
 
 
 def _compile(title: str, file: str, text: str = "") -> bytes:
+    """Compiles the GLSL in `file` to SPIR-V, or the GLSL in `text` if `file` is "-"."""
     done = subprocess.run([_glslc(), *FLAGS, "-o", "-", file], input=text.encode(), capture_output=True)
     if done.returncode:
         messages = done.stderr.decode(errors="replace").replace("\r\n", "\n")
@@ -49,7 +51,7 @@ def _compile(title: str, file: str, text: str = "") -> bytes:
 
 
 def load(title: str, shader: Source) -> bytes:
-    """A string is GLSL, bytes are SPIR-V, and a path names a file of either."""
+    """Returns the SPIR-V of `shader`, which is GLSL text, SPIR-V bytes, or the path of a file that holds either."""
     if isinstance(shader, str):
         if "main" not in shader or "\n" not in shader:
             raise ValueError(f"{title}: a string must be GLSL with a main function. Give a file as a pathlib.Path.")

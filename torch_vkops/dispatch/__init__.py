@@ -1,1 +1,1 @@
-"""Connects operators to PyTorch's dispatcher: ours, kernels for ATen's, and the CPU fallback."""
+"""Registers kernels with PyTorch's dispatcher: for our own operators, for ATen's, and the CPU fallback."""

@@ -1,4 +1,4 @@
-"""Argument checks that several operators make. Sizes may be symbolic."""
+"""Argument checks that several operators share. Sizes may be symbolic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch_vkops.plan.planner import NoShader
 
 
 def dimension(operator: str, dim: int, rank: int) -> int:
-    """`dim` counted from the front. A scalar is treated as having one dimension."""
+    """Checks `dim` and returns it as a non-negative index. A scalar counts as having one dimension."""
     bound = max(rank, 1)
     if not -bound <= dim < bound:
         raise IndexError(f"{operator}: dim must be in [{-bound}, {bound - 1}] for this input, but got {dim}")
@@ -18,6 +18,7 @@ def dimension(operator: str, dim: int, rank: int) -> int:
 
 
 def pair(operator: str, name: str, value: Sequence[int], least: int) -> tuple[int, int]:
+    """Checks an `int[2]` argument, such as a stride, and returns it as (height, width)."""
     if len(value) not in (1, 2):
         raise RuntimeError(f"{operator}: {name} must be one integer or two, but got {tuple(value)}")
     if min(value) < least:
@@ -26,6 +27,7 @@ def pair(operator: str, name: str, value: Sequence[int], least: int) -> tuple[in
 
 
 def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
+    """Raises unless all the tensors that are not None have the same dtype."""
     (first, dtype), *others = ((name, tensor.dtype) for name, tensor in tensors.items() if tensor is not None)
     for name, other in others:
         if other != dtype:
@@ -33,7 +35,7 @@ def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
 
 
 def same_device(operator: str, /, **named: Any) -> None:
-    """Raises unless the tensors among these are on one device. A list counts item by item."""
+    """Raises unless all the tensors among the arguments, including those in lists, are on the same device."""
     items: dict[str, Any] = {}
     for name, value in named.items():
         listed = isinstance(value, list | tuple)
@@ -47,7 +49,7 @@ def same_device(operator: str, /, **named: Any) -> None:
 
 
 def arithmetic(operator: str, name: str, dtype: torch.dtype, allow_bool: bool = False) -> None:
-    """Refuses the dtypes that PyTorch can store but not add."""
+    """Raises for the dtypes that PyTorch can store but not add, such as uint16 and float8."""
     integer = dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
     wide = dtype in (torch.float64, torch.complex64, torch.complex128)
     if not (dtype in FLOATS or integer or wide or (allow_bool and dtype == torch.bool)):
@@ -55,11 +57,12 @@ def arithmetic(operator: str, name: str, dtype: torch.dtype, allow_bool: bool = 
 
 
 def sum_dtype(input: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the result dtype of `sum` and `cumsum`, which by default promote integers and bool to int64."""
     return dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.int64)
 
 
 def needs_shader(*dtypes: torch.dtype, integers: bool = False) -> None:
-    """For plans: falls back unless shaders compute in all of `dtypes`."""
+    """Raises `NoShader`, which causes a CPU fallback, unless shaders can compute in all of `dtypes`."""
     for dtype in dtypes:
         if dtype not in (TYPE_CODES if integers else FLOATS):
             raise NoShader(f"its shaders do not compute in {dtype}")

@@ -1,4 +1,4 @@
-"""Runs work meant for Vulkan on the CPU, and reports that it did."""
+"""The CPU fallback: runs operators that have no shader on the CPU, and reports that as `VKOPS_FALLBACK` says."""
 
 import functools
 from collections import Counter
@@ -15,44 +15,48 @@ from torch_vkops.torch_device.registration import DEVICE, KEY, NAME, check_devic
 from torch_vkops.torch_device.tensors import is_ours, locate
 
 NO_SHADER = "it has no shader"
-counters: dict[int, Counter[str]] = {}  # one for each open profile
+counters: dict[int, Counter[str]] = {}  # fallbacks by operator name: one counter for each active profile
 _warned: set[str] = set()
 
-# Arguments that torch keeps on the CPU whatever the device of the others.
+# Arguments that PyTorch accepts on the CPU even when the other arguments are on a device.
 _HOST_ARGUMENTS = {"indices", "lengths", "batch_sizes", "input_lengths", "target_lengths"}
 
 
-def _report(name: str, reason: str, once_for: str) -> None:
+def _report(name: str, reason: str, warning_key: str) -> None:
+    """Raises, or counts the fallback and warns once for each `warning_key`. During a capture it raises `NeedsHost`."""
     placeholders.needs_host(reason.rstrip("."))
     policy = config.fallback()
     if policy == "error":
         raise FallbackError(f"VKOPS_FALLBACK is 'error', and {name} would run on the CPU: {reason}")
     for counter in list(counters.values()):
         counter[name] += 1
-    if policy == "warn" and once_for not in _warned:
-        _warned.add(once_for)
+    if policy == "warn" and warning_key not in _warned:
+        _warned.add(warning_key)
         message = f"{name} runs on the CPU: {reason}\nVKOPS_FALLBACK=allow silences this, and =error forbids it."
         warn(message, FallbackWarning)
 
 
 def report(name: str, reason: str) -> None:
-    """Call before the work is done: it raises if `VKOPS_FALLBACK` is `error`."""
-    _report(name, f"{reason}.", once_for=name)
+    """Reports that `name` falls back to the CPU. Call it before doing the work: it raises if that is forbidden."""
+    _report(name, f"{reason}.", warning_key=name)
 
 
 def report_no_device(name: str, reason: str) -> None:
-    """As `report`, with one warning for all operators."""
-    _report(name, reason, once_for="")
+    """Reports a fallback that happens because there is no Vulkan device. All such fallbacks share one warning."""
+    _report(name, reason, warning_key="")
 
 
 def on_cpu(name: str, reason: str, function: Callable[..., Any], *args: Any) -> Any:
-    """For a function that writes to none of its arguments."""
+    """Reports a fallback, calls `function` on CPU copies of `args`, and moves the results to the device.
+
+    `function` must not write to its arguments, since they are not copied back.
+    """
     report(name, reason)
     return internals.map_tensors(lambda t: t.to(DEVICE), function(*internals.map_tensors(torch.Tensor.cpu, args)))
 
 
 def _check_devices(operator: str, named: dict[str, Any], written: set[str]) -> None:
-    """Refuses tensors on other devices, except those that torch takes from the CPU."""
+    """Raises if the arguments mix devices. Like PyTorch, it allows 0-dim CPU inputs and CPU `_HOST_ARGUMENTS`."""
     for value in named.values():
         if isinstance(value, torch.device) and value.type == NAME:
             check_device(value)
@@ -65,10 +69,11 @@ def _check_devices(operator: str, named: dict[str, Any], written: set[str]) -> N
     checks.same_device(operator, **tensors)
 
 
-def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By id, a host copy of each of `given` that shares memory with one of `written`, with its strides and overlaps.
+def _mirror_written(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Returns a CPU mirror of each tensor in `given` that shares memory with one in `written`, by the tensor's id.
 
-    So the CPU's kernel sees, and may refuse, the same aliasing, and draws random numbers in the same order.
+    The mirrors keep the tensors' strides and overlaps. The CPU kernel therefore sees (and may reject) the same
+    aliasing, and draws random numbers in the same order.
     """
     copies: dict[int, torch.Tensor] = {}
     for buffer in {locate(tensor)[0] for tensor in written}:
@@ -80,7 +85,7 @@ def _mirrors(written: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int
 
 
 def _to_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
-    """Takes the copy of a tensor from `copies`, by id, or adds it."""
+    """Moves an argument to the CPU. `copies` caches the CPU copy of each tensor by the tensor's id."""
     if isinstance(value, list | tuple):
         return [_to_host(item, copies) for item in value]
     if isinstance(value, torch.device) and value.type == NAME:
@@ -93,6 +98,7 @@ def _to_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
 
 
 def _write_back(target: torch.Tensor, host: torch.Tensor) -> None:
+    """Copies `host` into `target`, after resizing `target` if the CPU kernel resized `host`."""
     if target.shape != host.shape:
         target.set_(target.untyped_storage(), target.storage_offset(), host.shape, host.stride())
     mirrors.copy_back(target, host)
@@ -106,13 +112,14 @@ def _to_device(operator: str, result: torch.Tensor) -> torch.Tensor:
 
 
 def _ours_in(values: Any) -> list[torch.Tensor]:
+    """Returns the tensors among the nested `values` that are on our device."""
     return [value for value in internals.leaves(list(values)) if is_ours(value)]
 
 
 @internals.untraced
 def run(operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
-    """The kernel of every operator that has no other."""
-    if "c10d" in operator.namespace:  # a collective writes after it has returned, and its schema does not say where
+    """Runs `operator` on the CPU. This is the fallback kernel for all operators that have no kernel of their own."""
+    if "c10d" in operator.namespace:  # collectives write asynchronously, and their schemas do not say to what
         raise RuntimeError(
             f"torch.distributed cannot send or receive a {DEVICE} tensor ({operator.name()}). "
             "Pass tensor.cpu(), and move the result back."
@@ -122,16 +129,17 @@ def run(operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
 
 @internals.untraced
 def because(reason: str, operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
-    """Any operator, by its schema: arguments that it writes are copied back."""
+    """Runs any operator on the CPU, and reports `reason`. The arguments that the operator writes are copied back."""
     schema = internals.schema(operator)
     named = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
     written = internals.written_arguments(operator, named)
     _check_devices(schema.name, named, written)
     report(schema.name, reason)
     targets = _ours_in(value for name, value in named.items() if name in written)
-    copies = _mirrors(targets, _ours_in(named.values()))
-    hosted = {name: _to_host(value, copies) for name, value in named.items()}
-    # torch unwraps a number that stands for a tensor on its way here, and only overload resolution takes it back.
+    copies = _mirror_written(targets, _ours_in(named.values()))
+    on_host = {name: _to_host(value, copies) for name, value in named.items()}
+    # In `x + 1`, PyTorch wraps the number in a tensor, and unwraps it again before it calls a Python kernel. The
+    # overload rejects a number for a Tensor argument, so such a call has to go through overload resolution again.
     unwrapped = any(
         isinstance(p.type, torch.TensorType) and isinstance(named.get(p.name), int | float | complex)
         for p in schema.arguments
@@ -139,10 +147,10 @@ def because(reason: str, operator: internals.Overload, /, *args: Any, **kwargs: 
 
     def call(given: dict[str, Any]) -> Any:
         positional, keywords = list(given.values())[: len(args)], {name: given[name] for name in kwargs}
-        with internals.without_autocast():  # the CPU's autocast is not for tensors on our device
+        with internals.without_autocast():  # CPU autocast must not affect tensors that came from our device
             return (operator.overloadpacket if unwrapped else operator)(*positional, **keywords)
 
-    result = widening.call(schema.name, call, hosted, written)
+    result = widening.call(schema.name, call, on_host, written)
     for target in targets:
         _write_back(target, copies[id(target)])
     originals = {id(copies[id(target)]): target for target in targets}
@@ -153,5 +161,5 @@ def because(reason: str, operator: internals.Overload, /, *args: Any, **kwargs: 
 
 _everything_else, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _everything_else.fallback(run, KEY)
-# torch's kernel for this one serves every device, and refuses ours.
+# `mode.values` never reaches the fallback by itself: PyTorch has one kernel for all devices, which rejects ours.
 _aten.impl("mode.values", functools.partial(run, torch.ops.aten.mode.values), KEY)

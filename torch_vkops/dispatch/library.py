@@ -1,4 +1,4 @@
-"""An operator is declared once, as a check, a CPU reference and a plan. This makes it a `torch.ops` operator."""
+"""Defines `torch.ops` operators, each from a schema, an argument check, a CPU reference and a plan function."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from torch_vkops.torch_device import internals, tensors
 from torch_vkops.torch_device.registration import DEVICE, KEY
 
 TORCH_NAMESPACES = ("aten", "prim", "prims")
-OPERATORS: dict[str, Operator] = {}  # our own, by name
-DEFINED: set[internals.Overload] = set()  # those, and users'
-redefinitions = 0  # of users' operators, so that compiled models can tell
+OPERATORS: dict[str, Operator] = {}  # the operators in `torch.ops.vkops`, by name
+DEFINED: set[internals.Overload] = set()  # every operator defined here, including those from `define_operator`
+redefinitions = 0  # how often `define_operator` has replaced an operator. Compiled models use it in their cache keys
 _library_of = functools.cache(functools.partial(torch.library.Library, kind="FRAGMENT"))
 
 
@@ -33,6 +33,7 @@ def warn_no_gradient() -> None:
 
 
 def no_derivative(what: str) -> NotImplementedError:
+    """Returns the error to raise when forward-mode AD or `torch.func` differentiates `what`."""
     return NotImplementedError(
         f"{what} is for inference, and has no derivative for forward-mode AD or torch.func. "
         "PyTorch's own functions have theirs on every device, in eager mode."
@@ -40,7 +41,7 @@ def no_derivative(what: str) -> NotImplementedError:
 
 
 def refuse_derivatives(what: str, arguments: Sequence[Any]) -> None:
-    """A derivative that was asked for by name would otherwise come out as zero."""
+    """Raises if forward-mode AD or `torch.func` is differentiating an argument, which would silently get zero."""
     if internals.asks_for_derivative(arguments):
         raise no_derivative(what)
 
@@ -53,26 +54,31 @@ def _on_meta(value: Any) -> Any:
     return value
 
 
-def _each(function: Callable[..., torch.Tensor], results: Any, *more: Any) -> Any:
+def _map_results(function: Callable[..., torch.Tensor], results: Any, *more: Any) -> Any:
+    """Applies `function` to a single result, or to each one in a tuple of results."""
     return tuple(map(function, results, *more)) if isinstance(results, tuple) else function(results, *more)
 
 
-def _on_device(like: torch.Tensor) -> torch.Tensor:
+def _empty_on_device(like: torch.Tensor) -> torch.Tensor:
     return tensors.empty(like.shape, like.stride(), like.dtype)
 
 
-def _laid_out(like: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+def _with_layout_of(like: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Returns the CPU tensor `result` with the strides and dtype of `like`, copying it only if necessary."""
     if (result.stride(), result.dtype, result.storage_offset()) == (like.stride(), like.dtype, 0):
         return result
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").copy_(result)
 
 
 class Operator:
-    """`check(*arguments)` refuses bad arguments and returns an empty tensor like the result; it is the fake kernel.
-    `reference(*arguments)` computes on the CPU. `plan(planner, result, *arguments)` gets an `Operand` for each
-    tensor, and adds the launches that fill a result that is not empty. All three get every argument, by position.
+    """Defines a `torch.ops` operator and registers its kernels, given a schema and three functions.
 
-    Arguments may be lists of tensors, and the result a tuple of tensors.
+    `check(*arguments)` raises for bad arguments and returns an empty tensor like the result; it is also the fake
+    kernel. `reference(*arguments)` computes the result on the CPU. `plan(planner, result, *arguments)` adds the
+    launches that compute the result; it gets an `Operand` for each tensor, and is skipped if the result is empty.
+
+    All three get every argument by position, defaults included. An argument may be a list of tensors, and the result
+    may be a tuple of tensors.
     """
 
     def __init__(
@@ -107,32 +113,34 @@ class Operator:
         return self.overload(*args, **kwargs)
 
     def check_anywhere(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """As `check`, for a user's arguments, whose types the dispatcher has yet to see."""
-        self._check_devices(self._complete(args, kwargs))
+        """Like `check`, but goes through the dispatcher, which first validates the types of a user's arguments."""
+        self._on_one_device(args, kwargs)
         return self.overload(*(_on_meta(a) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
 
     def check(self, *args: Any, **kwargs: Any) -> Any:
-        """Refuses what the operator would refuse, on any device, and returns its result as a meta tensor."""
-        arguments = self._complete(args, kwargs)
-        self._check_devices(arguments)
-        return self._check(*map(_on_meta, arguments))
+        """Validates the arguments, which may be on any one device, and returns the result as a meta tensor."""
+        return self._check(*map(_on_meta, self._on_one_device(args, kwargs)))
 
     def plans(self, arguments: Sequence[Any], limits: Limits, candidates: bool = False) -> list[Plan]:
-        """As `launch.plans`. The result's tensors are the last operands."""
+        """Returns the plans for a call, as `planning.plans` does. The results are the plans' last operands."""
         return planning.plans(self._fill, (*arguments, self.check(*arguments)), limits, candidates)
 
     def into(self, result: Any, *args: Any, **kwargs: Any) -> None:
-        """Computes into an existing tensor. Only for plans that heed its strides, and cope if it is an argument."""
+        """Computes the operator into the existing tensor `result`.
+
+        The operator's plan must respect the strides of `result`, and must work if `result` is also an argument.
+        """
         planning.run_plan(self._fill, *self._complete(args, kwargs), result)
 
     def _fill(self, planner: Planner, *arguments: Any) -> None:
+        """Calls the plan function, unless the result, which is the last of `arguments`, is empty."""
         result = arguments[-1]
         if any(part.numel for part in ((result,) if isinstance(result, Operand) else result)):
             self._plan(planner, result, *arguments[:-1])
 
     def _on_vulkan(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._complete(args, kwargs)
-        result = _each(_on_device, self.check(*arguments))
+        result = _map_results(_empty_on_device, self.check(*arguments))
         try:
             self.into(result, *arguments)
         except NoShader as reason:
@@ -140,27 +148,29 @@ class Operator:
         return result
 
     def _complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The dispatcher leaves out arguments that have their default value."""
+        """Returns all the arguments by position, with the defaults that the dispatcher leaves out filled in."""
         arguments = [*args, *self._defaults[len(args) :]]
         for name, value in kwargs.items():
             arguments[self._names.index(name)] = value
         return arguments
 
-    def _check_devices(self, arguments: Sequence[Any]) -> None:
+    def _on_one_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Returns all the arguments as `_complete` does, and raises unless their tensors are on the same device."""
+        arguments = self._complete(args, kwargs)
         checks.same_device(self.name, **dict(zip(self._names, arguments, strict=True)))
+        return arguments
 
     def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         like = self.check(*args, **kwargs)
         with internals.without_autocast():
-            return _each(_laid_out, like, self._reference(*self._complete(args, kwargs)))
+            return _map_results(_with_layout_of, like, self._reference(*self._complete(args, kwargs)))
 
     def _on_fake(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._complete(args, kwargs)
-        self._check_devices(arguments)
-        return self._check(*arguments)
+        return self._check(*self._on_one_device(args, kwargs))
 
     def _on_other_device(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self._check_devices(self._complete(args, kwargs))
+        """Raises a helpful error. This is the kernel for all unsupported devices and layouts."""
+        self._on_one_device(args, kwargs)
         first = next(leaf for leaf in internals.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
         advice = ", or use torch_vkops.functional, which does" if self.namespace == "vkops" else ""
         raise RuntimeError(
@@ -169,6 +179,7 @@ class Operator:
         )
 
     def _without_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the operator below autograd, and warns once if a gradient was expected. This is the autograd kernel."""
         refuse_derivatives(self.name, args)
         if torch.is_grad_enabled() and internals.any_requires_grad(*args):
             warn_no_gradient()

@@ -1,4 +1,4 @@
-"""The `out=` forms of operators: the functional form, and a copy."""
+"""Implements `out=` overloads by running the functional overload and copying its result into `out`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from torch_vkops.torch_device import internals, tensors
 
 
 def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> torch.Tensor:
-    """Finishes the `out=` form of an operator. With `cast`, `out` may have any dtype of a kind no lower."""
+    """Resizes `out` and copies `result` into it. The dtypes must be equal or, with `cast`, pass `torch.can_cast`."""
     if out.device != result.device or not (
         torch.can_cast(result.dtype, out.dtype) if cast else out.dtype == result.dtype
     ):
@@ -23,6 +23,7 @@ def write_out(out: torch.Tensor, result: torch.Tensor, cast: bool = False) -> to
 
 
 def resize_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """Resizes `out` to `shape`. Like PyTorch, it warns if `out` had another shape and was not empty."""
     if out.shape != shape:
         if out.numel():
             warn(f"out was resized from {tuple(out.shape)} to {tuple(shape)}")
@@ -30,7 +31,7 @@ def resize_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
 
 
 def implements_out(operator: internals.Overload, functional: Callable[..., Any], cast: bool = False) -> None:
-    """Registers an `out=` overload as `functional` followed by `write_out`."""
+    """Registers a kernel for an `out=` overload that calls `functional` and then `write_out`."""
     names = [parameter.name for parameter in internals.schema(operator).arguments if parameter.is_out]
 
     @implements(operator, cached=False)
@@ -46,12 +47,12 @@ def implements_out(operator: internals.Overload, functional: Callable[..., Any],
 
 
 def in_dtype_of_out(functional: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Makes the `out=` kernel of a reduction, which by default computes in the dtype of `out`."""
+    """Returns the `out=` kernel for a reduction, whose `dtype` argument defaults to the dtype of `out`."""
     return lambda *args, out, dtype=None: write_out(out, functional(*args, dtype=dtype or out.dtype))
 
 
 def write_apart(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torch.Tensor:
-    """As `write_out`, where PyTorch refuses an `out` that overlaps a tensor in `arguments`."""
+    """Like `write_out`, but raises as PyTorch does if `out` overlaps itself or a tensor in `arguments`."""
     refuse_overlaps(out, arguments)
     if out.shape != result.shape:
         resize_out(out, result.shape)
@@ -62,7 +63,10 @@ def write_apart(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torc
 def implements_out_apart(
     operator: internals.Overload, functional: internals.Overload, may_be_first: bool = False
 ) -> None:
-    """Registers an `out=` overload as `functional` followed by `write_apart`."""
+    """Registers a kernel for an `out=` overload that calls `functional` and then `write_apart`.
+
+    With `may_be_first`, `out` is allowed to overlap the first argument.
+    """
 
     @implements(operator, cached=False)
     def kernel(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What operators that move data do about a target that shares memory with itself or with an argument."""
+"""Detects when a tensor that is being written shares memory with itself or with an input."""
 
 from typing import Any
 
@@ -12,10 +12,12 @@ _REFUSAL = "unsupported operation: {} refer to a single memory location. Please 
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor's elements have no gaps and no overlap, in any order of its dimensions."""
     return tensor.is_contiguous() or operand.is_dense(tensor.shape, tensor.stride(), memory_order(tensor.stride()))
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Returns whether the byte ranges that two device tensors span intersect. Their elements may still be distinct."""
     (a_buffer, a_start), (b_buffer, b_start) = tensors.locate(a), tensors.locate(b)
     return (
         a_buffer is b_buffer
@@ -25,12 +27,13 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def refuse_expanded(target: torch.Tensor) -> None:
+    """Raises if `target` has a stride of 0 that makes several of its elements share memory."""
     if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
         raise RuntimeError(_REFUSAL.format("several elements of the written-to tensor"))
 
 
 def _may_overlap(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Like PyTorch, it refuses an overlap that is certain."""
+    """Returns whether the tensors may share elements. Like PyTorch, it raises if they certainly do."""
     if not (all(tensors.is_ours(t) and t.numel() for t in (target, source)) and overlap(target, source)):
         return False
     if is_dense(target) and is_dense(source):
@@ -39,11 +42,12 @@ def _may_overlap(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 def apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`source`, or a copy of it that writing `target` cannot change."""
+    """Returns `source`, or a clone if writing to `target` might change it. Raises if they certainly overlap."""
     return source.clone() if _may_overlap(target, source) else source
 
 
 def refuse_overlaps(out: torch.Tensor, arguments: Any) -> None:
+    """Raises if `out` is expanded, or certainly overlaps a tensor in the nested `arguments`."""
     refuse_expanded(out)
     for value in internals.leaves(arguments):
         if isinstance(value, torch.Tensor):

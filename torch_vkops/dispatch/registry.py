@@ -1,7 +1,8 @@
-"""Registers kernels for PyTorch's operators on our device.
+"""Decorators that register kernels for ATen operators on our device.
 
-A kernel is written in terms of our operators and PyTorch's own, and `eager.cached` makes that cost nothing a call.
-It raises `NoShader` for valid arguments that it cannot take, and the operator is then a reported fallback.
+A kernel is ordinary Python that calls our operators and PyTorch's. `eager.cached` runs it once for each signature, so
+its speed hardly matters. A kernel raises `NoShader` for valid arguments that it does not support, and the operator then
+falls back to the CPU.
 """
 
 import functools
@@ -18,16 +19,18 @@ from torch_vkops.torch_device.internals import Function
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY
 
 _library = torch.library.Library("aten", "IMPL")
-KERNELS: dict[internals.Overload, Callable[..., Any]] = {}  # every operator that does not go to the general fallback
-OVERRIDES: dict[internals.Overload, Callable[..., Any]] = {}  # those whose kernels also take fake tensors
+KERNELS: dict[internals.Overload, Callable[..., Any]] = {}  # every ATen operator that has a kernel for our device
+OVERRIDES: dict[internals.Overload, Callable[..., Any]] = {}  # the kernels that the compiler traces on fake tensors
 
 
 def implements(
     operator: internals.Overload, cached: bool = True, deterministic: bool = True
 ) -> Callable[[Function], Function]:
-    """Without `cached` it runs on every call, as one must that changes metadata, reads values or returns a view.
+    """Returns a decorator that registers a kernel for `operator`, with a CPU fallback if it raises `NoShader`.
 
-    One that is not `deterministic` gives way to the CPU under `torch.use_deterministic_algorithms`.
+    With `cached=False` the kernel runs on every call, which is necessary if it changes a tensor's metadata, reads
+    values or returns a view. With `deterministic=False` the operator falls back to the CPU under
+    `torch.use_deterministic_algorithms`.
     """
 
     def register(kernel: Function) -> Function:
@@ -39,14 +42,14 @@ def implements(
             return fallback.because(why, operator, *args, **kwargs)
 
         wrapped = internals.untraced(or_on_cpu)
-        quick = eager.cached(wrapped, internals.schema(operator).is_mutable) if cached else wrapped
+        fast = eager.cached(wrapped, internals.schema(operator).is_mutable) if cached else wrapped
 
-        def unless_forbidden(*args: Any, **kwargs: Any) -> Any:
+        def unless_deterministic(*args: Any, **kwargs: Any) -> Any:
             if torch.are_deterministic_algorithms_enabled():
                 return fallback.because("its shader is not deterministic", operator, *args, **kwargs)
-            return quick(*args, **kwargs)
+            return fast(*args, **kwargs)
 
-        _library.impl(operator, quick if deterministic else internals.untraced(unless_forbidden), KEY)
+        _library.impl(operator, fast if deterministic else internals.untraced(unless_deterministic), KEY)
         KERNELS[operator] = kernel
         return kernel
 
@@ -54,7 +57,7 @@ def implements(
 
 
 def implements_by_parts(operator: internals.Overload) -> Callable[[Function], Function]:
-    """As `implements`, for a kernel that only calls other operators. The compiler traces it, and so fuses those."""
+    """Like `implements`, for a kernel that only calls other operators. The compiler traces and fuses those calls."""
 
     def register(kernel: Function) -> Function:
         OVERRIDES[operator] = kernel
@@ -64,16 +67,17 @@ def implements_by_parts(operator: internals.Overload) -> Callable[[Function], Fu
 
 
 def implements_directly(operator: internals.Overload, kernel: Callable[..., Any]) -> None:
-    """For a kernel that launches nothing, and is too quick to be worth wrapping."""
+    """Registers `kernel` with no caching and no CPU fallback. This suits fast kernels that launch nothing."""
     _library.impl(operator, internals.untraced(kernel), KEY)
     KERNELS[operator] = kernel
 
 
 def overrides(operator: internals.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    """As `implements`, and also at the autograd key. The compiler traces `kernel`, and so sees what it calls.
+    """Like `implements_by_parts`, but also registers at the autograd key, before PyTorch can decompose `operator`.
 
-    `stock` takes calls that need a gradient or are being counted, and those of the other back ends that share that key.
-    By default it is torch's composite kernel, which then also takes the calls for which `kernel` raises `NoShader`.
+    `stock` is PyTorch's own kernel. It gets the calls that need a gradient, that run under `FlopCounterMode`, or that
+    are for another device type with the same autograd key. The default is the operator's composite kernel, which then
+    also gets the calls for which our kernel raises `NoShader`.
     """
     otherwise = stock or internals.composite_kernel(operator)
 

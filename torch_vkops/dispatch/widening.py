@@ -1,4 +1,7 @@
-"""Runs a CPU kernel in a wider dtype where it lacks one that CUDA's takes, since programs for a GPU rely on those."""
+"""Retries a CPU fallback in a wider dtype when the CPU kernel lacks a dtype that the CUDA kernel supports.
+
+Programs written for a GPU rely on such dtypes, fp16 above all.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -17,10 +20,14 @@ _ALSO_ON_CUDA = {
 }
 
 
-def call(name: str, kernel: Callable[[dict[str, Any]], Any], given: dict[str, Any], written: Collection[str]) -> Any:
-    """`kernel` takes the arguments by name. The results, and the arguments that it writes, keep the narrow dtype."""
+def call(name: str, run: Callable[[dict[str, Any]], Any], given: dict[str, Any], written: Collection[str]) -> Any:
+    """Returns `run(given)`, retrying in a wider dtype if the CPU kernel of operator `name` rejects the dtype.
+
+    `given` holds the arguments by name, and `written` names the ones that the operator writes. The written arguments
+    and the results end up in the original dtype.
+    """
     try:
-        return kernel(given)
+        return run(given)
     except RuntimeError as error:
         wider = _FLOATING | _ALSO_ON_CUDA.get(name, {})
         dtypes = [item.dtype if isinstance(item, torch.Tensor) else item for item in internals.leaves(given)]
@@ -37,7 +44,7 @@ def call(name: str, kernel: Callable[[dict[str, Any]], Any], given: dict[str, An
             return copies.setdefault(id(item), (item, item.to(wide)))[1]
         return wide if item is narrow else item
 
-    result = kernel({key: widened(item) for key, item in given.items()})
+    result = run({key: widened(item) for key, item in given.items()})
     originals = {id(item): item for item in internals.leaves([given[key] for key in written if key in given])}
     for key in originals.keys() & copies.keys():
         original, copy = copies[key]

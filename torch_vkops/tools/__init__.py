@@ -1,1 +1,1 @@
-"""The command line: its commands, the benchmarks, and the runner of the conformance cases."""
+"""The `vkops` command line, with the benchmarks and the conformance checks that it runs."""

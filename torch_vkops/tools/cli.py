@@ -1,4 +1,4 @@
-"""The command line, as `vkops` and as `python -m torch_vkops`."""
+"""The command line, which runs as `vkops` or as `python -m torch_vkops`."""
 
 import argparse
 import io
@@ -16,7 +16,7 @@ from torch_vkops.errors import VulkanError
 from torch_vkops.tools.commands import bench, cache, check, demo, info
 
 _AS_MODULE = "python -m torch_vkops"
-_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports these signals
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # the exit statuses that a shell gives for SIGINT and SIGPIPE
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -25,9 +25,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.set_defaults(prog=prog)
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (info, demo, check, bench, cache):
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
-        )
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
@@ -52,9 +51,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 for a wrong result, a bad setting or no usable device."""
+    """Runs a command and returns its exit status, which is 1 for a wrong result, a bad setting or no usable device."""
     prog = "vkops" if Path(sys.argv[0]).stem == "vkops" else _AS_MODULE
-    # On the command line there is no user code for a warning to point at.
+    # Print warnings without a file and line, since there is no user code to point at.
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n".replace(_AS_MODULE, prog)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

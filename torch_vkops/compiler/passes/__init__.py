@@ -1,15 +1,9 @@
-"""The passes, in order. Each is a function of the graph, and any of them can be left out."""
+"""The graph passes, in the order in which they run. Each edits a `Graph` in place, and can be skipped by name."""
 
 from collections.abc import Callable, Collection
 
 from torch_vkops.compiler.graph import Graph
 from torch_vkops.compiler.passes import batch_norm, epilogues, layout, lrn, pointwise, simplify
-
-
-def fold_constants(graph: Graph) -> None:
-    """What follows from the weights alone is computed once for each state of them, and packed once."""
-    graph.constants |= graph.known()
-
 
 PASSES: dict[str, Callable[[Graph], None]] = {
     "in_place": simplify.remove_in_place,
@@ -24,7 +18,8 @@ NAMES = (*PASSES, "constants")
 
 
 def run(graph: Graph, skip: Collection[str] = ()) -> None:
-    if "constants" in skip:  # the weights' values are then never known ahead
+    """Runs all passes except those in `skip`. `canonicalise` and `restore` always run, as correctness needs them."""
+    if "constants" in skip:  # without constants, `batch_norm.fits` has no values to check
         graph.may_fold = lambda name: False
     simplify.canonicalise(graph)
     for name, function in PASSES.items():
@@ -33,4 +28,4 @@ def run(graph: Graph, skip: Collection[str] = ()) -> None:
             graph.prune()
     layout.restore(graph)
     if "constants" not in skip:
-        fold_constants(graph)
+        graph.constants |= graph.foldable()  # computed and packed once for each state of the weights

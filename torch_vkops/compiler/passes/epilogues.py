@@ -1,4 +1,4 @@
-"""Fuses a following bias, residual and activation into a convolution or a matrix product."""
+"""Fuses a bias, a residual and an activation into the epilogue of the GEMM (convolution or matmul) before them."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,7 @@ _ACTIVATIONS = {spelling: name for name, spellings in SPELLINGS.items() for spel
 
 
 def _gemm_before(node: Any) -> tuple[Node | None, bool]:
-    """The product that `node` is, or is a reshape of, and whether each step from there has one user."""
+    """Returns the GEMM that `node` is or reshapes (or None), and whether all nodes from there on have one user."""
     alone = True
     while is_tensor(node) and node.target in RESHAPES:
         alone &= only_user(node) is not None
@@ -30,60 +30,61 @@ def _gemm_before(node: Any) -> tuple[Node | None, bool]:
 
 
 def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[int, ...]) -> Node:
+    """Returns `node` if it has this shape, and otherwise a reshape of it, inserted before `before`."""
     if value(node).shape == shape:
         return node
     like = replace(value(node).resized(shape), memory=value(node).memory)
     return graph.add(before, aten.reshape.default, node, shape, like=like)
 
 
-def _is_bias(product: Node, sums: Node, term: Node) -> bool:
-    """Whether `term` has one value for each channel of a convolution, or each column of a matrix product."""
-    shape, own = value(sums).shape, value(term).shape
-    if product.target is fused.overload:
-        return shape == value(product).shape and own in ((shape[1], 1, 1), (1, shape[1], 1, 1))
-    return own[-1:] == shape[-1:] == value(product).shape[-1:] and math.prod(own) == own[-1]
+def _is_bias(gemm: Node, output: Node, term: Node) -> bool:
+    """Returns whether `term`, added to `output`, has one value per convolution channel or per matmul column."""
+    shape, own = value(output).shape, value(term).shape
+    if gemm.target is fused.overload:
+        return shape == value(gemm).shape and own in ((shape[1], 1, 1), (1, shape[1], 1, 1))
+    return own[-1:] == shape[-1:] == value(gemm).shape[-1:] and math.prod(own) == own[-1]
 
 
-def _addend(graph: Graph, node: Node, product: Node, sums: Node) -> dict[str, Any] | str:
-    """The argument of `product` that does the addition `node`, or the reason why there is none."""
-    term: Any = node.args[1] if node.args[0] is sums else node.args[0]
-    given = arguments(product)
-    if term is sums or not is_tensor(term) or not value(term).on_device or node.kwargs.get("alpha", 1) != 1:
+def _addend(graph: Graph, node: Node, gemm: Node, output: Node) -> dict[str, Any] | str:
+    """Returns the `bias` or `residual` argument with which `gemm` can do the addition `node`, or why it cannot."""
+    term: Any = node.args[1] if node.args[0] is output else node.args[0]
+    given = arguments(gemm)
+    if term is output or not is_tensor(term) or not value(term).on_device or node.kwargs.get("alpha", 1) != 1:
         return "it does not add one other tensor"
-    if not value(term).dtype == value(sums).dtype == value(node).dtype or value(node).shape != value(sums).shape:
+    if not value(term).dtype == value(output).dtype == value(node).dtype or value(node).shape != value(output).shape:
         return "it changes the dtype or the shape"
     if given.get("beta", 1) != 1:
-        return "the product scales what it adds"
-    if given["bias"] is None and _is_bias(product, sums, term):
+        return "the matmul would scale the term by beta"
+    if given["bias"] is None and _is_bias(gemm, output, term):
         return {"bias": _reshaped(graph, node, term, (math.prod(value(term).shape),))}
-    if given["residual"] is not None or value(term).shape != value(sums).shape:
-        return "the product has no room for another term"
+    if given["residual"] is not None or value(term).shape != value(output).shape:
+        return "the GEMM already has a residual, or the term is broadcast"
     if given.get("groups", 1) > 1:
         return "grouped convolutions are faster without a residual"
-    return {"residual": _reshaped(graph, node, term, value(product).shape)}
+    return {"residual": _reshaped(graph, node, term, value(gemm).shape)}
 
 
-def _absorb(graph: Graph, node: Node, sums: Node, mutated: set[object], activation: str | None) -> str:
-    """Returns the reason if it fails."""
-    product, alone = _gemm_before(sums)
-    assert product
+def _fuse_into_gemm(graph: Graph, node: Node, output: Node, mutated: set[object], activation: str | None) -> str:
+    """Fuses `node`, an addition or `activation`, into the GEMM that computes `output`. Returns "" or why it cannot."""
+    gemm, alone = _gemm_before(output)
+    assert gemm
     if not alone:
-        return "the product's own result is needed too"
-    if touches(mutated, product, sums, *product.all_input_nodes):
-        return "the product's tensors are written to later"
-    if arguments(product)["activation"] != "none":
-        return "the product already has an activation"
-    change = {"activation": activation} if activation else _addend(graph, node, product, sums)
+        return "the GEMM's own result is needed too"
+    if touches(mutated, gemm, output, *gemm.all_input_nodes):
+        return "the GEMM's tensors are written to later"
+    if arguments(gemm)["activation"] != "none":
+        return "the GEMM already has an activation"
+    change = {"activation": activation} if activation else _addend(graph, node, gemm, output)
     if isinstance(change, str):
         return change
-    shape = value(product).shape
-    new = graph.add(node, product.target, *(arguments(product) | change).values(), like=value(product).resized(shape))
-    new.meta["title"] = f"{title(product)} + {title(node)}"
+    shape = value(gemm).shape
+    new = graph.add(node, gemm.target, *(arguments(gemm) | change).values(), like=value(gemm).resized(shape))
+    new.meta["title"] = f"{title(gemm)} + {title(node)}"
     graph.replace(node, _reshaped(graph, node, new, value(node).shape))
-    while node is not product:  # at once, so that the product's inputs do not seem to have two users
+    while node is not gemm:  # erase the old nodes now, or the GEMM's inputs would seem to have two users
         graph.fx.erase_node(node)
-        node, sums = sums, sums.all_input_nodes[0]
-    graph.fx.erase_node(product)
+        node, output = output, output.all_input_nodes[0]
+    graph.fx.erase_node(gemm)
     return ""
 
 
@@ -98,11 +99,11 @@ def fuse(graph: Graph) -> None:
             activation, operands = _ACTIVATIONS.get((node.target, *list(arguments(node).values())[1:])), node.args[:1]
             if not activation:
                 continue
-        # Of two products, the one at the end of the longer path adds the other, which can then run beside that path.
+        # When two GEMMs are added, fuse into the one that ends the longer path, so the other can overlap that path.
         candidates: list[Any] = [operand for operand in operands if _gemm_before(operand)[0]]
         reason = ""
-        for sums in sorted(candidates, key=lambda sums: -depth.get(sums, len(depth))):
-            if not (reason := _absorb(graph, node, sums, mutated, activation)):
+        for output in sorted(candidates, key=lambda output: -depth.get(output, len(depth))):
+            if not (reason := _fuse_into_gemm(graph, node, output, mutated, activation)):
                 break
         if reason:
             graph.note(node, reason)

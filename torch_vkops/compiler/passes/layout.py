@@ -1,4 +1,4 @@
-"""Keeps images channels-last, and gives back eager mode's strides wherever they can be seen."""
+"""Keeps images channels-last inside the graph, and restores eager mode's strides wherever they are observable."""
 
 import torch
 
@@ -9,6 +9,7 @@ from torch_vkops.plan.operand import dense_strides
 
 
 def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """Returns `tensor` with the given strides. It copies only if the elements have to move."""
     if tensor.stride() == strides:
         return tensor
     if all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
@@ -17,18 +18,21 @@ def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def channels_last(graph: Graph) -> None:
-    """A convolution with such a weight gives such a result, and the operators after it keep their input's layout."""
-    known = graph.known()
+    """Makes constant convolution weights channels-last. The results follow, and later operators keep that layout."""
+    foldable = graph.foldable()
     for node in graph.calls(fused.overload):
         weight = node.args[1]
-        if weight in known:
+        if weight in foldable:
             shape = value(weight).shape
             strides = dense_strides(shape, CHANNELS_LAST)
             node.update_arg(1, graph.add(node, restride, weight, strides, like=value(weight).resized(shape)))
 
 
 def restore(graph: Graph) -> None:
-    """Views follow from the tensor that they are of, so only that is copied, and they go on sharing memory."""
+    """Gives eager mode's strides to each tensor that is written or exposed.
+
+    Only the first tensor in each memory is restrided. Its views follow from it, and so still share its memory.
+    """
     pending = graph.mutated() | graph.exposed()
     for node in filter(is_tensor, graph.nodes):
         own = value(node)

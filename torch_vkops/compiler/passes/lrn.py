@@ -1,4 +1,4 @@
-"""Recognises the steps that `F.local_response_norm` is made of, which is how a CPU model's graph has it."""
+"""Replaces the operators that `F.local_response_norm` decomposes into, as in a CPU model, with our single one."""
 
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def _with_number(node: Any, target: Any) -> tuple[Any, Any]:
-    """The tensor and the number of such a binary operator, or two Nones."""
+    """Returns the arguments of `node` if it is `target(tensor, number)`, and otherwise (None, None)."""
     if is_tensor(node) and node.target is target and not node.kwargs and isinstance(node.args[-1], int | float):
         return node.args[0], node.args[1]
     return None, None
@@ -26,7 +26,7 @@ def _before_reshapes(node: Node) -> Node:
 
 
 def _window(mean: Node, x: Node) -> int | None:
-    """The size of the window, if `mean` averages the squares of `x` over neighbouring channels."""
+    """Returns the window size if `mean` averages the squares of `x` over neighbouring channels, and otherwise None."""
     pool, shape = _before_reshapes(mean), value(x).shape
     if value(mean).shape != shape or pool.target not in (aten.avg_pool2d.default, aten.avg_pool3d.default):
         return None
@@ -45,6 +45,7 @@ def _window(mean: Node, x: Node) -> int | None:
 
 
 def recognise(graph: Graph) -> None:
+    """Replaces each `x / (mean_of_squares * alpha + k) ** beta` with a call to `local_response_norm`."""
     mutated = graph.mutated()
     for node in graph.calls(aten.div.Tensor):
         x, divisor = cast(tuple[Node, Node], node.args)

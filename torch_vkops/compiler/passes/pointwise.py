@@ -1,4 +1,4 @@
-"""Fuses chains of pointwise operators, each into one launch."""
+"""Fuses each chain of pointwise operators into one launch."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch_vkops.plan.planner import NoShader
 
 
 class Chain:
-    """The target of a node that stands for `members`, and takes their `inputs`."""
+    """The target of a fused node. It computes the `members` nodes in one launch, from the tensors of `inputs`."""
 
     __name__ = "pointwise"
 
@@ -22,6 +22,7 @@ class Chain:
         self._steps = [(node, node.target, node.args, node.kwargs) for node in members]
 
     def express(self, *tensors: torch.Tensor) -> Expression:
+        """Returns the chain as one pointwise expression of `tensors`."""
         values: dict[Node, Any] = dict(zip(self.inputs, tensors, strict=True))
         for node, target, args, kwargs in self._steps:
             values[node] = FORMULAS[target](*map_arg(args, values.__getitem__), **map_arg(kwargs, values.__getitem__))
@@ -32,6 +33,7 @@ class Chain:
 
 
 def _obstacle(members: list[Node]) -> str:
+    """Returns the reason why `members` cannot be one launch, or "" if they can."""
     chain = Chain(members)
     try:
         expression = chain.express(*(value(source).placeholder_tensor() for source in chain.inputs))
@@ -41,19 +43,19 @@ def _obstacle(members: list[Node]) -> str:
 
 
 def fuse(graph: Graph) -> None:
-    """A chain grows backwards from its last operator, through those whose results nothing else needs."""
-    mutated, known = graph.mutated(), graph.known()
-    free = {
+    """Grows each chain backwards from its last operator, adding operators whose results only the chain uses."""
+    mutated, foldable = graph.mutated(), graph.foldable()
+    unfused = {
         node
         for node in graph.calls(*FORMULAS)
-        if node not in known
+        if node not in foldable
         and all(is_tensor(item) and value(item).on_device for item in (node, *node.all_input_nodes))
     }
-    for last in sorted(free, reverse=True):
-        if last not in free:
+    for last in sorted(unfused, reverse=True):
+        if last not in unfused:
             continue
         members, tried = [last], {last}
-        while sources := {source for node in members for source in node.all_input_nodes if source in free} - tried:
+        while sources := {source for node in members for source in node.all_input_nodes if source in unfused} - tried:
             tried.add(source := max(sources))
             if not set(members).issuperset(source.users):
                 reason = "its result is needed elsewhere too"
@@ -63,7 +65,7 @@ def fuse(graph: Graph) -> None:
                 members.insert(0, source)
             if reason:
                 graph.note(source, f"not fused into {title(last)}: {reason}")
-        free.difference_update(members)
+        unfused.difference_update(members)
         if len(members) > 1:
             chain = Chain(members)
             graph.replace(last, graph.add(last, chain, *chain.inputs), *members)

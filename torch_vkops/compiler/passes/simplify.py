@@ -1,22 +1,24 @@
-"""Makes a graph independent of strides, and removes the in-place operators and copies that nobody can observe."""
+"""Puts a graph in canonical form, and removes in-place operators and copies where that cannot be observed."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, touches, value, written
+from torch_vkops.compiler.graph import Graph, arguments, is_tensor, memories_of, only_user, touches, value, written
 from torch_vkops.ops.conv.conv2d import conv2d, fused
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
+# Common operators that keep the dtype of their inputs, so that `_keeps_dtype` can skip their slow meta kernels.
+_SAME_DTYPE = {aten.add.Tensor, aten.mul.Tensor, aten.relu.default, aten.hardtanh.default}
 
 
-def _as_product(node: Node) -> tuple[Any, ...] | None:
-    """The arguments of `_matmul`, if it does just what the node does."""
+def _as_matmul(node: Node) -> tuple[Any, ...] | None:
+    """Returns the arguments with which `_matmul` computes this mm, bmm, addmm or baddbmm, or None if it cannot."""
     given = arguments(node)
     if value(node).dtype not in FLOATS or not value(node).on_device:
         return None
@@ -27,9 +29,12 @@ def _as_product(node: Node) -> tuple[Any, ...] | None:
 
 
 def canonicalise(graph: Graph) -> None:
-    """Later passes change strides, after which a view may need a copy. Products and batch norm get one spelling."""
+    """Removes aliases, turns views into reshapes, and uses one operator each for conv, matmul and batch norm.
+
+    Later passes change strides, after which `view` could fail where `reshape` copies.
+    """
     mutated = graph.mutated()
-    observed = mutated | graph.exposed()  # an alias is a tensor of its own, which can be reshaped or returned
+    observed = mutated | graph.exposed()  # keep these aliases: each can be reshaped or returned by itself
     for node in graph.calls(aten.detach.default, aten.alias.default):
         if not touches(observed, node):
             node.replace_all_uses_with(node.all_input_nodes[0])
@@ -42,17 +47,17 @@ def canonicalise(graph: Graph) -> None:
     for node in graph.calls(conv2d.overload):
         node.target = fused.overload
     for node in graph.calls(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
-        if product := _as_product(node):
-            node.target, node.args, node.kwargs = matmul.overload, product, {}
-    # A write through a copy would be lost, so such a view of an input fails as it would in eager mode.
+        if matmul_arguments := _as_matmul(node):
+            node.target, node.args, node.kwargs = matmul.overload, matmul_arguments, {}
+    # If the reshape of a written input made a copy, the write would be lost. Use `view`, which fails as in eager mode.
     for node in graph.calls(aten.reshape.default):
-        if touches(mutated, node) and touches({value(item).memory for item in graph.inputs if is_tensor(item)}, node):
+        if touches(mutated, node) and touches(memories_of(graph.inputs), node):
             node.target = aten.view.default
     graph.prune()
 
 
 def _functional(target: Any) -> Any:
-    """The overload that returns what an in-place one writes."""
+    """Returns the out-of-place overload for an in-place one, such as `add.Tensor` for `add_.Tensor`, or None."""
     schema = internals.schema(target)
     name = schema.name.removeprefix("aten::")
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and name != "copy_" else None
@@ -66,7 +71,7 @@ def _functional(target: Any) -> Any:
 
 
 def _keeps_dtype(node: Node, functional: Any) -> bool:
-    """`x.eq_(y)` and `half.add_(float)` cast their results."""
+    """Returns whether `functional` gives the dtype of the in-place `node`, unlike `x.eq_(y)` or `half.add_(float)`."""
 
     def on_meta(item: Node) -> torch.Tensor:
         return torch.empty(value(item).shape, dtype=value(item).dtype, device="meta")
@@ -74,25 +79,19 @@ def _keeps_dtype(node: Node, functional: Any) -> bool:
     if all(value(item).dtype == value(node).dtype for item in node.all_input_nodes) and functional in _SAME_DTYPE:
         return True
     try:
-        return (
-            functional(*torch.fx.map_arg(node.args, on_meta), **torch.fx.map_arg(node.kwargs, on_meta)).dtype
-            == value(node).dtype
-        )
+        return functional(*map_arg(node.args, on_meta), **map_arg(node.kwargs, on_meta)).dtype == value(node).dtype
     except (NotImplementedError, RuntimeError):
         return False
 
 
-_SAME_DTYPE = {aten.add.Tensor, aten.mul.Tensor, aten.relu.default, aten.hardtanh.default}  # spares a slow meta kernel
-
-
 def remove_in_place(graph: Graph) -> None:
-    """An in-place operator makes a new tensor instead, if no other view of the old one is used afterwards."""
+    """Makes an in-place operator out-of-place, so that it can fuse, if no earlier view of its target is used later."""
     nodes = graph.nodes
     position = {node: index for index, node in enumerate(nodes)}
     sharing: dict[object, list[Node]] = {}
     for node in filter(is_tensor, nodes):
         sharing.setdefault(value(node).memory, []).append(node)
-    kept = graph.viewed_raw() | {value(node).memory for node in graph.inputs if is_tensor(node)}
+    kept = graph.viewed_raw() | memories_of(graph.inputs)
     for node in nodes:
         if not is_tensor(node) or written(node) != list(node.args[:1]) or not node.args or touches(kept, node):
             continue
@@ -108,7 +107,7 @@ def remove_in_place(graph: Graph) -> None:
 
 
 def remove_copies(graph: Graph) -> None:
-    """Operators take any strides, so `clone` and `contiguous` matter only if a write or the caller can tell."""
+    """Removes copies, as from `clone` or `contiguous`, that nothing can observe. Our operators take any strides."""
     mutated, exposed = graph.mutated(), graph.exposed()
     for node in graph.calls(aten.clone.default, aten._to_copy.default):
         source = node.all_input_nodes[0]

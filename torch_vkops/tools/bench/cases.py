@@ -1,9 +1,9 @@
-"""The operators that are timed. Each suite's function takes the number that batch sizes are divided by."""
+"""The single-operator benchmark cases. Each suite's function takes `shrink`, by which it divides batch sizes."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class BenchCase:
-    """`ours` must give the result of `reference`. Each of `peers` is timed on the peer device."""
+    """One operator call to time. `ours` must match `reference`, and each of `peers` is timed on the peer device."""
 
     name: str
     shapes: tuple[Shape, ...]
@@ -28,23 +28,25 @@ class BenchCase:
     ours: Function
     reference: Function
     peers: dict[str, Function]
-    tags: frozenset[str] = field(default_factory=frozenset)
+    tags: frozenset[str] = frozenset()  # targets select their rows by tag
     channels_last: bool = False
-    scale: float = 1.0  # of the first input's random values
+    scale: float = 1.0  # multiplies the first input's random values
     flops: int = 0
-    host_to_host: bool = False
-    burst: bool = False  # times the host, not the device
-    # From the inputs to the operator that `ours` ends in and its arguments, so that its pipelines can be made ahead.
+    host_to_host: bool = False  # whether to time from CPU inputs to a CPU result
+    burst: bool = False  # whether to time host overhead, over many calls, instead of device time
+    # Maps the inputs to the `Operator` that `ours` calls and its arguments, so that pipelines can be created early.
     ends_in: Callable[..., tuple[Operator, tuple[Any, ...]]] | None = None
 
 
 class Layer(NamedTuple):
+    """A convolution on square images: the image's side, the input and output channels, and the window."""
+
     image: int
     inputs: int
     outputs: int
-    kernel: int
+    kernel_size: int
     stride: int = 1
-    padding: int | None = None  # half the kernel by default
+    padding: int | None = None  # `kernel_size // 2` by default
     groups: int = 1
 
 
@@ -71,7 +73,7 @@ ALEXNET = [
     Layer(13, 384, 256, 3),
     Layer(13, 256, 256, 3),
 ]
-# Outside the targets: ResNeXt's groups, MobileNetV2's narrow layers, and channel counts that are no multiple of 8.
+# No target covers these: ResNeXt's groups, MobileNetV2's narrow layers, and channel counts not divisible by 8.
 AWKWARD = [
     Layer(56, 128, 128, 3, groups=32),
     Layer(28, 256, 256, 3, groups=32),
@@ -81,10 +83,10 @@ AWKWARD = [
     Layer(28, 58, 58, 1),
     Layer(28, 100, 100, 3),
 ]
-# MobileNetV2's, then EfficientNet-B0's first plain 5x5 and ConvNeXt's first 7x7.
+# MobileNetV2's depthwise layers, then EfficientNet-B0's first 5x5 with stride 1, and ConvNeXt's first 7x7.
 DEPTHWISE = [
-    Layer(image, channels, channels, kernel, stride, groups=channels)
-    for image, channels, kernel, stride in (
+    Layer(image, channels, channels, kernel_size, stride, groups=channels)
+    for image, channels, kernel_size, stride in (
         *((112, 32, 3, 1), (112, 96, 3, 2), (56, 144, 3, 1), (56, 144, 3, 2), (28, 192, 3, 1), (28, 192, 3, 2)),
         *((14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1), (28, 240, 5, 1), (56, 96, 7, 1)),
     )
@@ -104,7 +106,7 @@ def _size(shape: Shape) -> str:
 def _lrn(shape: Shape, dtype: torch.dtype, channels_last: bool, host_to_host: bool = False) -> BenchCase:
     tag = f"{_NAMES[dtype]} {'NHWC' if channels_last else 'NCHW'}"
     ours, theirs = (functools.partial(module.local_response_norm, size=5) for module in (V, F))
-    # PyTorch's own function refuses 4-D fp16 on the CPU.
+    # `F.local_response_norm` does not support 4-D fp16 on the CPU.
     peer = theirs if torch.cuda.is_available() else lambda x: theirs(x.float()).to(dtype)
     return BenchCase(
         f"LRN {_size(shape)} {tag}",
@@ -123,12 +125,13 @@ def _lrn(shape: Shape, dtype: torch.dtype, channels_last: bool, host_to_host: bo
 def _convolution(
     layer: Layer, batch: int, dtype: torch.dtype, activation: str, host_to_host: bool = False
 ) -> BenchCase:
-    padding = layer.kernel // 2 if layer.padding is None else layer.padding
+    """Returns the case for a layer with a bias and an activation. Its "bare" peer is `F.conv2d` with neither."""
+    padding = layer.kernel_size // 2 if layer.padding is None else layer.padding
     options: dict[str, Any] = {"stride": layer.stride, "padding": padding, "groups": layer.groups}
-    weight = (layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel)
-    out = (layer.image + 2 * padding - layer.kernel) // layer.stride + 1
+    weight = (layer.outputs, layer.inputs // layer.groups, layer.kernel_size, layer.kernel_size)
+    out = (layer.image + 2 * padding - layer.kernel_size) // layer.stride + 1
 
-    def whole(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def with_activation(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return _IN_PLACE[activation](F.conv2d(x, w, b, **options))
 
     def ends_in(*tensors: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
@@ -138,12 +141,12 @@ def _convolution(
     groups = f" in {layer.groups} groups" if 1 < layer.groups < layer.inputs else ""
     peers: dict[str, Function] = {} if host_to_host else {"bare": lambda x, w, b: F.conv2d(x, w, **options)}
     return BenchCase(
-        f"{layer.image}² {layer.inputs}>{layer.outputs} {layer.kernel}x{layer.kernel}/{layer.stride}{groups} {tag}",
+        f"{layer.image}² {layer.inputs}>{layer.outputs} {_size(weight[2:])}/{layer.stride}{groups} {tag}",
         ((batch, layer.inputs, layer.image, layer.image), weight, weight[:1]),
         dtype,
         functools.partial(V.conv2d, activation=activation, **options),
-        whole,
-        peers | {"torch": whole},
+        with_activation,
+        peers | {"torch": with_activation},
         frozenset({tag}),
         channels_last=dtype == torch.float16,
         scale=math.prod(weight[1:]) ** -0.5,
@@ -162,8 +165,8 @@ def lrn(shrink: int) -> Iterator[BenchCase]:
 
 def scan(shrink: int) -> Iterator[BenchCase]:
     for name in ("cumsum", "sum"):
-        for whole in ((64, 256, 56, 56), (4096, 16384), (2**26,)):
-            shape = _shrunk(whole, shrink)
+        for full_shape in ((64, 256, 56, 56), (4096, 16384), (2**26,)):
+            shape = _shrunk(full_shape, shrink)
             for dim in range(len(shape)):
                 ours, theirs = (functools.partial(getattr(module, name), dim=dim) for module in (V, torch))
                 yield BenchCase(
@@ -177,6 +180,7 @@ def depthwise(shrink: int) -> Iterator[BenchCase]:
 
 
 def dropin(shrink: int) -> Iterator[BenchCase]:
+    """Yields the cases that call the wrappers on CPU tensors, so that their times include upload and download."""
     yield _lrn(_shrunk((128, 96, 55, 55), shrink), torch.float32, channels_last=False, host_to_host=True)
     for layer in ALEXNET:
         yield _convolution(layer, max(1, 64 // shrink), torch.float32, "none", host_to_host=True)
@@ -191,7 +195,7 @@ def conv(shrink: int) -> Iterator[BenchCase]:
         yield _convolution(layer, max(1, 32 // shrink), torch.float16, "relu")
 
 
-def _multiply(form: str, a: torch.Tensor, b: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
+def _matmul_call(form: str, a: torch.Tensor, b: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
     return matmul_operator, (a, b if form == "mm" else b.t(), None, None, 1.0, 1.0, "none")
 
 
@@ -214,11 +218,12 @@ def matmul(shrink: int) -> Iterator[BenchCase]:
                 frozenset({tag} if form == "mm" else ()),
                 scale=k**-0.5,
                 flops=2 * rows * k * n,
-                ends_in=functools.partial(_multiply, form),
+                ends_in=functools.partial(_matmul_call, form),
             )
 
 
 def small_operators() -> Iterator[BenchCase]:
+    """Yields cases on tensors so small that the time is all host overhead."""
     image = (1, 8, 8, 8)
     functions: dict[str, tuple[Function, tuple[Shape, ...]]] = {
         "add": (torch.add, (image, image)),

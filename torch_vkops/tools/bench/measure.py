@@ -1,4 +1,4 @@
-"""Checks and times one operator."""
+"""Checks one operator's result, and then times it and its peers."""
 
 import contextlib
 import functools
@@ -14,14 +14,14 @@ from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.torch_device import module
 from torch_vkops.torch_device.registration import DEVICE
 
-_TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # of the error's norm, over the result's
+_TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # the largest `error` that passes
 
 
 @dataclass
 class Row:
-    """Figures are in the suite's unit, and a wrong result has none.
+    """One line of a benchmark table. Figures are in the suite's unit, and `value` is None for a wrong or failed result.
 
-    A ratio above 1 means that we are better; "copy" is our share of its bandwidth.
+    A ratio above 1 means that we are better. The exception is "copy", which is our fraction of copy bandwidth.
     """
 
     name: str
@@ -32,12 +32,12 @@ class Row:
     tflops: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     ratios: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)  # why a side has no figure
+    failures: dict[str, str] = field(default_factory=dict)  # the reason, for each side that has no figure
     launches: int | None = None  # in one call of a compiled model
     submits: int | None = None
 
     def compare(self, values: Sequence[float]) -> None:
-        """Takes our figure, then our tuned one if there is one, and sets them against the peers'."""
+        """Sets our figures and the ratios to the peers. `values` holds the untuned figure, then any tuned one."""
         self.value = values[-1]
         self.ratios |= {name: figure / self.value for name, figure in self.peers.items()}
         if len(values) > 1:
@@ -47,6 +47,7 @@ class Row:
 
 @contextlib.contextmanager
 def tuning(on: bool) -> Iterator[None]:
+    """Turns the autotuner on or off inside the block."""
     before, module.benchmark = module.benchmark, on
     try:
         yield
@@ -55,11 +56,12 @@ def tuning(on: bool) -> Iterator[None]:
 
 
 def cudnn(benchmark: bool) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that sets `cudnn.benchmark`, and turns TF32 off in cuDNN."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
 
 
 def copy_bandwidth(shrink: int) -> float:
-    """Bytes read and written a microsecond, by the faster of our copy and CUDA's."""
+    """Returns the bytes read plus written per microsecond by a device copy: ours or CUDA's, whichever is faster."""
     count = min(1 << 28, runtime.adapter().total_memory // 32) // shrink
     there = torch.randn(count, device=timing.peer_device())
     times = [timing.vulkan_us(there.to(DEVICE).clone)]
@@ -76,7 +78,7 @@ def inputs(case: BenchCase, device: torch.device) -> list[torch.Tensor]:
 
 
 def create_pipelines(cases: Sequence[BenchCase], tune: bool) -> None:
-    """Those of all the cases at once. One case has too few to keep every core busy."""
+    """Creates the pipelines for all the cases together, since a single case has too few to keep every core busy."""
     context, plans = runtime.context(), []
     for case in cases:
         if case.ends_in:
@@ -86,12 +88,14 @@ def create_pipelines(cases: Sequence[BenchCase], tune: bool) -> None:
 
 
 def error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """Returns the relative error: the norm of the difference, divided by the norm of `expected`."""
     return ((result.to(expected.device) - expected).norm() / expected.norm()).item()
 
 
 def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
+    """Checks and times a case, and returns its row. `bandwidth` comes from `copy_bandwidth`."""
     theirs = inputs(case, timing.peer_device())
-    with cudnn(benchmark=False):  # it runs only once
+    with cudnn(benchmark=False):  # the reference runs only once, so tuning it would waste time
         expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
@@ -100,7 +104,7 @@ def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
     for tuned in (False, True) if tune else (False,):
         with tuning(tuned):
             result = case.ours(*ours)
-            row.error = max(error(result, expected), row.error)  # in this order, so that NaN stays
+            row.error = max(error(result, expected), row.error)  # `max` keeps a NaN only if it comes first
             if not row.error <= _TOLERANCE[case.dtype]:
                 return row
             call = functools.partial(case.ours, *ours)

@@ -1,4 +1,4 @@
-"""Runs a convolutional network through ncnn on Vulkan, with the folding and fusion that its own converter does."""
+"""Converts a CNN to ncnn's format and times it on Vulkan, with the folding and fusion of ncnn's own converter."""
 
 import importlib
 import operator
@@ -17,16 +17,17 @@ from torch_vkops.tools.bench import sides
 from torch_vkops.tools.bench.networks import Workload
 from torch_vkops.tools.bench.workers import Outcome, Turn
 
-# In ncnn's text format a layer's parameters are numbered, and an array's number is -23300 less its own.
+# In ncnn's text format a layer's parameters are numbered. Parameter n is written as -23300 - n if it is an array.
 _FUSED = {nn.ReLU: "9=1", nn.ReLU6: "9=3 -23310=2,0.0,6.0"}
 _MAGIC = "7767517"
 _FP32_TAG = bytes(4)
 
 
 def _layer(layer: Any) -> tuple[str, str]:
+    """Returns the ncnn layer type and parameter text for a module or function."""
     match layer:
-        case nn.Conv2d(kernel_size=(kernel, _), stride=(stride, _), padding=(padding, _)):
-            text = f"0={layer.out_channels} 1={kernel} 3={stride} 4={padding} 5=1 6={layer.weight.numel()}"
+        case nn.Conv2d(kernel_size=(size, _), stride=(stride, _), padding=(padding, _)):
+            text = f"0={layer.out_channels} 1={size} 3={stride} 4={padding} 5=1 6={layer.weight.numel()}"
             return ("ConvolutionDepthWise", f"{text} 7={layer.groups}") if layer.groups > 1 else ("Convolution", text)
         case nn.Linear():
             return "InnerProduct", f"0={layer.out_features} 1=1 2={layer.weight.numel()}"
@@ -42,17 +43,20 @@ def _layer(layer: Any) -> tuple[str, str]:
             return "ReLU", ""
         case operator.add:
             return "BinaryOp", "0=0"
-    raise TypeError(f"{layer} has no counterpart here among ncnn's layers")
+    raise TypeError(f"{layer} cannot be converted to an ncnn layer")
 
 
 def _convert(model: nn.Module, images: torch.Tensor, hints: bool) -> tuple[str, bytes, str]:
-    """The network's text, its weights, and the name of its result. The input is named "images"."""
+    """Returns the network in ncnn's text format, its weights, and the name of its result. The input is "images".
+
+    With `hints`, each layer also declares the shapes of its outputs.
+    """
     traced: Any = fuse(fx.symbolic_trace(model), inplace=True, no_trace=True)
     ShapeProp(traced).propagate(images)
     layers: list[tuple[str, list[str], list[str], str]] = []
     weights: list[bytes] = []
     shapes: dict[str, tuple[int, ...]] = {}
-    unread: dict[fx.Node, list[str]] = {}  # each blob has one reader
+    unread: dict[fx.Node, list[str]] = {}  # each node's unused blobs. ncnn allows only one reader per blob
 
     def add(kind: str, inputs: list[str], outputs: list[str], text: str, shape: tuple[int, ...]) -> list[str]:
         layers.append((kind, inputs, outputs, text))
@@ -89,6 +93,7 @@ def _convert(model: nn.Module, images: torch.Tensor, hints: bool) -> tuple[str, 
 
 
 def _load(workload: Workload, hints: bool) -> sides.Call:
+    """Loads the workload into ncnn on our Vulkan device, and returns a function that runs it on the first image."""
     ncnn = importlib.import_module("ncnn")
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
     if runtime.adapter().name not in names:
@@ -120,7 +125,7 @@ def _load(workload: Workload, hints: bool) -> sides.Call:
 
 
 def run(workload: Workload, turn: Turn) -> Outcome:
-    """Host to host: the better of its runs with and without the shapes of its layers given ahead."""
+    """Times ncnn from CPU input to CPU result, with and without shape hints, and returns the faster outcome."""
     calls = [_load(workload, hints) for hints in (False, True)]
     expected = turn()
     outcomes = [sides.timed([(call, torch.device("cpu"))], expected, workload) for call in calls]

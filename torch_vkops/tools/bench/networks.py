@@ -1,4 +1,4 @@
-"""The networks that are timed: torchvision's architectures in plain `torch.nn`, with seeded random weights."""
+"""The networks to benchmark: torchvision's architectures written in plain `torch.nn`, with seeded random weights."""
 
 import copy
 import functools
@@ -13,16 +13,16 @@ from torch import nn
 _CLASSES = 1000
 
 
-def _unit(
-    inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.0
+def _conv_bn(
+    inputs: int, outputs: int, kernel_size: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.0
 ) -> list[nn.Module]:
-    """A convolution and a batch norm that multiply the mean square of their input by about `gain`."""
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    """Returns a convolution and a batch norm that together scale the mean square of the input by about `gain`."""
+    convolution = nn.Conv2d(inputs, outputs, kernel_size, stride, kernel_size // 2, groups=groups, bias=False)
     norm = nn.BatchNorm2d(outputs)
     nn.init.uniform_(norm.weight, 0.8 * gain**0.5, 1.2 * gain**0.5)
     nn.init.normal_(norm.bias, std=0.1)
     nn.init.normal_(norm.get_buffer("running_mean"), std=0.05)
-    nn.init.uniform_(norm.get_buffer("running_var"), 0.25, 0.4)  # the default weights leave a third of the variance
+    nn.init.uniform_(norm.get_buffer("running_var"), 0.25, 0.4)  # default conv weights scale the variance by 1/3
     return [convolution, norm]
 
 
@@ -54,11 +54,11 @@ class _Bottleneck(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
-            *(*_unit(inputs, width, gain=2), nn.ReLU(inplace=True)),
-            *(*_unit(width, width, 3, stride, gain=2), nn.ReLU(inplace=True)),
-            *_unit(width, 4 * width, gain=0.2),
+            *(*_conv_bn(inputs, width, gain=2), nn.ReLU(inplace=True)),
+            *(*_conv_bn(width, width, 3, stride, gain=2), nn.ReLU(inplace=True)),
+            *_conv_bn(width, 4 * width, gain=0.2),
         )
-        self.downsample = nn.Sequential(*_unit(inputs, 4 * width, 1, stride)) if inputs != 4 * width else None
+        self.downsample = nn.Sequential(*_conv_bn(inputs, 4 * width, 1, stride)) if inputs != 4 * width else None
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -69,11 +69,11 @@ class _Bottleneck(nn.Module):
 
 def resnet50(small: bool) -> nn.Module:
     stem, depths = (8, (2, 1)) if small else (64, (3, 4, 6, 3))
-    layers, channels = [*_unit(3, stem, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], stem
-    for setup, depth in enumerate(depths):
+    layers, channels = [*_conv_bn(3, stem, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], stem
+    for stage, depth in enumerate(depths):
         for block in range(depth):
-            layers.append(_Bottleneck(channels, stem << setup, 2 if setup and not block else 1))
-            channels = 4 * stem << setup
+            layers.append(_Bottleneck(channels, stem << stage, 2 if stage and not block else 1))
+            channels = 4 * stem << stage
     return nn.Sequential(*layers, *_head(channels))
 
 
@@ -83,9 +83,9 @@ class _InvertedResidual(nn.Module):
         hidden = inputs * expansion
         self.residual = stride == 1 and inputs == outputs
         self.body = nn.Sequential(
-            *([*_unit(inputs, hidden), nn.ReLU6(inplace=True)] if expansion > 1 else []),
-            *(*_unit(hidden, hidden, 3, stride, hidden, gain=2), nn.ReLU6(inplace=True)),
-            *_unit(hidden, outputs, gain=0.3 if self.residual else 1.7),
+            *([*_conv_bn(inputs, hidden), nn.ReLU6(inplace=True)] if expansion > 1 else []),
+            *(*_conv_bn(hidden, hidden, 3, stride, hidden, gain=2), nn.ReLU6(inplace=True)),
+            *_conv_bn(hidden, outputs, gain=0.3 if self.residual else 1.7),
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -94,16 +94,16 @@ class _InvertedResidual(nn.Module):
 
 def mobilenet_v2(small: bool) -> nn.Module:
     stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
-    layers, channels, last = [*_unit(3, 32, 3, 2), nn.ReLU6(inplace=True)], 32, 64 if small else 1280
-    for setup, (outputs, depth, stride) in enumerate(stages[:2] if small else stages):
+    layers, channels, last = [*_conv_bn(3, 32, 3, 2), nn.ReLU6(inplace=True)], 32, 64 if small else 1280
+    for stage, (outputs, depth, stride) in enumerate(stages[:2] if small else stages):
         for block in range(depth):
-            layers.append(_InvertedResidual(channels, outputs, 1 if block else stride, 6 if setup else 1))
+            layers.append(_InvertedResidual(channels, outputs, 1 if block else stride, 6 if stage else 1))
             channels = outputs
-    return nn.Sequential(*layers, *_unit(channels, last), nn.ReLU6(inplace=True), *_head(last))
+    return nn.Sequential(*layers, *_conv_bn(channels, last), nn.ReLU6(inplace=True), *_head(last))
 
 
 class _Encoder(nn.Module):
-    """Attention is spelled out, as in timm, so that every back end runs its fused kernel."""
+    """A transformer encoder layer. Like timm's, it calls attention directly, so that all sides can fuse it."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -112,7 +112,7 @@ class _Encoder(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width, 1e-6), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        self.qkv.get_parameter("1.weight").detach().mul_(2)  # or attention would be nearly uniform
+        self.qkv.get_parameter("1.weight").detach().mul_(2)  # otherwise attention would be nearly uniform
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.qkv(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4).unbind()
@@ -155,7 +155,7 @@ def _seeded(network: str, small: bool) -> nn.Module:
 
 
 class Workload(NamedTuple):
-    """Every process builds the same weights and images from this."""
+    """A network, batch size and dtype to benchmark. Every process builds the same weights and images from it."""
 
     network: str
     batch: int
@@ -163,17 +163,17 @@ class Workload(NamedTuple):
     dtype: torch.dtype = torch.float16
 
     def build(self) -> tuple[nn.Module, torch.Tensor]:
-        """In fp32 on the CPU."""
+        """Returns a new copy of the model and a batch of images, both in fp32 on the CPU."""
         side, generator = _side(self.small), torch.Generator().manual_seed(1)
         images = torch.randn(self.batch, 3, side, side, generator=generator)
-        images += torch.randn(self.batch, 3, 1, 1, generator=generator)  # plain noise scores alike in every image
+        images += torch.randn(self.batch, 3, 1, 1, generator=generator)  # pure noise gives every image similar scores
         return copy.deepcopy(_seeded(self.network, self.small)), images / 2
 
 
 def place(
     model: nn.Module, images: torch.Tensor, device: torch.device, dtype: torch.dtype
 ) -> tuple[nn.Module, torch.Tensor]:
-    """Moves `model` itself. fp16 goes channels_last."""
+    """Moves `model` (in place) and `images` to `device` and `dtype`. For fp16 it also makes them channels-last."""
     layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
     model.to(dtype=dtype, memory_format=layout).to(device)  # type: ignore[call-overload]
     return model, images.to(dtype, memory_format=layout).to(device)

@@ -1,4 +1,4 @@
-"""The headline ratios of a run as a picture. Only this module needs matplotlib."""
+"""Plots the main ratios of a benchmark run. This is the only module that needs matplotlib."""
 
 import math
 import statistics
@@ -27,7 +27,7 @@ class Bar(NamedTuple):
 
 
 def _bars_of(suite: str, row: Row) -> list[tuple[str, str, str]]:
-    """The section, label and column of each bar that a row counts towards."""
+    """Returns the section, label and ratio column of each bar that `row` contributes to."""
     tag = row.tags[0] if row.tags else ""
     match suite:
         case "models" if tag.endswith("torch_vkops.compile"):
@@ -48,12 +48,12 @@ def _bars_of(suite: str, row: Row) -> list[tuple[str, str, str]]:
             return [(_OPERATORS, "depthwise conv2d", "bare")]
         case "matmul":
             kind = "one row" if row.name.split()[1].startswith("1x") else row.name.split()[-1]
-            return [(_OPERATORS, f"matrix product, {kind}", "torch")]
+            return [(_OPERATORS, f"matmul, {kind}", "torch")]
     return [(_OPERATORS, _TITLES.get(suite, suite), "torch")]
 
 
 def bars(report: Record) -> dict[Bar, list[float]]:
-    """The ratio of each case behind each bar."""
+    """Returns the ratios of the cases behind each bar, with the bars in drawing order."""
     found = defaultdict(list)
     for name in reports.names(report):
         for row in reports.rows(report["suites"][name]):
@@ -65,7 +65,7 @@ def bars(report: Record) -> dict[Bar, list[float]]:
 
 
 def _notes(report: Record) -> str:
-    """What has no bar."""
+    """Returns the caption, which covers what the bars do not show."""
     rows = [row for suite in report["suites"].values() for row in reports.rows(suite)]
     notes = ["A bar is the geometric mean of its cases, which are the dots."]
     if any(row.untuned for row in rows):

@@ -1,4 +1,4 @@
-"""A run as it is stored in JSON, and the tables that are made from that."""
+"""Converts benchmark results to and from JSON records, and formats them as tables."""
 
 import dataclasses
 import statistics
@@ -15,7 +15,10 @@ _ON_CUDA = {"bare": "bare cuDNN", "fastest": "the fastest CUDA path", "eager": "
 
 
 def _figure(rows: Sequence[Row], target: Target) -> Record | None:
-    """A wrong result misses its targets. A row whose peer is missing is left out, and the figure is incomplete."""
+    """Returns the summary figure for `target`, or None if no row has its column.
+
+    A wrong result misses the target. A row whose peer failed is left out, and "met" is then None.
+    """
     chosen = [row for row in rows if not target.tag or target.tag in row.tags]
     found = [(row, x) for row in chosen if (x := (row.ratios | {"value": row.value}).get(target.column)) is not None]
     figure = target._asdict()
@@ -27,7 +30,7 @@ def _figure(rows: Sequence[Row], target: Target) -> Record | None:
     combine: Any = {"mean": statistics.geometric_mean, "least": min, "most": max}[target.statistic]
     value = combine([x for _, x in found])
     met = value <= target.bound if target.statistic == "most" else value >= target.bound
-    incomplete = any(row.failures for row in rows if row in chosen or not row.tags)  # a trial may fail before its tags
+    incomplete = any(row.failures for row in rows if row in chosen or not row.tags)  # a failed trial may have no tags
     figure |= {"value": value, "met": None if incomplete else met}
     if all("tuning" in row.ratios for row, _ in found):
         figure["untuned"] = combine([x / row.ratios["tuning"] for row, x in found])
@@ -35,11 +38,12 @@ def _figure(rows: Sequence[Row], target: Target) -> Record | None:
 
 
 def _keys(unit: str) -> dict[str, str]:
-    """In JSON, a row's keys name its unit."""
+    """Returns the JSON keys for the `Row` fields whose keys include the unit."""
     return {"value": unit, "untuned": f"untuned_{unit}", "peers": f"peers_{unit}"}
 
 
 def record(suite: Suite, rows: Sequence[Row], seconds: float) -> Record:
+    """Returns the JSON record of one suite's results."""
     keys = _keys(suite.unit)
     return {
         "unit": suite.unit,
@@ -50,12 +54,13 @@ def record(suite: Suite, rows: Sequence[Row], seconds: float) -> Record:
 
 
 def rows(suite: Record) -> list[Row]:
+    """Rebuilds the rows from a suite's JSON record."""
     keys = {field.name: field.name for field in dataclasses.fields(Row)} | _keys(suite["unit"])
     return [Row(**{name: case[key] for name, key in keys.items() if key in case}) for case in suite["cases"]]
 
 
 def names(report: Record) -> list[str]:
-    """Of its suites, in the order that a reader wants."""
+    """Returns the names of the report's suites in display order, with whole models first."""
     return [name for name in _MODELS_FIRST if name in report["suites"]]
 
 
@@ -66,6 +71,7 @@ def heading(report: Record) -> str:
 
 
 def peer_name(report: Record, suite: str, column: str) -> str:
+    """Returns the display name of the peer behind a ratio column."""
     if column == "ncnn":
         return column
     if report["peer"].startswith("CUDA"):
@@ -74,7 +80,7 @@ def peer_name(report: Record, suite: str, column: str) -> str:
 
 
 def cells(row: Row, unit: str) -> dict[str, str]:
-    """By the title of each column."""
+    """Returns the row's formatted cells, by column title."""
     digits = 2 if unit == "s" else 1
     missing = "FAILED" if "ours" in row.failures else f"WRONG by {row.error:.1e}"
     found = {"case": row.name, unit: missing if row.value is None else f"{row.value:.{digits}f}"}
@@ -95,12 +101,13 @@ def cells(row: Row, unit: str) -> dict[str, str]:
 
 
 def grid(lines: Sequence[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
-    """The header and rows of a table that has every line's columns."""
+    """Returns the header and rows of a table that has all the columns of all the `lines`."""
     header = list(dict.fromkeys(title for line in lines for title in line))
     return header, [[line.get(title, "") for title in header] for line in lines]
 
 
 def failures(suite: Record) -> list[str]:
+    """Returns a one-line message for each side that failed in the suite."""
     return [
         f"{row.name}, {side}: {why.strip().splitlines()[-1]}"
         for row in rows(suite)
@@ -109,7 +116,10 @@ def failures(suite: Record) -> list[str]:
 
 
 def summary(report: Record, name: str) -> list[dict[str, str]]:
-    """Cells by title. Targets are for whole suites on CUDA, so only such a run is set against them."""
+    """Returns the suite's summary lines, each as cells by column title.
+
+    Targets and verdicts are included only if the run is "judged": unfiltered, full-size, and against CUDA.
+    """
     suite, lines = report["suites"][name], []
     for figure in suite["summary"]:
         column, tag, most = figure["column"], figure["tag"], "most" in figure
@@ -128,7 +138,7 @@ def summary(report: Record, name: str) -> list[dict[str, str]]:
 
 
 def text(report: Record, name: str) -> str:
-    """All of one suite."""
+    """Returns the printed form of one suite: its table, its failures and its summary."""
     suite, figures = report["suites"][name], summary(report, name)
     table = console.table(*grid([cells(row, suite["unit"]) for row in rows(suite)]))
     parts = name, table, "\n".join(failures(suite)), console.table(*grid(figures)) if figures else ""

@@ -1,4 +1,8 @@
-"""The order of a run: what gets ready together, and how a failure is kept to its own case."""
+"""Orders the cases of a benchmark run, and keeps a failure in one case from stopping the others.
+
+Trials run in *rounds*. All the trials of a round start their processes and compile in parallel, and are then timed one
+at a time.
+"""
 
 import contextlib
 import os
@@ -15,12 +19,12 @@ from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.trials import Setup, Trial
 
 T = TypeVar("T")
-Say = Callable[[str], None]
-_TRIAL_BYTES = 6 << 30  # of device memory, for all of one trial's processes
+Say = Callable[[str], None]  # shows a status message
+_TRIAL_BYTES = 6 << 30  # the device memory to allow for all the processes of one trial
 
 
 def _guarded(case: BenchCase | Trial, work: Callable[..., T], *arguments: object) -> T | list[Row]:
-    """An exception becomes the case's row."""
+    """Returns `work(*arguments)`, or a list with one failed row for `case` if that raises."""
     try:
         with torch.no_grad():
             return work(*arguments)
@@ -35,30 +39,31 @@ def _measured(case: BenchCase, bandwidth: float, tune: bool) -> list[Row]:
 
 
 def _operators(suite: str, cases: Sequence[BenchCase], bandwidth: float, tune: bool, say: Say) -> Iterator[list[Row]]:
+    """Measures a suite's single-operator cases in this process, and yields the rows of each."""
     say(f"{suite}: creating pipelines")
-    with contextlib.suppress(Exception):  # the case that is to blame will fail, and say why
+    with contextlib.suppress(Exception):  # the case at fault will fail again below, and be reported there
         measure.create_pipelines(cases, tune)
     for case in cases:
         say(f"{suite}: {case.name}")
         yield _guarded(case, _measured, case, bandwidth, tune)
 
 
-def _make_way() -> None:
-    """Workers get the memory that this process has cached, and the pipelines that it has made."""
-    with contextlib.suppress(RuntimeError):  # they have devices of their own, even if ours is lost
+def _release_resources() -> None:
+    """Frees this process's cached device memory and saves its pipeline cache, so that workers can use both."""
+    with contextlib.suppress(RuntimeError):  # workers open the device themselves, even if ours is lost
         runtime.context().pipelines.save()
         runtime.context().empty_cache()
         torch.cuda.empty_cache()
 
 
 def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Generator[list[Row], None, None]:
-    """Nothing is timed until all of the trials are ready."""
-    _make_way()
+    """Runs one round of (suite, trial) pairs, and yields each trial's rows. Timing starts when all are ready."""
+    _release_resources()
     with contextlib.ExitStack() as stack:
         setup = Setup(stack, tune)
         begun = [trial.begin(trial, setup) for _, trial in together]
         for worker in setup.workers:
-            stack.callback(worker.dismiss)  # all of them, before any is waited for
+            stack.callback(worker.dismiss)  # so that all are dismissed before any is waited for
         say(f"{together[0][0]}: starting {len(setup.workers)} processes")
         results = [_guarded(trial, sides.reference, trial.workload) for _, trial in together]
         for ready, worker in enumerate(setup.workers):
@@ -70,7 +75,7 @@ def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Gener
 
 
 def rounds(suites: Mapping[str, Sequence[Trial]], room: int) -> list[list[tuple[str, Trial]]]:
-    """In order, with at most `room` trials each. A suite joins the round before it only if all of it fits."""
+    """Groups the trials into rounds of at most `room`. A suite joins the previous round only if all of it fits."""
     found: list[list[tuple[str, Trial]]] = []
     for suite, trials in suites.items():
         named = [(suite, trial) for trial in trials]
@@ -84,7 +89,7 @@ def rounds(suites: Mapping[str, Sequence[Trial]], room: int) -> list[list[tuple[
 def run(
     suites: Mapping[str, Sequence[BenchCase | Trial]], bandwidth: float, tune: bool, say: Say
 ) -> Generator[tuple[str, list[Row]], None, None]:
-    """The rows of each case, with its suite. Single operators come first, while no worker is there."""
+    """Yields the suite name and rows of each case. Single operators run first, before any worker can disturb them."""
     for suite, cases in suites.items():
         if operators := [case for case in cases if isinstance(case, BenchCase)]:
             for rows in _operators(suite, operators, bandwidth, tune, say):

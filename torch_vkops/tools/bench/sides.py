@@ -1,4 +1,8 @@
-"""The ways to run a network. Each gets ready, waits for its turn, and is checked before it is measured."""
+"""The ways to run and measure a network, both ours and the peers'.
+
+A function that takes `turn` first does its setup, and then calls `turn()`, which waits until the machine is idle and
+returns the expected result. It checks its own result against that before it reports a figure.
+"""
 
 import functools
 import gc
@@ -19,10 +23,10 @@ from torch_vkops.torch_device.registration import DEVICE
 
 Call = Callable[[], torch.Tensor]
 _CPU = torch.device("cpu")
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}  # of the error's norm, over the result's
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}  # the largest `measure.error` that passes
 
-# Each takes a model, its images and a mode.
-ENTRANCES: dict[str, Any] = {
+# Each takes a model, its images and (if it compiles) a mode, and returns the callable to run.
+FRONT_ENDS: dict[str, Any] = {
     "eager": lambda model, images: model,
     "torch_vkops.compile": lambda model, images, mode=None: torch_vkops.compile(model, (images,), mode=mode),
     "torch.compile": lambda model, images, mode=None: torch.compile(model, backend="vkops", dynamic=False, mode=mode),
@@ -32,12 +36,16 @@ ENTRANCES: dict[str, Any] = {
 def checked(
     result: torch.Tensor, expected: torch.Tensor, workload: Workload, figures: Callable[[], tuple[float, ...]]
 ) -> Outcome:
+    """Returns an outcome with the error of `result`, and with `figures()` only if that error is within tolerance."""
     error = measure.error(result, expected)
     return Outcome(figures() if error <= _TOLERANCE[workload.dtype] else (), error)
 
 
 def timed(calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, workload: Workload) -> Outcome:
-    """A figure for each call, or none if one is wrong. They have run before, so what is checked is what is timed."""
+    """Checks and then times each call. The outcome has one latency per call, or none if any result is wrong.
+
+    Warm up compiled calls first, so that the check covers the same code path as the timing.
+    """
     results = torch.stack([call().cpu().float().reshape(expected.shape) for call, _ in calls])
     worst = results[(results - expected).flatten(1).norm(dim=1).argmax()]
     return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls)))
@@ -47,8 +55,8 @@ def _modes(tune: bool) -> tuple[str | None, ...]:
     return (None, "max-autotune") if tune else (None,)
 
 
-def _counted(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
-    """Follows the timing, which a profile would disturb."""
+def _with_counts(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
+    """Adds each call's numbers of launches and submits to `outcome`. Call it after timing, which profiling disturbs."""
     counts = []
     for call in calls:
         with torch_vkops.profile() as profile:
@@ -58,7 +66,7 @@ def _counted(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
 
 
 def both_eager(workload: Workload, turn: Turn) -> Outcome:
-    """Ours, and the peer's."""
+    """Times eager mode on our device and on the peer device. The figures are in that order."""
     model, images = place(*workload.build(), DEVICE, workload.dtype)
     model(images).cpu()
     peer_model, theirs = _on_peer(workload)
@@ -67,21 +75,23 @@ def both_eager(workload: Workload, turn: Turn) -> Outcome:
         return timed(calls, turn(), workload)
 
 
-def compiled(workload: Workload, entrances: Sequence[str], tune: bool, turn: Turn) -> Outcome:
-    """For each entrance, untuned and then perhaps tuned. The tuner runs while other workers are getting ready."""
+def compiled(workload: Workload, front_ends: Sequence[str], tune: bool, turn: Turn) -> Outcome:
+    """Times the model under each front end: untuned, and then tuned if `tune`. Tuning happens before the turn."""
     model, images = place(*workload.build(), DEVICE, workload.dtype)
     calls: list[Call] = []
-    for entrance in entrances:
+    for front_end in front_ends:
         for mode in _modes(tune):
-            calls.append(functools.partial(ENTRANCES[entrance](model, images, mode), images))
+            calls.append(functools.partial(FRONT_ENDS[front_end](model, images, mode), images))
             calls[-1]().cpu()
     expected = turn()
     outcomes = [timed([(call, DEVICE)], expected, workload) for call in calls]
     wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
-    return wrong or _counted(Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes)), calls)
+    return wrong or _with_counts(Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes)), calls)
 
 
 class _InFloat32(nn.Module):
+    """Runs a model in `dtype`, with fp32 inputs and results."""
+
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.dtype = model.to(dtype), dtype
@@ -91,20 +101,21 @@ class _InFloat32(nn.Module):
 
 
 def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
-    """From fp32 images to fp32 scores whatever the network's type, as ncnn does."""
+    """Times a compiled CPU model from fp32 images to fp32 scores, whatever its dtype, as ncnn is timed."""
     model, images = workload.build()
     functions = [torch_vkops.compile(_InFloat32(model, workload.dtype), images, mode=mode) for mode in _modes(tune)]
     calls = [functools.partial(function, images) for function in functions]
-    return _counted(timed([(call, _CPU) for call in calls], turn(), workload), calls)
+    return _with_counts(timed([(call, _CPU) for call in calls], turn(), workload), calls)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, torch.Tensor]:
-    """The CPU runs fp32: it is slow in fp16, and has no LRN there."""
+    """Builds the workload on the peer device. The CPU gets fp32, since its fp16 is slow and lacks LRN."""
     device = timing.peer_device()
     return place(*workload.build(), device, workload.dtype if device.type == "cuda" else torch.float32)
 
 
 def reference(workload: Workload) -> torch.Tensor:
+    """Returns the expected result: PyTorch's, in fp32 on the peer device."""
     model, images = place(*workload.build(), timing.peer_device(), torch.float32)
     with measure.cudnn(benchmark=False):
         return model(images).cpu()
@@ -117,7 +128,7 @@ def peer_eager(workload: Workload, turn: Turn) -> Outcome:
 
 
 def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
-    """The replay alone: no input is copied in, and no result out."""
+    """Times the replay of a CUDA graph, without copying the input in or the result out."""
     model, images = _on_peer(workload)
     expected, graph = turn(), torch.cuda.CUDAGraph()
     with measure.cudnn(benchmark=True):
@@ -133,9 +144,10 @@ def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
 
 
 def inductor(workload: Workload, turn: Turn) -> Outcome:
-    """For a process of its own, with TORCHINDUCTOR_FREEZING=1. This is `mode="reduce-overhead"`, with a pause.
+    """Times Inductor with CUDA graphs, as `mode="reduce-overhead"` does.
 
-    Triton and cuDNN time their candidate kernels in the first run, so the turn begins between compiling and running.
+    It needs its own process, with TORCHINDUCTOR_FREEZING=1. Triton and cuDNN autotune during the first run, which needs
+    an idle GPU, so it waits for its turn between compiling and running.
     """
     turn = functools.cache(turn)
 
@@ -147,31 +159,34 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
     torch.backends.cudnn.benchmark = True
     model, images = _on_peer(workload)
     call = functools.partial(torch.compile(model, backend=backend, dynamic=False, fullgraph=True), images)
-    for _ in range(3):  # it warms up, records, and replays
+    for _ in range(3):  # one call each to warm up, record the CUDA graph, and replay it
         call()
     return timed([(call, images.device)], turn(), workload)
 
 
-def first_result(workload: Workload, entrance: str, turn: Turn) -> Outcome:
-    """Seconds from the compile call, and those spent on pipelines. The device reads its caches only in the turn."""
+def first_result(workload: Workload, front_end: str, turn: Turn) -> Outcome:
+    """Measures the seconds from the compile call to the first result, and the seconds spent creating pipelines.
+
+    The device is opened only once the turn begins, so it sees the disk caches that earlier turns have written.
+    """
     built = workload.build()
     expected = turn()
     model, images = place(*built, DEVICE, workload.dtype)
     module.synchronize()
     start = time.perf_counter()
-    result = ENTRANCES[entrance](model, images)(images).cpu()
+    result = FRONT_ENDS[front_end](model, images)(images).cpu()
     seconds = time.perf_counter() - start, runtime.context().pipelines.seconds
     return checked(result, expected, workload, lambda: seconds)
 
 
-def peak(workload: Workload, entrance: str, device: torch.device, turn: Turn) -> Outcome:
-    """MiB allocated at most during a call after the first, in a process that holds nothing else.
+def peak(workload: Workload, front_end: str, device: torch.device, turn: Turn) -> Outcome:
+    """Measures the peak MiB allocated during the second call. The process must hold nothing else on the device.
 
-    The images and the model's own weights count, beside any copies that a compiler keeps.
+    The figure includes the images, the model's weights, and any copies that a compiler keeps.
     """
     memory = torch.cuda if device.type == "cuda" else module
     model, images = place(*workload.build(), device, workload.dtype)
-    run = ENTRANCES[entrance](model, images)
+    run = FRONT_ENDS[front_end](model, images)
     run(images).cpu()
     gc.collect()
     memory.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""The suites, and the figures that sum each up."""
+"""The benchmark suites, and the performance targets of each."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -7,10 +7,10 @@ from torch_vkops.tools.bench import cases, trials
 
 
 class Target(NamedTuple):
-    """Bounds a statistic of `column` over the rows that have `tag`: "most" from above, the others from below."""
+    """A bound on a statistic of `column`, over the rows that have `tag`. Only "most" makes it an upper bound."""
 
-    statistic: str  # "mean", which is geometric, "least" or "most"
-    column: str  # a ratio, or "value" for our own figure
+    statistic: str  # "mean" (geometric), "least" or "most"
+    column: str  # a key of `Row.ratios`, or "value" for our own figure
     bound: float
     tag: str = ""
 
@@ -61,7 +61,7 @@ SUITES = {
         "s",
     ),
     "memory": Suite(trials.memory, (Target("least", "eager", 1.0),), "MiB"),
-    # Last, since it has a round to itself, and `start` and `memory` can share one with `eager`.
+    # `models` needs a round to itself. It comes last so that `eager`, `start` and `memory` can share one.
     "models": Suite(
         trials.models,
         (

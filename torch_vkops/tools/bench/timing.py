@@ -1,4 +1,4 @@
-"""Medians of device time and wall time, in microseconds, for us and for the peer."""
+"""Measures median device times and wall times in microseconds, on our device and on the peer device."""
 
 import functools
 import statistics
@@ -13,7 +13,7 @@ from torch_vkops.torch_device import module
 Body = Callable[[], object]
 
 _ROUNDS = 7
-_ROUND_US = 4000  # repeats fill about this long, up to a limit
+_ROUND_US = 4000  # a round repeats the body for about this long, but at most `_MOST_REPEATS` times
 _MOST_REPEATS = 20
 _WARM_SECONDS, _TURN_SECONDS = 0.1, 0.04
 _BURST = 1000
@@ -24,7 +24,7 @@ def peer_device() -> torch.device:
 
 
 def _median(round_us: Callable[[], float]) -> float:
-    """One round warms up. Rounds that take over a second are not repeated much."""
+    """Returns the median of several rounds, after one to warm up. If that takes over a second, only one follows."""
     rounds = _ROUNDS if round_us() < 1e6 else 1
     return statistics.median(round_us() for _ in range(rounds))
 
@@ -34,7 +34,7 @@ def _repeats(once_us: float) -> int:
 
 
 def wall_us(body: Body) -> float:
-    """For a body that returns only when its work is done."""
+    """Returns the median wall time of `body`, which must not return until its work is done."""
 
     def once() -> float:
         start = time.perf_counter()
@@ -50,6 +50,7 @@ def _synchronizer(device: torch.device) -> Body:
 
 
 def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
+    """Calls `body` and synchronises, repeatedly for `seconds` and at least once. Returns each call's seconds."""
     synchronize, end = _synchronizer(device), time.perf_counter() + seconds
     times: list[float] = []
     while (start := time.perf_counter()) < end or not times:
@@ -60,9 +61,9 @@ def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
 
 
 def latencies_us(*sides: tuple[Body, torch.device]) -> list[float]:
-    """For each side, the wall time of one call up to a synchronised result, once an idle GPU's clocks have risen.
+    """Returns each side's median wall time for one synchronised call, after a warm-up that raises the GPU's clocks.
 
-    The sides take turns, since a shared host's speed drifts by more than they differ.
+    The sides alternate, since the speed of a shared host can drift by more than the difference between them.
     """
     slow = max(_repeat(*side, _WARM_SECONDS)[-1] for side in sides) > 1
     times: list[list[float]] = [[] for _ in sides]
@@ -73,7 +74,7 @@ def latencies_us(*sides: tuple[Body, torch.device]) -> list[float]:
 
 
 def bursts_us(*sides: tuple[Body, torch.device]) -> list[float]:
-    """Wall time a call over many calls, synchronised once at the end. For a small operator this is the host's time."""
+    """Returns each side's wall time per call over many calls with one final sync. For tiny work that is host time."""
 
     def burst(body: Body) -> None:
         for _ in range(_BURST):
@@ -83,7 +84,7 @@ def bursts_us(*sides: tuple[Body, torch.device]) -> list[float]:
 
 
 def vulkan_us(body: Body) -> float:
-    """From timestamps around calls that run one after the other, as they would in a CUDA stream."""
+    """Returns the median device time of `body`, from timestamps around calls that run in order as in a CUDA stream."""
     context = runtime.context()
     body()
     repeats = _repeats(context.time_us([body], 1)[0])
@@ -91,7 +92,7 @@ def vulkan_us(body: Body) -> float:
 
 
 def peer_us(body: Body) -> float:
-    """From a replayed CUDA graph, which leaves out the host as timestamps do; without CUDA, wall time."""
+    """Returns the median device time of `body` from a CUDA graph, which excludes the host. On the CPU, wall time."""
     if peer_device().type == "cpu":
         return wall_us(body)
 

@@ -1,4 +1,4 @@
-"""Whole networks against their peers: who runs in which process, and the rows that come of it."""
+"""The whole-network benchmark cases: which sides each one runs, in which processes, and the rows that result."""
 
 import contextlib
 import importlib.util
@@ -21,30 +21,34 @@ _INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"
 
 
 class Setup:
-    """What the trials that get ready together share."""
+    """What the trials of one round share: the worker processes, and an exit stack that cleans up after them."""
 
     def __init__(self, stack: contextlib.ExitStack, tune: bool) -> None:
         self.stack, self.tune = stack, tune
         self.workers: list[Worker] = []
 
     def spawn(self, side: Side, **settings: str) -> Worker:
+        """Starts a worker for `side`, with `settings` added to its environment."""
         worker = Worker(side, **settings)
         self.stack.callback(worker.close)
         self.workers.append(worker)
         return worker
 
 
-Rows = Callable[[torch.Tensor], Iterator[Row]]  # takes the right result, once every worker is ready
+# Runs a trial's measurements, given the expected result. It is called once every worker is ready.
+Rows = Callable[[torch.Tensor], Iterator[Row]]
 
 
 class Trial(NamedTuple):
+    """A whole-network case. `begin` starts its workers, and returns the function that takes its measurements."""
+
     name: str
     workload: Workload
     begin: Callable[["Trial", Setup], Rows]
 
 
 def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:
-    """Those `figures` of ours are the untuned one, and then perhaps the tuned one."""
+    """Builds a row from the sides' outcomes. `figures` selects our untuned figure, followed by any tuned one."""
     row = Row(name, [tag], ours.error)
     for peer, outcome in peers.items():
         if outcome.figures:
@@ -61,6 +65,7 @@ def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures:
 
 
 def _eager(trial: Trial, setup: Setup) -> Rows:
+    """Begins a trial of our eager mode against the peer's, both in one process."""
     worker = setup.spawn(partial(sides.both_eager, trial.workload), OMP_NUM_THREADS="1")
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
@@ -71,6 +76,7 @@ def _eager(trial: Trial, setup: Setup) -> Rows:
 
 
 def _on_device(trial: Trial, setup: Setup) -> Rows:
+    """Begins a trial of both front ends against the peer's eager mode and, on CUDA, a CUDA graph and Inductor."""
     workload, cuda = trial.workload, torch.cuda.is_available()
     inductor = setup.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if cuda else None
     worker = setup.spawn(partial(sides.compiled, workload, _COMPILERS, setup.tune), OMP_NUM_THREADS="1")
@@ -82,9 +88,9 @@ def _on_device(trial: Trial, setup: Setup) -> Rows:
             peers["graph"] = attempt(partial(sides.cuda_graph, workload), lambda: expected)
             peers["inductor"] = inductor.take_turn(expected)
         ours = worker.take_turn(expected)
-        for index, entrance in enumerate(_COMPILERS):
+        for index, front_end in enumerate(_COMPILERS):
             figures = slice(index * each, (index + 1) * each)
-            row = _row(f"{trial.name}, {entrance}", f"{family}, {entrance}", ours, peers, figures)
+            row = _row(f"{trial.name}, {front_end}", f"{family}, {front_end}", ours, peers, figures)
             if row.value and row.peers:
                 row.ratios["fastest"] = min(row.peers.values()) / row.value
             yield row
@@ -99,6 +105,7 @@ def _ncnn(workload: Workload, turn: Callable[[], torch.Tensor]) -> Outcome:
 
 
 def _host_to_host(trial: Trial, setup: Setup) -> Rows:
+    """Begins a trial from CPU images to CPU scores, against ncnn if it is installed."""
     ours = setup.spawn(partial(sides.from_host, trial.workload, setup.tune), OMP_NUM_THREADS="1")
     peers = {"ncnn": setup.spawn(partial(_ncnn, trial.workload))} if importlib.util.find_spec("ncnn") else {}
 
@@ -109,9 +116,10 @@ def _host_to_host(trial: Trial, setup: Setup) -> Rows:
     return rows
 
 
-def _start(entrance: str, trial: Trial, setup: Setup) -> Rows:
+def _start(front_end: str, trial: Trial, setup: Setup) -> Rows:
+    """Begins a trial of start-up time: one process starts with empty caches, and a second reuses those caches."""
     caches = dict.fromkeys(_CACHES, setup.stack.enter_context(tempfile.TemporaryDirectory()))
-    side = partial(sides.first_result, trial.workload, entrance)
+    side = partial(sides.first_result, trial.workload, front_end)
     workers = {state: setup.spawn(side, **caches) for state in ("empty", "warm")}
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
@@ -126,15 +134,15 @@ def _start(entrance: str, trial: Trial, setup: Setup) -> Rows:
 
 
 def _memory(trial: Trial, setup: Setup) -> Rows:
-    """The CPU keeps no count of its peak, so without CUDA the peer is our own eager mode."""
+    """Begins a trial of peak memory. Without CUDA the peer is our own eager mode, as the CPU tracks no peak."""
     peer = timing.peer_device() if torch.cuda.is_available() else DEVICE
     eager = setup.spawn(partial(sides.peak, trial.workload, "eager", peer))
-    ours = {entrance: setup.spawn(partial(sides.peak, trial.workload, entrance, DEVICE)) for entrance in _COMPILERS}
+    ours = {front_end: setup.spawn(partial(sides.peak, trial.workload, front_end, DEVICE)) for front_end in _COMPILERS}
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         peers = {"eager": eager.take_turn(expected)}
-        for entrance, worker in ours.items():
-            yield _row(f"{trial.name}, {entrance}", entrance, worker.take_turn(expected), peers)
+        for front_end, worker in ours.items():
+            yield _row(f"{trial.name}, {front_end}", front_end, worker.take_turn(expected), peers)
 
     return rows
 
@@ -148,6 +156,7 @@ def _large(network: str, shrink: int) -> Workload:
 
 
 def _both_batches(networks: Iterable[str], begin: Callable[[Trial, Setup], Rows], shrink: int) -> Iterator[Trial]:
+    """Yields trials of each network at batch size 1 and at the large batch size."""
     for network in networks:
         large = _large(network, shrink)
         for workload in dict.fromkeys((large._replace(batch=1), large)):
@@ -168,8 +177,8 @@ def models(shrink: int) -> Iterator[Trial]:
 
 def start(shrink: int) -> Iterator[Trial]:
     workload = _large("ResNet-50", shrink)
-    for entrance in _COMPILERS:
-        yield Trial(f"{_name(workload)}, {entrance}", workload, partial(_start, entrance))
+    for front_end in _COMPILERS:
+        yield Trial(f"{_name(workload)}, {front_end}", workload, partial(_start, front_end))
 
 
 def memory(shrink: int) -> Iterator[Trial]:

@@ -1,4 +1,4 @@
-"""Subprocesses that get ready side by side, and then take turns to be timed on a quiet machine."""
+"""Worker processes that do their setup in parallel, and are then timed one at a time on an idle machine."""
 
 import contextlib
 import functools
@@ -11,23 +11,24 @@ import torch
 
 from torch_vkops.tools.child import Child, Ended, Receive, Send
 
-Turn = Callable[[], torch.Tensor]  # blocks until nothing else runs, and gives the right result
-_LEAVING_SECONDS = 30
+Turn = Callable[[], torch.Tensor]  # blocks until nothing else is running, and returns the expected result
+_EXIT_SECONDS = 30
 
 
 class Outcome(NamedTuple):
-    """There are no figures if the result was wrong, or if there was none."""
+    """What one side measured. `figures` is empty if its result was wrong, or if it raised or crashed (`failure`)."""
 
     figures: tuple[float, ...] = ()
     error: float = 0.0
     failure: str = ""
-    counts: tuple[tuple[int, int], ...] = ()  # of launches and submits, for each figure of a compiled model
+    counts: tuple[tuple[int, int], ...] = ()  # (launches, submits) for each figure of a compiled model
 
 
 Side = Callable[[Turn], Outcome]
 
 
 def attempt(side: Side, turn: Turn) -> Outcome:
+    """Runs `side`, and turns any exception into a failed outcome."""
     try:
         with torch.no_grad():
             return side(turn)
@@ -36,6 +37,8 @@ def attempt(side: Side, turn: Turn) -> Outcome:
 
 
 def _serve(side: Side, send: Send, receive: Receive) -> None:
+    """Runs in the child. It sends None when it is ready for its turn, and finally the outcome."""
+
     def turn() -> torch.Tensor:
         send(None)
         return receive()
@@ -44,7 +47,10 @@ def _serve(side: Side, send: Send, receive: Receive) -> None:
 
 
 class Worker:
-    """Runs `side`, with `settings` added to the environment. Its output is hidden, so a fallback is an error."""
+    """Runs `side` in a child process, with `settings` added to the environment.
+
+    A fallback warning would go unseen in the child's hidden output, so `VKOPS_FALLBACK` defaults to "error" there.
+    """
 
     def __init__(self, side: Side, **settings: str) -> None:
         fallback = os.environ.get("VKOPS_FALLBACK", "error")
@@ -52,25 +58,25 @@ class Worker:
         self._outcome: Outcome | None = None
 
     def wait(self) -> None:
-        """Until it is ready for its turn, or has failed."""
+        """Blocks until the worker is ready for its turn, has finished or has failed."""
         try:
             self._outcome = self._child.receive()
         except Ended as ended:
             self._outcome = Outcome(failure=str(ended))
 
     def take_turn(self, expected: torch.Tensor) -> Outcome:
-        """Follows `wait`."""
+        """Lets the worker take its measurements, and returns the outcome. Call `wait` first."""
         while self._outcome is None:
             self._child.send(expected)
             self.wait()
         return self._outcome
 
     def dismiss(self) -> None:
-        """Lets it leave, without waiting. One that has not had its turn is killed."""
+        """Tells the worker to exit, without waiting for it. A worker that has not had its turn is killed."""
         self._child.dismiss(kill=self._outcome is None)
 
     def close(self) -> None:
-        """Waits until it has left, and so has saved its caches."""
+        """Dismisses the worker and waits for it to exit, by which time it has saved its caches."""
         self.dismiss()
         with contextlib.closing(self._child), contextlib.suppress(Ended):
-            self._child.join(_LEAVING_SECONDS)
+            self._child.join(_EXIT_SECONDS)

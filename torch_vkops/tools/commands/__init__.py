@@ -1,1 +1,5 @@
-"""One module a command. Its docstring is its help, `run` returns its exit status, and it may `add_arguments`."""
+"""The commands, one per module.
+
+A module's docstring is the command's help text. Its `run` function returns the exit status, and its optional
+`add_arguments` function declares the options.
+"""

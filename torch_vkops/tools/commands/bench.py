@@ -1,4 +1,4 @@
-"""Time operators and models beside PyTorch's, on CUDA or else on the CPU."""
+"""Time operators and models against PyTorch on CUDA, or on the CPU if there is no CUDA."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from torch_vkops.tools.bench import report as reports
 from torch_vkops.tools.bench.report import Record
 from torch_vkops.tools.bench.suites import SUITES
 
-_QUICK_SHRINK = 128
+_QUICK_SHRINK = 128  # --quick divides batch sizes by this
 _NO_MATPLOTLIB = "A plot needs matplotlib: pip install matplotlib"
 
 
@@ -33,15 +33,16 @@ def _suite(name: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite, help=f"any of {', '.join(SUITES)}; all by default")
-    add("--json", type=Path, metavar="FILE", help="where to write the figures (benchmark.json)")
-    add("--plot", type=Path, metavar="FILE", help="where to draw them; a PNG beside the JSON by default")
+    add("--json", type=Path, metavar="FILE", help="where to write the results (benchmark.json)")
+    add("--plot", type=Path, metavar="FILE", help="where to write the plot; a PNG beside the JSON by default")
     add("--tune", action="store_true", help="time with the autotuner on, as well as off")
     add("--quick", action="store_true", help="tiny cases, for software drivers and small boards")
-    add("--match", default="", metavar="TEXT", help="only the cases with this in their name")
-    add("--from", dest="stored", type=Path, metavar="FILE", help="time nothing: show and plot this JSON")
+    add("--match", default="", metavar="TEXT", help="run only the cases with this in their name")
+    add("--from", dest="stored", type=Path, metavar="FILE", help="show and plot this JSON instead of timing")
 
 
 def _check_writable(option: str, path: Path) -> None:
+    """Exits with a message unless `path` can be written. It leaves no new file behind."""
     if os.path.isdir(path) or not os.path.isdir(path.parent):
         raise SystemExit(f"{option} must name a file in a folder that exists, but is {path}")
     try:
@@ -53,29 +54,33 @@ def _check_writable(option: str, path: Path) -> None:
         raise SystemExit(f"{option} cannot write {path}: {error.strerror}") from None
 
 
-def _plotter(chosen: Path | None, source: Path, prog: str) -> Callable[[Record], None]:
-    """Refuses a `chosen` file now that could not be drawn later. The default one is only ever skipped."""
+def _plotter(requested: Path | None, source: Path, prog: str) -> Callable[[Record], None]:
+    """Returns a function that plots a report, to the `requested` file or else beside the JSON file `source`.
+
+    A `requested` file that cannot be written is an error, raised now rather than after a long run. If the default file
+    cannot be written, the plot is skipped.
+    """
     if not importlib.util.find_spec("matplotlib"):
-        if chosen:
+        if requested:
             raise SystemExit(_NO_MATPLOTLIB)
         return lambda report: print(f"\n{_NO_MATPLOTLIB}, and then run: {prog} bench --from {source}")
     from torch_vkops.tools.bench import plot  # deferred: matplotlib is optional
 
-    if chosen:
-        _check_writable("--plot", chosen)
-        if chosen.suffix[1:].lower() not in plot.FORMATS:
-            raise SystemExit(f"--plot must end in one of {', '.join(plot.FORMATS)}, but is {chosen}")
-    path = chosen or source.with_suffix(".png")
+    if requested:
+        _check_writable("--plot", requested)
+        if requested.suffix[1:].lower() not in plot.FORMATS:
+            raise SystemExit(f"--plot must end in one of {', '.join(plot.FORMATS)}, but is {requested}")
+    path = requested or source.with_suffix(".png")
     if path.resolve() == source.resolve():
         raise SystemExit(f"the plot would overwrite the JSON, {source}")
 
     def draw(report: Record) -> None:
-        if not (chosen or source.is_file()):  # such as /dev/null
+        if not (requested or source.is_file()):  # the JSON went to something like /dev/null
             return
         try:
             plot.save(report, path)
         except OSError as error:
-            if chosen:
+            if requested:
                 raise SystemExit(f"--plot cannot write {path}: {error.strerror}") from None
             print(f"\nNo plot, since {path} cannot be written: {error.strerror}. Choose a file with --plot.")
         else:
@@ -85,6 +90,7 @@ def _plotter(chosen: Path | None, source: Path, prog: str) -> Callable[[Record],
 
 
 def _show_stored(arguments: argparse.Namespace) -> Record:
+    """Prints the report that `--from` names, limited to the chosen suites, and returns it."""
     try:
         report = json.loads(arguments.stored.read_bytes())
         if absent := [name for name in arguments.suites if name not in report["suites"]]:
@@ -105,15 +111,14 @@ def _show_stored(arguments: argparse.Namespace) -> Record:
 def _new_report(arguments: argparse.Namespace, bandwidth: float) -> Record:
     adapter, cuda = runtime.adapter(), timing.peer_device().type == "cuda"
     threads = torch.get_num_threads()
+    peer = f"CUDA on {torch.cuda.get_device_name()}" if cuda else f"the CPU, {threads} thread{'s' * (threads > 1)}"
     return {
         "version": torch_vkops.__version__,
         "date": datetime.date.today().isoformat(),
         "device": adapter.name,
         "driver": adapter.driver,
         "torch": torch.__version__,
-        "peer": f"CUDA on {torch.cuda.get_device_name()}"
-        if cuda
-        else f"the CPU, {threads} thread{'s' * (threads > 1)}",
+        "peer": peer,
         "cores": os.cpu_count(),
         "copy_gb_per_s": bandwidth / 1e3,
         "quick": arguments.quick,
@@ -123,7 +128,7 @@ def _new_report(arguments: argparse.Namespace, bandwidth: float) -> Record:
 
 
 def _measure(arguments: argparse.Namespace, path: Path) -> Record:
-    """Writes the JSON after each case, so that a run that is cut short keeps what it has."""
+    """Runs the chosen cases and returns the report. The JSON is rewritten after each case, to survive a crash."""
     shrink = _QUICK_SHRINK if arguments.quick else 1
     suites = {
         name: cases
@@ -158,7 +163,7 @@ def _measure(arguments: argparse.Namespace, path: Path) -> Record:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 1 if a result of ours is wrong or missing. Targets set no status."""
+    """Returns 1 if one of our results is wrong or missing. A missed target does not affect the exit status."""
     if arguments.stored and (arguments.json or arguments.tune or arguments.quick or arguments.match):
         raise SystemExit("--from times nothing, so it goes only with suites and --plot")
     path = arguments.stored or arguments.json or Path("benchmark.json")

@@ -1,4 +1,4 @@
-"""Show or clear the pipelines and tuning choices that are kept on disk."""
+"""Show or clear the pipelines and autotuning results that are cached on disk."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Test every shader on this device against the CPU, and print a report to paste into a bug."""
+"""Test planned shader on this device against the CPU, and print a report to paste into a bug report."""
 
 import argparse
 import contextlib
@@ -21,11 +21,11 @@ from torch_vkops.runtime.adapters import Adapter
 from torch_vkops.tools.commands import info
 from torch_vkops.tools.conformance import cases, runner
 
-_PORTABLE = "float16,int64"
+_PORTABLE = "float16,int64"  # disabling these features selects the portable build of each shader
 
 
 def _anonymous(text: str) -> str:
-    """Leaves the last part of each path, and no user name."""
+    """Removes private details from `text`: the user's name, and all but the last component of each path."""
     if len(home := os.path.expanduser("~")) > 1:
         text = re.sub(rf"{re.escape(home)}(?!\w)", "~", text)
     text = re.sub(r"(?<![\w.])(~|[A-Za-z]:)?[/\\]+([^\s/\\'\"]+[/\\]+)+", ".../", text)
@@ -54,47 +54,47 @@ def _print_device(adapter: Adapter) -> None:
 
 
 def _hint(failed: Sequence[Case], adapter: Adapter, prog: str) -> str:
-    """The features in use that the failed cases lean on, the likeliest first."""
+    """Returns advice on which `VKOPS_DISABLE` settings might avoid the failures, the most specific first."""
     suspects = sorted({case.leans_on for case in failed} & adapter.features)
     suspects += [_PORTABLE] * (not adapter.limits.portable)
     if not suspects:
         return "No feature that `VKOPS_DISABLE` can switch off is to blame. A newer driver may help."
     settings = (f"`VKOPS_DISABLE={','.join([*sorted(config.disabled()), name])}`" for name in suspects)
-    return f"Run `{prog} check` again with {', then with '.join(settings)}. A setting that passes is a way round."
+    return f"Run `{prog} check` again with {', then with '.join(settings)}. A setting that passes is a workaround."
 
 
-def _print_failure(title: str, fault: str) -> None:
-    print(f"\n### FAILED: {title}\n\n{textwrap.indent(_anonymous(fault), '    ')}", flush=True)
+def _print_failure(title: str, failure: str) -> None:
+    print(f"\n### FAILED: {title}\n\n{textwrap.indent(_anonymous(failure), '    ')}", flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 1 if a case fails. Each line is printed as soon as it is known, in case the machine goes down."""
+    """Returns 1 if a case fails. Each line is printed as soon as it is known, in case the machine crashes."""
     _print_system()
     adapter = runtime.adapter()
     _print_device(adapter)
-    start, every = time.perf_counter(), cases.every()
-    bar = ProgressBar(len(every))
+    start, planned = time.perf_counter(), cases.every()
+    bar = ProgressBar(len(planned))
     failed: list[Case] = []
     with contextlib.closing(runner.Runner(slow=adapter.limits.software)) as device:
-        for done, case in enumerate(every):
+        for done, case in enumerate(planned):
             bar.say(case.title)
             try:
                 with bar.shown():
-                    fault = device.run(case.title)
+                    failure = device.run(case.title)
             except runner.CannotOpen as error:
                 _print_failure("opening the device", str(error))
-                print(f"\n**{len(every) - done} cases could not run.**\n\n{_hint(every, adapter, arguments.prog)}")
+                print(f"\n**{len(planned) - done} cases could not run.**\n\n{_hint(planned, adapter, arguments.prog)}")
                 return 1
             except KeyboardInterrupt:
                 print(f"\n**Interrupted in: {case.title}.** Before it, {len(failed)} of {done} cases failed.")
                 raise
             bar.advance()
-            if fault:
-                _print_failure(case.title, fault)
+            if failure:
+                _print_failure(case.title, failure)
                 failed.append(case)
         if unclean := device.finish():
             _print_failure("closing the device", unclean)
-    verdict = f"{len(failed)} of {len(every)} cases failed" if failed else f"All {len(every)} cases passed"
+    verdict = f"{len(failed)} of {len(planned)} cases failed" if failed else f"All {len(planned)} cases passed"
     print(f"\n**{verdict}**, in {time.perf_counter() - start:.0f} s.")
     if failed:
         print(f"\n{_hint(failed, adapter, arguments.prog)}")

@@ -1,4 +1,4 @@
-"""Run each core operator against PyTorch."""
+"""Run each core operator, and compare its result and time with PyTorch's."""
 
 import argparse
 import time
@@ -32,15 +32,15 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{adapter.name}, {adapter.driver}\n", flush=True)
     rows, wrong = [], []
     for case in cases.core(Maker(torch.float32), (4, 32, 56, 56), (512, 2048)):
-        error, fault = case.compare()
+        error, failure = case.compare()
         ours = _milliseconds(case.ours, *(tensor.to(DEVICE) for tensor in case.inputs))
         times = f"{ours:.3f}", f"{_milliseconds(case.pytorch, *case.inputs):.3f}"
         shape = "x".join(map(str, case.inputs[0].shape))
-        rows.append((case.name, shape, f"{error:.1e}", *times, "WRONG" if fault else "ok"))
-        if fault:
+        rows.append((case.name, shape, f"{error:.1e}", *times, "WRONG" if failure else "ok"))
+        if failure:
             wrong.append(case.name)
     print(console.table(("operator", "fp32 input", "error", "Vulkan ms", "PyTorch CPU ms", "result"), rows))
     print("\nThe error is against PyTorch in float64, relative to the largest value.")
-    print(f"A time is the best of {_REPEATS} calls, each waited for, with the inputs already on the device.")
+    print(f"A time is the best of {_REPEATS} synchronised calls, with the inputs already on the device.")
     print(f"Wrong: {', '.join(wrong)}." if wrong else "Every operator matches PyTorch.")
     return int(bool(wrong))

@@ -1,4 +1,4 @@
-"""List the devices and their features, and say which is chosen."""
+"""List the devices and their features, and say which one is used."""
 
 import argparse
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     limits = chosen.limits
     print(f"Chosen: {chosen.index}: {chosen.name}, as torch device {torch_vkops.device()}")
     print(f"Why: {why_chosen(runtime.instance().adapters, config.device())}")
-    print(f"Matrix units: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
+    print(f"Cooperative matrices: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
     if config.disabled():
         print(f"Switched off by VKOPS_DISABLE: {', '.join(sorted(config.disabled()))}")
     print(cache.folder_line())

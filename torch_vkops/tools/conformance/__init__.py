@@ -1,1 +1,1 @@
-"""The cases that `check` and `demo` run on a device, and how they are judged."""
+"""Collects and runs the conformance cases that `vkops check` and `vkops demo` use."""

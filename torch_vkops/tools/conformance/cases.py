@@ -1,4 +1,4 @@
-"""Gathers the conformance cases: the wrappers, each family of operators, barriers and a compiled network."""
+"""Collects the conformance cases: one set for each family of operators, the wrappers, barriers and the compiler."""
 
 import importlib
 import pkgutil
@@ -17,11 +17,12 @@ Shape = tuple[int, ...]
 
 
 def _pack(weight: torch.Tensor) -> torch.Tensor:
+    """Computes `prepack_depthwise_weight` in PyTorch, for a channel count that is a multiple of 4."""
     return weight.view(-1, 4, *weight.shape[2:]).permute(0, 2, 3, 1).contiguous()
 
 
 def core(case: Maker, image: Shape, rows: Shape) -> Iterator[Case]:
-    """The operators of `torch_vkops.functional`."""
+    """Yields a case for each function in `torch_vkops.functional`. `image` and `rows` are the inputs' shapes."""
     channels = image[1]
     weight, bias = case.random(channels, 1, 3, 3), (channels,)
     yield case(
@@ -49,7 +50,7 @@ def core(case: Maker, image: Shape, rows: Shape) -> Iterator[Case]:
 
 
 def _chain(x: torch.Tensor) -> torch.Tensor:
-    """Each step reads what other workgroups have just written, and its memory is soon reused."""
+    """Tests barriers: each step reads what other workgroups have just written, and memory is quickly reused."""
     for _ in range(50):
         x = x.t().contiguous().add_(x)
         x[1:] += x[:-1].clone()
@@ -62,7 +63,7 @@ def _network(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor, head: torch.Tens
 
 
 def _compiled(*inputs: torch.Tensor) -> torch.Tensor:
-    """The second call is a replay with other addresses."""
+    """Compiles the network for other tensors and runs it on `inputs`, so that the replay gets new addresses."""
     network = compile(_network, tuple(tensor * 0 for tensor in inputs))
     return network(*inputs)
 

@@ -1,4 +1,4 @@
-"""Runs cases in a child process, so that a driver that crashes or hangs takes only one case with it."""
+"""Runs conformance cases in a child process, so that a driver crash or hang fails only one case."""
 
 import traceback
 
@@ -7,15 +7,15 @@ from torch_vkops.errors import VulkanError
 from torch_vkops.tools.child import Child, Ended, Receive, Send
 from torch_vkops.tools.conformance import cases
 
-_SECONDS, _SLOW_SECONDS = 120, 900  # for one case
+_SECONDS, _SLOW_SECONDS = 120, 900  # the time limit for one case, on a GPU and on a software driver
 
 
 class CannotOpen(Exception):
-    """No case can run."""
+    """The child process could not open the device, so no case can run."""
 
 
 def _serve(send: Send, receive: Receive) -> None:
-    """For each title, sends what is wrong, and whether the device can still be trusted."""
+    """Runs in the child. For each title received, it sends the case's failure and whether the device is usable."""
     by_title = {case.title: case for case in cases.every()}
     runtime.context()
     send(None)
@@ -28,24 +28,29 @@ def _serve(send: Send, receive: Receive) -> None:
 
 
 class Runner:
-    """Its methods return what went wrong, or nothing. A fallback is wrong, since then no shader was tested."""
+    """Runs cases by title in a child process, which it restarts after a crash or a Vulkan error.
+
+    A CPU fallback counts as a failure, since it means that no shader was tested.
+    """
 
     def __init__(self, slow: bool) -> None:
         self._seconds = _SLOW_SECONDS if slow else _SECONDS
         self._child: Child | None = None
 
     def run(self, title: str) -> str:
+        """Runs one case, and returns a description of its failure, or "" if it passed."""
         child = self._child or self._start()
         child.send(title)
         try:
-            fault, trusted = child.receive(self._seconds)
+            failure, usable = child.receive(self._seconds)
         except Ended as ended:
-            fault, trusted = str(ended), False
-        if not trusted:
+            failure, usable = str(ended), False
+        if not usable:
             self.close()
-        return fault
+        return failure
 
     def finish(self) -> str:
+        """Waits for the child to exit, and returns what went wrong, or "" if it exited cleanly."""
         try:
             if self._child:
                 self._child.join(self._seconds)
