@@ -10,11 +10,11 @@ import typing
 
 import torch
 
-# All that we make here stays alive, and a full collection of torch's objects would take as long as the import itself.
+# Pause garbage collection: these imports leave no garbage, and a pass over torch's objects would double their time.
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    from torch_vkops import functional, ops  # noqa: F401  (importing ops registers them)
+    from torch_vkops import functional, ops  # noqa: F401  (importing ops registers the operators)
     from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
     from torch_vkops.profiler import profile
     from torch_vkops.torch_device import patches, registration
@@ -22,7 +22,7 @@ finally:
     if _collecting:
         gc.enable()
 
-# Each name's module, imported on first use.
+# Public names that are imported on first use, and their modules.
 _DEFERRED = {"compile": "compiler.frozen", "define_operator": "custom", "explain": "compiler.explain"}
 if typing.TYPE_CHECKING:
     from torch_vkops.compiler.explain import explain
@@ -58,5 +58,5 @@ patches.apply()
 
 
 def device() -> torch.device:
-    """The device in use: `vulkan:0`, or `privateuseone:0` where torch's own Vulkan slot cannot be had."""
+    """Returns the device in use: `vulkan:0`, or `privateuseone:0` if this torch build's `vulkan` cannot be used."""
     return registration.DEVICE

@@ -1,4 +1,4 @@
-"""The `VKOPS_*` settings. Device settings are read when the device opens, `VKOPS_FALLBACK` at each fallback."""
+"""Reads the `VKOPS_*` environment variables: `VKOPS_FALLBACK` at each fallback, the others when the device opens."""
 
 import os
 from pathlib import Path
@@ -17,12 +17,12 @@ def _one_of(name: str, value: str, allowed: tuple[str, ...]) -> str:
 
 
 def device() -> str:
-    """An index, part of a name, `none`, or empty for the best device."""
+    """Returns `VKOPS_DEVICE`: an index, part of a name, `none`, or empty for the best device."""
     return _text("VKOPS_DEVICE").lower()
 
 
 def local_rank() -> int | None:
-    """This process's number on its machine, from torchrun. The variable is not ours, so a bad value counts as none."""
+    """Returns torchrun's `LOCAL_RANK`, or None. Other tools own the variable, so a bad value is ignored."""
     try:
         rank = int(_text("LOCAL_RANK"))
     except ValueError:
@@ -50,6 +50,6 @@ def cache_dir() -> Path:
 
 
 def check() -> None:
-    """Raises `ValueError` for a bad value now, and not when the setting is first needed."""
+    """Reads the settings now, so that a bad value raises `ValueError` before it is first needed."""
     for read in (fallback, disabled, validate):
         read()

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 
-from torch import OutOfMemoryError as OutOfMemoryError  # what callers see once emptying the caches has not helped
+from torch import OutOfMemoryError as OutOfMemoryError  # raised once emptying the caches has not helped
 
 
 class VulkanError(RuntimeError):
@@ -11,15 +11,15 @@ class VulkanError(RuntimeError):
 
 
 class NoDeviceError(VulkanError):
-    """There is no Vulkan loader, no driver, or no device that meets our needs."""
+    """There is no Vulkan loader, no driver, or no device with the required features."""
 
 
 class AllocationError(VulkanError):
-    """The driver has no memory left."""
+    """The driver is out of memory. The runtime catches this, frees its caches and retries."""
 
 
 class OutOfRangeError(IndexError, RuntimeError):
-    """An index was out of range. PyTorch raises one built-in type or the other for that, depending on the operator."""
+    """An index was out of range. It has both bases because PyTorch raises either, depending on the operator."""
 
 
 class FallbackError(RuntimeError):
@@ -31,7 +31,7 @@ class FallbackWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Blames the nearest caller outside this package and torch, however deep the dispatch in between."""
+    """Issues a warning that points at the nearest caller outside this package and torch."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_vkops"):
         frame, level = frame.f_back, level + 1

@@ -31,6 +31,7 @@ _Size = int | Sequence[int]
 
 
 def _without_gradient(value: Any) -> Any:
+    """Detaches a tensor that needs a gradient, with a warning. Raises for forward-mode AD and `torch.func`."""
     refuse_derivatives("torch_vkops.functional", [value])
     if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
         warn_no_gradient()
@@ -39,6 +40,7 @@ def _without_gradient(value: Any) -> Any:
 
 
 def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Calls an operator directly, or through `_round_trip` if its input is not on the Vulkan or meta device."""
     if not isinstance(args[0], torch.Tensor) or args[0].device == DEVICE or args[0].is_meta:
         return operator.overload(*args, **kwargs)
     return _round_trip(operator, *args, **kwargs)
@@ -46,9 +48,10 @@ def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 @internals.untraced
 def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Uploads the tensors, runs the operator, and returns the result on the input's device."""
     internals.break_graph()
     if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
-        return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph
+        return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph to the device
     home, args = args[0].device, tuple(map(_without_gradient, args))
     layout = operator.check_anywhere(*args, **kwargs)
     try:
@@ -60,7 +63,7 @@ def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     result = operator.overload(*(a.to(device) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
     if result.stride() == layout.stride():
         return result.to(home)
-    # An upload closes a view's gaps, which can change the memory format that PyTorch's rules give.
+    # Uploading makes a view dense, which can change the result's memory format. Restore the one that PyTorch gives.
     return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
 
 
@@ -70,7 +73,7 @@ def _pair(value: _Size) -> list[int]:
 
 def _convolve(
     operator: Operator,
-    kernel_dims: slice,
+    window_dims: slice,
     input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
@@ -79,7 +82,10 @@ def _convolve(
     dilation: _Size,
     *more: Any,
 ) -> torch.Tensor:
-    """Adds the argument forms that the operators lack: an unbatched input, and padding by name."""
+    """Calls a convolution operator, adding what the operators lack: unbatched input and "same" or "valid" padding.
+
+    `window_dims` selects the height and width in the weight's shape.
+    """
     for name, tensor in (("input", input), ("weight", weight)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{operator.name}: {name} must be a tensor, but got {type(tensor).__name__}")
@@ -94,10 +100,10 @@ def _convolve(
         if any(step != 1 for step in stride):
             raise RuntimeError(f"{operator.name}: padding='same' needs a stride of 1, but got {tuple(stride)}")
         window.check_rank(operator.name, input=input, weight=weight)
-        span = window.window(operator.name, weight.shape[kernel_dims], stride, [0], dilation).span
+        span = window.window(operator.name, weight.shape[window_dims], stride, [0], dilation).span
         padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
-        if any(extra):  # as in PyTorch, the odd row and column go at the end
-            if not torch.compiler.is_compiling():  # its meta tensors would enter the graph
+        if any(extra):  # as in PyTorch, the extra row and column go at the end
+            if not torch.compiler.is_compiling():  # the check's meta tensors would end up in the graph
                 operator.check_anywhere(input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
             input = F.pad(input, (0, extra[1], 0, extra[0]))
     elif isinstance(padding, str):
@@ -109,7 +115,7 @@ def _convolve(
 def local_response_norm(
     input: torch.Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> torch.Tensor:
-    """As `torch.nn.functional.local_response_norm`."""
+    """Like `torch.nn.functional.local_response_norm`."""
     return _call(lrn_operator, input, size, alpha, beta, k)
 
 
@@ -124,12 +130,12 @@ def conv2d(
     *,
     activation: str = "none",
 ) -> torch.Tensor:
-    """As `torch.nn.functional.conv2d`, followed by "relu", "relu1" (a clamp to [-1, 1]) or "relu6" if asked."""
+    """Like `torch.nn.functional.conv2d`, with an optional "relu", "relu1" (clamp to [-1, 1]) or "relu6" after it."""
     return _convolve(conv2d_operator, slice(2, 4), input, weight, bias, stride, padding, dilation, groups, activation)
 
 
 def prepack_depthwise_weight(weight: torch.Tensor) -> torch.Tensor:
-    """Turns (O, 1, KH, KW) into the (ceil(O / 4), KH, KW, 4) that `depthwise_conv2d` takes."""
+    """Rearranges an (O, 1, KH, KW) weight into the (ceil(O / 4), KH, KW, 4) that `depthwise_conv2d` takes."""
     return _call(depthwise.prepack_depthwise_weight, weight)
 
 
@@ -143,7 +149,10 @@ def depthwise_conv2d(
     multiplier: int = 1,
     activation: str = "none",
 ) -> torch.Tensor:
-    """`conv2d` with one group for each input channel, and `multiplier` output channels a group."""
+    """Like `conv2d` with one group per input channel, and `multiplier` output channels per group.
+
+    `packed_weight` comes from `prepack_depthwise_weight`.
+    """
     operator = depthwise.depthwise_conv2d
     return _convolve(
         operator, slice(1, 3), input, packed_weight, bias, stride, padding, dilation, multiplier, activation
@@ -153,6 +162,7 @@ def depthwise_conv2d(
 def _reduce(
     operator: Operator, input: torch.Tensor, *args: Any, dtype: torch.dtype | None, out: torch.Tensor | None
 ) -> torch.Tensor:
+    """Calls `sum` or `cumsum`, handling `dtype` and `out` as PyTorch does."""
     if isinstance(dtype, type):  # such as `float`
         dtype = torch.empty((), dtype=dtype, device="meta").dtype
     if out is None:
@@ -161,7 +171,7 @@ def _reduce(
 
 
 def _either(name: str, value: Any, alias: str, other: Any) -> Any:
-    """PyTorch also takes NumPy's names for some arguments."""
+    """Returns an argument that was passed under its own name or under its NumPy alias, as PyTorch allows."""
     if value is not None and other is not None:
         raise TypeError(f"got both {name} and its alias {alias}")
     return other if value is None else value
@@ -175,7 +185,7 @@ def cumsum(
     out: torch.Tensor | None = None,
     axis: int | None = None,
 ) -> torch.Tensor:
-    """As `torch.cumsum`."""
+    """Like `torch.cumsum`."""
     dim = _either("dim", dim, "axis", axis)
     if dim is None:
         raise TypeError("cumsum: the argument dim is missing")
@@ -192,7 +202,7 @@ def sum(
     axis: _Size | None = None,
     keepdims: bool | None = None,
 ) -> torch.Tensor:
-    """As `torch.sum`."""
+    """Like `torch.sum`."""
     dim, keepdim = _either("dim", dim, "axis", axis), _either("keepdim", keepdim, "keepdims", keepdims)
     dims = dim if dim is None or isinstance(dim, Sequence) else [dim]
     return _reduce(sum_operator, input, dims, keepdim or False, dtype=dtype, out=out)

@@ -16,11 +16,12 @@ from torch_vkops.shaders import catalog
 
 _CHOICES_KEPT = 20_000
 _FINALISTS = 4
-_ROUND_US = 500  # time enough to tell close candidates apart
-_unsaved: dict[Path | None, dict[str, int]] = {}  # the choices that a file could not take
+_ROUND_US = 500  # how long each finalist runs in a round: enough to tell close candidates apart
+_unsaved: dict[Path | None, dict[str, int]] = {}  # choices that could not be written to disk, by file
 
 
 def _choices(path: Path | None) -> dict[str, int]:
+    """Returns the remembered choices: the fastest candidate's index, by a hash of all the candidates."""
     try:
         stored = dict(json.loads(disk.read(path)).items())
     except (ValueError, AttributeError, RecursionError):
@@ -37,7 +38,11 @@ def _remember(path: Path | None, key: str, choice: int) -> None:
             _unsaved[path] = choices
 
 
-def _race(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> int:
+def _time_candidates(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> int:
+    """Times the candidates and returns the index of the fastest.
+
+    Each is timed briefly, and then the best few are timed for three more rounds.
+    """
     context = runtime.context()
     wanted = {recipe for plan in plans for recipe in recipes(plan, context.limits)}
     bar = ProgressBar(len(wanted) + len(plans))
@@ -57,11 +62,14 @@ def _race(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]
 
 
 def fastest(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> Plan:
-    """Runs the plans on `places`, which is harmless because they all write the same result."""
+    """Returns the fastest of `plans`, timing them unless a choice is remembered.
+
+    Timing runs them on `places`, each operand's buffer and byte offset. They all write the same result there.
+    """
     key = hashlib.sha256(repr(plans).encode()).hexdigest()[:24]
     path = disk.locate(f"tuning-{runtime.adapter().cache_id}-{catalog.fingerprint()}.bin")
     choice = _choices(path).get(key, -1)
     if not 0 <= choice < len(plans):
-        choice = _race(title, plans, places)
+        choice = _time_candidates(title, plans, places)
         _remember(path, key, choice)
     return plans[choice]

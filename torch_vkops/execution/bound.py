@@ -1,4 +1,4 @@
-"""Binds a plan to the device's pipelines, and records it in the stream."""
+"""Binds plans to the device's pipelines, and queues their launches in the stream."""
 
 from __future__ import annotations
 
@@ -24,36 +24,39 @@ if TYPE_CHECKING:
     from torch_vkops.runtime.logical import Context
 
 _PLANS_KEPT = 1024
-_PACKED_KEPT = 1024  # on one buffer, which may hold all of a model's weights
-_PACKED_TIMES, _PACKED_SPARE_BYTES = 8, 16 << 20  # their size, against the buffer's
+_PACKED_KEPT = 1024  # packed copies cached on one buffer, which may hold all of a model's weights
+_PACKED_TIMES, _PACKED_SPARE_BYTES = 8, 16 << 20  # they may total this many times the buffer's size, plus these bytes
 
-# Each is called with a step before its launch and with None after it, under the context's lock.
+# Profiling hooks. Each is called with a bound launch before it is queued and with None after, under the context's lock.
 observers: list[Callable[[BoundLaunch | None], None]] = []
 
 
 class Layout(NamedTuple):
-    """What a plan depends on in a tensor."""
+    """The properties of a tensor that a plan depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    misalignment: int = 0
+    misalignment: int = 0  # the first element's address modulo VECTOR_BYTES
 
     def operand(self, slot: int) -> Operand:
         return Operand(slot, tuple(self.shape), self.strides, self.dtype, self.misalignment)
 
 
 def layout_at(tensor: torch.Tensor, offset: int) -> Layout:
+    """Returns the layout of a tensor that starts `offset` bytes into its buffer."""
     return Layout(tensor.shape, tensor.stride(), tensor.dtype, offset % VECTOR_BYTES)
 
 
 def recipe(launch: Launch, limits: Limits) -> Recipe:
+    """Returns the recipe of the pipeline that a launch needs."""
     shader = catalog.shader(launch.shader, limits)
     constants = tuple(sorted((shader.interface.constants[name], value) for name, value in launch.constants))
     return Recipe(shader.code, constants, limits.subgroup_size if shader.interface.cooperative else 0)
 
 
 def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
+    """Yields the recipes of all the pipelines that a plan needs, including those that pack its weights."""
     yield from (recipe(launch, limits) for launch in plan.launches)
     for temporary in plan.temporaries:
         if temporary.packing:
@@ -61,10 +64,11 @@ def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
 
 
 class BoundLaunch:
-    """A launch with everything but its buffer addresses worked out. Shaders declare those first.
+    """A launch with its pipeline and push constants ready, except for the buffer addresses.
 
-    Given the address of each slot, its command is `(step.launcher, step.select(addresses))`. `writes` includes the
-    slot of FAULT, which is the last.
+    Given the address of each slot, its command is `(self.launcher, self.select(addresses))`. The shader must declare
+    its addresses before its other push constants. `reads` and `writes` are slots, and `writes` includes FAULT's (-1,
+    the last buffer) if the launch can report an error.
     """
 
     def __init__(self, launch: Launch, limits: Limits) -> None:
@@ -91,7 +95,7 @@ class BoundLaunch:
                 struct.pack_into("<" + field.format[: len(values)], block, field.offset, *values)
         slots, offsets = zip(*pointers, strict=True)
         rest, pack = bytes(block[8 * len(slots) :]), struct.Struct(f"<{len(slots)}Q").pack
-        self.select = operator.itemgetter(*slots, slots[0])  # one more, so that it always gives a tuple
+        self.select = operator.itemgetter(*slots, slots[0])  # the extra item makes it always return a tuple
         self.launcher = runtime.context().launcher(
             recipe(launch, limits),
             lambda bases: pack(*map(operator.add, bases, offsets)) + rest,
@@ -102,45 +106,49 @@ class BoundLaunch:
         )
 
 
-def announce(step: BoundLaunch | None) -> None:
+def announce(launch: BoundLaunch | None) -> None:
+    """Calls each of the `observers`."""
     for observer in observers:
-        observer(step)
+        observer(launch)
 
 
 class BoundPlan:
+    """A plan with its pipelines created, ready to run on any buffers that have the planned layouts."""
+
     def __init__(self, plan: Plan) -> None:
         context = runtime.context()
         context.pipelines.prepare(recipes(plan, context.limits))
-        self._steps = [BoundLaunch(launch, context.limits) for launch in plan.launches]
+        self._bound_launches = [BoundLaunch(launch, context.limits) for launch in plan.launches]
         self._temporaries = [(t, t.packing and shared_binding(t.packing)) for t in plan.temporaries]
         self._traffic, self.launches = plan.traffic, len(plan.launches)
-        self._load = sum((step.launcher.load for step in self._steps), ())
-        written = {slot for step in self._steps for slot in step.writes}
+        self._load = sum((bound.launcher.load for bound in self._bound_launches), ())
+        written = {slot for bound in self._bound_launches for slot in bound.writes}
         self._can_fail, self._written = FAULT.slot in written, written - {FAULT.slot}
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
-        """`places` has the buffer and byte offset of each of the plan's operands."""
+        """Queues the plan's launches. `places` has the buffer and byte offset of each operand."""
         self.launch([buffer for buffer, _ in places], [buffer.address + offset for buffer, offset in places])
 
     def launch(self, buffers: list[Buffer], addresses: list[int]) -> None:
-        """As `run`, given each operand's buffer and address. It extends both lists."""
+        """Like `run`, given each operand's buffer and address. It appends to both lists."""
         context = runtime.context()
         with context.lock:
             self.run_locked(context, buffers, addresses)
 
     def run_locked(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
+        """Like `launch`, for a caller that already holds the context's lock."""
         for temporary, packing in self._temporaries:
             buffer = packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
             buffers.append(buffer)
             addresses.append(buffer.address)
         if self._can_fail:
             buffers.append(report := context.faults.blank())
-        addresses += context.zeros.address, report.address if self._can_fail else 0
+        addresses += context.zeros.address, report.address if self._can_fail else 0  # slots -2 and -1: ZEROS and FAULT
         stream = context.stream
-        for step in self._steps:
+        for bound in self._bound_launches:
             if observers:
-                announce(step)
-            stream.launch((step.launcher, step.select(addresses)), buffers, step.reads, step.writes)
+                announce(bound)
+            stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
             if observers:
                 announce(None)
         if self._can_fail:
@@ -153,17 +161,20 @@ _alive: weakref.WeakValueDictionary[Plan, BoundPlan] = weakref.WeakValueDictiona
 
 @functools.lru_cache(_PLANS_KEPT)
 def shared_binding(plan: Plan) -> BoundPlan:
-    """Plans for different batch and image sizes pack a weight alike, and find each other's copy by its bound."""
+    """Returns the one `BoundPlan` for all plans equal to `plan`.
+
+    Packed copies are keyed by the bound plan that packs them, so plans for different batch or image sizes share a copy.
+    """
     runtime.context().pipelines.holders.add(shared_binding.cache_clear)
     return _alive.get(plan) or _alive.setdefault(plan, BoundPlan(plan))
 
 
 def packed(temporary: Temporary, packing: BoundPlan, buffers: Sequence[Buffer], addresses: Sequence[int]) -> Buffer:
-    """The packed copy that `temporary` describes, made now if its weight has none."""
+    """Returns the packed copy that `temporary` describes, packing it now unless it is cached on the weight's buffer."""
     slot, offset = temporary.source
     weight, address = buffers[slot], addresses[slot] + offset
     key = (packing, address)
-    copies = weight.packed or {}  # another name, since running out of memory drops the weight's
+    copies = weight.packed or {}  # held in a local, since running out of memory resets `weight.packed`
     if key not in copies:
         sizes = [copy.nbytes for copy in list(copies.values())]
         if len(sizes) >= _PACKED_KEPT or sum(sizes) > _PACKED_TIMES * weight.nbytes + _PACKED_SPARE_BYTES:

@@ -1,4 +1,4 @@
-"""Calls code on tensors that have no memory, and joins all that it launches into one plan.
+"""Runs code on placeholder tensors, which have no memory, and joins everything that it launches into one plan.
 
 Eager mode does this once for each signature of a kernel, and the compiler once for a whole graph.
 """
@@ -20,21 +20,26 @@ from torch_vkops.shaders import catalog
 from torch_vkops.torch_device import placeholders, tensors
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
-Place = tuple[Any, int]  # a placeholder, and an offset in bytes
+Place = tuple[Any, int]  # a `PlaceholderBuffer`, and a byte offset into it
 
 
 def placeholder_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a placeholder tensor with the layout and alignment of a Vulkan tensor."""
     return placeholder_tensor(layout_at(tensor, tensors.locate(tensor)[1]))
 
 
 def placeholder_tensor(layout: Layout) -> torch.Tensor:
-    """A tensor on a placeholder of its own, which starts `layout.misalignment` bytes into that."""
+    """Returns a placeholder tensor that starts `layout.misalignment` bytes into a new placeholder buffer."""
     nbytes = layout.misalignment + extent(layout.shape, layout.strides) * layout.dtype.itemsize
     return tensors.wrap(PlaceholderBuffer(nbytes), nbytes, *layout[:3], layout.misalignment // layout.dtype.itemsize)
 
 
 class Capture:
-    """`given` are the places of the caller's tensors. Those in `lasting` keep packed copies from call to call."""
+    """Collects the plans that captured code runs, and joins them into one.
+
+    `given` are the places of the caller's tensors. `lasting` are the places that persist between calls, so that their
+    packed copies can be cached. `tuned` turns autotuning on.
+    """
 
     def __init__(self, given: Sequence[Place], lasting: Sequence[Place], tuned: bool) -> None:
         self._limits, self._given, self.tuned = runtime.context().limits, list(given), tuned
@@ -42,9 +47,14 @@ class Capture:
         self._launches: list[tuple[Launch, list[Place]]] = []
         self._packed: dict[tuple[Place, Plan], PlaceholderBuffer] = {}
         self._traffic = 0
-        self.label = ""  # goes on the launches that follow
+        self.label = ""  # the `Launch.label` for launches added from now on
 
     def add(self, plan: Plan, places: Sequence[Place]) -> None:
+        """Appends the launches of a plan whose operands are at `places`.
+
+        A packed copy stays cacheable only if its source is lasting and not yet written. Otherwise the packing launches
+        are appended too, and run on every call.
+        """
         slots = list(places)
         for temporary in plan.temporaries:
             placeholder = PlaceholderBuffer(temporary.nbytes)
@@ -62,7 +72,10 @@ class Capture:
         self._traffic += plan.traffic
 
     def finish(self, results: Sequence[PlaceholderBuffer]) -> Plan:
-        """The plan's operands are the given places, followed by `results`."""
+        """Returns the joined plan. Its operands are the given places, followed by `results`.
+
+        Every other placeholder buffer that a launch uses becomes a temporary.
+        """
         operands = [*self._given, *((placeholder, 0) for placeholder in results)]
         found = {placeholder: Pointer(slot, -start) for slot, (placeholder, start) in enumerate(operands)}
         packings = {placeholder: key for key, placeholder in self._packed.items()}
@@ -78,20 +91,15 @@ class Capture:
                 temporaries.append(temporary)
             return Pointer(found[placeholder].slot, found[placeholder].offset + offset)
 
-        def moved(value: Any, slots: list[Place]) -> Any:
-            if not isinstance(value, Pointer) or value.slot < 0:
-                return value
-            return pointer(slots[value.slot][0], slots[value.slot][1] + value.offset)
+        def relocated(launch: Launch, slots: list[Place]) -> Launch:
+            return launch.relocated(lambda old: pointer(slots[old.slot][0], slots[old.slot][1] + old.offset))
 
-        launches = tuple(
-            replace(launch, arguments=tuple((name, moved(value, slots)) for name, value in launch.arguments))
-            for launch, slots in self._launches
-        )
+        launches = tuple(relocated(launch, slots) for launch, slots in self._launches)
         return Plan(launches, tuple(temporaries), self._traffic)
 
 
 class Output(NamedTuple):
-    """Where a result lies. `owner` counts through the arguments, and then through the new buffers."""
+    """Where one result of a captured function is. `owner` indexes the arguments, followed by the new buffers."""
 
     owner: int
     layout: tuple[Any, ...] | None  # shape, strides and dtype; or None for the argument itself
@@ -99,13 +107,14 @@ class Output(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """A function's launches, and how to build its results. The plan's operands end with the new buffers."""
+    """A captured function's plan, and how to build its results. The plan's last operands are the new buffers."""
 
     plan: Plan
-    sizes: list[int]  # of the new buffers
+    sizes: list[int]  # of the new buffers, in bytes
     outputs: list[Output | None]
 
     def results(self, arguments: Sequence[Any], new: Sequence[Buffer]) -> list[Any]:
+        """Builds one call's result tensors from its real arguments and its newly allocated buffers."""
         owners, results = [*arguments, *map(tensors.new_storage, new, self.sizes)], []
         for output in self.outputs:
             owner: Any = output and owners[output.owner]
@@ -121,8 +130,10 @@ class Captured(NamedTuple):
 def capture(
     function: Callable[[], Sequence[Any]], arguments: Sequence[Any], given: Sequence[Any], lasting: int, tuned: bool
 ) -> Captured | None:
-    """Captures `function`, which uses the placeholder tensors `given` and returns tensors. Gives None if it needs the
-    host. A result may be one of `arguments`, or a view of one. The first `lasting` of `given` keep packed copies.
+    """Captures `function`, which uses the placeholder tensors `given` and returns tensors.
+
+    A result may be one of `arguments`, or a view of one. The first `lasting` of `given` may cache packed copies.
+    Returns None if the function needs the host, or if a result cannot be described by an `Output`.
     """
     places = [tensors.locate(tensor) for tensor in given]
     collected = Capture(places, places[:lasting], tuned)
@@ -140,7 +151,7 @@ def capture(
         if not tensors.is_ours(tensor):
             return None
         buffer, offset = tensors.locate(tensor)
-        if buffer in starts and owners.count(buffer) != 1:  # a view, of which no one argument is the base
+        if buffer in starts and owners.count(buffer) != 1:  # a view whose base is not exactly one of the arguments
             return None
         if buffer not in owners:
             owners.append(buffer)

@@ -1,4 +1,4 @@
-"""Tables and a progress bar for the terminal. They import rich when first used, since that is slow."""
+"""Tables and a progress bar for the terminal. They import rich on first use, since importing it is slow."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 class ProgressBar:
-    """Draws on standard error, if that is a terminal. It has no thread of its own, which would disturb timings."""
+    """A progress bar on stderr, if that is a terminal. It has no refresh thread, which would disturb timings."""
 
     def __init__(self, total: int) -> None:
         from rich import console, progress
@@ -41,7 +41,7 @@ class ProgressBar:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        """Shows the bar, and holds back what others write to standard error. They then draw no bar of their own."""
+        """Shows the bar, and buffers other output to stderr until the block ends. Nested bars stay hidden."""
         if not (sys.stderr and sys.stderr.isatty()):
             yield
             return
@@ -53,6 +53,7 @@ class ProgressBar:
             sys.stderr.write(held.getvalue())
 
     def say(self, text: str) -> None:
+        """Sets the text beside the bar."""
         self._progress.update(self._task, description=text, refresh=self._progress.live.is_started)
 
     def advance(self) -> None:

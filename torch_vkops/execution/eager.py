@@ -1,7 +1,8 @@
-"""The short host path: a kernel runs once for each signature, on stand-ins, and after that only its launches do.
+"""Eager mode's fast path: captures a kernel once per signature, and on later calls only queues its launches.
 
-So a kernel may be as slow and as layered as is clearest. It must depend on nothing but its arguments' layouts and
-scalar values, and change no tensor's metadata. Calls that need the host, such as fallbacks, simply run it each time.
+A signature is the layouts of a call's tensors and the values of its other arguments. Since a kernel runs once per
+signature, on placeholder tensors, it can favour clarity over speed. It must depend on nothing but the signature, and
+must not change any tensor's metadata. Calls that need the host, such as fallbacks, run the kernel every time.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import internals, module, placeholders, tensors
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
-_WEIGHT_KEPT = 16384  # of signatures. Each weighs 1 for a launch, about 4 KiB, and more if its key is long
+# The cache's capacity, in units of about 4 KiB. An entry weighs 1 per launch, plus 1 per `_PARTS_A_WEIGHT` key items.
+_WEIGHT_KEPT = 16384
 _PARTS_A_WEIGHT = 64
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
@@ -29,16 +31,16 @@ _PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
 
 
 class _HostValue(bytes):
-    """In a signature, the value of a 0-dim CPU tensor, which kernels take as a number."""
+    """The value of a 0-dim CPU tensor in a signature. Kernels treat such a tensor as a number."""
 
 
 class _CachedCall(NamedTuple):
-    """What is kept for a signature."""
+    """The cache entry for one signature."""
 
     bound: BoundPlan
     captured: capture.Captured
-    container: type | None  # of the results, or None for a single tensor
-    fresh: tuple[Any, ...]  # if that is a new tensor, the arguments of `tensors.wrap` after its buffer
+    container: type | None  # list or tuple, or None if the kernel returns a single tensor
+    fresh: tuple[Any, ...]  # if the only result is a new tensor, the arguments of `tensors.wrap` after the buffer
 
 
 _calls: dict[tuple[Any, ...], _CachedCall | None] = {}  # None where the kernel has to run each time
@@ -46,16 +48,20 @@ _weight = 0
 
 
 def forget() -> None:
+    """Clears the cache."""
     global _weight
     _calls.clear()
     _weight = 0
 
 
-def _learn(key: tuple[Any, ...], plan: Callable[[], _CachedCall | None]) -> _CachedCall | None:
-    """A full cache starts again, which unlike an order of use costs a hit nothing."""
+def _plan_and_cache(key: tuple[Any, ...], plan: Callable[[], _CachedCall | None]) -> _CachedCall | None:
+    """Plans a call and caches it. A full cache is cleared, so that hits need no LRU bookkeeping.
+
+    A call that cannot be captured is cached without its `_HostValue`s, so that other values do not each try again.
+    """
     global _weight
     any_value = tuple(part for part in key if type(part) is not _HostValue)
-    if _calls.get(any_value, False) is None:  # so that uploads of ever new numbers are not each planned in vain
+    if _calls.get(any_value, False) is None:
         return None
     call = plan()
     if _weight >= _WEIGHT_KEPT:
@@ -68,9 +74,9 @@ def _learn(key: tuple[Any, ...], plan: Callable[[], _CachedCall | None]) -> _Cac
 
 
 def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list[int]) -> None:
-    """Adds a signature to `key`, and each tensor to the other lists.
+    """Appends the signature of `values` to `key`, and each tensor's buffer and address to the other two lists.
 
-    Raises AttributeError for a tensor that has no buffer of ours, unless it is a number on the CPU.
+    Raises AttributeError for a tensor that has no Vulkan buffer, unless it is a 0-dim CPU tensor.
     """
     for value in values:
         kind = type(value)
@@ -103,6 +109,7 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
 
 
 def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    """Yields the Vulkan tensors in nested lists and tuples."""
     for value in values:
         if isinstance(value, list | tuple):
             yield from _tensors_in(value)
@@ -111,7 +118,10 @@ def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
 
 
 def _placeholders(value: Any, shared: dict[Buffer, PlaceholderBuffer] | None) -> Any:
-    """With `shared`, they overlap as the tensors do."""
+    """Replaces the Vulkan tensors in `value` with placeholder tensors.
+
+    With `shared`, tensors that share a buffer get placeholder tensors that overlap in the same way.
+    """
     if isinstance(value, list | tuple):
         return type(value)(_placeholders(item, shared) for item in value)
     if not tensors.is_ours(value):
@@ -127,9 +137,10 @@ def _placeholders(value: Any, shared: dict[Buffer, PlaceholderBuffer] | None) ->
 def _plan(
     kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], overlap: bool
 ) -> _CachedCall | None:
-    if torch.jit.is_tracing():  # it has to see the kernel's calls. Its shapes are tensors, so it never finds a plan
+    """Captures and binds one call of a kernel. Returns None if the call cannot be captured."""
+    if torch.jit.is_tracing():  # the tracer must see the kernel's calls. Its sizes are tensors, so it never gets a hit
         return None
-    # A stand-in is never a lazy view, and a signature does not say whether a complex tensor is one.
+    # A placeholder tensor is never lazily negated or conjugated, and a signature does not record conjugation.
     if any(tensor.is_neg() or tensor.is_complex() for tensor in _tensors_in((args, tuple(kwargs.values())))):
         return None
     shared: dict[Buffer, PlaceholderBuffer] | None = {} if overlap else None
@@ -152,9 +163,10 @@ def _plan(
 
 
 def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool = False) -> Callable[..., Any]:
-    """`kernel` returns a tensor, or a tuple or list of tensors. If it `mutates`, it sees which arguments overlap.
+    """Wraps a kernel in the signature cache. The kernel must return a tensor, or a tuple or list of tensors.
 
-    `at_autograd`, it also runs each time that a gradient is wanted or a dispatch mode is waiting below.
+    With `mutates`, the signature includes how the arguments overlap, and the kernel sees that overlap. With
+    `at_autograd`, calls that need a gradient or that a dispatch mode must see bypass the cache.
     """
     state, wrap = placeholders.state, tensors.wrap
     default_dtype, intercepted = torch.get_default_dtype, internals.intercepted
@@ -181,7 +193,7 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
             parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
         call: Any = _calls.get(key := tuple(parts), False)
         if call is False:
-            call = _learn(key, functools.partial(_plan, kernel, args, kwargs, overlap))
+            call = _plan_and_cache(key, functools.partial(_plan, kernel, args, kwargs, overlap))
         if call is None:
             return kernel(*args, **kwargs)
         bound, captured, container, fresh = call

@@ -1,4 +1,4 @@
-"""Turns a plan function and its tensors into launches."""
+"""Calls an operator's plan function on tensors, and runs or captures the resulting plan."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from torch_vkops.torch_device import module, placeholders, tensors
 
 
 def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]]) -> tuple[Any, ...]:
+    """Replaces tensors with operands and lists with tuples, and appends each (tensor, operand) pair to `found`."""
     converted = []
     for value in arguments:
         if isinstance(value, torch.Tensor):
@@ -28,10 +29,10 @@ def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]
 def plans(
     function: Callable[..., None], arguments: Sequence[Any], limits: Limits, candidates: bool = False
 ) -> list[Plan]:
-    """The plan that runs untuned, followed, if `candidates`, by the others that the tuner may choose.
+    """Returns the default plan, followed by the other autotuning candidates if `candidates` is set.
 
-    `function(planner, *arguments)` gets an `Operand` for each tensor, which may be on any device, and a tuple for
-    each list. The plans' operands are the tensors in order.
+    `function(planner, *arguments)` gets an `Operand` for each tensor, which may be on any device, and a tuple for each
+    list. The plans' operands are the tensors in order.
     """
     found: list[tuple[torch.Tensor, Operand]] = []
     converted = _operands(arguments, found)
@@ -45,17 +46,20 @@ def plans(
 
 
 def _fastest(candidates: Sequence[Plan], operands: Sequence[Operand]) -> Plan:
-    """Times them on scratch memory, since the tensors may have none."""
+    """Returns the fastest candidate. They are timed on scratch memory, since placeholder tensors have none."""
     sizes = (VECTOR_BYTES + extent(operand.shape, operand.strides) * operand.itemsize for operand in operands)
     places = [(tensors.allocate(size), o.misalignment) for size, o in zip(sizes, operands, strict=True)]
     for (buffer, _), operand in zip(places, operands, strict=True):
-        if not operand.dtype.is_floating_point:  # it may hold indices
+        if not operand.dtype.is_floating_point:  # it may hold indices, which must be in range
             tensors.wrap(buffer, size := buffer.nbytes, (size,), (1,), torch.uint8).zero_()
     return autotune.fastest(f"{candidates[0].launches[-1].shader} {operands[0].shape}", candidates, places)
 
 
 def run_plan(function: Callable[..., None], *arguments: Any) -> None:
-    """Runs the plan that `function` makes for tensors on the device. It plans afresh: `eager.cached` is the cache."""
+    """Plans a call on Vulkan tensors with `function`, and runs the plan or adds it to the current capture.
+
+    It plans again on every call: caching is the job of `eager.cached`.
+    """
     found: list[tuple[torch.Tensor, Operand]] = []
     _operands(arguments, found)
     places = [tensors.locate(tensor) for tensor, _ in found]

@@ -1,1 +1,1 @@
-"""Plans as plain data that needs no device: operands, launches and the planner."""
+"""Plans: the launches of a call, as plain data. Making one needs no device."""

@@ -1,4 +1,4 @@
-"""A tensor as a plan sees it: a layout in one of the plan's buffers."""
+"""`Operand`, a tensor as a plan sees it, and helpers for strides and dtypes."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from dataclasses import dataclass, replace
 
 import torch
 
-MAX_INDEX = 2**31 - 1
-VECTOR_BYTES = 16
+MAX_INDEX = 2**31 - 1  # shaders index elements with 32-bit signed integers
+VECTOR_BYTES = 16  # the widest load or store in a shader
 
-# The type codes of include/types.glsl: a kind, plus the size in bytes.
-_FLOAT, _BRAIN, _SIGNED, _UNSIGNED, _BOOL = (kind << 8 for kind in range(5))
+# The type codes of csrc_shaders/include/types.glsl: a kind, plus the size in bytes.
+_FLOAT, _BFLOAT, _SIGNED, _UNSIGNED, _BOOL = (kind << 8 for kind in range(5))
 _KINDS = {
     _FLOAT: (torch.float32, torch.float16),
-    _BRAIN: (torch.bfloat16,),
+    _BFLOAT: (torch.bfloat16,),
     _SIGNED: (torch.int8, torch.int16, torch.int32, torch.int64),
     _UNSIGNED: (torch.uint8, torch.uint16, torch.uint32, torch.uint64),
     _BOOL: (torch.bool,),
 }
 TYPE_CODES = {dtype: kind | dtype.itemsize for kind, dtypes in _KINDS.items() for dtype in dtypes}
-FLOATS = _KINDS[_FLOAT] + _KINDS[_BRAIN]
+FLOATS = _KINDS[_FLOAT] + _KINDS[_BFLOAT]
 
 
 def opaque_code(dtype: torch.dtype) -> int:
-    """A type code that is good for moving elements of any dtype unchanged."""
+    """Returns the type code of the unsigned integer of `dtype`'s size, for copying elements bit for bit."""
     return _UNSIGNED | dtype.itemsize
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides with no gaps. `order` lists the dimensions from slowest to fastest."""
+    """Returns strides with no gaps. `order` lists the dimensions from outermost to innermost."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
@@ -44,17 +44,19 @@ def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] 
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from slowest to fastest."""
+    """Returns the dimensions from outermost (largest stride) to innermost."""
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from the first to the last, gaps included."""
+    """Returns the number of elements that a layout spans in memory, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor's layout within one of a plan's buffers. `slot` is that buffer's index in the plan."""
+
     slot: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -72,17 +74,19 @@ class Operand:
 
     @property
     def code(self) -> int:
+        """The dtype's type code, as shaders take it."""
         return TYPE_CODES[self.dtype]
 
     @property
     def order(self) -> tuple[int, ...]:
+        """The dimensions from outermost to innermost."""
         return memory_order(self.strides)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         return is_dense(self.shape, self.strides, order)
 
     def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> Operand:
-        """Another layout of the same memory, starting `skip` elements in."""
+        """Returns another layout of the same memory, starting `skip` elements in. It is contiguous by default."""
         strides = dense_strides(shape) if strides is None else tuple(strides)
         return replace(self, shape=tuple(shape), strides=strides, offset=self.offset + skip * self.itemsize)
 
@@ -90,6 +94,6 @@ class Operand:
         return self.view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
 
     def vector(self, *counts: int, most: int = VECTOR_BYTES) -> int:
-        """The most elements in one aligned access, such that each of `counts` is a whole number of accesses."""
+        """Returns the widest aligned vector access, in elements, that divides `most` and each of `counts`."""
         start = (self.misalignment + self.offset) // self.itemsize
         return math.gcd(VECTOR_BYTES // self.itemsize, most, start, *counts)

@@ -1,4 +1,4 @@
-"""Plans: what an operator launches for given layouts and device limits. Making one needs no device."""
+"""`Plan`, the launches of a call for given layouts and device limits, and `Planner`, which builds one."""
 
 from __future__ import annotations
 
@@ -17,22 +17,27 @@ Pack = Callable[["Planner", Operand, Operand], None]
 
 
 class NoShader(Exception):
-    """Raised by a plan for valid arguments that no shader takes. The operator then falls back to the CPU."""
+    """Raised while planning for valid arguments that no shader supports. The operator then falls back to the CPU."""
 
 
 class Pointer(NamedTuple):
+    """A buffer address in a plan: a byte offset from the address of one of its slots."""
+
     slot: int
     offset: int = 0
 
 
 ZEROS = Pointer(-2)  # at least 16 zero bytes, which the runtime provides
-FAULT = Pointer(-1)  # the call's own report, in which include/fault.glsl notes an index out of range
-_WORK_OF_A_BYTE = 16  # operations that take a GPU about as long as reading or writing it
+FAULT = Pointer(-1)  # the buffer in which a call's shaders report errors: see runtime/faults.py
+_WORK_OF_A_BYTE = 16  # a GPU does about this many operations in the time that it reads or writes a byte
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Constants and arguments carry the names that the shader gives them."""
+    """One run of a shader over a grid of workgroups.
+
+    `constants` are its specialization constants and `arguments` its push constants, both by their names in the shader.
+    """
 
     shader: str
     groups: tuple[int, int]
@@ -40,26 +45,38 @@ class Launch:
     arguments: tuple[tuple[str, Any], ...]
     label: str = ""  # the part of a compiled graph that it computes
     nbytes: int = 0  # read and written, counting each element once
-    flops: int = 0  # of a product, and otherwise 0
-    work: int = 1  # what its time is estimated from, in operations
+    flops: int = 0  # of a convolution, matmul or attention, and otherwise 0
+    work: int = 1  # in operations; runtime/pacing.py estimates the launch's time from it
+
+    def relocated(self, move: Callable[[Pointer], Pointer]) -> Launch:
+        """Returns a copy with `move` applied to every pointer except ZEROS and FAULT."""
+        moved = {name: move(value) for name, value in self.arguments if isinstance(value, Pointer) and value.slot >= 0}
+        return replace(self, arguments=tuple((name, moved.get(name, value)) for name, value in self.arguments))
 
 
 @dataclass(frozen=True)
 class Temporary:
-    """Scratch memory; or, with `packing`, a rearranged copy of what is at `source` that lasts until that is written."""
+    """A buffer that a plan needs besides its operands.
+
+    Without `packing` it is scratch memory. With `packing` it is a packed copy: the data at `source` in another layout,
+    which is cached until the source is written.
+    """
 
     nbytes: int
     source: Pointer = ZEROS
-    packing: Plan | None = None  # its slots are the source and the copy
+    packing: Plan | None = None  # the plan that makes the copy; its operands are the source and the copy
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Its slots are the operands that it was made for, followed by its temporaries."""
+    """The launches of a call, as data.
+
+    Launches refer to buffers by slot. The slots are the operands that the plan was made for, then its temporaries.
+    """
 
     launches: tuple[Launch, ...]
     temporaries: tuple[Temporary, ...]
-    traffic: int  # bytes in the operands
+    traffic: int  # the operands' total size in bytes
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -71,27 +88,29 @@ def round_up(a: int, b: int) -> int:
 
 
 def power_of_two(least: int) -> int:
-    """The smallest power of two that is not below `least`."""
+    """Returns the smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
 def divisor(value: int) -> tuple[int, int]:
-    """The `Divisor` of include/index.glsl: a value, and the multiplier that divides by it."""
+    """Returns a `Divisor` for csrc_shaders/include/index.glsl: `value`, and the multiplier that divides by it."""
     return value, (power_of_two(value) - value << 32) // value + 1
 
 
 def check_indexable(what: str, count: int) -> None:
+    """Raises if `count` elements are more than a shader can index."""
     if count > MAX_INDEX:
         raise RuntimeError(f"{what} spans {count:,} elements; the limit on Vulkan is {MAX_INDEX:,}")
 
 
 def check_representable(what: str, numbers: Sequence[int]) -> None:
-    """torch counts in 64 bits, and says nothing useful about more. Symbolic sizes pass."""
+    """Raises if a size overflows int64, for which torch's own error is unhelpful. Symbolic sizes pass."""
     if any(isinstance(number, int) and number >= 1 << 63 for number in numbers):
         raise RuntimeError(f"{what} {tuple(numbers)} is too large for any tensor")
 
 
 def _argument(value: Any) -> Any:
+    """Converts an operand to its pointer, and None to ZEROS. Other push constants are unchanged."""
     return ZEROS if value is None else Pointer(value.slot, value.offset) if isinstance(value, Operand) else value
 
 
@@ -100,11 +119,11 @@ def _distinct_bytes(operand: Operand) -> int:
 
 
 class Planner:
-    """Collects the launches and temporaries of one plan."""
+    """Collects the launches and temporaries of one plan. `choice` is the index of the option that `choose` returns."""
 
     def __init__(self, limits: Limits, operands: Sequence[Operand], choice: int = 0) -> None:
         self.limits = limits
-        self.threads = min(256, limits.max_invocations)  # a workgroup size that suits kernels bound by memory
+        self.threads = min(256, limits.max_invocations)  # a workgroup size that suits memory-bound shaders
         self.candidates = 1
         self._operands, self._choice = operands, choice
         self._launches: list[Launch] = []
@@ -117,19 +136,26 @@ class Planner:
             )
 
     def choose(self, options: Sequence[T]) -> T:
-        """The first option, unless the tuner is trying or has found another. At most once in a plan."""
+        """Picks one of the autotuning candidates: the first, unless autotuning asks for another.
+
+        A plan may call this at most once.
+        """
         self.candidates = len(options)
         return options[self._choice]
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Operand:
+        """Returns a dense temporary tensor. `order` lists its dimensions from outermost to innermost."""
         check_indexable(f"an intermediate result of shape {tuple(shape)}", math.prod(shape))
         slot = len(self._operands) + len(self._temporaries)
         self._temporaries.append(Temporary(math.prod(shape) * dtype.itemsize))
         return Operand(slot, tuple(shape), dense_strides(shape, order), dtype)
 
     def packed(self, weight: Operand, shape: Sequence[int], pack: Pack) -> Operand:
-        """A contiguous tensor that `pack(planner, result, weight)` fills, once for each state of the weight."""
-        if weight.slot in self._packings:  # only operands keep packed copies, so both steps start from the operand
+        """Returns a contiguous packed copy of `weight`, which `pack(planner, result, weight)` fills.
+
+        The copy is cached, and is only packed again after the weight has been written.
+        """
+        if weight.slot in self._packings:  # a packed copy cannot cache copies, so chain both steps from the original
             original, first_shape, first = self._packings[weight.slot]
 
             def both(planner: Planner, result: Operand, source: Operand) -> None:
@@ -156,11 +182,14 @@ class Planner:
         flops: int = 0,
         accessed: int | None = None,
     ) -> None:
-        """An absent operand, None, points at zeros. Groups beyond one axis of the grid fold into a second,
-        so a shader may get a few more than `groups`. For a profile, `nbytes` is by default all that the operands hold.
+        """Adds a launch of `groups` workgroups, with specialization `constants` and push-constant `arguments`.
 
-        Its time is estimated from `flops` and the bytes `accessed`. Give those if the shader reads its elements many
-        times, or only a few of them.
+        An argument of None becomes a pointer to zeros. Workgroups that do not fit on one axis of the grid fold onto a
+        second, so the shader may get a few more than `groups`.
+
+        `nbytes` is the traffic that profiles show, by default the operands' total size. The launch's time is estimated
+        from `flops` and the bytes `accessed`: pass them if the shader reads its elements many times, or reads only a
+        few of them.
         """
         rows = ceil_div(groups, self.limits.max_groups)
         operands = {value for value in arguments.values() if isinstance(value, Operand)}
@@ -173,7 +202,11 @@ class Planner:
         self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, "", nbytes, flops, work))
 
     def launch(self, shader: str, groups: int, **named: Any) -> None:
-        """As `add`, with its three counts. Other names are push constants, or in capitals specialize."""
+        """Like `add`, with everything passed by keyword.
+
+        `nbytes`, `flops` and `accessed` go to `add`. Upper-case names are specialization constants, and the other names
+        are push constants.
+        """
         nbytes, flops, accessed = named.pop("nbytes", None), named.pop("flops", 0), named.pop("accessed", None)
         constants = {name: int(value) for name, value in named.items() if name.isupper()}
         arguments = {name: value for name, value in named.items() if not name.isupper()}
@@ -185,18 +218,15 @@ class Planner:
         self.launch(shader, ceil_div(count, threads), THREADS=threads, count=count, **named)
 
     def finish(self) -> Plan:
-        """Leaves out temporaries that no launch uses, such as a packed copy that was only packed again."""
+        """Returns the plan, without temporaries that no launch uses, such as a copy that was only packed again."""
         first = len(self._operands)
         pointers = [value for launch in self._launches for _, value in launch.arguments if isinstance(value, Pointer)]
         used = sorted({pointer.slot for pointer in pointers if pointer.slot >= first})
         slots = {old: new for new, old in enumerate(used, first)}
 
-        def moved(value: Any) -> Any:
-            return Pointer(slots.get(value.slot, value.slot), value.offset) if isinstance(value, Pointer) else value
+        def renumbered(pointer: Pointer) -> Pointer:
+            return Pointer(slots.get(pointer.slot, pointer.slot), pointer.offset)
 
-        launches = tuple(
-            replace(launch, arguments=tuple((name, moved(value)) for name, value in launch.arguments))
-            for launch in self._launches
-        )
+        launches = tuple(launch.relocated(renumbered) for launch in self._launches)
         traffic = sum(operand.numel * operand.itemsize for operand in self._operands)
         return Plan(launches, tuple(self._temporaries[slot - first] for slot in used), traffic)

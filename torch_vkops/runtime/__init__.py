@@ -1,6 +1,6 @@
-"""Vulkan alone, with no torch: the one device of this process, opened on first use.
+"""The Vulkan runtime, which knows nothing about tensors. This module opens the process's one device on first use.
 
-The `vulkan` binding raises at import where there is no loader, so modules that use it are imported late.
+Importing the `vulkan` binding raises if no Vulkan loader is installed, so modules that use it are imported lazily.
 """
 
 from __future__ import annotations
@@ -24,22 +24,23 @@ if TYPE_CHECKING:
 _lock = threading.RLock()
 _instance: Instance | None = None
 _opened: Context | None = None
-_context: Context | None = None  # the same while any thread may use it, so that the usual case is a single test
+_context: Context | None = None  # `_opened` while every thread may use it, so `context()` usually makes one test
 _refusal = ""  # why this process can no longer use Vulkan
-_started = _leaving = False
+_started = _shutting_down = False
 
 
-def _admit() -> None:
-    if _leaving and threading.current_thread().daemon:
+def _check_usable() -> None:
+    """Raises if Vulkan can no longer be used, and ends the calling thread if it is a daemon during shutdown."""
+    if _shutting_down and threading.current_thread().daemon:
         raise SystemExit  # ends this thread, silently
     if _refusal:
         raise VulkanError(_refusal)
 
 
 def instance() -> Instance:
-    """The Vulkan instance. Raises `NoDeviceError` where there is no loader or driver."""
+    """Returns the Vulkan instance, created on first use. Raises `NoDeviceError` if there is no loader or driver."""
     global _instance, _started
-    _admit()
+    _check_usable()
     with _lock:
         if _instance is None:
             try:
@@ -60,7 +61,7 @@ def instance() -> Instance:
 
 @functools.cache
 def _choice() -> Adapter | str:
-    """The device to use, or the reason why there is none."""
+    """Returns the device to use, or the reason why there is none."""
     if config.device() == "none":
         return "Vulkan is switched off by VKOPS_DEVICE=none; unset it to use a device."
     try:
@@ -70,7 +71,7 @@ def _choice() -> Adapter | str:
 
 
 def adapter() -> Adapter:
-    """The device that this process uses, without opening it."""
+    """Describes the device that this process uses, without opening it. Raises `NoDeviceError` if there is none."""
     choice = _choice()
     if isinstance(choice, str):
         raise NoDeviceError(choice)
@@ -86,13 +87,13 @@ def is_open() -> bool:
 
 
 def opened() -> Context | None:
-    """The context, if something has opened it. Raises as `context` does once Vulkan cannot be used."""
-    _admit()
+    """Returns the context if the device is open, else None. Raises, like `context`, once Vulkan cannot be used."""
+    _check_usable()
     return _opened
 
 
 def lost(reason: str) -> VulkanError:
-    """The error that this call and every later one must raise."""
+    """Marks the device as lost, and returns the error to raise. Every later use of the device raises the same."""
     global _context, _refusal
     _refusal = _refusal or f"the Vulkan device is lost and its tensors with it ({reason}); restart the process"
     _context = None
@@ -100,10 +101,11 @@ def lost(reason: str) -> VulkanError:
 
 
 def context() -> Context:
+    """Returns the process's `Context`, opening the device on first use."""
     global _context, _opened
     if _context is not None:
         return _context
-    _admit()
+    _check_usable()
     with _lock:
         if _opened is None:
             chosen, owner = adapter(), instance()
@@ -118,15 +120,16 @@ def context() -> Context:
                 _opened = Context(owner, chosen)
             except AllocationError as error:
                 raise errors.OutOfMemoryError(f"Vulkan has too little memory to open {chosen.name}: {error}") from None
-        if not (_refusal or _leaving):
+        if not (_refusal or _shutting_down):
             _context = _opened
         return _opened
 
 
 def _after_fork() -> None:
+    """Drops the parent's device in a forked child. If the parent has loaded a driver, the child cannot use Vulkan."""
     global _context, _opened, _refusal, _lock
     _context, _opened, _lock = None, None, threading.RLock()
-    no_device = _choice.cache_info().currsize and not is_available()  # so nothing will call the driver again
+    no_device = _choice.cache_info().currsize and not is_available()  # then nothing calls the driver again
     if _started and not no_device:
         shutdown.skip_native_exit_handlers()
         _refusal = (
@@ -135,10 +138,11 @@ def _after_fork() -> None:
         )
 
 
-@atexit.register  # now, so that the handlers of the code that imports us run before it
+@atexit.register  # at import, so that the exit handlers of the user's program run first
 def _at_exit() -> None:
-    global _context, _leaving
-    _context, _leaving = None, True
+    """Waits for daemon threads and for the device at shutdown, and saves the pipeline cache."""
+    global _context, _shutting_down
+    _context, _shutting_down = None, True
     if _started:
         shutdown.wait_for_daemons()
     if _opened and not _refusal:

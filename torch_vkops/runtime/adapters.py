@@ -1,4 +1,4 @@
-"""What a device offers, as plain data, and which device to use."""
+"""Describes devices as plain data, and chooses which one to use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ To get a Vulkan 1.2 driver:
   Windows         the current graphics driver from AMD, Intel or NVIDIA
   macOS           brew install vulkan-loader molten-vk; export DYLD_FALLBACK_LIBRARY_PATH=$(brew --prefix)/lib"""
 
-PUSH_BYTES = 128  # all that Vulkan guarantees
-Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix product
+PUSH_BYTES = 128  # the size of push constants that Vulkan guarantees
+Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix multiply
 
 
 @dataclass(frozen=True)
 class Limits:
-    """All that a plan may know about a device. The defaults are the least that Vulkan guarantees."""
+    """The device limits and features that a plan may depend on. The defaults are Vulkan's guaranteed minimum."""
 
     max_invocations: int = 128
     max_groups: int = 65535
@@ -42,13 +42,13 @@ class Limits:
 
     @property
     def portable(self) -> bool:
-        """Whether the device needs the shaders that use 32-bit types alone."""
+        """Whether the device needs the portable build of each shader, which uses only 32-bit types."""
         return not (self.float16 and self.int64)
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A physical device, with the features in `VKOPS_DISABLE` already taken away."""
+    """Describes a physical device. Features listed in `VKOPS_DISABLE` appear as absent."""
 
     index: int
     name: str
@@ -60,13 +60,13 @@ class Adapter:
     unified_memory: bool = False
     limits: Limits = Limits()
     cache_id: str = ""  # changes with the device and the driver
-    unusable: str = ""  # what the device lacks, if it is below our needs
-    model: tuple[int, int] = (0, 0)  # the vendor's id and the product's
-    uuid: bytes = b""  # tells cards of one model apart, under one driver
+    unusable: str = ""  # why the device cannot be used; empty if it can
+    model: tuple[int, int] = (0, 0)  # vendor id and device id
+    uuid: bytes = b""  # distinguishes cards of the same model under the same driver
 
     @property
     def features(self) -> frozenset[str]:
-        """Those of the features that `VKOPS_DISABLE` names that are in use."""
+        """The optional features in use, by the names that `VKOPS_DISABLE` takes."""
         present = {
             "coopmat": self.limits.float16_fragment or self.limits.bfloat16_fragment,
             "subgroups": self.limits.subgroup_size,
@@ -78,15 +78,15 @@ class Adapter:
 
 
 class Recipe(NamedTuple):
-    """All that a pipeline is made from."""
+    """Everything needed to create a pipeline. Pipelines are cached by it."""
 
     code: bytes
     constants: tuple[tuple[int, int], ...]  # specialization id and 32-bit value
-    subgroup_size: int  # 0 for any
+    subgroup_size: int  # the size to require, or 0 for any
 
 
 def _best(adapters: Sequence[Adapter]) -> list[Adapter]:
-    """The usable devices of the best kind, each once.
+    """Returns the usable devices of the best kind, without duplicates.
 
     A card may be listed by two drivers, which need not agree on its UUID, or twice by a driver with two manifests.
     """
@@ -101,7 +101,10 @@ def _best(adapters: Sequence[Adapter]) -> list[Adapter]:
 
 
 def choose(adapters: Sequence[Adapter], wanted: str) -> Adapter:
-    """The best device that `wanted`, the value of `VKOPS_DEVICE`, names. If it is empty, ranks share out the best."""
+    """Returns the best device that matches `wanted`, the value of `VKOPS_DEVICE`.
+
+    If `wanted` is empty, `LOCAL_RANK` picks among the devices of the best kind, round robin.
+    """
     listing = "; ".join(f"{a.index}: {a.name}" + (f" ({a.unusable})" if a.unusable else "") for a in adapters)
     if not adapters:
         raise NoDeviceError(f"No Vulkan driver reports a device.\n{DRIVER_HELP}")
@@ -121,7 +124,7 @@ def choose(adapters: Sequence[Adapter], wanted: str) -> Adapter:
 
 
 def why_chosen(adapters: Sequence[Adapter], wanted: str) -> str:
-    """The reason for what `choose` returns."""
+    """Explains, for the user, why `choose` picks the device that it does."""
     if wanted:
         return f"VKOPS_DEVICE={wanted} names it"
     rank, best = config.local_rank(), _best(adapters)

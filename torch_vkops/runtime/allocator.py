@@ -1,7 +1,8 @@
-"""A caching best-fit allocator over large Vulkan allocations. It makes no Vulkan call itself.
+"""A caching best-fit allocator that cuts buffers out of large Vulkan allocations. It makes no Vulkan calls itself.
 
-The truth is each block's chain of spans and their owners, which changes in single steps. The pools are an index of
-it, and are made again if an exception, such as Ctrl-C, has cut a change short.
+The source of truth is each block's linked list of spans and their owners, which is only changed in uninterruptible
+steps. The pools of free spans are an index of those lists, and are rebuilt if an exception, such as Ctrl-C, has
+interrupted a change.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-ALIGNMENT = 256  # so an aligned 16-byte load that holds one byte of a buffer never leaves it
-_SMALL = 1 << 20  # smaller buffers get blocks of their own, so that they do not pin large ones
+ALIGNMENT = 256  # so an aligned 16-byte load that overlaps a buffer lies wholly inside it
+_SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do not pin large blocks
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
 _BLOCK_STEP = 2 << 20
@@ -37,36 +38,38 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class _Span:
-    """A run of bytes in a block, linked to its neighbours."""
+    """A range of bytes in a block, linked to its neighbours."""
 
     block: Block
     pool: list[tuple[int, int, _Span]]
     offset: int
     size: int
-    rank: int  # its address, negated
-    used: int = 0
+    rank: int  # the negated address, so that the lowest address sorts last
+    used: int = 0  # the stream epoch of the last access
     before: _Span | None = None
     after: _Span | None = None
-    owner: _Lease | None = None  # until it is joined to its neighbours, which is some time after its buffer dies
+    owner: _Lease | None = None  # still set after the buffer is freed, until the span is merged into the pool
     entry: tuple[int, int, _Span] | None = None  # its entry in the pool while it has no owner
 
 
 class _Lease(weakref.ref):
-    """Reports a buffer's death without running Python code. A `__del__` would swallow Ctrl-C."""
+    """A weak reference that reports a freed buffer without running Python code. `__del__` would swallow Ctrl-C."""
 
     __slots__ = ("span",)
     span: _Span
 
 
 class _Token:
+    """The target of the weak references that `Buffer.watch` returns."""
+
     __slots__ = ("__weakref__",)
 
 
 class Buffer:
-    """Device memory that returns to the allocator with its last reference.
+    """A piece of device memory, which returns to the allocator when its last reference is dropped.
 
-    `used` and `written` are the stream epochs of the last access and the last write. `used` belongs to the memory,
-    which orders a new buffer's first write after the work of the previous owners.
+    `used` and `written` are the stream epochs of the last access and the last write. `used` is stored on the span and
+    outlives the buffer, so the next owner's first write is ordered after the previous owners' work.
     """
 
     __slots__ = ("__weakref__", "address", "block", "offset", "packed", "span", "token", "written")
@@ -75,8 +78,8 @@ class Buffer:
     offset: int
     address: int
     written: int
-    token: _Token | None  # any write drops it
-    packed: dict[object, Buffer] | None  # rearranged copies; any write drops them
+    token: _Token | None  # reset by any write
+    packed: dict[object, Buffer] | None  # cached copies in other layouts; reset by any write
 
     @property
     def nbytes(self) -> int:
@@ -87,56 +90,65 @@ class Buffer:
         return self.span.used
 
     def watch(self, on_write: Callable[[Any], object] | None = None) -> weakref.ref[_Token]:
-        """A weak reference that dies at the next write, or with the buffer."""
+        """Returns a weak reference that dies, calling `on_write`, when the buffer is next written or is freed."""
         token = self.token = self.token or _Token()
         return weakref.ref(token, on_write)
 
 
 class Allocator:
-    """Not thread-safe: the context's lock guards it. A finalizer or signal handler may enter it again at any time."""
+    """Hands out buffers from blocks, which it gets from `create` and gives back through `destroy`.
+
+    Not thread-safe: hold the context's lock. It is reentrant, since a finalizer or signal handler may call it at any
+    time.
+    """
 
     def __init__(self, create: Callable[[int], Block], destroy: Callable[[Block], None]) -> None:
         self._create, self._destroy = create, destroy
-        self._firsts: list[_Span] = []  # of each block
+        self._firsts: list[_Span] = []  # the first span of each block
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
         self._freed: deque[_Lease] = deque()
         self._free: Callable[[Any], None] = self._freed.append
-        # Dead but not yet joined, by size. Taking the lowest address gives each turn of a loop the same addresses.
+        # Freed but unmerged spans, by size. Taking the lowest address gives every loop iteration the same addresses.
         self._recent: defaultdict[int, list[_Span]] = defaultdict(list)
         self._serial = itertools.count()
-        self._busy, self._sound = False, True
+        self._busy, self._consistent = False, True
         self.allocated = self.peak = self.reserved = 0
 
     def reuse(self, nbytes: int) -> Buffer | None:
-        """The quick way: memory of just this size that has died since free spans were last joined."""
+        """The fast path: returns a freed, not yet merged span of exactly this size as a buffer, or None."""
         if self._freed:
             self._sort_freed()
         spans = self._recent.get(nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT)
-        return self._lend(spans) if spans else None
+        return self._claim(spans) if spans else None
 
     def allocate(self, nbytes: int, exact: bool = False) -> Buffer:
-        """With `exact`, a new block is no larger than the buffer."""
+        """Returns a buffer from the best-fitting free span, or from a new block.
+
+        With `exact`, a new block is no larger than the buffer. A reentrant call always gets a new block, because the
+        pools may be half updated.
+        """
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-        buffer = self._lend([self._grow(size, size)]) if self._busy else self._alone(self._cut, size, exact)
+        buffer = self._claim([self._grow(size, size)]) if self._busy else self._guarded(self._best_fit, size, exact)
         assert buffer
         return buffer
 
     def collect(self) -> None:
-        """Takes back the memory of dead buffers, joining it to free neighbours."""
+        """Returns the memory of freed buffers to the pools, merging it with free neighbours."""
         if not self._busy:
-            self._alone(self._collect)
+            self._guarded(self._collect)
 
     def release(self, wait: Callable[[int], None]) -> None:
-        """Gives wholly free blocks back to the driver, oldest first, each after `wait` for its last use."""
+        """Gives wholly free blocks back to the driver, oldest first, calling `wait` with each one's last epoch."""
         if not self._busy:
-            self._alone(self._release, wait)
+            self._guarded(self._release, wait)
 
     def buffers(self) -> list[Buffer]:
+        """Returns all live buffers."""
         return [buffer for span in self._spans() if span.owner and (buffer := span.owner())]
 
-    def _lend(self, spans: list[_Span]) -> Buffer | None:
-        """Takes the last, unless a finalizer has got there first."""
+    def _claim(self, spans: list[_Span]) -> Buffer | None:
+        """Pops the last of `spans` and returns a buffer on it, or None if a finalizer has emptied the list."""
         buffer = Buffer()
         lease = _Lease(buffer, self._free)
         if not spans:
@@ -155,6 +167,7 @@ class Allocator:
         return buffer
 
     def _sort_freed(self) -> None:
+        """Moves the spans of newly freed buffers to `_recent`."""
         freed = self._freed
         while True:  # a signal handler may run between a loop's test and its body
             if not freed:
@@ -163,31 +176,33 @@ class Allocator:
             del freed[0]
             try:
                 span = lease.span
-            except AttributeError:  # its buffer died before it had memory
+            except AttributeError:  # the buffer was freed before it was given a span
                 continue
             self.allocated -= span.size
             bisect.insort(self._recent[span.size], span, key=_rank)
 
-    def _alone(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+    def _guarded(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Runs a change to the pools with reentrant calls kept off them. Repairs an interrupted change first."""
         try:
             self._busy = True
-            if not self._sound:
-                self._index()
-            self._sound = False
+            if not self._consistent:
+                self._rebuild_pools()
+            self._consistent = False
             result = change(*arguments)
-            self._sound = True
+            self._consistent = True
             return result
         finally:
             self._busy = False
 
-    def _cut(self, size: int, exact: bool) -> Buffer | None:
+    def _best_fit(self, size: int, exact: bool) -> Buffer | None:
+        """Returns a buffer cut from the smallest free span that fits, or from a new block."""
         self._sort_freed()
         pool = self._small if size < _SMALL else self._large
-        if not pool or pool[-1][0] < size:  # joining ends the quick reuse of every size, so it waits until now
+        if not pool or pool[-1][0] < size:  # merge only when needed, since it leaves nothing for `reuse`
             self._collect()
         index = bisect.bisect_left(pool, (size,))
         if index < len(pool):
-            span = self._withdraw(pool[index][2])
+            span = self._take_from_pool(pool[index][2])
         else:
             usual = _SMALL_BLOCK if size < _SMALL else max(_LARGE_BLOCK, -(-size // _BLOCK_STEP) * _BLOCK_STEP)
             span = self._grow(size, size if exact else usual)
@@ -197,10 +212,11 @@ class Allocator:
             span.size, span.after = size, rest
             if rest.after:
                 rest.after.before = rest
-            self._offer(rest)
-        return self._lend([span])
+            self._add_to_pool(rest)
+        return self._claim([span])
 
     def _grow(self, size: int, block_size: int) -> _Span:
+        """Creates a block for a buffer of `size` bytes, and returns one span that covers the block."""
         block = self._create(block_size)
         span = _Span(block, self._small if size < _SMALL else self._large, 0, block.size, -block.address)
         self.reserved += block.size
@@ -226,11 +242,12 @@ class Allocator:
         for span in sorted(self._firsts, key=operator.attrgetter("used")):
             if span.entry and not span.after:
                 wait(span.used)
-                self._firsts.remove(self._withdraw(span))
+                self._firsts.remove(self._take_from_pool(span))
                 self._destroy(span.block)
                 self.reserved -= span.size
 
-    def _index(self) -> None:
+    def _rebuild_pools(self) -> None:
+        """Rebuilds the pools from the blocks' linked lists."""
         self._small.clear()
         self._large.clear()
         self.reserved = sum(span.block.size for span in self._firsts)
@@ -251,18 +268,19 @@ class Allocator:
                 span = span.after
 
     def _merge(self, span: _Span) -> None:
+        """Joins a free span with its free neighbours, and adds the result to its pool."""
         if span.after and span.after.entry:
-            self._join(span, self._withdraw(span.after))
+            self._join(span, self._take_from_pool(span.after))
         if span.before and span.before.entry:
-            span = self._join(self._withdraw(span.before), span)
-        self._offer(span)
+            span = self._join(self._take_from_pool(span.before), span)
+        self._add_to_pool(span)
 
-    def _offer(self, span: _Span) -> None:
+    def _add_to_pool(self, span: _Span) -> None:
         span.entry = (span.size, next(self._serial), span)
         bisect.insort(span.pool, span.entry)
 
     @staticmethod
-    def _withdraw(span: _Span) -> _Span:
+    def _take_from_pool(span: _Span) -> _Span:
         assert span.entry
         del span.pool[bisect.bisect_left(span.pool, span.entry)]
         span.entry = None

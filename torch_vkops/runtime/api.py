@@ -1,4 +1,4 @@
-"""Helpers for calling the `vulkan` binding's raw library, which is several times quicker than its wrappers."""
+"""Helpers for calling the `vulkan` binding's raw cffi library, which is several times faster than its wrappers."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,7 +16,10 @@ _OUT_OF_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMO
 
 
 def check(result: int, call: str, vital: bool = False) -> None:
-    """If a `vital` call fails for any reason but memory, nothing on the device can be trusted."""
+    """Raises if `result` is a Vulkan error code.
+
+    With `vital`, any failure other than running out of memory marks the device as lost.
+    """
     if result < 0:
         message = f"{call} failed with {ffi.string(ffi.cast('VkResult', result))}"
         if result in _OUT_OF_MEMORY:
@@ -25,7 +28,10 @@ def check(result: int, call: str, vital: bool = False) -> None:
 
 
 def retrying(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """If the driver has no memory for it, frees all that it can, under the context's lock, and tries again."""
+    """Calls `function`. If the driver is out of memory, frees what can be freed and calls it once more.
+
+    Freeing takes the context's lock. A second failure raises `torch.OutOfMemoryError`.
+    """
     try:
         return function(*arguments)
     except AllocationError:
@@ -42,7 +48,7 @@ def retrying(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 def create(kind: str, function: Callable[..., int], owner: Handle, info: Any) -> Handle:
-    """Calls a function of the form `vkCreateX(owner, &info, allocator, &handle)`."""
+    """Calls a function of the form `vkCreateX(owner, &info, allocator, &handle)`, and returns the handle."""
     handle = ffi.new(f"{kind}*")
     check(function(owner, ffi.addressof(info), ffi.NULL, handle), f"creating a {kind}")
     return handle[0]
@@ -61,7 +67,7 @@ def listed(kind: str, function: Callable[..., int | None], *arguments: Any, s_ty
 
 
 def chain(*structs: Any) -> Any:
-    """Links structs through `pNext` and returns a pointer to the first. The caller keeps them alive."""
+    """Links structs through `pNext` and returns a pointer to the first. The caller must keep them alive."""
     following = ffi.NULL
     for struct in reversed(structs):
         pointer = struct if ffi.typeof(struct).kind == "array" else ffi.addressof(struct)
@@ -71,4 +77,5 @@ def chain(*structs: Any) -> Any:
 
 
 def text(characters: Any) -> str:
+    """Decodes a C string."""
     return ffi.string(characters).decode(errors="replace")

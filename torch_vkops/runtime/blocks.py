@@ -21,22 +21,26 @@ _NEEDS_A_FEATURE = lib.VK_MEMORY_PROPERTY_PROTECTED_BIT | vk.VK_MEMORY_PROPERTY_
 
 
 class MemoryType(NamedTuple):
+    """One of a device's Vulkan memory types, with the size limits of its heap."""
+
     number: int
     flags: int
     heap: int
     heap_size: int
     max_allocation: int
-    spare: bool  # it is not device-local, but serves as that when the rest is full
+    spare: bool  # not device-local, but used as such once the device-local heaps are full
 
     def has(self, wanted: int) -> bool:
+        """Whether the type has all the `wanted` property flags. A spare type counts as device-local."""
         return (self.flags | _LOCAL * self.spare) & wanted == wanted
 
 
 def usable_types(memory: Any, max_allocation: int, integrated: bool) -> list[MemoryType]:
-    """From a VkPhysicalDeviceMemoryProperties, in the order in which to try them.
+    """Lists the usable types of a VkPhysicalDeviceMemoryProperties, in the order in which to try them.
 
-    An integrated GPU may call only a small part of the memory that it shares local, so the rest is spare. Any other
-    keeps to its largest local heap: a second is usually the small window through which the host sees the first.
+    An integrated GPU may mark only a small part of the shared memory as device-local, so the other types become
+    `spare`. On other devices only the largest device-local heap counts as such: a second one is usually the small
+    window through which the host sees the first.
     """
     types = []
     for number, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount]):
@@ -51,8 +55,11 @@ def usable_types(memory: Any, max_allocation: int, integrated: bool) -> list[Mem
 
 
 def create(device: api.Handle, memory_types: Sequence[MemoryType], size: int, preferences: Sequence[int]) -> Block:
-    """Uses the first of `preferences` that a memory type has, and maps the block if that is host-visible."""
-    if all(size > kind.max_allocation for kind in memory_types):  # even the buffer would be invalid
+    """Allocates a block with the first set of property flags in `preferences` that some memory type has.
+
+    The block is mapped if those flags include host-visible.
+    """
+    if all(size > kind.max_allocation for kind in memory_types):  # creating the VkBuffer would already be invalid
         raise AllocationError(f"the device cannot allocate {size:,} bytes in one piece")
     handle = api.create("VkBuffer", lib.vkCreateBuffer, device, vk.VkBufferCreateInfo(size=size, usage=_USAGE))
     block = Block(size, 0, handle, ffi.NULL)
@@ -80,7 +87,10 @@ def destroy(device: api.Handle, block: Block) -> None:
 
 
 def _candidates(types: Sequence[MemoryType], allowed: int, preferences: Sequence[int]) -> tuple[list[MemoryType], int]:
-    """A type from each heap that has one. Drivers list the plainest and fastest first."""
+    """Returns one memory type per heap for the first preference that can be met, and that preference.
+
+    It takes each heap's first match, since drivers list the plainest and fastest types first.
+    """
     for wanted in preferences:
         by_heap: dict[int, MemoryType] = {}
         for kind in sorted(types, key=lambda kind: kind.spare and bool(wanted & _LOCAL)):
@@ -92,6 +102,7 @@ def _candidates(types: Sequence[MemoryType], allowed: int, preferences: Sequence
 
 
 def _allocate(device: api.Handle, candidates: Sequence[MemoryType], size: int) -> api.Handle:
+    """Allocates memory of the first candidate type that has room."""
     reason = f"the device cannot allocate {size:,} bytes in one piece"
     addressable = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
     for kind in candidates:

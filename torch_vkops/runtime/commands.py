@@ -1,4 +1,4 @@
-"""Commands as plain data: a function, and the arguments that it takes after the command buffer."""
+"""Vulkan commands as plain data. A `Command` is a function and the arguments that follow its command buffer."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BETWEEN_ANYTHING = vk.VkMemoryBarrier(
 )
 _BIND_POINT, _STAGE = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
 _bind, _push, _dispatch = lib.vkCmdBindPipeline, lib.vkCmdPushConstants, lib.vkCmdDispatchBase
-_MOST_ROWS = 65535  # of a grid: all that Vulkan guarantees
+_MOST_ROWS = 65535  # workgroups along a grid's y axis, as Vulkan guarantees
 
 
 def _barrier(before: int, after: int, memory: Any) -> Command:
@@ -40,24 +40,27 @@ FULL_BARRIER = _barrier(_DEVICE_STAGES, _ALL_STAGES, _BETWEEN_ANYTHING)
 
 @dataclass(eq=False, slots=True)
 class Cost:
-    """The time of one unit of a shader's work, which `pacing` learns."""
+    """The estimated time of one unit of a shader's work. `pacing.Pace` updates it as submits finish."""
 
     seconds: float
 
 
-Load = tuple[tuple[Cost, float], ...]  # the work of each shader in a command
+Load = tuple[tuple[Cost, float], ...]  # the cost and the amount of work of each shader that a command runs
 
 
 @dataclass(eq=False, slots=True)
 class Launcher:
-    """The function of a launch. Its arguments are addresses, from which `pack` makes the push constants."""
+    """The function of a command that records one launch.
+
+    The command's arguments are buffer addresses, which `pack` turns into the push constants.
+    """
 
     pipeline: api.Handle
     layout: api.Handle
     pack: Callable[[tuple[int, ...]], bytes]
-    groups: tuple[int, int]  # the width of its grid, and its rows
+    groups: tuple[int, int]  # the grid's width and number of rows, in workgroups
     load: Load
-    divisible: bool  # whether its shader knows the grid by `group_index` alone
+    divisible: bool  # whether it can be split: true if the shader sees the grid only through `group_index()`
     first_row: int = 0
 
     def __call__(self, buffer: api.Handle, *addresses: int) -> None:
@@ -67,7 +70,11 @@ class Launcher:
         _dispatch(buffer, 0, self.first_row, 0, *self.groups, 1)
 
     def split(self, share: float, least_groups: int) -> tuple[Launcher, Launcher] | None:
-        """About `share` of its workgroups, and the rest. A part has to be whole rows, so the grid is made narrow."""
+        """Splits the launch into about `share` of its workgroups and the rest. Returns None if it cannot.
+
+        The first part gets at least `least_groups`. Parts consist of whole rows, so the first split reshapes the grid
+        to be as narrow as possible.
+        """
         width, rows = self.groups
         if not self.first_row:
             narrow = -(-width * rows // _MOST_ROWS)
@@ -84,10 +91,12 @@ class Launcher:
 
 
 def loads_of(commands: Sequence[Command]) -> list[Load]:
+    """Returns each command's load, which is empty for barriers and copies."""
     return [getattr(function, "load", ()) for function, _ in commands]
 
 
 def total(loads: Iterable[Load]) -> Load:
+    """Sums loads by shader."""
     totals: dict[Cost, float] = {}
     for load in loads:
         for cost, work in load:
@@ -96,7 +105,10 @@ def total(loads: Iterable[Load]) -> Load:
 
 
 class Recording:
-    """The function of a command that runs others, from a secondary command buffer that lives as long as this does."""
+    """The function of a command that runs prerecorded `commands` from a secondary command buffer.
+
+    The command buffer lives as long as this object.
+    """
 
     buffer: api.Handle
 
@@ -108,10 +120,12 @@ class Recording:
 
 
 def copy(buffer: api.Handle, source: Block, target: Block, *region: int) -> None:
+    """Records a copy between blocks. `region` is the source offset, the target offset and the size, in bytes."""
     lib.vkCmdCopyBuffer(buffer, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", region))
 
 
 def allocate(device: api.Handle, pool: api.Handle, level: int) -> api.Handle:
+    """Allocates one command buffer."""
     info = vk.VkCommandBufferAllocateInfo(commandPool=pool, level=level, commandBufferCount=1)
     made = ffi.new("VkCommandBuffer*")
     api.check(lib.vkAllocateCommandBuffers(device, ffi.addressof(info), made), "vkAllocateCommandBuffers")
@@ -123,7 +137,7 @@ _BEGIN = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEO
 
 
 def record(buffer: api.Handle, commands: Iterable[Command]) -> None:
-    """The command buffer can then run any number of times, even while it is still running."""
+    """Records `commands` into a command buffer, which can then be submitted repeatedly, even while it is running."""
     api.check(lib.vkBeginCommandBuffer(buffer, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
     for function, arguments in commands:
         function(buffer, *arguments)

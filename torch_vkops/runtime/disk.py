@@ -1,4 +1,4 @@
-"""Cache files with a checksum. A file that is missing, damaged or unwritable only costs the time to rebuild it."""
+"""Reads and writes the checksummed cache files. Missing, damaged or unwritable files are never an error."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from torch_vkops import config
 
 MAX_BYTES = 64 << 20  # of one file's data
 _FILES_KEPT = 8  # of each kind: devices, drivers and versions of this package may share a folder
-_DRAFT_SECONDS = 3600  # an older one has lost its writer
+_DRAFT_SECONDS = 3600  # a draft (a file still being written) older than this has been abandoned
 _LOCK_SECONDS = 10
 _DIGEST = hashlib.sha256().digest_size
 _LOCK = "torch_vkops.lock"
@@ -23,14 +23,16 @@ _NAME = re.compile(r"(pipelines|tuning)(-[0-9a-f]{16}){1,2}\.bin(\.[0-9a-f]{16}\
 
 
 class Entry(NamedTuple):
+    """One of this package's files in the cache folder."""
+
     path: Path
     kind: str  # "pipelines", "tuning", "draft" or "lock"
     nbytes: int
-    used: float  # as `time.time` counts
+    used: float  # when it was last read or written, as a `time.time()`
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Our files in a folder that may hold anything else too. Links and folders are never ours."""
+    """Lists this package's files in a folder, skipping other files, links and subfolders."""
     found = []
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir()):
@@ -41,12 +43,12 @@ def entries(folder: Path) -> list[Entry]:
 
 
 def clear(folder: Path) -> list[Entry]:
-    """Deletes our files and returns them. Those that cannot be deleted are still among the `entries`."""
+    """Deletes this package's files in a folder, and returns the ones that it could delete."""
     return [entry for entry in entries(folder) if _remove(entry.path)]
 
 
 def locate(name: str) -> Path | None:
-    """None where the cache folder depends on a home or working folder that does not exist."""
+    """Returns the path of a cache file, or None if that depends on a missing home or working folder."""
     try:
         return config.cache_dir().absolute() / name
     except (RuntimeError, KeyError, OSError):
@@ -54,11 +56,12 @@ def locate(name: str) -> Path | None:
 
 
 def read(path: Path | None) -> bytes:
+    """Returns a cache file's data, or empty bytes if the file is missing, too large or damaged."""
     if path is None:
         return b""
     try:
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _DIGEST + MAX_BYTES:  # opening a FIFO would wait
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _DIGEST + MAX_BYTES:  # opening a FIFO would block
             return b""
         stored = path.read_bytes()
     except OSError:
@@ -66,12 +69,12 @@ def read(path: Path | None) -> bytes:
     if stored[:_DIGEST] != _digest(path, data := stored[_DIGEST:]):
         return b""
     with contextlib.suppress(OSError):
-        os.utime(path)  # which spares it from `_prune`
+        os.utime(path)  # marks it as recently used, for `_prune`
     return data
 
 
 def write(path: Path | None, data: bytes) -> bool:
-    """Replaces the file in one step, so that other processes see the old one or the new one. Returns whether it did."""
+    """Replaces a cache file atomically, and returns whether that succeeded."""
     if path is None:
         return False
     draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.draft")
@@ -89,7 +92,7 @@ def write(path: Path | None, data: bytes) -> bool:
 
 @contextlib.contextmanager
 def locked(path: Path | None) -> Iterator[None]:
-    """For reading a file and writing it back. Where the lock cannot be had, the block runs without it."""
+    """Holds the cache folder's lock, for a read-modify-write. If locking fails, the block runs unlocked."""
     import filelock  # deferred, since only tuning needs it
 
     with contextlib.ExitStack() as stack:
@@ -112,7 +115,7 @@ def _digest(path: Path, data: bytes) -> bytes:
 
 
 def _prune(new: Path) -> None:
-    """Makes room for `new` by deleting the files that have gone unused for longest."""
+    """Makes room for `new` by deleting the least recently used files, and abandoned drafts."""
     counts = Counter([_kind(new.name)])
     for path, kind, _, used in sorted(entries(new.parent), key=lambda entry: -entry.used):
         if path != new:

@@ -1,4 +1,4 @@
-"""Points in the stream that the host can ask about, wait for and time."""
+"""Implements `torch.Event`: points in the stream that the host can query, wait for and time."""
 
 import time
 import weakref
@@ -10,9 +10,11 @@ from torch_vkops.runtime.stream import CommandStream
 
 @dataclass(eq=False)
 class Point:
+    """A recorded event. It has completed once the stream has finished `epoch`."""
+
     epoch: int = 0
-    pool: api.Handle = None  # holds its timestamp
-    host_seconds: float | None = None  # in place of that, where the queue has no clock
+    pool: api.Handle = None  # the query pool that holds its timestamp
+    host_seconds: float | None = None  # the host's time instead, if the queue does not support timestamps
 
     @property
     def timed(self) -> bool:
@@ -20,15 +22,15 @@ class Point:
 
 
 class Events:
-    """Thread-safe."""
+    """Records points in the stream and measures the time between them. Thread-safe."""
 
     def __init__(self, device: api.Handle, stream: CommandStream, valid_bits: int, period_ns: float) -> None:
         self._device, self._stream = device, stream
         self._ticks, self._period_ms = 1 << valid_bits, period_ns / 1e6
-        self._spare: list[api.Handle] = []  # the pools of dead points
+        self._spare: list[api.Handle] = []  # query pools of freed points, for reuse
 
     def record(self, timed: bool) -> Point:
-        """The point after all work so far. It is submitted at once, so that it passes with no more help."""
+        """Returns a point after all work so far, and submits that work so that polling alone sees it complete."""
         stream, point = self._stream, Point()
         with stream.lock:
             if timed and self._ticks > 1:
@@ -44,7 +46,7 @@ class Events:
         return point
 
     def milliseconds(self, start: Point, end: Point) -> float:
-        """Between two timed points that have passed, in either order."""
+        """Returns the time between two completed, timed points. It is negative if `end` came first."""
         if start.host_seconds is not None and end.host_seconds is not None:
             return (end.host_seconds - start.host_seconds) * 1e3
         if end.epoch < start.epoch:

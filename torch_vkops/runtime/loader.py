@@ -1,4 +1,4 @@
-"""The Vulkan instance, and the validation layer's reports."""
+"""Creates the Vulkan instance, and collects the validation layer's reports."""
 
 from typing import Any
 
@@ -14,13 +14,15 @@ _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides M
 
 
 class _NoLayer(Exception):
-    """Unlike a missing driver, this is no reason to run on the CPU."""
+    """The validation layer is missing. Unlike a missing driver, this must not lead to a CPU fallback."""
 
 
 class Instance:
+    """The VkInstance, with its physical devices and an `Adapter` that describes each."""
+
     def __init__(self, validate: bool, disabled: frozenset[str]) -> None:
         self._reports: list[str] = []
-        if not hasattr(lib, "vkGetBufferDeviceAddress"):  # we call functions of 1.2 through the loader's exports
+        if not hasattr(lib, "vkGetBufferDeviceAddress"):  # Vulkan 1.2 functions are called as the loader's exports
             raise NoDeviceError(f"The Vulkan loader is older than 1.2.\n{DRIVER_HELP}")
         try:
             self.handle = self._create(validate)
@@ -34,7 +36,7 @@ class Instance:
             raise NoDeviceError(f"No Vulkan driver is installed or working ({error}).\n{DRIVER_HELP}") from None
         if validate:
             self._listen()
-        # Layers that hide devices may fill in fewer than they counted.
+        # A layer that hides devices may return fewer handles than the count that it gave.
         self.devices = [physical.PhysicalDevice(self.handle, device) for device in devices if device != ffi.NULL]
         self.adapters = [device.describe(index, disabled) for index, device in enumerate(self.devices)]
 
@@ -62,6 +64,8 @@ class Instance:
         return handle[0]
 
     def _listen(self) -> None:
+        """Installs the callback that collects the validation layer's errors."""
+
         def report(severity: int, kind: int, data: Any, user: Any) -> int:
             self._reports.append(api.text(data.pMessage))
             return 0
@@ -77,7 +81,7 @@ class Instance:
         api.create("VkDebugUtilsMessengerEXT", function, self.handle, info)
 
     def raise_reports(self) -> None:
-        """Raises what the validation layer has reported since the last call."""
+        """Raises `VulkanError` if the validation layer has reported anything since the last call."""
         if self._reports:
             reports, self._reports = self._reports, []
             raise VulkanError("the validation layer reports:\n" + "\n".join(reports))

@@ -1,4 +1,4 @@
-"""An open device with its allocator, stream, staging and pipelines."""
+"""`Context`: the open device, with its allocator, stream, staging buffers and pipelines."""
 
 import contextlib
 import functools
@@ -23,14 +23,17 @@ from torch_vkops.runtime.staging import Staging
 from torch_vkops.runtime.stream import CommandStream
 from torch_vkops.runtime.timestamps import Timestamps
 
-_SPARE_BYTES = 128 << 20
-# A wait spins before it sleeps, which adds 30 microseconds and slows the code after it. Spinning takes power or
-# cores from a device that shares them with the host.
+_SPARE_BYTES = 128 << 20  # free blocks are released once reserved memory exceeds twice the peak use by this much
+# How long a wait spins before it sleeps. Sleeping adds 30 microseconds and slows the host code that follows, but
+# spinning takes power or cores from a device that shares them with the host.
 _SPIN_SECONDS, _DISCRETE_SPIN_SECONDS = 300e-6, 20e-3
 
 
 class Context:
-    """Hold `lock` to use `allocator`, `stream`, `recorder` or timestamps; these methods take it."""
+    """Owns the logical device and everything created on it.
+
+    Hold `lock` to use `allocator`, `stream`, `recorder` or a `Timestamps`. The methods here take it as needed.
+    """
 
     def __init__(self, instance: Instance, adapter: Adapter) -> None:
         self.adapter, self.limits = adapter, adapter.limits
@@ -48,16 +51,16 @@ class Context:
         self.events = Events(self._device, self.stream, physical.timestamp_bits, period)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         self._host = self._allocator(HOST_CACHED, HOST_COHERENT)
-        self.staging = Staging(self.stream, functools.partial(api.retrying, self._exactly, self._host))
-        # Shaders point a load here when it falls outside its tensor. It has a block of its own, outside the statistics.
+        self.staging = Staging(self.stream, functools.partial(api.retrying, self._allocate_exact, self._host))
+        # Shaders redirect out-of-bounds loads here. A separate allocator keeps it out of the memory statistics.
         self.zeros = self._allocator(DEVICE_LOCAL).allocate(ALIGNMENT, exact=True)
         self.staging.upload(
             self.zeros, 0, ALIGNMENT, lambda memory, _: memory.__setitem__(slice(None), bytes(ALIGNMENT))
         )
-        self.faults = Faults(self.stream, self._on_host)
+        self.faults = Faults(self.stream, self._allocate_host)
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Empties the cache and tries again before it raises `errors.OutOfMemoryError`."""
+        """Allocates device memory. If there is none, empties the caches and retries before it raises."""
         with self.lock:
             if reused := self.allocator.reuse(nbytes):
                 return reused
@@ -68,11 +71,11 @@ class Context:
             with contextlib.suppress(AllocationError):
                 reserved = self.allocator.reserved
                 buffer = self.allocator.allocate(nbytes)
-                # Growing tensors leave ever larger blocks behind, and on shared memory no driver ever refuses.
+                # Trim the cache: growing tensors leave ever larger blocks, and on shared memory no driver refuses one.
                 if self.allocator.reserved > max(reserved, 2 * self.allocator.peak + _SPARE_BYTES):
                     self.allocator.release(self.stream.wait)
                 return buffer
-            return api.retrying(self._exactly, self.allocator, nbytes)
+            return api.retrying(self._allocate_exact, self.allocator, nbytes)
 
     def launcher(
         self,
@@ -83,26 +86,30 @@ class Context:
         work: int,
         divisible: bool,
     ) -> Launcher:
+        """Builds a `Launcher` with the pipeline for `recipe`, and a load of `work` at the cost of `shader`."""
         pipeline, load = api.retrying(self.pipelines.get, recipe), ((self.pace.costs[shader], work),)
         return Launcher(pipeline, self.pipelines.layout, pack, groups, load, divisible)
 
     def usage(self) -> str:
+        """Describes the memory in use, for out-of-memory errors."""
         return (
             f"{self.adapter.name} has {self.adapter.total_memory:,} bytes and allows {self.adapter.max_allocation:,} "
             f"in one piece; {self.allocator.allocated:,} are allocated and {self.allocator.reserved:,} reserved."
         )
 
     def synchronize(self) -> None:
+        """Waits for all queued work, and raises if one of this thread's calls has failed."""
         self.stream.synchronize()
         self.faults.check()
 
     def empty_cache(self) -> None:
-        self.stream.synchronize()  # here, so that other threads need not wait too
+        """Waits for all queued work, and gives unused memory back to the driver."""
+        self.stream.synchronize()  # outside the lock, so that other threads need not wait too
         with self.lock:
             self._release()
 
     def relieve(self) -> None:
-        """Frees all that can be made again, and the tensors that only garbage refers to."""
+        """Frees as much memory as possible: unreachable tensors, packed copies, command buffers, free blocks."""
         with self.lock:
             if self._relieving:  # freeing may have to submit, and that may fail too
                 return
@@ -119,7 +126,10 @@ class Context:
                 self._relieving = False
 
     def finish(self) -> None:
-        """Drivers crash if they are unloaded while they work. The rest is left to the operating system."""
+        """Waits for the device and saves the pipeline cache, at shutdown.
+
+        Drivers crash if they are unloaded with work running. Freeing resources is left to the operating system.
+        """
         self._queue.synchronous = True  # for exit handlers that are yet to run
         self._queue.wait(self._queue.submitted)
         self.pipelines.save()
@@ -129,7 +139,10 @@ class Context:
         return Timestamps(self._device, self.stream, self._physical.timestamp_bits, period)
 
     def time_us(self, bodies: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-        """The device time of one call of each body, from `repeats` calls that do not overlap, all in one batch."""
+        """Returns the device time of one call of each body, in microseconds.
+
+        Each is the mean of `repeats` calls with barriers between them. All the calls go into one batch.
+        """
         with self.lock:
             clock = self.timestamps()
             self.stream.flush()
@@ -149,19 +162,21 @@ class Context:
         return [(moments[i + 1] - moments[i]) / repeats for i in range(len(bodies))]
 
     def _allocator(self, *preferences: int) -> Allocator:
+        """Creates an allocator whose blocks have the first available property flags in `preferences`."""
         device, types = self._device, self._physical.memory_types
         return Allocator(
             lambda size: blocks.create(device, types, size, preferences), functools.partial(blocks.destroy, device)
         )
 
-    def _exactly(self, allocator: Allocator, nbytes: int) -> Buffer:
+    def _allocate_exact(self, allocator: Allocator, nbytes: int) -> Buffer:
+        """Allocates without rounding up a new block's size, and adds the size to any error."""
         try:
             with self.lock:
                 return allocator.allocate(nbytes, exact=True)
         except AllocationError as error:
             raise AllocationError(f"tried to allocate {nbytes:,} bytes, and {error}") from None
 
-    def _on_host(self, nbytes: int) -> Buffer:
+    def _allocate_host(self, nbytes: int) -> Buffer:
         return self._host.reuse(nbytes) or api.retrying(self._host.allocate, nbytes)
 
     def _release(self) -> None:

@@ -1,8 +1,9 @@
 """Estimates how long commands take, and cuts them into submits that are short enough.
 
-A submit of about two seconds loses the device on Windows and on AMD's integrated GPUs. A launch's time is its work,
-which its plan counts in operations and bytes, times the cost of its shader. Costs start cautious, and are learned from
-what the host sees of finished submits. Each shader has its own, since they differ tenfold on one device.
+Windows, and AMD's integrated GPUs, reset the device when a submit runs for about two seconds. A launch's estimated time
+is its work, which the plan counts from operations and bytes, times its shader's cost per unit of work. Costs start
+pessimistic, and are learned from when the host sees submits finish. Each shader has its own cost, since they differ
+tenfold on one device.
 """
 
 import time
@@ -12,18 +13,19 @@ from typing import NamedTuple
 
 from torch_vkops.runtime.commands import FULL_BARRIER, Command, Cost, Launcher, Load, Recording, total
 
-SUBMIT_SECONDS = 0.1
-QUEUE_SECONDS = 0.5
+SUBMIT_SECONDS = 0.1  # the target limit for one submit
+QUEUE_SECONDS = 0.5  # the target limit for all unfinished submits together
 _MAX_IN_FLIGHT = 64
-# Work a second that a slow device of each kind reaches.
+# Units of work per second on a slow device of each kind. These give the initial costs.
 _CAUTIOUS_RATES = {"discrete": 2e11, "software": 2e9}
 _CAUTIOUS_RATE = 2e10
-# How many times the cautious cost can be learned. A stall, such as a driver's late compiling, looks like slow work.
-_SLOWEST = 64
-_TELLING_SECONDS = 0.005  # less is mostly latency, and far from any bound
+# Caps a learned cost, as a multiple of the initial one. A stall, such as a driver compiling late, looks like slow work.
+_MAX_COST_FACTOR = 64
+_MIN_SAMPLE_SECONDS = 0.005  # shorter times are mostly latency, and far below the limits
 
 
 def seconds_of(loads: Sequence[Load]) -> float:
+    """Returns the estimated time of `loads`."""
     seconds = 0.0
     for load in loads:
         for cost, work in load:
@@ -32,9 +34,10 @@ def seconds_of(loads: Sequence[Load]) -> float:
 
 
 def cut(commands: Sequence[Command], least_groups: int) -> tuple[list[Command], list[Command]]:
-    """The commands of one submit, and the rest. A launch is split only if it is too long for a submit of its own.
+    """Splits `commands` into those for one submit and the rest, unpacking any recordings.
 
-    A part of it has at least `least_groups` workgroups: fewer would take as long, with compute units idle.
+    A launch is split only if it is too long for a submit of its own. Its first part gets at least `least_groups`
+    workgroups, since fewer would take just as long and leave compute units idle.
     """
     flat = [part for c in commands for part in (c[0].commands if isinstance(c[0], Recording) else (c,))]
     taken = 0.0
@@ -50,40 +53,47 @@ def cut(commands: Sequence[Command], least_groups: int) -> tuple[list[Command], 
 
 
 class _Submit(NamedTuple):
+    """A submit that `Pace` is tracking."""
+
     number: int
-    made: float  # on the host's clock
-    seconds: float  # as estimated then
+    made: float  # when it was submitted, on the host's clock
+    seconds: float  # its estimated time, as of submission
     loads: Sequence[Load]
 
 
 class Pace:
-    """Follows the submits of one queue. Thread-safe with no lock: a race at worst makes a cost too cautious."""
+    """Tracks one queue's submits, to learn each shader's cost and to limit how much work is queued.
+
+    Thread-safe without a lock: at worst, a race makes a cost too pessimistic.
+    """
 
     def __init__(self, kind: str) -> None:
         self._cautious = cautious = 1 / _CAUTIOUS_RATES.get(kind, _CAUTIOUS_RATE)
         self.costs: defaultdict[str, Cost] = defaultdict(lambda: Cost(cautious))  # by shader
-        # The last submit whose end we know well, the earliest and latest time of that, and the submits after it.
+        # The last submit with a known finish time: its number, and the earliest and latest that time can be.
         self._known = 0, 0.0, 0.0
-        self._submits: dict[int, _Submit] = {}
+        self._submits: dict[int, _Submit] = {}  # the submits after that one, by number
 
     def submitted(self, number: int, made: float, seconds: float, loads: Sequence[Load]) -> None:
+        """Starts tracking a submit."""
         self._submits[number] = _Submit(number, made, seconds, loads)
 
-    def in_the_way(self, finished: int) -> int:
-        """The submit that must finish before the queue has room for another, or 0."""
+    def must_wait_for(self, finished: int) -> int:
+        """Returns the number of the submit to wait for before submitting more, or 0 if the queue has room."""
         pending = [submit for submit in list(self._submits.values()) if submit.number > finished]
         full = len(pending) >= _MAX_IN_FLIGHT or sum([s.seconds for s in pending]) > QUEUE_SECONDS - SUBMIT_SECONDS
         return pending[0].number if full else 0
 
     def finished(self, number: int, unfinished_at: float) -> None:
-        """The submits up to `number` have finished: after `unfinished_at`, if that is not 0, and before now.
+        """Updates the costs, given that the submits up to `number` have finished.
 
-        A thread may be held up anywhere, so each of these times is only ever used as a bound.
+        They finished before now and, unless it is 0, after `unfinished_at`. A thread can be delayed anywhere, so these
+        times are only used as bounds.
         """
         submits, (known, earliest, latest), now = list(self._submits.values()), self._known, time.perf_counter()
         if done := [submit for submit in submits if known < submit.number <= number]:
             least, most = unfinished_at - max(latest, done[0].made), now - max(earliest, done[0].made)
-            if max(least, sum([submit.seconds for submit in done])) > _TELLING_SECONDS:
+            if max(least, sum([submit.seconds for submit in done])) > _MIN_SAMPLE_SECONDS:
                 self._learn([load for submit in done for load in submit.loads], least, most)
         idle = not submits or submits[-1].number <= number
         if unfinished_at or idle or len(done) > _MAX_IN_FLIGHT:
@@ -93,8 +103,11 @@ class Pace:
                     self._submits.pop(submit.number, None)
 
     def _learn(self, loads: Sequence[Load], least: float, most: float) -> None:
-        """Together the shaders have taken at least `least` seconds, and none more than `most`."""
+        """Adjusts costs, given that `loads` took between `least` and `most` seconds in all.
+
+        If the estimate was below `least`, all the costs rise by one factor. No shader can have taken more than `most`.
+        """
         estimate = seconds_of(loads)
         slower = max(least / estimate, 1) if estimate else 1
         for cost, work in total(loads):
-            cost.seconds = min(cost.seconds * slower, most / work, self._cautious * _SLOWEST)
+            cost.seconds = min(cost.seconds * slower, most / work, self._cautious * _MAX_COST_FACTOR)

@@ -1,8 +1,9 @@
-"""Asks a physical device what it offers, and opens it with the features that our shaders use."""
+"""Queries a physical device's features and limits, and opens it with the features that the shaders use."""
 
 import functools
 import hashlib
 import os
+from dataclasses import replace
 from typing import Any
 
 import vulkan as vk
@@ -18,7 +19,7 @@ _COOPMAT = "VK_KHR_cooperative_matrix"
 _BFLOAT16 = "VK_KHR_shader_bfloat16"
 # VK_KHR_shader_bfloat16 is newer than the binding's headers. This is its sType and its component type.
 _BFLOAT16_ENUM = 1000141000
-_BFLOAT16_TYPE, _BFLOAT16_MATRIX = 4, 6  # words of its feature struct
+_BFLOAT16_TYPE, _BFLOAT16_MATRIX = 4, 6  # indices of 32-bit words in its feature struct
 
 DEVICE_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 HOST_COHERENT = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -26,7 +27,7 @@ HOST_CACHED = HOST_COHERENT | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 
 
 class _Features:
-    """The feature structs that concern us, for asking and for enabling."""
+    """A `pNext` chain of Vulkan feature structs, used both to query features and to enable them."""
 
     def __init__(self, vulkan13: bool, coopmat: bool, bfloat16: bool) -> None:
         self.core = vk.VkPhysicalDeviceFeatures2()
@@ -40,6 +41,8 @@ class _Features:
 
 
 class PhysicalDevice:
+    """Wraps a VkPhysicalDevice. `family` is the compute queue family to use, preferably one with timestamps."""
+
     def __init__(self, instance: api.Handle, handle: api.Handle) -> None:
         self._instance, self.handle = instance, handle
         self.properties = ffi.new("VkPhysicalDeviceProperties*")
@@ -60,7 +63,7 @@ class PhysicalDevice:
         most = self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize
         if self._version >= (1, 3):
             buffer = self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize
-            # The first limit is only where allocations may begin to fail, and NVIDIA's drivers go past it.
+            # maxMemoryAllocationSize is only where allocations may begin to fail, and NVIDIA's drivers go past it.
             most = buffer if self.properties.vendorID == _NVIDIA else min(most, buffer)
         return blocks.usable_types(memory, most, integrated=self._kind == "integrated")
 
@@ -70,44 +73,44 @@ class PhysicalDevice:
         return {api.text(e.extensionName) for e in offered}
 
     def describe(self, index: int, disabled: frozenset[str]) -> Adapter:
-        """A driver that fails here makes its own device unusable, and no other."""
+        """Returns the device's `Adapter`. A driver error marks only this device as unusable."""
+        adapter = Adapter(index, self._name, self._kind, "unknown", self._version)
         try:
-            return self._describe(index, disabled)
+            return self._describe(adapter, disabled)
         except VulkanError as error:
-            return Adapter(index, self._name, self._kind, "unknown", self._version, unusable=str(error))
+            return replace(adapter, unusable=str(error))
 
-    def _describe(self, index: int, disabled: frozenset[str]) -> Adapter:
+    def _describe(self, adapter: Adapter, disabled: frozenset[str]) -> Adapter:
+        """Fills in the driver, memory and limits of `adapter`, or the reason why it is unusable."""
         name, kind, version = self._name, self._kind, self._version
         if version < (1, 2):
-            return Adapter(index, name, kind, "unknown", version, unusable="needs Vulkan 1.2")
+            return replace(adapter, unusable="needs Vulkan 1.2")
         features = _Features(version >= (1, 3), _COOPMAT in self._extensions, _BFLOAT16 in self._extensions)
         lib.vkGetPhysicalDeviceFeatures2(self.handle, features.head)
         v12 = self._query(vk.VkPhysicalDeviceVulkan12Properties())
         driver = f"{api.text(v12.driverName)} {api.text(v12.driverInfo)}"
         if not features.v12.bufferDeviceAddress or self.family is None:
-            return Adapter(index, name, kind, driver, version, unusable="needs buffer device addresses and compute")
+            return replace(adapter, driver=driver, unusable="needs buffer device addresses and compute")
         if not features.v12.timelineSemaphore:
-            return Adapter(index, name, kind, driver, version, unusable="needs timeline semaphores")
+            return replace(adapter, driver=driver, unusable="needs timeline semaphores")
         for_tensors = [memory for memory in self.memory_types if memory.has(DEVICE_LOCAL)]
         unified = kind != "discrete" and any(memory.has(HOST_CACHED) and not memory.spare for memory in for_tensors)
         v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
         identity = f"{name} {driver} {self.properties.driverVersion} {list(self.properties.pipelineCacheUUID)}"
-        return Adapter(
-            index,
-            name,
-            kind,
-            driver,
-            version,
+        return replace(
+            adapter,
+            driver=driver,
             total_memory=sum({memory.heap: memory.heap_size for memory in for_tensors}.values()),
             max_allocation=max(memory.max_allocation for memory in for_tensors),
             unified_memory=unified and "unified_memory" not in disabled,
-            limits=self._limits(kind, features, v12, disabled),
+            limits=self._limits(kind, features, v11, v12, disabled),
             cache_id=hashlib.sha256(identity.encode()).hexdigest()[:16],
             model=(self.properties.vendorID, self.properties.deviceID),
             uuid=bytes(list(v11.deviceUUID)),
         )
 
     def open(self, limits: Limits) -> api.Handle:
+        """Creates a VkDevice with one compute queue, enabling the features that `limits` lists."""
         bfloat16 = limits.bfloat16_fragment is not None
         coopmat = bfloat16 or limits.float16_fragment is not None
         features = _Features(coopmat, coopmat, bfloat16)
@@ -133,13 +136,13 @@ class PhysicalDevice:
             raise type(error)(f"{self._name} cannot be opened: {error}. VKOPS_DEVICE chooses another.") from None
 
     def _query(self, struct: Any) -> Any:
+        """Fills in a properties struct and returns it."""
         head = vk.VkPhysicalDeviceProperties2()
         lib.vkGetPhysicalDeviceProperties2(self.handle, api.chain(head, struct))
         return struct
 
-    def _limits(self, kind: str, features: _Features, v12: Any, disabled: frozenset[str]) -> Limits:
+    def _limits(self, kind: str, features: _Features, v11: Any, v12: Any, disabled: frozenset[str]) -> Limits:
         core, native = features.core.features, self.properties.limits
-        v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
         float16 = bool(features.v12.shaderFloat16 and features.v11.storageBuffer16BitAccess and core.shaderInt16)
         float16 = float16 and "float16" not in disabled
         int64 = bool(core.shaderInt64) and "int64" not in disabled
@@ -148,7 +151,7 @@ class PhysicalDevice:
         coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
         coopmat = coopmat and float16 and int64 and subgroup_size
         bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
-        tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode for fp16 would have to be fp32's too
+        tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode set for fp16 would have to apply to fp32 too
         return Limits(
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
@@ -168,7 +171,10 @@ class PhysicalDevice:
         )
 
     def _subgroup_size(self, features: _Features) -> int:
-        """The size that a pipeline can insist on: the nearest to 32, which matrix units are built around."""
+        """Returns the subgroup size that pipelines will require, or 0 if they cannot require one.
+
+        It is the supported size nearest to 32, which cooperative matrices are designed around.
+        """
         if not (features.v13.subgroupSizeControl and features.v13.computeFullSubgroups):
             return 0
         v13 = self._query(vk.VkPhysicalDeviceVulkan13Properties())
@@ -177,7 +183,7 @@ class PhysicalDevice:
         return max(v13.minSubgroupSize, min(32, v13.maxSubgroupSize))
 
     def _fragment(self, component: int) -> Fragment | None:
-        """The largest subgroup-wide product of this type with fp32 sums."""
+        """Returns the largest subgroup-scope cooperative-matrix shape for this type with fp32 sums."""
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self._instance, name.encode()))
         s_type = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
@@ -193,7 +199,7 @@ class PhysicalDevice:
         return max(shapes, default=None)
 
     def _compute_units(self, kind: str) -> int:
-        """Multiprocessors. Core Vulkan does not tell, so this is a guess unless a vendor extension does."""
+        """Returns the number of compute units (SMs). Without a vendor extension this is a guess."""
         if "VK_NV_shader_sm_builtins" in self._extensions:
             return self._query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount
         if "VK_AMD_shader_core_properties2" in self._extensions:

@@ -1,7 +1,7 @@
-"""Compute pipelines, of which the most recent are kept, and the driver's cache of them, which is kept on disk.
+"""Creates compute pipelines, keeps the most recently used, and saves the driver's pipeline cache to disk.
 
-A pipeline lives as long as its Python handle, which every command that binds it holds, and then until the device has
-finished all that was queued by that time. So nothing that can still run ever refers to a destroyed one.
+Every command that binds a pipeline holds its Python handle. The pipeline is destroyed only after that handle has been
+freed and the device has finished the work queued by then, so no command can run with a destroyed pipeline.
 """
 
 import contextlib
@@ -21,12 +21,15 @@ from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
-_WEIGH_EVERY = 64  # pipelines made. A driver may serialize its whole cache to tell the size
+_WEIGH_EVERY = 64  # pipelines created between checks of the cache's size, for which a driver may serialize all of it
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
 class Pipelines:
-    """Thread-safe with no lock: drivers lock their cache themselves, and a race at worst makes a pipeline twice."""
+    """The device's pipelines, by `Recipe`.
+
+    Thread-safe without a lock: drivers lock their own cache, and at worst a race creates a pipeline twice.
+    """
 
     def __init__(
         self, device: api.Handle, adapter: Adapter, stream: CommandStream, validate: Callable[[], None]
@@ -36,23 +39,27 @@ class Pipelines:
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, device, layout_info)
         self._most = _KEPT_IN_SOFTWARE if adapter.limits.software else _KEPT
-        self._kept: dict[Recipe, api.Handle] = {}  # in order of use
+        self._kept: dict[Recipe, api.Handle] = {}  # least recently used first
         self._alive: weakref.WeakValueDictionary[Recipe, api.Handle] = weakref.WeakValueDictionary()
         self._dead: deque[tuple[int, Callable[..., None], api.Handle]] = deque()
         self._made = 0
         self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
         self._cache, self._stored_bytes = self._load()
-        self.holders: set[Callable[[], None]] = set()  # each empties a cache that keeps pipelines alive
-        self.seconds = 0.0  # that callers of `prepare` have waited
+        self.holders: set[Callable[[], None]] = set()  # callbacks that clear other caches which keep pipelines alive
+        self.seconds = 0.0  # total time spent in `prepare`
 
     def get(self, recipe: Recipe) -> api.Handle:
+        """Returns the pipeline for `recipe`, creating it if needed, and marks it as recently used."""
         pipeline = self._alive.get(recipe) or self._alive.setdefault(recipe, self._create(recipe))
         self._kept.pop(recipe, None)
         self._kept[recipe] = pipeline
         return pipeline
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
-        """Creates pipelines on threads, since the driver compiles without the interpreter's lock."""
+        """Creates any missing pipelines, calling `advance` once per distinct recipe.
+
+        It uses a thread pool, since the driver compiles without holding the GIL.
+        """
         start = time.perf_counter()
         api.retrying(self._prepare, set(recipes), advance)
         self.seconds += time.perf_counter() - start
@@ -73,7 +80,7 @@ class Pipelines:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compiler
 
     def save(self) -> None:
-        """A cache that has outgrown its bound starts again from nothing."""
+        """Writes the driver's cache to disk if it has changed. A cache over the size limit is saved as empty."""
         cache = self._cache
         if self._made and (size := self._size(cache)) != self._stored_bytes:
             data = self._data(cache, size) if size <= disk.MAX_BYTES else b""
@@ -81,7 +88,10 @@ class Pipelines:
             self._stored_bytes = len(data)
 
     def _make_room(self, wanted: set[Recipe]) -> None:
-        """Lets half of them go at once, because the holders have to start again each time."""
+        """Evicts old pipelines if `wanted` would exceed the limit, and destroys those no longer in use.
+
+        It evicts down to half the limit, because each eviction also clears the caches in `holders`.
+        """
         kept = list(self._kept)
         if len(wanted.union(kept)) > self._most:
             for recipe in [recipe for recipe in kept if recipe not in wanted][: max(0, len(kept) - self._most // 2)]:
@@ -94,11 +104,15 @@ class Pipelines:
             self._dead.appendleft(dead)
 
     def _owning(self, handle: api.Handle, destroy: Callable[..., None]) -> api.Handle:
-        # The collector can end a handle anywhere, even in a forked child, so that only leaves a note.
+        """Wraps a handle so that freeing the wrapper schedules `destroy`, which `_make_room` later calls."""
+        # The garbage collector can free a handle anywhere, even in a forked child, so the callback only queues it.
         return ffi.gc(handle, lambda raw: self._dead.append((self._stream.epoch, destroy, raw)))
 
     def _load(self) -> tuple[api.Handle, int]:
-        """Drivers have crashed on another's data, so it must start with the header that this one writes."""
+        """Creates the driver's cache from the file on disk, and returns it with the number of bytes loaded.
+
+        Drivers have crashed on another driver's data, so the file must start with the header that this driver writes.
+        """
         empty, stored = self._new_cache(b""), disk.read(self._path)
         header = self._data(empty, self._size(empty))[:_HEADER_BYTES]
         if len(header) == _HEADER_BYTES and stored.startswith(header):
@@ -117,7 +131,7 @@ class Pipelines:
         return 0 if lib.vkGetPipelineCacheData(self._device, cache, size, ffi.NULL) else size[0]
 
     def _data(self, cache: api.Handle, most: int) -> bytes:
-        """What fits in `most` bytes is a valid cache too."""
+        """Serializes a cache into at most `most` bytes. The driver returns a valid cache even if not all fits."""
         size, data = ffi.new("size_t*", most), ffi.new("char[]", most)
         failed = lib.vkGetPipelineCacheData(self._device, cache, size, data) < 0
         return b"" if failed else ffi.buffer(data, size[0])[:]
@@ -137,8 +151,8 @@ class Pipelines:
         if recipe.subgroup_size:
             stage.pNext = ffi.addressof(size)
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        in_parts = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
-        info = vk.VkComputePipelineCreateInfo(flags=in_parts, stage=stage, layout=self.layout)
+        splittable = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
+        info = vk.VkComputePipelineCreateInfo(flags=splittable, stage=stage, layout=self.layout)
         pipeline = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(self._device, self._cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
         lib.vkDestroyShaderModule(self._device, module, ffi.NULL)

@@ -1,7 +1,7 @@
-"""Submits batches of commands, and waits for them. A batch signals a timeline semaphore with its number.
+"""Submits batches of commands and waits for them. Each batch signals a timeline semaphore with its number.
 
-A loop over a model makes the same batches again and again, addresses included, so their command buffers are kept.
-That spares the host four calls into the driver for each launch.
+A loop over a model produces identical batches, addresses included, so command buffers are cached by their commands. A
+hit saves four driver calls per launch.
 """
 
 import itertools
@@ -18,30 +18,35 @@ from torch_vkops.runtime.commands import Command, Load
 from torch_vkops.runtime.pacing import Pace
 
 _BATCHES_KEPT = 128
-_WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and the pace learns that a batch still runs
+_WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and `Pace` learns that a batch is still running
 _WAIT_INFO = lib.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO
-_LOST_COUNT = 2**64 - 1  # some drivers signal this, and report success
+_LOST_COUNT = 2**64 - 1  # on device loss, some drivers return this semaphore value and report success
 
 
 @dataclass(slots=True)
 class _CommandBuffer:
     handle: api.Handle
-    number: int = 0  # of its last batch
+    number: int = 0  # of the last batch that used it
 
 
 @dataclass(slots=True)
 class Batch:
+    """The commands of one submit."""
+
     commands: list[Command]
-    result: list[int]  # of its submit, once that has been made
+    result: list[int]  # empty until it is submitted, and then holds vkQueueSubmit's result
     number: int = 0
-    repeatable: bool = True
+    repeatable: bool = True  # whether its command buffer may be cached
     loads: Sequence[Load] = ()
-    seconds: float = 0.0  # as estimated
+    seconds: float = 0.0  # its estimated time
     made: float = 0.0  # when it was submitted, on the host's clock
 
 
 class Queue:
-    """Only `wait` and `poll` are thread-safe: the context's lock guards the rest."""
+    """The device's compute queue. `submitted` and `finished` are the numbers of the last batches in those states.
+
+    Only `wait` and `poll` are thread-safe: hold the context's lock for the rest.
+    """
 
     def __init__(
         self, device: api.Handle, family: int, pace: Pace, spin_seconds: float, validate: Callable[[], None]
@@ -62,30 +67,30 @@ class Queue:
             pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
         )
         self._submit_arguments = [(self._queue, 1, ffi.addressof(self._submit), ffi.NULL)]
-        self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()
-        self._spent: deque[_CommandBuffer] = deque()
+        self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()  # least recently used first
+        self._spent: deque[_CommandBuffer] = deque()  # not cached, and free to record again once finished
         self.submitted = self.finished = 0
-        self.synchronous = False  # whether each submit waits
+        self.synchronous = False  # whether `submit` waits for the batch to finish
 
     def make_room(self) -> None:
-        """Waits until little enough is queued for another submit."""
+        """Waits until the queue is short enough for another submit."""
         if self.poll() < self.submitted:
-            while number := self._pace.in_the_way(self.finished):
+            while number := self._pace.must_wait_for(self.finished):
                 self.wait(number)
 
     def submit(self, batch: Batch) -> None:
-        """Submits it once, however often this is interrupted and called again, even from within itself."""
+        """Submits a batch exactly once, even if the call is interrupted and repeated, or is reentered."""
         while not batch.result:
             handle, call = self._recorded(batch).handle, itertools.starmap(lib.vkQueueSubmit, self._submit_arguments)
             made = time.perf_counter()
             if not batch.result:
                 batch.made = made
                 self._submit.pCommandBuffers[0], self._signal.pSignalSemaphoreValues[0] = handle, batch.number
-                # `extend` makes the call and notes its result in one step, which no signal handler can come between.
+                # `extend` makes the call and stores its result in one step, which no signal handler can interrupt.
                 batch.result.extend(call)
         if batch.result[0] < 0:
-            api.check(batch.result.pop(), "vkQueueSubmit", vital=True)  # with no memory, it has done nothing
-        batch.commands.clear()  # which stops a call that this one has interrupted from recording any more of them
+            api.check(batch.result.pop(), "vkQueueSubmit", vital=True)  # an out-of-memory failure can be retried
+        batch.commands.clear()  # if this call interrupted another `submit`, that one must stop recording them
         if batch.number > self.submitted:
             self.submitted = batch.number
             self._pace.submitted(batch.number, batch.made, batch.seconds, batch.loads)
@@ -93,7 +98,7 @@ class Queue:
             self.wait(batch.number)
 
     def wait(self, number: int) -> None:
-        """For a batch that has been submitted."""
+        """Waits for a submitted batch to finish, spinning at first and then sleeping."""
         if number <= self.finished:
             return
         unfinished_at, deadline = 0.0, time.perf_counter() + self._spin_seconds
@@ -117,6 +122,7 @@ class Queue:
                 self._spent.append(buffer)
 
     def _recorded(self, batch: Batch) -> _CommandBuffer:
+        """Returns a command buffer that holds the batch's commands, from the cache or newly recorded."""
         key = tuple(batch.commands) if batch.repeatable else ()
         buffer = self._kept.pop(key, None)
         if buffer is None:
@@ -136,6 +142,7 @@ class Queue:
         return buffer
 
     def _idle(self) -> _CommandBuffer:
+        """Returns a command buffer that is free to record into."""
         if self._spent and self._spent[0].number > self.finished:
             self.poll()
         if self._spent and self._spent[0].number <= self.finished:
@@ -151,14 +158,17 @@ class Queue:
         api.check(lib.vkWaitSemaphores(self._device, info, nanoseconds), "vkWaitSemaphores", vital=True)
 
     def poll(self, awaited: int = 0, unfinished_at: float = 0.0) -> int:
-        """Returns the last finished batch. The host may know a time at which an `awaited` one was unfinished."""
-        counter = ffi.new("uint64_t*")  # not shared: the validation layer knows a count only once its call returns
+        """Asks the device for the number of the last finished batch, and returns it.
+
+        `unfinished_at` is a time at which batch `awaited` was still running, which helps `Pace` to learn costs.
+        """
+        counter = ffi.new("uint64_t*")  # per call: the validation layer learns the value only when the call returns
         result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore, counter)
         if result < 0 or counter[0] == _LOST_COUNT:
             api.check(result or vk.VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue", vital=True)
         finished = min(counter[0], self.submitted)
         if finished > self.finished:
-            self._sleep(finished, 0)  # a reset signals everything, and Mesa reports one only to a wait
+            self._sleep(finished, 0)  # a device reset signals every semaphore, and Mesa reports it only to a wait
             if finished > self.finished:
                 self.finished = finished
                 self._pace.finished(finished, unfinished_at if awaited <= finished else 0.0)

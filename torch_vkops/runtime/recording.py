@@ -1,4 +1,4 @@
-"""Launches that are recorded once, in a secondary command buffer, and run any number of times."""
+"""Records launches once into a secondary command buffer, which can then run any number of times."""
 
 import functools
 import weakref
@@ -13,13 +13,13 @@ from torch_vkops.runtime.stream import CommandStream
 
 
 class Recorder:
-    """Not thread-safe: the context's lock guards it."""
+    """Creates `Recording`s, each with its own command pool. Not thread-safe: hold the context's lock."""
 
     def __init__(self, device: api.Handle, family: int, stream: CommandStream) -> None:
         self._device, self._family, self._stream = device, family, stream
 
     def record(self, sequence: Sequence[Command | None]) -> Command:
-        """None stands for a barrier."""
+        """Records `sequence`, in which None means a barrier, and returns one command that runs it."""
         self._stream.destroy_dead()
         return api.retrying(self._record, sequence)
 

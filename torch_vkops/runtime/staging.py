@@ -1,4 +1,4 @@
-"""Moves bytes between the host and buffers: in place on unified memory, else through a ring of staging buffers."""
+"""Copies bytes between the host and device buffers: directly on unified memory, otherwise through staging buffers."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,17 +10,18 @@ from torch_vkops.runtime.stream import CommandStream
 CHUNK = 8 << 20
 _RING = 4
 
-# Called with host memory, and the position in the whole transfer at which that memory starts.
+# Fills or reads one chunk. It is called with the chunk's host memory and its byte offset in the whole transfer.
 Visitor = Callable[[memoryview, int], None]
 
 
 def mapped(buffer: Buffer, offset: int, nbytes: int) -> memoryview:
+    """Returns a host view of part of a buffer, which must be in host-visible memory."""
     assert buffer.block.mapped is not None
     return buffer.block.mapped[buffer.offset + offset : buffer.offset + offset + nbytes]
 
 
 class _Ring:
-    """Staging buffers, for one transfer at a time."""
+    """A ring of staging buffers, used by one transfer at a time."""
 
     def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
@@ -28,12 +29,15 @@ class _Ring:
         self._filled = CHUNK
 
     def rewind(self) -> None:
-        """Between transfers. The start of an idle buffer is in the host's cache, and makes a loop's batches repeat."""
+        """Goes back to the start of the current buffer if it is idle. Call this only between transfers.
+
+        That memory is likely to be in the CPU's cache, and reusing it keeps a loop's batches identical.
+        """
         if self._buffers and self._stream.has_finished(self._buffers[-1].used):
             self._filled = 0
 
     def reserve(self, nbytes: int) -> tuple[Buffer, int]:
-        """A staging buffer and an offset in it, at which no unfinished command reads or writes."""
+        """Returns a staging buffer and the offset of `nbytes` in it that no unfinished command uses."""
         if self._filled + nbytes > CHUNK:
             self._buffers.append(self._allocate(CHUNK) if len(self._buffers) < _RING else self._buffers.popleft())
             self._stream.wait(self._buffers[-1].used)
@@ -44,14 +48,17 @@ class _Ring:
 
 
 class Staging:
-    """Thread-safe. It holds the stream's lock only to add commands, and not to wait or to copy."""
+    """Uploads and downloads buffers.
+
+    Thread-safe. It holds the stream's lock only to add commands, and not while it waits or copies.
+    """
 
     def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
         self._stream, self._allocate = stream, allocate
-        self._idle: list[_Ring] = []  # a transfer that fails keeps its ring, which then dies
+        self._idle: list[_Ring] = []  # a failed transfer does not put its ring back, so that ring is freed
 
     def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor) -> None:
-        """Returns once `fill` has supplied every byte; the device may still be copying."""
+        """Writes the bytes that `fill` supplies to `target`. The device may still be copying on return."""
         stream = self._stream
         if target.block.mapped is not None:
             stream.wait(target.used)
@@ -74,6 +81,7 @@ class Staging:
         self._idle.append(ring)
 
     def download(self, source: Buffer, offset: int, nbytes: int, drain: Visitor) -> None:
+        """Reads bytes from `source`, and passes them to `drain` one chunk at a time."""
         stream = self._stream
         if source.block.mapped is not None:
             stream.wait(source.written)
@@ -95,7 +103,7 @@ class Staging:
         self._idle.append(ring)
 
     def release(self) -> None:
-        """Drops the rings that only transfers at the same time have needed."""
+        """Frees all idle rings but one. The others were only needed by concurrent transfers."""
         del self._idle[:-1]
 
     def _ring(self) -> _Ring:

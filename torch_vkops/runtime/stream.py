@@ -1,12 +1,13 @@
-"""The asynchronous command stream: collects launches, places barriers and submits in batches.
+"""The asynchronous command stream, which collects launches, places barriers and submits in batches.
 
-Commands between two barriers share an *epoch* and may overlap. A launch starts a new epoch only if it
-touches a buffer that this epoch wrote, or writes one that this epoch read. A batch's number is its last epoch,
-so an epoch also tells the host how long to wait. A batch that would run too long is submitted in parts, which take
-their numbers from a gap that is left before its first epoch.
+Commands between two barriers share an *epoch* and may overlap. A launch starts a new epoch only if it touches a buffer
+that this epoch wrote, or writes one that this epoch read. A batch's number is its last epoch, so an epoch also tells
+the host which batch to wait for. A batch that would run too long is submitted in parts, which take their numbers from a
+gap left before its first epoch.
 
-A signal handler or a finalizer may raise, or run operators, at any call, loop or new container. So lines that must
-happen together have none of those between them, and buffers are marked both before and after their commands are added.
+A signal handler or a finalizer may raise, or run operators, at any call, loop or creation of a container. So lines that
+must run together have none of those between them, and buffers are marked with the epoch before their commands are
+added, and again afterwards if the epoch has changed.
 """
 
 import threading
@@ -20,25 +21,31 @@ from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, 
 from torch_vkops.runtime.queue import Batch, Queue
 
 _BATCH_COMMANDS = 64
-_BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation seldom makes it too long
-_GAP = 1 << 24  # weeks of parts. Times the batches in flight, it is within the 2^31 by which a timeline may run ahead
-# This much traffic takes longer than a submit, so an idle device should start on it. A busy one can wait for more.
+_BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation added seldom makes a batch too long
+# Numbers left free between batches, enough for weeks of parts. Multiplied by the most batches in flight, it stays
+# below 2^31, the most by which a timeline semaphore's pending values may be ahead of its current one.
+_GAP = 1 << 24
+# A batch is submitted once it moves this many bytes. The first amount takes longer than a submit does, so an idle
+# device should start on it. The threshold doubles, up to the second amount, until the host next waits.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
-_LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`, which is not a call
+_LAUNCH_BARRIER, _FULL_BARRIER = (LAUNCH_BARRIER,), (FULL_BARRIER,)  # for `+=`, which unlike `append` is not a call
 
 
 class CommandStream:
-    """Hold `lock` for all but `wait`, `synchronize`, `has_finished`, `query` and `destroy_later`."""
+    """Collects commands into batches and submits them to the queue.
+
+    Hold `lock` for every method except `wait`, `synchronize`, `has_finished`, `query` and `destroy_later`.
+    """
 
     BARRIER = LAUNCH_BARRIER
 
     def __init__(self, queue: Queue, compute_units: int, validate: Callable[[], None]) -> None:
         self._queue, self._compute_units, self._validate = queue, compute_units, validate
         self.lock = threading.RLock()
-        self._batch: list[Command] = []
+        self._batch: list[Command] = []  # the open batch
         self._repeatable = True
-        self._closed: Batch | None = None  # what is left of it after `_next`
-        self._next: Batch | None = None  # until its submit has succeeded
+        self._closed: Batch | None = None  # a closed batch, or what is left of one after `_next`
+        self._next: Batch | None = None  # the batch being submitted, kept until that has succeeded
         self._seconds = 0.0
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
         self._dead: deque[tuple[int, Callable[[], None]]] = deque()
@@ -47,7 +54,10 @@ class CommandStream:
         self.held = False  # while set, only `flush` and `wait` submit
 
     def launch(self, command: Command, buffers: Sequence[Buffer], reads: Sequence[int], writes: Sequence[int]) -> None:
-        """`reads` and `writes` are indices into `buffers`."""
+        """Adds a launch, after a barrier if it conflicts with the current epoch's commands.
+
+        `reads` and `writes` are indices into `buffers`.
+        """
         epoch = self.epoch
         hazard = False
         for index in reads:
@@ -67,23 +77,26 @@ class CommandStream:
             buffer.packed = buffer.token = None
         self._batch.append(command)
         if self.epoch != epoch:
-            self._note([buffers[index] for index in reads], [buffers[index] for index in writes])
+            self._mark([buffers[index] for index in reads], [buffers[index] for index in writes])
 
     def add(self, command: Command) -> None:
-        """For a command that touches no buffer, and whose Vulkan objects may not outlive its batch."""
+        """Adds a command that touches no buffer.
+
+        The batch's command buffer is then not cached, because the command's Vulkan objects may not outlive the batch.
+        """
         self._repeatable = False
         self._batch.append(command)
 
     def extend(self, sequence: Sequence[Command], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
-        """Adds all of `sequence` or none. It has barriers of its own, and begins with one."""
+        """Adds all of `sequence` atomically. The sequence must contain its own barriers, and begin with one."""
         epoch = self.epoch
-        self._note(reads, writes)
+        self._mark(reads, writes)
         self._batch += sequence
         if self.epoch != epoch:
-            self._note(reads, writes)
+            self._mark(reads, writes)
 
     def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, nbytes: int) -> None:
-        """A transfer. It has a full barrier on each side, which lets launches use the cheaper kind."""
+        """Adds a buffer copy. It has a full barrier on each side, so that launches can use cheaper barriers."""
         region = source.offset + source_offset, target.offset + target_offset, nbytes
         sequence = (commands.copy, (source.block, target.block, *region)), FULL_BARRIER
         target.packed = target.token = None
@@ -98,7 +111,7 @@ class CommandStream:
         self.epoch += 1
 
     def recorded(self, nbytes: int, load: Load = ()) -> None:
-        """Ends an operation that moves about `nbytes`, and submits if the batch is now worth it."""
+        """Counts an operation's traffic and load, and submits the batch if it is now large enough."""
         self._bytes += nbytes
         for cost, work in load:
             self._seconds += cost.seconds * work
@@ -107,15 +120,18 @@ class CommandStream:
             self.start()
 
     def start(self) -> None:
-        """Submits if it can. The work stays queued if not, so the error belongs to whoever waits for it."""
+        """Submits the open batch, unless `held` is set.
+
+        Running out of memory is ignored here: the work stays queued, and whoever waits for it gets the error.
+        """
         if not self.held:
-            try:  # noqa: SIM105, which is slower
+            try:  # noqa: SIM105 (contextlib.suppress is slower)
                 self.flush()
             except errors.OutOfMemoryError:
                 pass
 
     def flush(self) -> None:
-        """Submits the open batch, waiting while the queue is full. If that is cut short, the next flush finishes it."""
+        """Submits the open batch, waiting while the queue is full. The next flush resumes an interrupted one."""
         epoch = self.epoch
         while self._next or self._closed or (self._batch and self._queue.submitted < epoch):
             new = Batch([], [])
@@ -139,7 +155,7 @@ class CommandStream:
                 self._validate()
 
     def _cut(self, batch: Batch) -> tuple[Batch, Batch | None]:
-        """What to submit now, with its estimate, and the rest."""
+        """Returns the part of `batch` to submit now, with its time estimated, and the rest if there is any."""
         loads = commands.loads_of(batch.commands)
         seconds = pacing.seconds_of(loads)
         if seconds <= pacing.SUBMIT_SECONDS:
@@ -151,9 +167,9 @@ class CommandStream:
         return part, Batch(rest, [], batch.number, False) if rest else None
 
     def wait(self, epoch: int) -> None:
-        """Returns when the commands of `epoch` have finished and the host can see their writes.
+        """Waits until the commands of `epoch` have finished and the host can see their writes.
 
-        Other threads can go on meanwhile, unless the caller holds the lock.
+        Other threads can use the stream meanwhile, unless the caller holds the lock.
         """
         queue = self._queue
         if epoch > queue.finished:
@@ -164,33 +180,38 @@ class CommandStream:
             api.retrying(queue.wait, min(epoch, queue.submitted))
 
     def has_finished(self, epoch: int) -> bool:
-        """As far as the host knows."""
+        """Whether `epoch` had finished when the device was last polled."""
         return epoch <= self._queue.finished
 
     def query(self, epoch: int) -> bool:
-        """As `has_finished`, but asks the device."""
+        """Polls the device, and returns whether `epoch` has finished."""
         return epoch <= api.retrying(self._queue.poll)
 
     @property
     def submitted(self) -> int:
-        """The last epoch that the device has been given."""
+        """The last epoch that has been submitted to the device."""
         return self._queue.submitted
 
     def synchronize(self) -> None:
         self.wait(self.epoch)
 
     def destroy_later(self, destroy: Callable[[], None]) -> None:
-        """For a Vulkan object that commands up to now may use. It only leaves a note, so a finalizer may call it."""
+        """Schedules the destruction of a Vulkan object that the commands so far may use.
+
+        This only appends to a list, so a finalizer may call it.
+        """
         self._dead.append((self.epoch, destroy))
 
     def destroy_dead(self) -> None:
+        """Runs the callbacks given to `destroy_later`, each once its commands have finished."""
         for dead in list(self._dead):
             self.wait(dead[0])
             if dead in self._dead:  # a finalizer may have destroyed it meanwhile
                 self._dead.remove(dead)
                 dead[1]()
 
-    def _note(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+    def _mark(self, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        """Marks buffers as read or written in the current epoch."""
         epoch = self.epoch
         for buffer in reads:
             buffer.span.used = epoch

@@ -1,4 +1,4 @@
-"""Device timestamps, placed in the stream."""
+"""Measures device time with timestamp queries in the stream."""
 
 import functools
 import time
@@ -9,7 +9,7 @@ from vulkan import ffi, lib
 from torch_vkops.runtime import api
 from torch_vkops.runtime.stream import CommandStream
 
-_POOL = 512
+_POOL = 512  # queries in one pool
 
 
 def new_pool(device: api.Handle, count: int) -> api.Handle:
@@ -22,13 +22,16 @@ def reset(stream: CommandStream, pool: api.Handle, count: int) -> None:
 
 
 def write(stream: CommandStream, pool: api.Handle, index: int) -> None:
-    """Takes the time once all earlier commands have finished."""
+    """Adds a command that writes a timestamp once all earlier commands have finished."""
     stream.barrier()
     stream.add((lib.vkCmdWriteTimestamp, (vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, index)))
 
 
 def read(device: api.Handle, pool: api.Handle, count: int) -> list[int]:
-    """Without the flag that waits, which would do so for ever on a mark that Ctrl-C has cut short."""
+    """Returns the first `count` timestamps of a pool, in ticks.
+
+    It does not pass VK_QUERY_RESULT_WAIT_BIT, which would hang on a query that Ctrl-C kept from being written.
+    """
     ticks = ffi.new("uint64_t[]", count)
     arguments = device, pool, 0, count, 8 * count, ticks, 8, vk.VK_QUERY_RESULT_64_BIT
     api.retrying(lambda: api.check(lib.vkGetQueryPoolResults(*arguments), "vkGetQueryPoolResults"))
@@ -36,9 +39,10 @@ def read(device: api.Handle, pool: api.Handle, count: int) -> list[int]:
 
 
 class Timestamps:
-    """A list of moments on the device's clock. Not thread-safe: the context's lock guards it.
+    """Collects a series of device timestamps. Not thread-safe: hold the context's lock.
 
-    A queue that has no clock is waited for at each moment and timed by the host, which adds the time of a submission.
+    If the queue does not support timestamps, each mark waits for the device and reads the host's clock, so the times
+    include the latency of a submit.
     """
 
     def __init__(self, device: api.Handle, stream: CommandStream, valid_bits: int, period_ns: float) -> None:
@@ -49,7 +53,7 @@ class Timestamps:
         self._host_seconds: list[float] = []
 
     def mark(self) -> None:
-        """Adds the moment at which all earlier commands have finished. Later launches do not overlap them."""
+        """Adds a timestamp for when all earlier commands have finished. Later launches do not overlap those."""
         if not self._mask:
             self._stream.synchronize()
             self._host_seconds.append(time.perf_counter())
@@ -63,7 +67,7 @@ class Timestamps:
         write(self._stream, self._pools[index // _POOL], index % _POOL)
 
     def take(self) -> list[float]:
-        """Waits for the device, and returns and forgets the moments, in microseconds from the first."""
+        """Waits for the device, then returns and clears the timestamps, in microseconds since the first."""
         if not self._mask:
             self._stream.synchronize()
             seconds, self._host_seconds = self._host_seconds, []

@@ -1,1 +1,1 @@
-"""The compiled SPIR-V, and what can be read from it."""
+"""The compiled shaders (SPIR-V), and the code that reads their interfaces."""

@@ -1,4 +1,4 @@
-"""The SPIR-V that ships in the package, by the name of its source file, and that which users add."""
+"""Looks up SPIR-V by shader name, among the shaders that ship in spv/ and those that users add."""
 
 import functools
 import hashlib
@@ -15,28 +15,35 @@ _added: dict[str, bytes] = {}
 
 @dataclass(frozen=True)
 class Shader:
+    """A shader's SPIR-V as adapted to a device, and its interface."""
+
     code: bytes
     interface: spirv.Interface
 
 
 def add(title: str, code: bytes) -> str:
-    """Returns the name to launch it by. Plans are cached by such names, so other code gets another."""
+    """Registers a user's shader, and returns the name to launch it by.
+
+    The name includes a hash of the code, because plans and pipelines are looked up by shader name.
+    """
     name = f"{title}#{hashlib.sha256(code).hexdigest()[:16]}"
     _added[name] = code
     return name
 
 
 def is_users(name: str) -> bool:
+    """Whether the shader was registered with `add`."""
     return name in _added
 
 
 def title(name: str) -> str:
+    """Returns a shader's display name, without the hash that `add` appends."""
     return name.partition("#")[0]
 
 
 @functools.cache
 def shader(name: str, limits: Limits) -> Shader:
-    """The build of a shader that suits a device."""
+    """Loads the build of a shader that suits a device, with the float controls that the device supports."""
     code = _added.get(name) or (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
     controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
     if limits.rounds_float16_to_even and not limits.portable:
@@ -47,7 +54,7 @@ def shader(name: str, limits: Limits) -> Shader:
 
 
 def accesses(launch: Launch, limits: Limits) -> tuple[set[int], set[int]]:
-    """The slots that a launch reads, and those that it writes."""
+    """Returns the slots that a launch reads and the slots that it writes, without ZEROS and FAULT."""
     fields = shader(launch.shader, limits).interface.fields
     slots = [(value.slot, fields[name].writes) for name, value in launch.arguments if isinstance(value, Pointer)]
     return {s for s, writes in slots if s >= 0 and not writes}, {s for s, writes in slots if s >= 0 and writes}
@@ -55,5 +62,5 @@ def accesses(launch: Launch, limits: Limits) -> tuple[set[int], set[int]]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Changes whenever a shader does."""
+    """Returns a hash that changes whenever a built-in shader does."""
     return hashlib.sha256((FOLDER / "manifest.json").read_bytes()).hexdigest()[:16]

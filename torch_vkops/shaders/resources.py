@@ -1,4 +1,4 @@
-"""What one workgroup of a shader takes, once its specialization constants are known."""
+"""Computes a shader's workgroup size and shared memory from its SPIR-V and its specialization constants."""
 
 import math
 import operator
@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from torch_vkops.plan.planner import round_up
 from torch_vkops.shaders import spirv
 
-_WORKGROUP, _WORKGROUP_SIZE = 4, 25  # a storage class and a built-in
+_WORKGROUP, _WORKGROUP_SIZE = 4, 25  # SPIR-V's Workgroup storage class and WorkgroupSize built-in
 
 
 def _truncated(a: int, b: int) -> int:
+    """Divides, rounding toward zero. Division by zero gives 0."""
     return int(a / b) if b else 0
 
 
-# By opcode, on 32-bit words. Those in the second table read their operands as signed.
+# The operations of OpSpecConstantOp on 32-bit words, by opcode. `_SIGNED` has those that read their inputs as signed.
 _UNSIGNED: dict[int, Callable[..., Any]] = {
     113: int,
     126: operator.neg,
@@ -54,11 +55,13 @@ _SIGNED: dict[int, Callable[..., Any]] = {
     179: operator.le,
     195: lambda a, b: a >> (b & 31),
 }
-_EXTRACT = 81
+_EXTRACT = 81  # OpCompositeExtract
 
 
 class Resources(NamedTuple):
-    shape: tuple[int, ...]  # of a workgroup, on three axes
+    """What one workgroup of a shader needs."""
+
+    shape: tuple[int, ...]  # invocations along x, y and z
     shared_bytes: int
 
     @property
@@ -67,10 +70,14 @@ class Resources(NamedTuple):
 
 
 def resources(module: spirv.Module, constants: Mapping[int, int]) -> Resources:
-    """`constants` has 32-bit words by specialization id. The others keep their defaults."""
+    """Returns what one workgroup needs.
+
+    `constants` maps specialization ids to 32-bit values. Constants that it omits keep their defaults.
+    """
     ids = module.decorated(spirv.SPEC_ID)
 
     def value(constant: int) -> Any:
+        """Evaluates the constant that has this SPIR-V id."""
         opcode, _, operands = module.constants[constant]
         if ids.get(constant, -1) in constants:
             return constants[ids[constant]] % 2**32
@@ -85,16 +92,17 @@ def resources(module: spirv.Module, constants: Mapping[int, int]) -> Resources:
             return _SIGNED[operation](*((value(item) + 2**31) % 2**32 - 2**31 for item in inputs)) % 2**32
         if operation in _UNSIGNED:
             return _UNSIGNED[operation](*map(value, inputs)) % 2**32
-        raise ValueError(f"a workgroup's size or shared memory depends on SPIR-V opcode {operation}, which is not read")
+        raise ValueError(f"a workgroup's size or shared memory depends on unsupported SPIR-V opcode {operation}")
 
     def laid_out(members: list[tuple[int, int]]) -> tuple[int, int]:
+        """Returns the size and alignment of a struct, given those of its members."""
         end = 0
         for size, alignment in members:
             end = round_up(end, alignment) + size
         return end, max((alignment for _, alignment in members), default=1)
 
     def measure(kind: int) -> tuple[int, int]:
-        """Size and alignment as in a storage buffer, which is the most that Vulkan lets shared memory take."""
+        """Returns a type's size and alignment in a storage buffer, which bound those in shared memory."""
         opcode, operands = module.types[kind]
         if opcode == spirv.STRUCT:
             return laid_out([measure(member) for member in operands])

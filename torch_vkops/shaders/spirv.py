@@ -1,4 +1,4 @@
-"""Reads a shader's interface from its SPIR-V, and adds the float controls that a device offers."""
+"""Reads a shader's interface from its SPIR-V, and adds the float controls that a device supports."""
 
 import struct
 from array import array
@@ -9,8 +9,8 @@ _HEADER_WORDS = 5
 # Opcodes, decorations and other enumerants, by their numbers in the SPIR-V specification.
 _NAME, _MEMBER_NAME, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 5, 6, 15, 16, 17
 BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, RUNTIME_ARRAY, STRUCT, POINTER = 20, 21, 22, 23, 24, 28, 29, 30, 32
-TRUE, FALSE, CONSTANT, COMPOSITE = 41, 42, 43, 44
-SPEC_TRUE, SPEC_FALSE, SPEC_CONSTANT, SPEC_COMPOSITE, SPEC_OPERATION = 48, 49, 50, 51, 52
+TRUE, CONSTANT, COMPOSITE = 41, 43, 44
+SPEC_TRUE, SPEC_COMPOSITE, SPEC_OPERATION = 48, 51, 52
 _FUNCTION, _FUNCTION_END, _CALL, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 54, 56, 57, 59, 71, 72
 SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, _NON_READABLE, BINDING, _OFFSET = 1, 6, 11, 24, 25, 33, 35
 _LOCAL_SIZE, _PUSH_CONSTANT = 17, 9
@@ -22,7 +22,11 @@ PRESERVE_DENORMALS_16 = (4464, 4459, 16)
 
 @dataclass(frozen=True)
 class Field:
-    """A push constant. `format` is for `struct`, and is "Q" for a buffer address or empty for a type with none."""
+    """A push constant.
+
+    `format` is its `struct` format: "Q" for a buffer address, and empty for an unsupported type. `writes` is true for
+    the address of a buffer that is not declared readonly.
+    """
 
     offset: int
     format: str
@@ -31,9 +35,11 @@ class Field:
 
 @dataclass(frozen=True)
 class Interface:
-    fields: dict[str, Field]
+    """What the host must know to launch a shader."""
+
+    fields: dict[str, Field]  # push constants by name
     constants: dict[str, int]  # specialization ids by name
-    cooperative: bool
+    cooperative: bool  # whether it uses cooperative matrices
 
     @property
     def push_bytes(self) -> int:
@@ -41,6 +47,7 @@ class Interface:
 
 
 def _instructions(words: array) -> Iterator[tuple[int, int, array]]:
+    """Yields each instruction's word offset, opcode and operands."""
     at = _HEADER_WORDS
     while at < len(words):
         length = words[at] >> 16
@@ -55,7 +62,7 @@ def _string(words: array) -> str:
 
 
 def is_whole(code: bytes) -> bool:
-    """Whether it ends with a function, and has every function that it calls."""
+    """Checks SPIR-V for truncation: it must end with a complete function, and define every function it calls."""
     found = [(opcode, operands) for _, opcode, operands in _instructions(array("I", code))]
     called = {operands[2] for opcode, operands in found if opcode == _CALL}
     defined = {operands[1] for opcode, operands in found if opcode == _FUNCTION}
@@ -63,7 +70,7 @@ def is_whole(code: bytes) -> bool:
 
 
 class Module:
-    """The declarations of a shader, by their ids."""
+    """The declarations in a shader's SPIR-V, by id. Function bodies are not parsed."""
 
     def __init__(self, code: bytes) -> None:
         self.capabilities: set[int] = set()
@@ -71,7 +78,7 @@ class Module:
         self.local_size: tuple[int, ...] = ()
         self.names: list[tuple[str, int]] = []  # `const int B = A` gives one constant a second name
         self.member_names: dict[tuple[int, int], str] = {}
-        self.decorations: dict[int, dict[int, int]] = {}  # by decoration: the ids that have it, and its value
+        self.decorations: dict[int, dict[int, int]] = {}  # decoration -> decorated id -> value
         self.offsets: dict[tuple[int, int], int] = {}
         self.read_only: set[int] = set()
         self.write_only: set[int] = set()
@@ -108,10 +115,11 @@ class Module:
             self.variables.append((operands[2], self.types[operands[0]][1][1]))
 
     def decorated(self, decoration: int) -> dict[int, int]:
+        """Returns the ids that have a decoration, each with the decoration's value."""
         return self.decorations.get(decoration, {})
 
     def pushed(self) -> dict[str, tuple[int, int]]:
-        """The type and offset of each push constant. One whose name was stripped is called ""."""
+        """Returns each push constant's type id and offset, by name. A name that was stripped is ""."""
         return {
             self.member_names.get((block, index), ""): (kind, self.offsets[block, index])
             for storage, block in self.variables
@@ -120,11 +128,11 @@ class Module:
         }
 
     def specialized(self) -> dict[str, int]:
-        """The specialization constants, by name."""
+        """Returns each specialization constant's SPIR-V id, by name."""
         return {name: constant for name, constant in self.names if constant in self.decorated(SPEC_ID)}
 
     def format(self, kind: int) -> str:
-        """As in `Field`. Values have one if they are made of 32-bit numbers with no gaps."""
+        """Returns a type's `Field.format`. Only pointers and gapless runs of 32-bit numbers are supported."""
         opcode, operands = self.types[kind]
         if opcode == VECTOR:
             return self.format(operands[0]) * operands[1]
@@ -150,7 +158,10 @@ def reflect(code: bytes) -> Interface:
 
 
 def with_float_controls(code: bytes, controls: list[tuple[int, int, int]]) -> bytes:
-    """Adding the modes here spares a compiled variant for each combination that devices offer."""
+    """Returns `code` with float-control execution modes added, such as `PRESERVE_NAN_32`.
+
+    Patching them in avoids shipping a build for each combination that devices support.
+    """
     words = array("I", code)
     at, entry = next((at, operands[0]) for at, opcode, operands in _instructions(words) if opcode == _EXECUTION_MODE)
     capabilities, modes = array("I"), array("I")

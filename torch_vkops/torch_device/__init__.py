@@ -1,1 +1,1 @@
-"""The `vulkan` device as torch sees it. This is the only package that uses torch's private names."""
+"""Implements the `vulkan` device for torch. This is the only subpackage that uses torch's private names."""

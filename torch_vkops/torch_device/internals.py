@@ -1,4 +1,4 @@
-"""The parts of torch's dispatcher that the layers above need and that have no public name."""
+"""Wraps the private dispatcher and autograd APIs of torch that the rest of the package needs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,46 +28,53 @@ def schema(operator: Overload) -> Any:
 
 
 def written_arguments(operator: Overload, named: dict[str, Any]) -> set[str]:
-    """The names of the arguments that this call writes to."""
+    """Returns the names of the arguments that a call writes to, given its arguments by name."""
     written = {p.name for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write}
     name = operator._schema.name
     if "batch_norm" in name and named.get("training", "update_stats" in name):
-        written |= {"running_mean", "running_var"} & named.keys()  # its schema does not admit to this
+        written |= {"running_mean", "running_var"} & named.keys()  # written, although the schema does not say so
     return written
 
 
 def cpu_kernel(operator: Overload) -> Callable[..., Any]:
-    """torch's CPU kernel, to be called on our tensors. Only for operators that touch no data."""
+    """Returns an operator's CPU kernel, for use on Vulkan tensors. Only safe if it touches no tensor data."""
     return functools.partial(operator._handle.redispatch_boxed, _CPU)
 
 
 def composite_kernel(operator: Overload) -> Callable[..., Any]:
+    """Returns an operator's CompositeImplicitAutograd kernel."""
     return functools.partial(operator._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
 
 def is_composite(operator: Overload) -> bool:
-    """In C++. The operator's own method also counts Python decompositions, on which `composite_kernel` would crash."""
+    """Whether an operator has a CompositeImplicitAutograd kernel in the C++ dispatcher.
+
+    The operator's own method for this also counts Python decompositions, on which `composite_kernel` would crash.
+    """
     return _C._dispatch_has_kernel_for_dispatch_key(operator.name(), _C.DispatchKey.CompositeImplicitAutograd)
 
 
 def generic_kernel(operator: Overload) -> Callable[..., Any]:
-    """torch's kernel for every back end, which is made of other operators."""
+    """Returns an operator's CompositeExplicitAutograd kernel, which calls other operators on any device type."""
     return functools.partial(operator._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
 
 
 def autograd_kernel(operator: Overload) -> Callable[..., Any]:
-    """torch's generated autograd kernel, which is the same for every back end."""
+    """Returns an operator's generated autograd kernel, which is the same for every device type."""
     return functools.partial(operator._op_dk, _C.DispatchKey.Autograd)
 
 
 def register_fake(library: torch.library.Library, operator: Overload, kernel: Callable[..., Any]) -> None:
-    """As `torch.library.register_fake`, which looks through every loaded module to find out who is calling."""
+    """Registers a fake kernel.
+
+    `torch.library.register_fake` does the same but is slow, since it searches every loaded module for its caller.
+    """
     entry = torch._library.simple_registry.singleton.find(operator.name())
     library._registration_handles.append(entry.fake_impl.register(kernel, __name__, lib=library))
 
 
 def inductor(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
-    """What `torch.compile` does with a graph by default."""
+    """Compiles a graph with Inductor, the default `torch.compile` backend."""
     from torch import _inductor
 
     return _inductor.compile(graph, inputs, options)
@@ -80,12 +87,12 @@ def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def untyped(storage: Any) -> torch.UntypedStorage:
-    """Unlike `TypedStorage.untyped`, this does not warn of deprecation."""
+    """Returns a `TypedStorage`'s untyped storage, without the deprecation warning of `TypedStorage.untyped`."""
     return storage._untyped_storage
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether it is a subclass with its own dispatch, such as a fake tensor, and so has no buffer of ours."""
+    """Whether a tensor is a `__torch_dispatch__` subclass, such as a fake tensor, and so has no Vulkan buffer."""
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
@@ -95,7 +102,10 @@ def differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def asks_for_derivative(values: Sequence[Any]) -> bool:
-    """Whether one is a dual tensor, or is being differentiated by `torch.func`. Neither is ever so by default."""
+    """Whether any value is a forward-mode dual tensor, or is being differentiated by `torch.func`.
+
+    Unlike `requires_grad`, neither happens unless the user has asked for a derivative.
+    """
     if _forward_ad._current_level < 0 and not _C._are_functorch_transforms_active():
         return False
     return any(
@@ -107,7 +117,7 @@ def asks_for_derivative(values: Sequence[Any]) -> bool:
 
 
 def counts_flops() -> bool:
-    """Whether a `FlopCounterMode` is active, which knows only torch's own operators."""
+    """Whether a `FlopCounterMode` is active. That mode can only count torch's own operators."""
     modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
@@ -118,9 +128,9 @@ def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def untraced(function: Function) -> Function:
-    """Keeps Dynamo out of a function and all that it calls. After a graph break it would compile our kernels.
+    """Makes Dynamo skip a function and all that it calls. After a graph break it would otherwise trace our kernels.
 
-    Unlike `torch.compiler.disable`, this costs nothing a call and does not import Dynamo.
+    Unlike `torch.compiler.disable`, this adds no overhead per call and does not import Dynamo.
     """
     frames = _C._dynamo.eval_frame
     if code := getattr(getattr(function, "func", function), "__code__", None):
@@ -131,6 +141,9 @@ def untraced(function: Function) -> Function:
 
 
 def break_graph() -> None:
-    """Begins an `untraced` function that user code calls directly, and that Dynamo would otherwise inline."""
+    """Forces a graph break if Dynamo is tracing.
+
+    Call it first in an `untraced` function that user code calls directly, which Dynamo would otherwise inline.
+    """
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break()

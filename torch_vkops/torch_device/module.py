@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 benchmark = False
-"""Set to True to time candidate plans for each new shape of a convolution or matrix product, and use the fastest."""
+"""Set to True to autotune: time the candidate plans for each new shape, and use the fastest."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _DeviceProperties:
 
 
 class Event(torch.Event):
-    """As `torch.cuda.Event`. Its methods are in `patches/streams.py`."""
+    """Like `torch.cuda.Event`. Its methods are implemented in `patches/streams.py`."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
         if interprocess:
@@ -60,7 +60,7 @@ class Event(torch.Event):
 
 
 class Stream(torch.Stream):
-    """As `torch.cuda.Stream`. Every stream is the one queue."""
+    """Like `torch.cuda.Stream`, except that all streams share the device's one queue."""
 
     def __new__(cls, device: _Device = None, priority: int = 0) -> Stream:
         check_device(device)
@@ -72,6 +72,7 @@ def current_stream(device: _Device = None) -> Stream:
 
 
 def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    """Like `torch.cuda.stream`. It has no effect, since all streams share one queue."""
     check_device(None if stream is None else stream.device)
     return contextlib.nullcontext()
 
@@ -105,7 +106,7 @@ def get_device_name(device: _Device = None) -> str:
 
 
 def _context() -> Context | None:
-    """A forked child has none, and so nothing to wait for, free or count."""
+    """Returns the context, or None if the device is not open, as in a forked child. Never opens the device."""
     return runtime.opened() if runtime.is_open() else None
 
 
@@ -123,6 +124,7 @@ def empty_cache() -> None:
 
 
 def _statistics(device: _Device, reset_peak: bool = False) -> tuple[int, int, int]:
+    """Returns the bytes allocated, the peak bytes allocated and the bytes reserved."""
     check_device(device)
     context = _context()
     if context is None:
@@ -136,7 +138,7 @@ def _statistics(device: _Device, reset_peak: bool = False) -> tuple[int, int, in
 
 
 def memory_allocated(device: _Device = None) -> int:
-    """Bytes in tensors and packed weights."""
+    """Returns the bytes held by tensors and packed weights."""
     return _statistics(device)[0]
 
 
@@ -145,7 +147,7 @@ def max_memory_allocated(device: _Device = None) -> int:
 
 
 def memory_reserved(device: _Device = None) -> int:
-    """Bytes that the allocator holds, in use or cached."""
+    """Returns the bytes that the allocator holds, in use or cached."""
     return _statistics(device)[2]
 
 
@@ -153,7 +155,8 @@ def reset_peak_memory_stats(device: _Device = None) -> None:
     _statistics(device, reset_peak=True)
 
 
-# torch calls these on the stand-by. Random numbers come from the CPU's generator, which torch seeds itself.
+# torch calls the functions below on the PrivateUse1 device. Random numbers come from the CPU's generator, which torch
+# seeds itself.
 def _is_in_bad_fork() -> bool:
     return False
 

@@ -1,4 +1,8 @@
-"""Runs code on placeholder tensors, which have a layout and no memory. Its launches are captured instead of run."""
+"""Tracks whether this thread is capturing.
+
+During a capture, new tensors are placeholder tensors, which have a layout but no memory, and launches are collected
+instead of run. See execution/capture.py.
+"""
 
 import gc
 import signal
@@ -10,15 +14,15 @@ from torch_vkops.runtime import shutdown
 
 _Result = TypeVar("_Result")
 _SIGNALS = [int(number) for number in signal.Signals]
-_lock = threading.RLock()  # the collector has one switch for all threads
+_lock = threading.RLock()  # gc.disable() affects all threads, so only one may capture at a time
 
 
 class NeedsHost(Exception):
-    """Raised during a capture by work that cannot be a launch: a transfer, or a CPU fallback."""
+    """Raised during a capture by work that cannot be a launch, such as a transfer or a CPU fallback."""
 
 
 class PlaceholderBuffer:
-    """What a placeholder tensor has in place of device memory."""
+    """The buffer of a placeholder tensor: a size, with no device memory."""
 
     __slots__ = ("nbytes",)
 
@@ -27,7 +31,7 @@ class PlaceholderBuffer:
 
 
 class _ThreadState(threading.local):
-    capture: Any = None  # the `capture.Capture` that takes this thread's launches
+    capture: Any = None  # the `execution.capture.Capture` that collects this thread's launches, if any
 
     def __init__(self) -> None:
         shutdown.users.add(threading.get_ident())
@@ -37,7 +41,7 @@ state = _ThreadState()
 
 
 def with_capture(capture: Any, function: Callable[..., _Result], *args: Any) -> _Result:
-    """Calls `function` with its launches going to `capture`, or with None, to the device."""
+    """Calls `function` with its launches going to `capture`, or to the device if `capture` is None."""
     outer = state.capture
     try:
         state.capture = capture
@@ -47,9 +51,10 @@ def with_capture(capture: Any, function: Callable[..., _Result], *args: Any) -> 
 
 
 def capturing(capture: Any, function: Callable[..., _Result], *args: Any) -> _Result:
-    """As `with_capture`, and keeps out the user's code that could interrupt it, whose operators must really run.
+    """Like `with_capture`, but keeps finalizers and signal handlers out of the capture.
 
-    The garbage collector waits until the capture has ended, and signal handlers run outside it.
+    Any operators that they call must really run. So garbage collection is disabled for the duration, and signal
+    handlers are wrapped to run with no capture.
     """
     on_main_thread = threading.current_thread() is threading.main_thread()
     found = {number: signal.getsignal(number) for number in _SIGNALS if on_main_thread}

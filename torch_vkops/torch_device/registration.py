@@ -1,7 +1,8 @@
-"""Makes torch accept tensors on a device that is implemented in Python.
+"""Registers the `vulkan` device type with torch, so that it can be implemented in Python.
 
-Stock wheels know the `vulkan` device and lack only its device guard. Where we cannot supply that, the stand-by is
-PrivateUse1. It is not renamed, because a renamed one becomes `torch.accelerator` and breaks pinned memory.
+Stock wheels know the `vulkan` device type and lack only its device guard. Where a guard cannot be installed, the
+PrivateUse1 device is used instead. PrivateUse1 keeps its default name, because once renamed it becomes
+`torch.accelerator`, which breaks pinned memory.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import torch
 
 _C: Any = torch._C
 _TYPES = _C._autograd.DeviceType
+# The mangled names of c10::impl::device_guard_impl_registry.
 _ITANIUM = "_ZN3c104impl26device_guard_impl_registryE"
 _MSVC = (
     "?device_guard_impl_registry@impl@c10@@3V?$array@U?$atomic@PEBUDeviceGuardImplInterface@impl@c10@@@std@@"
@@ -24,12 +26,12 @@ _REGISTRIES = {"win32": ("c10.dll", _MSVC), "darwin": ("libc10.dylib", _ITANIUM)
 
 
 class _VulkanGuard(_C._acc.DeviceGuard):
-    def type_(self, kind: Any = _TYPES.Vulkan) -> Any:  # a default outlives this module's globals at exit
+    def type_(self, kind: Any = _TYPES.Vulkan) -> Any:  # at exit, a default argument outlives the module's globals
         return kind
 
 
 def _guards() -> Any:
-    """torch's table of device guards, by device type."""
+    """Returns c10's array of device guards, indexed by device type, as a writable ctypes array."""
     library, symbol = _REGISTRIES.get(sys.platform, ("libc10.so", _ITANIUM))
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / library))
     return (ctypes.c_void_p * (int(_TYPES.PrivateUse1) + 1)).in_dll(c10, symbol)
@@ -37,7 +39,7 @@ def _guards() -> Any:
 
 @contextlib.contextmanager
 def guard_hidden() -> Iterator[None]:
-    """Inside, torch knows no `vulkan` device, on any thread. Not for the stand-by."""
+    """Temporarily removes the `vulkan` device guard, for all threads. Do not use it on the PrivateUse1 device."""
     guards, vulkan = _guards(), int(_TYPES.Vulkan)
     ours = guards[vulkan]
     try:
@@ -48,7 +50,10 @@ def guard_hidden() -> Iterator[None]:
 
 
 def _claim_vulkan() -> bool:
-    """torch takes a Python guard for PrivateUse1 alone, so register one there, move it, and restore that slot."""
+    """Installs a device guard for `vulkan`, and returns whether that worked.
+
+    torch accepts a Python guard only for PrivateUse1, so this registers one there, moves it, and restores that slot.
+    """
     vulkan, spare = int(_TYPES.Vulkan), int(_TYPES.PrivateUse1)
     try:
         guards = _guards()
@@ -68,16 +73,17 @@ def _claim_vulkan() -> bool:
 ON_PRIVATEUSE1 = not _claim_vulkan()
 if ON_PRIVATEUSE1 and hasattr(torch, _C._get_privateuse1_backend_name()):
     raise ImportError(
-        "torch_vkops cannot claim torch's `vulkan` device in this build, and its stand-by, PrivateUse1, "
+        "torch_vkops cannot claim torch's `vulkan` device in this build, and the alternative, PrivateUse1, "
         f"is taken by {_C._get_privateuse1_backend_name()!r}"
     )
 NAME = "privateuseone" if ON_PRIVATEUSE1 else "vulkan"
 KEY = "PrivateUse1" if ON_PRIVATEUSE1 else "Vulkan"
-AUTOGRAD_KEY = "AutogradPrivateUse1" if ON_PRIVATEUSE1 else "AutogradOther"  # the latter also serves other back ends
+AUTOGRAD_KEY = "AutogradPrivateUse1" if ON_PRIVATEUSE1 else "AutogradOther"  # other device types share AutogradOther
 DEVICE = torch.device(NAME, 0)
 
 
 def check_device(device: torch.device | str | int | None) -> None:
+    """Raises unless `device` is None or names this process's one Vulkan device."""
     if device is None or device == DEVICE:
         return
     if not isinstance(device, int):

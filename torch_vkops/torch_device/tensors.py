@@ -1,4 +1,4 @@
-"""Plain `torch.Tensor`s whose storage is a Vulkan buffer."""
+"""Creates and inspects Vulkan tensors: plain `torch.Tensor`s whose storage has a `Buffer` as its `buffer` attribute."""
 
 import ctypes
 import functools
@@ -20,8 +20,8 @@ _storage_at = _C._construct_storage_from_data_pointer
 _in_inference_mode = torch.is_inference_mode_enabled
 set_storage = internals.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
-# torch tells storages apart by address. These are never valid on the host, so C++ code that mistakes
-# one for CPU memory fails on every driver, and not only where device addresses are not host addresses.
+# torch tells storages apart by data pointer, so each storage gets a fake one, its tag. A tag is never a valid host
+# address, so C++ code that mistakes it for CPU memory fails on every driver, even where device addresses are host ones.
 _TAG_BASE, _TAG_STEP, _TAGS = 1 << 60, 1 << 36, 100_000_000
 _next_tag = itertools.chain.from_iterable(
     itertools.repeat(range(_TAG_BASE, _TAG_BASE + _TAGS * _TAG_STEP, _TAG_STEP))
@@ -29,13 +29,17 @@ _next_tag = itertools.chain.from_iterable(
 
 
 def allocate(nbytes: int) -> Buffer:
+    """Allocates a device buffer, or a `PlaceholderBuffer` during a capture."""
     if placeholders.state.capture is not None:
         return placeholders.PlaceholderBuffer(nbytes)  # type: ignore[return-value]
     return runtime.context().allocate(nbytes)
 
 
 def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
-    """torch keeps this Python object, and so the buffer, alive as long as any tensor uses the storage."""
+    """Wraps a buffer in a storage.
+
+    torch keeps the Python storage object, and so the buffer, alive for as long as any tensor uses the storage.
+    """
     storage = _storage_at(_next_tag(), DEVICE, nbytes)
     storage.buffer = buffer
     return storage
@@ -43,26 +47,35 @@ def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
 
 @functools.cache
 def _size_offset() -> int:
-    """Where torch's C++ storage keeps its size. Only an allocator may change that, and we can register none."""
+    """Finds the byte offset of the size field in torch's C++ StorageImpl.
+
+    torch only resizes a storage through an allocator, which Python cannot register, so `move_storage` writes the field.
+    """
     probe = new_storage(None, 0x123456789)
     return 8 * list((ctypes.c_int64 * 10).from_address(probe._cdata)).index(probe.nbytes())
 
 
 def move_storage(storage: Any, buffer: Buffer, nbytes: int) -> None:
-    """Gives a storage, and so all its tensors, another buffer."""
+    """Gives a storage, and so all its tensors, another buffer and size."""
     size = ctypes.c_int64.from_address(storage._cdata + _size_offset())
     touch(storage)
     storage.buffer, size.value = buffer, nbytes
 
 
 def touch(storage: Any) -> None:
-    """Tells whoever watches its buffer, as a write would. For changes that a tensor's address does not show."""
+    """Notifies the watchers of a storage's buffer (`Buffer.watch`), as a write would.
+
+    Use it for changes that cannot be seen from a tensor's address.
+    """
     if isinstance(buffer := getattr(storage, "buffer", None), Buffer):
         buffer.token = None
 
 
 class _Seed(torch.Tensor):
-    """The only way to get a tensor with the Vulkan dispatch key from Python is as a wrapper subclass."""
+    """The wrapper subclass that `_template` starts from.
+
+    A wrapper subclass is the only way to create a tensor with the Vulkan dispatch key from Python.
+    """
 
     __torch_function__ = _C._disabled_torch_function_impl
 
@@ -73,6 +86,7 @@ class _Seed(torch.Tensor):
 
 @functools.cache
 def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
+    """Returns an empty Vulkan tensor. Each read of its `.data` cheaply creates a new tensor object."""
     with torch.inference_mode(inference), _C._DisableTorchDispatch():
         if ON_PRIVATEUSE1:
             return _C._acc.create_empty_tensor((0,), dtype)
@@ -82,7 +96,8 @@ def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
 def wrap(
     buffer: Any, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0
 ) -> torch.Tensor:
-    storage = _storage_at(_next_tag(), DEVICE, nbytes)  # `new_storage`, written out on this hot path
+    """Returns a tensor on a new storage of `nbytes` around `buffer`. `offset` is in elements."""
+    storage = _storage_at(_next_tag(), DEVICE, nbytes)  # `new_storage`, inlined on this hot path
     storage.buffer = buffer
     tensor = _template(dtype, _in_inference_mode()).data  # a new tensor with its own version counter
     return set_storage(tensor, storage, offset, shape, strides)
@@ -91,6 +106,7 @@ def wrap(
 def view_of(
     storage: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int
 ) -> torch.Tensor:
+    """Returns a tensor on an existing storage. `offset` is in elements."""
     return set_storage(_template(dtype, _in_inference_mode()).data, storage, offset, shape, strides)
 
 
@@ -101,11 +117,12 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> t
 
 
 def is_ours(value: object) -> bool:
+    """Whether `value` is a tensor on the Vulkan device."""
     return isinstance(value, torch.Tensor) and value.device == DEVICE
 
 
 def locate(tensor: torch.Tensor) -> tuple[Buffer, int]:
-    """The buffer of one of our tensors, and the offset in bytes of its first element."""
+    """Returns a Vulkan tensor's buffer, and the byte offset of its first element in that buffer."""
     try:
         return tensor.untyped_storage().buffer, tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined, return-value]
     except AttributeError:

@@ -1,4 +1,4 @@
-"""The parts of torch's tracing machinery that the compiler needs and that have no public name."""
+"""Wraps the private tracing APIs of torch (Dynamo, export, fake tensors) that the compiler needs."""
 
 import functools
 from collections import Counter
@@ -28,12 +28,12 @@ __all__ = [
 ]
 
 is_autocast_enabled = torch._C.is_autocast_enabled
-# Inside a dispatch mode, where autocast seems to be off.
+# Restores the caller's dispatch state inside a dispatch mode, where autocast otherwise appears to be off.
 as_the_caller = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-unrecorded = torch.utils._python_dispatch._disable_current_modes
+unrecorded = torch.utils._python_dispatch._disable_current_modes  # suspends the dispatch modes that trace operators
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
-# In Dynamo's graphs. Tracing ignores them, as it does grad mode.
+# These calls appear in Dynamo's graphs. The compiler's trace ignores them, as it ignores changes of grad mode.
 INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
@@ -41,7 +41,10 @@ INFERENCE_MODE_SWITCHES = (
 
 
 def alone() -> Any:
-    """The lock that Dynamo holds while it traces. `torch.export` patches the whole process too, but takes none."""
+    """Returns the lock that Dynamo holds while it traces.
+
+    Hold it around `torch.export`, which also patches the whole process but takes no lock.
+    """
     from torch._dynamo.convert_frame import compile_lock
 
     return compile_lock
@@ -56,62 +59,67 @@ def is_module_state(placeholder: Node, example: Any) -> bool:
 
 
 def has_own_kernel(operator: OpOverload) -> bool:
-    """Whether it has one that was written for our device."""
+    """Whether an operator has a kernel registered for the Vulkan device's own dispatch key."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), KEY)
 
 
 def cpu_autocast_kernel(operator: OpOverload) -> Any:
+    """Returns an operator's AutocastCPU kernel, or None if it has none."""
     key = torch._C.DispatchKey.AutocastCPU
     has_one = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
     return functools.partial(operator._op_dk, key) if has_one else None
 
 
 def hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
-    """The tables of those that run with its `forward`."""
+    """Returns a module's dicts of forward pre-hooks and forward hooks."""
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def global_hooks() -> list[dict[int, Any]]:
+    """Returns the dicts of forward pre-hooks and forward hooks that apply to every module."""
     return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
 
 
 def dynamo_frames() -> Any:
-    """The module in which Dynamo compiles a frame."""
+    """Returns `torch._dynamo.convert_frame`, the module in which Dynamo compiles a frame."""
     from torch._dynamo import convert_frame
 
     return convert_frame
 
 
 def backend_in(wrapped: Any) -> Any:
-    """The function that was given to `torch.compile` as the backend."""
+    """Strips Dynamo's wrappers from a backend, and returns the function that was given to `torch.compile`."""
     while inner := getattr(wrapped, "_torchdynamo_orig_backend", None):
         wrapped = inner
     return getattr(wrapped, "compiler_fn", wrapped)
 
 
 def is_past_limit(given: Mapping[str, Any]) -> bool:
-    """Whether Dynamo would give up on a frame for good, and raise nothing. It takes the arguments of `_compile`."""
+    """Whether a frame has hit the recompile limit, so that Dynamo would silently stop compiling it for good.
+
+    `given` holds the arguments of Dynamo's `_compile`, by name.
+    """
     raises = given["one_graph"] or torch._dynamo.config.fail_on_recompile_limit_hit
     return not raises and dynamo_frames().exceeds_recompile_limit(given["cache_size"], given["compile_id"])[0]
 
 
 def run_eagerly_this_time() -> Any:
-    """An answer for `_compile`, after which Dynamo asks again at the frame's next call."""
+    """Returns a result for Dynamo's `_compile` that leaves the frame uncompiled for this call only."""
     actions = torch._C._dynamo.eval_frame
     strategy = actions._FrameExecStrategy(actions._FrameAction.RUN_ONLY, actions._FrameAction.RUN_ONLY)
     return dynamo_frames().ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
 
 def guarding_hooks() -> Any:
-    """By default Dynamo does not notice a hook that is added to a module after it has compiled."""
+    """Returns a context in which Dynamo guards on module hooks. By default it misses hooks that are added later."""
     return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 
 
 def graph_breaks() -> Counter[str]:
-    """All of this process so far, by reason."""
+    """Counts this process's graph breaks so far, by reason."""
     return Counter(torch._dynamo.utils.counters["graph_break"])
 
 
 def unsupported() -> tuple[type[Exception], ...]:
-    """What Dynamo raises for a frame that it then runs eagerly."""
+    """Returns the exception types after which Dynamo runs a frame eagerly."""
     return torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError

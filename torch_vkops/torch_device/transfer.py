@@ -1,4 +1,4 @@
-"""Moves the bytes of a dense tensor to or from a CPU tensor with the same layout."""
+"""Copies a dense Vulkan tensor to or from a CPU tensor with the same layout."""
 
 import ctypes
 import functools
@@ -6,15 +6,16 @@ import functools
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.operand import is_dense, memory_order
 from torch_vkops.torch_device import placeholders, tensors
 from torch_vkops.torch_device.registration import DEVICE
 
-# torch copies on several threads, which also spreads the page faults of a fresh result. Below this, it only adds calls.
+# From this size up, `copy_` beats memmove: it uses several threads, which also share the page faults of a new tensor.
 _THREADED_BYTES = 1 << 20
 
 
 def _bytes_of(host: torch.Tensor) -> torch.Tensor:
+    """Returns a dense CPU tensor's memory as a flat uint8 tensor."""
     raw = torch.empty(0, dtype=torch.uint8, device="cpu")
     return raw.set_(host.untyped_storage(), host.storage_offset() * host.itemsize, (host.nbytes,), (1,))
 
@@ -24,7 +25,7 @@ def _address(memory: memoryview) -> int:
 
 
 def _is_small(host: torch.Tensor) -> bool:
-    """And so is copied by its address, which must then be that of all its bytes."""
+    """Whether to copy a CPU tensor with memmove: it must be small, and its storage must really hold all its bytes."""
     end = host.storage_offset() * host.itemsize + host.nbytes
     return host.nbytes < _THREADED_BYTES and end <= host.untyped_storage().nbytes() and host.data_ptr() != 0
 
@@ -43,6 +44,7 @@ def upload(target: torch.Tensor, host: torch.Tensor) -> None:
 
 
 def download(host: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies `source` into `host`, and raises if an earlier call of this thread has failed on the device."""
     placeholders.needs_host("it reads values on the host")
     raw = None if _is_small(host) else _bytes_of(host)
 
@@ -59,17 +61,18 @@ def download(host: torch.Tensor, source: torch.Tensor) -> None:
 
 @functools.lru_cache(256)
 def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    operand = Operand(0, shape, strides, torch.uint8)
-    return operand.numel > 0 and operand.is_dense(operand.order)
+    """Whether a layout is non-empty, and has no gaps or overlap in some order of its dimensions."""
+    return 0 not in shape and is_dense(shape, strides, memory_order(strides))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor can be copied as raw bytes: dense, not a subclass, and not lazily negated or conjugated."""
     lazy = type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.is_conj()
     return not lazy and _is_dense(tensor.shape, tensor.stride())
 
 
 def to_device(host: torch.Tensor) -> torch.Tensor:
-    """`host.detach().to(DEVICE)`. A plain dense tensor skips the dispatcher, which is most of a small one's time."""
+    """Returns `host.detach().to(DEVICE)`. Plain tensors skip the dispatcher, which dominates a small copy's time."""
     if not (host.is_cpu and _is_plain(host)):
         return host.detach().to(DEVICE)
     target = tensors.wrap(tensors.allocate(host.nbytes), host.nbytes, host.shape, host.stride(), host.dtype)
@@ -78,7 +81,7 @@ def to_device(host: torch.Tensor) -> torch.Tensor:
 
 
 def to_host(source: torch.Tensor) -> torch.Tensor:
-    """The same for `source.cpu()`."""
+    """Returns `source.cpu()`. Plain tensors skip the dispatcher, as in `to_device`."""
     if not _is_plain(source):
         return source.cpu()
     host = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="cpu")

@@ -1,4 +1,4 @@
-"""Every change that we make to torch for the whole process. Each leaves other devices' tensors alone."""
+"""Every process-wide patch that this package applies to torch. None affects tensors on other devices."""
 
 import functools
 from typing import Any
@@ -22,7 +22,10 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def _print_from_the_cpu() -> None:
-    """The formatter does arithmetic on the tensor, which would otherwise be a row of fallbacks."""
+    """Makes printing copy a Vulkan tensor to the CPU first.
+
+    The formatter does arithmetic on the tensor, which would otherwise cause a series of fallbacks.
+    """
     printing: Any = torch._tensor_str
     original = printing._tensor_str
 
@@ -34,7 +37,10 @@ def _print_from_the_cpu() -> None:
 
 
 def _keep_parameters_when_modules_move() -> None:
-    """`Module.to` makes new Parameters, which unties shared ones, unless torch allows `parameter.data = moved`."""
+    """Allows `parameter.data = moved` between the Vulkan device and the CPU or CUDA.
+
+    Otherwise `Module.to` creates new Parameters, which unties shared ones.
+    """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
     original = internals.composite_kernel(operator)
 
@@ -46,17 +52,17 @@ def _keep_parameters_when_modules_move() -> None:
 
     def compatible(a: torch.Tensor, b: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
-            if plain(a) and a.device == DEVICE:  # this is all that we get to see of `a.data = b`
+            if plain(a) and a.device == DEVICE:  # this call is the only sign of `a.data = b`
                 tensors.touch(a.untyped_storage())
             return (plain(a) and plain(b)) or original(a, b)
 
-    # The operator is composite, so it runs at the autograd key, and the CPU's and CUDA's outrank AutogradOther.
+    # The operator is composite, so it runs at an autograd key, and AutogradCPU and AutogradCUDA outrank AutogradOther.
     for key in [KEY, AUTOGRAD_KEY] + ([] if ON_PRIVATEUSE1 else ["AutogradCPU", "AutogradCUDA"]):
         _library.impl(operator, compatible, key)
 
 
 def _explain_dlpack() -> None:
-    """A consumer calls one of these methods first, and torch's errors give no advice."""
+    """Makes DLPack export of a Vulkan tensor raise an error that says what to do, which torch's does not."""
 
     def explained(original: Any) -> Any:
         @functools.wraps(original)
@@ -72,6 +78,7 @@ def _explain_dlpack() -> None:
 
 
 def apply() -> None:
+    """Applies all the patches. It is called once, when the package is imported."""
     if ON_PRIVATEUSE1:
         privateuse1.apply()
     if not hasattr(torch, "vulkan"):

@@ -1,4 +1,4 @@
-"""Autocast is always off on our device. torch would raise even for code that only asks about it, or turns it off."""
+"""Keeps autocast off on the Vulkan device. Unpatched, torch raises even for querying or disabling it there."""
 
 import contextlib
 import functools
@@ -12,7 +12,10 @@ _stock_is_enabled = torch.is_autocast_enabled
 
 
 class _IsEnabled:
-    """It equals torch's function, because Dynamo lists whichever of the two it finds when it is imported."""
+    """Replaces `torch.is_autocast_enabled`.
+
+    It compares equal to the original, because Dynamo's tables hold whichever of the two it found when it was imported.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> bool:
         if args == (NAME,) or kwargs.get("device_type") == NAME:
@@ -30,11 +33,12 @@ class _IsEnabled:
 
 
 class _Off(contextlib.nullcontext, contextlib.ContextDecorator):
-    pass
+    """The no-op context manager and decorator that `torch.autocast` returns when disabled on the Vulkan device."""
 
 
 @functools.wraps(torch.autocast.__init__)  # Dynamo reads the class's signature
 def _new(cls: type, device_type: Any = None, dtype: Any = None, enabled: Any = True, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `torch.autocast.__new__`."""
     if device_type != NAME:
         return object.__new__(cls)
     if enabled:

@@ -1,8 +1,8 @@
-"""Keeps autograd's engine as it is without us on a machine with no accelerator: free of threads.
+"""Keeps autograd's engine from starting a thread for the Vulkan device, on a machine with no other accelerator.
 
-At its first pass the engine starts a thread for each device that it can see, and then refuses to work in a forked
-child. So it does not get to see ours, and passes that may reach our device stay on the thread that asked for them.
-That also serves where the first pass came before our import.
+At its first backward pass the engine starts a thread for each device that it can see, and from then on refuses to work
+in a forked child. So the engine is started with the Vulkan device hidden, and passes that may reach the device run on
+the calling thread. That also works if the first pass ran before this package was imported.
 """
 
 import functools
@@ -16,13 +16,14 @@ from torch_vkops.torch_device import internals, module, registration
 
 _autograd: Any = torch.autograd
 _lock = threading.Lock()
-_has_device_threads: bool | None = None  # for torch's own accelerator; unknown until the first pass
+_has_device_threads: bool | None = None  # whether torch has an accelerator of its own; None until the first pass
 
 
 def _start_engine() -> None:
+    """Starts the engine with an empty backward pass while the Vulkan device is hidden, if hiding it is safe."""
     global _has_device_threads
     if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
-        return  # it takes every pass, which then starts no thread, and fails on an empty one
+        return  # compiled autograd takes over every pass: it starts no threads, and fails on an empty pass
     with _lock:
         if _has_device_threads is None:
             accelerated = torch.accelerator.is_available()

@@ -1,6 +1,6 @@
-"""Gives `nn.TransformerEncoder` the zeros at padded positions that its nested-tensor path gives on the CPU and CUDA.
+"""Makes `nn.TransformerEncoder` output zeros at padded positions, as its nested-tensor path does on the CPU and CUDA.
 
-torch takes that path on no other device, and not while it compiles.
+torch does not take that path on other devices, or while it compiles.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def for_our_compiler() -> Iterator[None]:
-    """Inside, this thread traces a model that will run on our device, wherever its tensors are."""
+    """Marks this thread as tracing a model for the Vulkan device, so the patch applies to any tensors."""
     before, _thread.tracing = _is_for_our_compiler(), True
     try:
         yield
@@ -34,12 +34,12 @@ def _is_for_our_compiler() -> bool:
     return getattr(_thread, "tracing", False)
 
 
-# As `torch.compiler.assume_constant_result`, which would import Dynamo.
+# Does what `torch.compiler.assume_constant_result` does, without importing Dynamo.
 _is_for_our_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _would_nest(encoder: Any, src: torch.Tensor) -> bool:
-    """torch's conditions, other than those on the device and the masks."""
+    """Whether torch would take the nested-tensor path, apart from its conditions on the device and the masks."""
     first = encoder.layers[0]
     if not (torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)):
         return False
@@ -49,14 +49,15 @@ def _would_nest(encoder: Any, src: torch.Tensor) -> bool:
 
 
 def _vkops_encoder(encoder: Any, src: torch.Tensor, mask: Any, padding: Any, is_causal: Any) -> torch.Tensor:
+    """Runs the encoder, reproducing the nested-tensor path's results with ordinary tensors where it applies."""
     padded = padding is not None and mask is None
     if not (padded and (tensors.is_ours(src) or _is_for_our_compiler()) and _would_nest(encoder, src)):
         return _stock(encoder, src, mask, padding, is_causal)
     padding = F._canonical_mask(padding, "src_key_padding_mask", None, "mask", src.dtype)
     marked = padding != 0
     positions = torch.arange(src.shape[1], device=src.device)
-    dropped = positions >= (~marked).sum(1, keepdim=True)  # a nested tensor takes the padding to be at the end
-    if getattr(encoder, "mask_check", True):  # one gap in the batch, and torch keeps to its ordinary path
+    dropped = positions >= (~marked).sum(1, keepdim=True)  # nested tensors assume that padding is at the end
+    if getattr(encoder, "mask_check", True):  # torch takes its ordinary path if any padding is not at the end
         dropped = dropped & (dropped == marked).all()
     else:
         padding = torch.zeros_like(padding)
@@ -68,7 +69,10 @@ def _vkops_encoder(encoder: Any, src: torch.Tensor, mask: Any, padding: Any, is_
 
 
 def forward(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> Any:
-    """This code runs among the globals of torch's module, where TorchScript looks up the names in the original."""
+    """Replaces `TransformerEncoder.forward`.
+
+    `apply` gives this code the globals of torch's module, because TorchScript looks up the original's names there.
+    """
     return _vkops_encoder(self, src, mask, src_key_padding_mask, is_causal)
 
 

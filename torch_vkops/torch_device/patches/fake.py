@@ -1,4 +1,4 @@
-"""Makes fake tensors of our device, on which Dynamo and export run a model, behave as real ones do."""
+"""Makes fake Vulkan tensors, on which Dynamo and export trace a model, behave like real ones."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch_vkops.torch_device.registration import DEVICE, NAME, ON_PRIVATEUSE1
 
 
-def _give_an_index() -> None:
-    """FakeTensor turns "cuda" into "cuda:0", but would keep "vulkan" as a device that differs from "vulkan:0"."""
+def _add_device_index() -> None:
+    """Makes FakeTensor turn "vulkan" into "vulkan:0", as it does for "cuda". The two would compare unequal."""
     original = FakeTensor.__new__
 
     def indexed(value: Any) -> Any:
@@ -23,10 +23,10 @@ def _give_an_index() -> None:
     FakeTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
-def _mend_strides() -> None:
-    """Dynamo and export guess the strides of results on our device, and would refuse views that eager mode takes.
+def _fix_strides() -> None:
+    """Keeps Dynamo and export from rejecting views that work in eager mode, because they guessed strides wrongly.
 
-    A convolution gets the right ones. For the rest they may take any view, and the compiler's own trace is the judge.
+    Convolutions get their true strides. For other results any view is accepted, and the compiler's own trace checks it.
     """
     aten, stock = torch.ops.aten, dict(op_implementations_dict)
 
@@ -41,7 +41,7 @@ def _mend_strides() -> None:
         try:
             return stock[function](mode, function, tensor, *args, **kwargs)
         except ValueError:
-            if tensor.device != DEVICE or mode.shape_env is None:  # the compiler's own trace has none
+            if tensor.device != DEVICE or mode.shape_env is None:  # the compiler's own trace has no shape_env
                 raise
         with mode:
             return stock[function](mode, function, tensor.new_empty(tensor.shape), *args, **kwargs)
@@ -49,8 +49,8 @@ def _mend_strides() -> None:
     op_implementations_dict.update({aten.convolution.default: convolution, aten.view.default: view})
 
 
-def _mend_new_tensor() -> None:
-    """`new_tensor` reads the device from dispatch keys that fake tensors of our device lack."""
+def _fix_new_tensor() -> None:
+    """Fixes `new_tensor`, which reads the device from dispatch keys that fake Vulkan tensors lack."""
 
     def new_tensor(tensor: FakeTensor, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any) -> torch.Tensor:
         if tensor.device != DEVICE:
@@ -61,7 +61,7 @@ def _mend_new_tensor() -> None:
 
 
 def apply() -> None:
-    _mend_strides()
-    _mend_new_tensor()
+    _fix_strides()
+    _fix_new_tensor()
     if not ON_PRIVATEUSE1:
-        _give_an_index()
+        _add_device_index()

@@ -1,7 +1,8 @@
-"""Sends `F.local_response_norm` of our tensors to our operator. torch's is plain Python, with no kernel to replace.
+"""Routes `F.local_response_norm` on Vulkan tensors to `vkops::local_response_norm`.
 
-The function keeps its identity and gets new code. So names that were imported earlier reach us too, and torch's
-tables of functions, for `__torch_function__`, fx and Dynamo, stay right.
+torch's version is plain Python, so there is no operator to register a kernel for. The function object stays and only
+its code is replaced. That way earlier imports of it are patched too, and torch's function tables for
+`__torch_function__`, fx and Dynamo stay valid.
 """
 
 import functools
@@ -28,7 +29,7 @@ def _vkops_local_response_norm(input: torch.Tensor, size: int, alpha: float, bet
 
 
 def local_response_norm(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> torch.Tensor:
-    """This code runs among the globals of `torch.nn.functional`."""
+    """Supplies the new code of `F.local_response_norm`, which runs with `torch.nn.functional`'s globals."""
     return _vkops_local_response_norm(input, size, alpha, beta, k)
 
 

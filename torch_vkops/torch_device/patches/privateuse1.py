@@ -1,4 +1,4 @@
-"""torch takes PrivateUse1 for a full accelerator, with fused kernels and streams. These are for the stand-by alone."""
+"""Patches for the PrivateUse1 device only, which torch assumes is a full accelerator with fused kernels and streams."""
 
 import functools
 from typing import Any
@@ -12,14 +12,17 @@ from torch_vkops.torch_device.registration import DEVICE, NAME
 _C: Any = torch._C
 
 
-def _leave_the_fused_transformer() -> None:
-    """On the device of this name, `MultiheadAttention` and `TransformerEncoder` call operators that have no shader."""
+def _disable_fused_transformer() -> None:
+    """Keeps `MultiheadAttention` and `TransformerEncoder` off their fused fast paths.
+
+    They take those paths on the device type named by this variable, and then call operators that have no shader.
+    """
     torch.utils.backend_registration._privateuse1_backend_name = ""
 
 
 @functools.cache
 def _become_the_accelerator() -> None:
-    """Only in C++: Python code that knew of it would try to pin memory."""
+    """Makes PrivateUse1 the accelerator in C++ only. Python code that saw it would try to pin memory."""
     accelerator, or_cpu = _C._accelerator_getAccelerator(), _C._get_accelerator()
     _C._rename_privateuse1_backend(NAME)
     _C._accelerator_getAccelerator = lambda: accelerator
@@ -27,9 +30,10 @@ def _become_the_accelerator() -> None:
 
 
 def _allow_backward() -> None:
-    """torch's engine takes PrivateUse1 gradients only if that is the process's one accelerator, which is for good.
+    """Makes backward passes work on the PrivateUse1 device.
 
-    So we wait until it may be needed, and never displace one that works.
+    The engine accepts its gradients only if it is the process's one accelerator, and that cannot be undone. So the
+    switch waits for a backward pass with the device open, and never displaces a working accelerator.
     """
     autograd: Any = torch.autograd
     stock = autograd._engine_run_backward
@@ -43,8 +47,8 @@ def _allow_backward() -> None:
                 _become_the_accelerator()
             elif any(map(tensors.is_ours, roots)):
                 raise RuntimeError(
-                    f"torch cannot run a backward pass on {DEVICE}, the stand-by for the vulkan device, beside "
-                    f"{other.type}. Train on that, or use torch's CPU build."
+                    f"torch cannot run a backward pass on {DEVICE}, which replaces the vulkan device in this build, "
+                    f"while {other.type} is available. Train on {other.type}, or use torch's CPU build."
                 )
         return stock(roots, *args, **kwargs)
 
@@ -53,5 +57,5 @@ def _allow_backward() -> None:
 
 def apply() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(backend_module=module)
-    _leave_the_fused_transformer()
+    _disable_fused_transformer()
     _allow_backward()

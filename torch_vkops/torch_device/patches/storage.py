@@ -1,4 +1,7 @@
-"""Saving, loading and copying. torch's C++ code would reach a storage by its address, or ask it for an allocator."""
+"""Makes saving, loading, copying and pickling work for Vulkan storages.
+
+torch's C++ code would access such a storage through its data pointer, or ask for its allocator. Neither works.
+"""
 
 import functools
 import io
@@ -20,6 +23,7 @@ def _is_ours(storage: Any) -> bool:
 
 
 def _replace(owner: type, name: str, ours: Callable[..., Any]) -> None:
+    """Patches a storage method so that it calls `ours` for Vulkan storages, and the original for others."""
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -34,11 +38,15 @@ def _empty(nbytes: int) -> torch.UntypedStorage:
 
 
 def _tag(storage: Any) -> str | None:
-    """Checkpoints say "vulkan:0" on the stand-by too, so that they open wherever this package runs."""
+    """Returns the location that `torch.save` records for a Vulkan storage.
+
+    It is "vulkan:0" on the PrivateUse1 device too, so that checkpoints load wherever this package runs.
+    """
     return "vulkan:0" if _is_ours(storage) else None
 
 
 def _restore(storage: Any, location: str) -> Any:
+    """Moves a storage that `torch.load` has read to the Vulkan device, if `location` names that device."""
     if location.partition(":")[0] not in ("vulkan", NAME):
         return None
     check_device(location)
@@ -49,14 +57,14 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 def _reduce(storage: Any) -> tuple[Any, ...]:
-    """As torch's, in the zip format. The older one names each storage by a host address."""
+    """Pickles a storage as torch does, but in the zip format. The legacy format names storages by host address."""
     file = io.BytesIO()
     torch.save(storage, file)
     return torch.storage._load_from_bytes, (file.getvalue(),)
 
 
 def _through_the_host(name: str) -> Callable[..., Any]:
-    """For a method that overwrites its storage."""
+    """Returns a version of an in-place storage method that runs on a CPU copy and uploads the result."""
 
     def method(storage: Any, *args: Any) -> Any:
         host = storage.cpu()
@@ -73,7 +81,10 @@ def _refuse_sharing(storage: Any, *args: Any) -> NoReturn:
 
 
 def _receive(storage: Any) -> Any:
-    """An error here would end a pool's worker with its task unanswered, and the pool would wait for ever."""
+    """Moves a storage from another process to the Vulkan device. If that fails, warns and leaves it on the CPU.
+
+    Raising here would kill a pool's worker with its task unanswered, and the pool would hang.
+    """
     try:
         return _restore(storage, NAME)
     except VulkanError as error:
@@ -82,9 +93,10 @@ def _receive(storage: Any) -> Any:
 
 
 def _send(storage: Any) -> tuple[Any, ...]:
-    """A queue gets a copy: it drops what it cannot pickle, and its reader, such as a `DataLoader`, waits for ever.
+    """Pickles a storage for `multiprocessing`. A Vulkan storage is sent as a copy, except to a process being spawned.
 
-    A new process's arguments are meant to be shared, and refusing them raises in the caller.
+    A queue drops what it cannot pickle, so refusing would hang its reader, such as a `DataLoader`. A new process's
+    arguments are meant to be shared, and refusing those raises in the caller.
     """
     if _is_ours(storage) and get_spawning_popen() is None:
         return _receive, (storage.cpu(),)
@@ -92,17 +104,21 @@ def _send(storage: Any) -> tuple[Any, ...]:
 
 
 def _collate_on_the_device() -> None:
+    """Makes `default_collate` stack Vulkan tensors on the device. In a worker it would use shared memory."""
     stock = collate.default_collate_fn_map[torch.Tensor]
 
     @functools.wraps(stock)
-    def stack(batch: Any, **options: Any) -> torch.Tensor:  # in a worker, torch's stacks into shared memory
+    def stack(batch: Any, **options: Any) -> torch.Tensor:
         return torch.stack(list(batch)) if tensors.is_ours(batch[0]) else stock(batch, **options)
 
     collate.default_collate_fn_map[torch.Tensor] = stack
 
 
 def _explain_torchscript(name: str) -> None:
-    """TorchScript saves our tensors, but its loader has a fixed list of devices."""
+    """Adds advice to the error that `torch.jit.load` raises for Vulkan tensors.
+
+    TorchScript can save them, but its loader has a fixed list of device types.
+    """
     stock = getattr(torch._C, name)
 
     @functools.wraps(stock)

@@ -1,7 +1,7 @@
-"""Makes `torch.Event` and `torch.Stream` wait on our device. Every stream is the one queue.
+"""Implements the methods of `torch.Event` and `torch.Stream` for the Vulkan device. All streams share its one queue.
 
-Their methods call the device guard, and one that is written in Python has no say in them. The classes keep their
-identity and get new methods, so that names which were imported earlier reach us too.
+torch's methods call the device guard, and a guard written in Python cannot implement them. The classes are patched in
+place, so that earlier imports of them are patched too.
 """
 
 import ctypes
@@ -20,10 +20,11 @@ from torch_vkops.torch_device.registration import DEVICE, NAME, check_device
 if TYPE_CHECKING:
     from torch_vkops.runtime.events import Point
 
-_points: weakref.WeakKeyDictionary[torch.Event, "Point"] = weakref.WeakKeyDictionary()  # of recorded events
+_points: weakref.WeakKeyDictionary[torch.Event, "Point"] = weakref.WeakKeyDictionary()  # for recorded events
 
 
 def _check(*items: Any) -> None:
+    """Raises unless each event or stream is None or is on the Vulkan device."""
     for item in items:
         if item is not None:
             check_device(item.device)
@@ -58,7 +59,10 @@ def _elapsed_time(event: torch.Event, end_event: torch.Event) -> float:
 
 
 def _wait(event: torch.Event, stream: torch.Stream | None = None) -> None:
-    """Our one queue is in order already. Another device's stream cannot wait for it, so the host does."""
+    """Implements `Event.wait`.
+
+    Vulkan streams need no wait, since the queue runs in order. Another device's stream cannot wait, so the host does.
+    """
     if stream is not None and stream.device.type != NAME:
         _wait_for(event)
 
@@ -75,6 +79,7 @@ def _record_event(stream: torch.Stream, event: torch.Event | None = None) -> tor
 
 
 def _replace(owner: type, name: str, ours: Callable[..., Any]) -> None:
+    """Patches a method so that it calls `ours` for Vulkan events or streams, and the original for others."""
     stock = getattr(owner, name)
 
     @internals.untraced
@@ -83,7 +88,7 @@ def _replace(owner: type, name: str, ours: Callable[..., Any]) -> None:
         device = item.device
         return (ours if device is not None and device.type == NAME else stock)(item, *args, **kwargs)
 
-    gc.get_referents(vars(owner))[0][name] = method  # a class from C refuses `setattr`
+    gc.get_referents(vars(owner))[0][name] = method  # `setattr` fails on a class defined in C
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
