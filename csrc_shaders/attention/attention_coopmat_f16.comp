@@ -1,3 +1,4 @@
+// Attention on fp16 cooperative matrices.
 #version 460
 #define ELEMENT float16_t
 #include "attention/cooperative.glsl"

@@ -1,4 +1,5 @@
-// Joins the parts that split ranges of keys left in `value`. An invocation makes four columns of the result.
+// Merges the partial results of attention with split keys, which are passed as `value` and laid out as job.glsl
+// describes. An invocation computes four columns of the result.
 #version 460
 #define CHUNK 4
 #include "attention/job.glsl"

@@ -1,6 +1,7 @@
-// Attention with fp32 multiplies in registers. LANES invocations share OWN rows; each has every LANES-th key of a
-// tile, and every LANES-th vector of the result. Operands pass through shared memory in slabs, 16 columns of the
-// queries and keys or 16 rows of the values, so a head may have any size. A slab loads while the last one multiplies.
+// Attention with ordinary fp32 multiplies in registers. A team of LANES invocations shares OWN rows, and each takes
+// every LANES-th key of a tile and every LANES-th vector of the result.
+// Operands pass through shared memory in slabs, of 16 columns of the queries and keys or 16 rows of the values, so a
+// head may have any size. Each slab loads while the previous one is multiplied.
 #version 460
 #define CHUNK 4
 #include "attention/job.glsl"
@@ -8,14 +9,14 @@
 layout(constant_id = 20) const int LANES = 16;
 
 const int SLAB = 16, TEAMS = THREADS / LANES, OWN = ROWS / TEAMS, ACROSS = KEYS / LANES, WIDE = COLUMNS / 4 / LANES;
-// Rows are an odd number of vectors apart, against bank conflicts. The weights replace the queries and keys.
+// Rows are an odd number of vectors apart, to avoid bank conflicts. The weights reuse the memory of queries and keys.
 const int PITCH = SLAB / 4 + 1, WEIGHT_PITCH = KEYS / 4 + 1, OPERANDS = (ROWS + KEYS) * PITCH;
 const int QUERY_SHARE = (ROWS * 4 + THREADS - 1) / THREADS, KEY_SHARE = (KEYS * 4 + THREADS - 1) / THREADS;
 const int VALUE_SHARE = (COLUMNS * 4 + THREADS - 1) / THREADS;
 
 shared vec4 tiles[OPERANDS > ROWS * WEIGHT_PITCH ? OPERANDS : ROWS * WEIGHT_PITCH];
 shared vec4 values[COLUMNS * 4];
-shared vec4 exchange[ROWS * LANES / 4];  // a number from each invocation for each of its rows
+shared vec4 exchange[ROWS * LANES / 4];  // one value from each invocation for each of its rows
 
 uvec4 held_queries[QUERY_SHARE], held_keys[KEY_SHARE], held_values[VALUE_SHARE];
 float scores[OWN * ACROSS], peaks[OWN], totals[OWN];
@@ -38,6 +39,7 @@ void fetch_values(int start) {
   }
 }
 
+// Computes the masked scores for the tile of keys that begins at `start`.
 void find_scores(int start) {
   UNROLLED(n, OWN * ACROSS) scores[n] = 0.0;
   [[dont_unroll]] for (int depth = 0; depth < DEPTH; depth += SLAB) {
@@ -62,9 +64,11 @@ void find_scores(int start) {
   }
 }
 
+// `offer` shares a value for row `i` with the team, and `offered` reads the values of four lanes.
 void offer(int i, float number) { exchange[own_row(i) * (LANES / 4) + lane / 4][lane % 4] = number; }
 vec4 offered(int i, int j) { return exchange[own_row(i) * (LANES / 4) + j]; }
 
+// Updates each row's peak, rescales its sums and total, and writes the tile's softmax weights to shared memory.
 void find_weights() {
   UNROLLED(i, OWN) {
     float peak = peaks[i];
@@ -87,6 +91,7 @@ void find_weights() {
   }
 }
 
+// Adds the weights times the tile's values to the sums.
 void add_values(int start) {
   [[dont_unroll]] for (int done = 0; done < min(KEYS, end_key - start); done += SLAB) {
     UNROLLED(i, VALUE_SHARE) if (own_chunk(i) < COLUMNS * 4) values[own_chunk(i)] = unpack4(held_values[i], 0, TYPE);
@@ -103,7 +108,7 @@ void add_values(int start) {
 void main() {
   self = gl_LocalInvocationID.x;
   lane = self % LANES;
-  if (!locate_job()) return;  // the whole workgroup, or none of it
+  if (!locate_job()) return;  // uniform across the workgroup
   fetch_operands(first_key, 0);
   fetch_values(first_key);
   UNROLLED(i, OWN) peaks[i] = LOWEST, totals[i] = 0.0;

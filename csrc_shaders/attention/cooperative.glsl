@@ -1,9 +1,10 @@
-// Attention on matrix units, for the 16-bit type ELEMENT with fp32 sums, where a fragment's N is also its K.
-// A subgroup keeps FRAGMENT_M queries in registers, with their sums. Keys and values pass through shared memory a tile
-// at a time, while the next tile loads; each subgroup goes through a tile in steps of ACROSS fragments.
+// Attention on cooperative matrices (fragments), for the 16-bit type ELEMENT with fp32 sums. A fragment's N must equal
+// its K. A subgroup keeps FRAGMENT_M queries and their sums in registers. Keys and values pass through shared memory a
+// tile at a time, while the next tile loads. Each subgroup goes through a tile in steps of ACROSS fragments.
 //
-// The greatest score of a row is costly to find in a fragment, so a peak is raised only when a score passes it by more
-// than SLACK. Other steps work element by element. Loops over fragments are flat, as gemm/cooperative.glsl explains.
+// A row's maximum is costly to find in a fragment, so a peak (see job.glsl) is raised only when a score exceeds it by
+// more than SLACK. Other steps work element by element. Loops over fragments are not nested, for the reason in
+// gemm/cooperative.glsl. A "desk" is a subgroup's scratch area in shared memory (see fragments.glsl).
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
@@ -16,13 +17,13 @@ layout(constant_id = 21) const int FRAGMENT_M = 16;
 layout(constant_id = 22) const int FRAGMENT_N = 16;
 layout(constant_id = 23) const int ACROSS = 2;
 layout(constant_id = 24) const int MASK_VECTOR = 1;
-layout(constant_id = 25) const bool DIRECT = true;  // false sends the weights over the desk on any device
-layout(constant_id = 26) const bool LOCKSTEP = false;  // a subgroup is one vector of a CPU
+layout(constant_id = 25) const bool DIRECT = true;  // false always converts the weights through the desk
+layout(constant_id = 26) const bool LOCKSTEP = false;  // a software driver, where a subgroup is one SIMD vector
 
 const float SLACK = 10.0;  // exp(SLACK) fits in fp16
 const int STEP = ACROSS * FRAGMENT_N;
 const int DEEP = (DEPTH + FRAGMENT_N - 1) / FRAGMENT_N, WIDE = COLUMNS / FRAGMENT_N;
-// Chunks a row. In shared memory rows are an odd number of chunks apart, against bank conflicts.
+// A LINE is a row's length in 16-byte chunks. A GAP is its stride in shared memory, odd to avoid bank conflicts.
 const int KEY_LINE = DEEP * FRAGMENT_N / 8, VALUE_LINE = COLUMNS / 8, MASK_LINE = STEP * MASK_SIZE / 16;
 const int KEY_GAP = KEY_LINE | 1, VALUE_GAP = VALUE_LINE | 1, MASK_GAP = MASK_LINE | 1, DESK_PITCH = FRAGMENT_N / 4 + 1;
 const int VALUES = KEYS * KEY_GAP, DESKS = VALUES + KEYS * VALUE_GAP;
@@ -33,7 +34,7 @@ const int KEY_SHARE = (KEYS * KEY_LINE + THREADS - 1) / THREADS;
 const int VALUE_SHARE = (KEYS * VALUE_LINE + THREADS - 1) / THREADS;
 const int MASK_SHARE = (FRAGMENT_M * MASK_LINE + SUBGROUP - 1) / SUBGROUP;
 
-shared uvec4 tiles[USED > ROWS * KEY_GAP ? USED : ROWS * KEY_GAP];  // at first it holds the queries
+shared uvec4 tiles[USED > ROWS * KEY_GAP ? USED : ROWS * KEY_GAP];  // it holds the queries at first
 
 #include "attention/fragments.glsl"
 
@@ -44,11 +45,11 @@ int own_row;
 
 #include "attention/staging.glsl"
 
-// For element `e` of `scores`.
+// The row and column, within a step, of element `e` of `scores`.
 int score_row(int e) { return row_of(e % LENGTH); }
 int score_column(int e) { return e / LENGTH * FRAGMENT_N + column_of(e % LENGTH); }
 
-// The step begins at key `start`, which is row `line` of the tile.
+// Computes the masked scores of the step that begins at key `start`, which is row `line` of the tile.
 void find_scores(int start, int line) {
   if (MASK_TYPE != 0) swap_mask(start + STEP);
   Sums products[ACROSS];
@@ -69,6 +70,7 @@ void find_scores(int start, int line) {
       scores[e] = is_hidden(own_row + score_row(e), start + score_column(e)) ? -INFINITY : scores[e];
 }
 
+// If any score exceeds its row's peak by more than SLACK, updates all the peaks and rescales the sums and totals.
 void raise_peaks() {
   bool passed = false;
   UNROLLED(e, ACROSS * LENGTH) passed = scores[e] - peaks[e % LENGTH] > SLACK ? true : passed;
@@ -95,6 +97,7 @@ void raise_peaks() {
   UNROLLED(n, WIDE) sums[n] = sums[n] * spread;
 }
 
+// Turns the scores into softmax weights, and adds the weights times the step's values to the sums.
 void add_values(int line) {
   Left weights[ACROSS];
   UNROLLED(e, ACROSS * LENGTH) scores[e] = weight(scores[e], peaks[e % LENGTH]);
@@ -119,7 +122,7 @@ void add_values(int line) {
 void main() {
   lane = gl_SubgroupInvocationID;
   desk = DESKS + gl_SubgroupID * DESK;
-  if (!locate_job()) return;  // the whole workgroup, or none of it
+  if (!locate_job()) return;  // uniform across the workgroup
   own_row = first_row + int(gl_SubgroupID) * FRAGMENT_M;
   begin();
   UNROLLED(n, WIDE) sums[n] = Sums(0.0);
@@ -134,6 +137,6 @@ void main() {
       add_values(line);
     }
   }
-  if (first_key >= end_key) barrier();  // the desks overlap the queries
+  if (first_key >= end_key) barrier();  // the desks reuse the memory of the queries
   finish();
 }

@@ -1,7 +1,8 @@
-// A subgroup's fragments, and its desk: the shared memory through which it rearranges them.
+// A subgroup's fragments, and its "desk": the scratch area in shared memory through which it rearranges them.
 //
-// A fragment's layout is the driver's secret, so `probe` loads one whose elements are their own positions. Each
-// invocation has LENGTH sums of a fragment, and the first STRIPS invocations also own eight adjacent ones on the desk.
+// A fragment's layout is opaque, so `probe` discovers it by loading a fragment whose elements are their own positions.
+// Each invocation holds LENGTH elements of a fragment. The first STRIPS invocations also each own a "strip" of eight
+// adjacent elements on the desk.
 
 #define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseA>
@@ -12,8 +13,8 @@
 const int LENGTH = FRAGMENT_M * FRAGMENT_N / SUBGROUP, STRIPS = FRAGMENT_M * FRAGMENT_N / 8;
 
 uint desk, lane;
-uint places[LENGTH];
-bool alike;  // sums and left operands have one layout, so that one becomes the other within registers
+uint places[LENGTH];  // the row-major position of each element that this invocation holds
+bool alike;  // Sums and Left have the same layout, so converting one to the other needs no shared memory
 
 int row_of(int i) { return int(places[i] / FRAGMENT_N); }
 int column_of(int i) { return int(places[i] % FRAGMENT_N); }
@@ -22,7 +23,8 @@ int strip_column() { return int(lane % (FRAGMENT_N / 8) * 8); }
 uint strip_at() { return desk + strip_row() * DESK_PITCH + strip_column() / 4; }
 vec4 read_desk(uint at) { return uintBitsToFloat(tiles[at]); }
 
-// Lavapipe counts a subgroup's barrier as one of the workgroup, and these are in branches that not all subgroups take.
+// Makes writes to the desk visible to the subgroup. Lavapipe treats subgroupBarrier as a workgroup barrier, and this is
+// called in branches that not all subgroups take, so LOCKSTEP uses only a memory barrier.
 void share_desk() {
   if (LOCKSTEP) subgroupMemoryBarrierShared();
   else subgroupBarrier();
@@ -30,7 +32,7 @@ void share_desk() {
 
 void put_on_desk(Sums sums) { coopMatStore(sums, tiles, desk, DESK_PITCH, BY_ROWS); }
 
-// Rounds the sums on the desk.
+// Rounds the sums on the desk to ELEMENT, and loads them as a left operand.
 Left left_from_desk() {
   share_desk();
   uvec4 strip = pack(read_desk(strip_at()), read_desk(strip_at() + 1), TYPE);
@@ -43,6 +45,7 @@ Left left_from_desk() {
   return left;
 }
 
+// Sets `places` and `alike`.
 void probe() {
   if (lane < STRIPS) {
     tiles[strip_at()] = floatBitsToUint(float(8 * lane) + vec4(0, 1, 2, 3));

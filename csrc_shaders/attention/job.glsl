@@ -1,11 +1,13 @@
-// What the attention shaders share. Every tensor is (batch..., rows, columns) with any strides: a PITCH between rows
-// and a STEP between columns. A workgroup computes ROWS x COLUMNS of one result, from one of SPLITS ranges of keys.
+// The arguments and helpers that the attention shaders share. Every tensor is (batch..., rows, columns) with any
+// strides: a PITCH between rows and a STEP between columns. A workgroup's job is ROWS x COLUMNS of one result, from one
+// of SPLITS ranges of keys.
 //
-// A row's sums are of exp(score - peak) * value, and its total is of exp(score - peak), for a peak that rises as keys
-// go by. With several splits the target is fp32 (split, batch, query, PART): sums, and then the peak and the total.
+// The softmax is online. A row's "peak" is its running maximum score, its "sums" add exp(score - peak) * value, and its
+// "total" adds exp(score - peak). With several splits, the target is an fp32 (split, batch, query, PART), in which each
+// row has its sums, and then its peak and its total.
 #include "include/common.glsl"
 
-// The three fastest batch dimensions have their strides here, since those change with the lengths.
+// The strides of the three fastest batch dimensions are push constants, because they change with the sequence lengths.
 layout(push_constant) uniform Arguments {
   Source query, key, value, mask, zeros;
   Target target;
@@ -17,20 +19,21 @@ layout(push_constant) uniform Arguments {
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int MASK_TYPE = 0;  // 0 for no mask
 layout(constant_id = 3) const bool CAUSAL = false;
-layout(constant_id = 4) const int DEPTH = 64;  // of a query or key
-layout(constant_id = 5) const int WIDTH = 64;  // of a value
-layout(constant_id = 6) const int VECTOR = 1;  // elements an access, for all but the mask
+layout(constant_id = 4) const int DEPTH = 64;  // the head size of queries and keys
+layout(constant_id = 5) const int WIDTH = 64;  // the head size of values
+layout(constant_id = 6) const int VECTOR = 1;  // elements per access, for all tensors but the mask
 layout(constant_id = 7) const int ROWS = 32;
 layout(constant_id = 8) const int COLUMNS = 64;
-layout(constant_id = 9) const int KEYS = 32;  // in a tile
+layout(constant_id = 9) const int KEYS = 32;  // keys per tile
 layout(constant_id = 10) const int SPLITS = 1;
-layout(constant_id = 11) const int SIZE_0 = 1;
+layout(constant_id = 11) const int SIZE_0 = 1;  // the batch sizes, fastest first
 layout(constant_id = 12) const int SIZE_1 = 1;
 layout(constant_id = 13) const int SIZE_2 = 1;
 layout(constant_id = 14) const int SIZE_3 = 1;
 layout(constant_id = 15) const int SIZE_4 = 1;
 layout(constant_id = 16) const int RANK = 1;  // batch dimensions; the slowest needs no size
 
+// Declares a tensor's strides, and a function that returns the address of its matrix for the current batch.
 #define LAYOUT_OF(NAME, name, id)                                                                            \
   layout(constant_id = id) const int NAME##_PITCH = 0;                                                       \
   layout(constant_id = id + 1) const int NAME##_STEP = 1;                                                    \
@@ -52,7 +55,7 @@ LAYOUT_OF(TARGET, target, 60)
 
 const int SIZE = SIZE_OF(TYPE), MASK_SIZE = MASK_TYPE == 0 ? 1 : SIZE_OF(MASK_TYPE);
 const int PART = (WIDTH + 3) / 4 * 4 + 4;
-// A peak starts here and not at -inf, so that a hidden key always has weight 0, and never NaN.
+// A peak starts at LOWEST and not at -inf, so that a hidden key always has weight 0, and never NaN.
 const float LOWEST = -3.4028234663852886e38, LOG2_E = 1.4426950408889634;
 
 int batch, part, first_row, first_column, first_key, end_key;
@@ -62,6 +65,7 @@ int next_index(inout uint rest, int dim, int size) {
   return dim < RANK - 1 ? split(rest, size) : dim < RANK ? int(rest) : 0;
 }
 
+// Splits `batch` into `index`, which has one entry for each batch dimension.
 void locate_batch() {
   uint rest = uint(batch);
   index[0] = next_index(rest, 0, SIZE_0);
@@ -72,7 +76,8 @@ void locate_batch() {
   index[5] = next_index(rest, 5, 1);
 }
 
-// False for a spare workgroup. Those that read the same keys are neighbours; but if causal, the longest start first.
+// Sets this workgroup's rows, columns, keys and base addresses. Returns false if the workgroup is past the last job.
+// Workgroups that read the same keys are consecutive, except that with CAUSAL the longest jobs start first.
 bool locate_job() {
   uint rest = group_index(), tiles = (uint(queries) + ROWS - 1) / ROWS;
   first_column = split(rest, (WIDTH + COLUMNS - 1) / COLUMNS) * COLUMNS;
@@ -109,19 +114,21 @@ FETCHER(query, CHUNK, VECTOR, SIZE, queries, DEPTH, QUERY_PITCH, QUERY_STEP)
 FETCHER(key, CHUNK, VECTOR, SIZE, end_key, DEPTH, KEY_PITCH, KEY_STEP)
 FETCHER(value, CHUNK, VECTOR, SIZE, end_key, WIDTH, VALUE_PITCH, VALUE_STEP)
 
-// Scores are powers of two, unless a mask is added: its lowest finite value would overflow on being converted.
+// Scores are scaled by log2(e) so that exp2 can be used, unless a mask is added: its lowest finite value would overflow
+// on being scaled.
 const bool ADDITIVE = MASK_TYPE != 0 && IS_FLOATING(MASK_TYPE);
 float weight(float score, float peak) { return exp2(ADDITIVE ? (score - peak) * LOG2_E : score - peak); }
 
+// Scales the dot product of a query and a key, and applies the mask.
 float score_of(float product, uint mask_bits) {
-  precise float score = product * (ADDITIVE ? scale : scale * LOG2_E);  // the peak must cancel it exactly
+  precise float score = product * (ADDITIVE ? scale : scale * LOG2_E);  // subtracting the peak must give exactly 0
   if (ADDITIVE) return score + unpack(uvec4(mask_bits), 0, MASK_TYPE);
   return MASK_TYPE != 0 && mask_bits == 0u ? score - INFINITY : score;
 }
 
 bool is_hidden(int row, int column) { return column >= end_key || (CAUSAL && column > row); }
 
-// A row whose keys are all hidden gives zeros.
+// Returns 1 / total, or 0 for a row whose keys are all hidden.
 float normalizer(float total) { return total == 0.0 ? 0.0 : 1.0 / total; }
 
 void store_result(int row, int column, vec4 values, vec4 more) {
@@ -133,6 +140,7 @@ void store_result(int row, int column, vec4 values, vec4 more) {
   }
 }
 
+// The index in the partial results of split keys, which the three functions after this one write.
 int part_index(int row, int column) { return ((part * batches + batch) * queries + row) * PART + column; }
 
 void store_part(int row, int column, vec4 values) {

@@ -1,10 +1,10 @@
-// Moves the operands of cooperative.glsl in, through registers and shared memory, and its results out.
+// Loads the operands of cooperative.glsl through registers into shared memory, and stores its results.
 
 uvec4 held_keys[KEY_SHARE], held_values[VALUE_SHARE], held_mask[MASK_SHARE];
 
 FETCHER(mask, 16 / MASK_SIZE, MASK_VECTOR, MASK_SIZE, queries, end_key, mask_pitch, MASK_STEP)
 
-// The row and column of the `i`th chunk that invocation `self` of `team` moves. Rows past the last repeat it.
+// Returns the row and column of chunk `i` of invocation `self`, in a team of `team`. Rows past the last repeat it.
 ivec2 chunk_of(uint self, int team, int i, int rows, int line) {
   uvec2 at = uvec2(self / line + i * (team / line), self % line);
   if (team % line != 0) at = uvec2((self + i * team) / line, (self + i * team) % line);
@@ -15,6 +15,7 @@ ivec2 tile_chunk(int i, int rows, int line) {
   return chunk_of(gl_SubgroupID * SUBGROUP + lane, THREADS, i, rows, line);
 }
 
+// Loads the keys and values of the tile at key `start` into registers.
 void fetch_tile(int start) {
   UNROLLED(i, KEY_SHARE) {
     ivec2 at = tile_chunk(i, KEYS, KEY_LINE);
@@ -26,7 +27,7 @@ void fetch_tile(int start) {
   }
 }
 
-// Puts the tile that is held in shared memory, and fetches the one at key `next`.
+// Moves the tile from registers to shared memory, and fetches the tile at key `next`.
 void swap_tile(int next) {
   barrier();
   UNROLLED(i, KEY_SHARE) {
@@ -48,7 +49,7 @@ void fetch_mask_step(int start) {
   }
 }
 
-// The same for a step's mask, which goes on the desk.
+// Moves a step's mask from registers to the desk, and fetches the mask of the step at key `next`.
 void swap_mask(int next) {
   UNROLLED(i, MASK_SHARE) {
     ivec2 at = chunk_of(lane, SUBGROUP, i, FRAGMENT_M, MASK_LINE);
@@ -58,13 +59,14 @@ void swap_mask(int next) {
   share_desk();
 }
 
+// Reads one mask element from the desk, at (row, column) of the step's fragment number `across`.
 uint mask_bits(int row, int across, int column) {
   uint first = uint(across * FRAGMENT_N * MASK_SIZE), byte = uint(column * MASK_SIZE) + first % 16;
   uint word = tiles[desk + row * MASK_GAP + byte / 16 + first / 16][byte / 4 % 4];
   return bitfieldExtract(word, int(byte % 4 * 8), 8 * MASK_SIZE);
 }
 
-// Starts every first load, and probes while they travel.
+// Issues the first loads, probes the fragment layout while they are in flight, and loads the queries as fragments.
 void begin() {
   uvec4 held[QUERY_SHARE];
   UNROLLED(i, QUERY_SHARE) {
@@ -84,6 +86,7 @@ void begin() {
   UNROLLED(d, DEEP) coopMatLoad(own_queries[d], tiles, first + d * FRAGMENT_N / 8, KEY_GAP, BY_ROWS);
 }
 
+// Stores the normalised result, or the partial result if the keys are split.
 void finish() {
   Sums factors;
   UNROLLED(i, LENGTH) {

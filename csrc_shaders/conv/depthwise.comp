@@ -1,7 +1,7 @@
-// Depthwise convolution of dense NHWC or NCHW, with weights from depthwise_pack.comp. An invocation takes VECTOR
-// channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps;
-// within a block each input is loaded once, AHEAD rows before it is used.
-// It also takes NHWC groups of a few INPUTS channels, whose windows follow one another in the weights.
+// Depthwise convolution of a dense NHWC or NCHW input, with weights from depthwise_pack.comp. An invocation computes
+// VECTOR channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps
+// (window positions). Within a block, each input is loaded once, AHEAD rows before it is used.
+// For NHWC it also handles groups of a few input channels (INPUTS), whose windows are consecutive in the weights.
 #version 460
 #include "include/common.glsl"
 #include "include/activation.glsl"
@@ -9,7 +9,7 @@
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int CHANNELS = 1;  // of the input
-layout(constant_id = 3) const int MULTIPLIER = 1;  // outputs a group
+layout(constant_id = 3) const int MULTIPLIER = 1;  // output channels per group
 layout(constant_id = 4) const bool PLANAR = false;  // NCHW
 layout(constant_id = 5) const bool BIAS = false;
 layout(constant_id = 6) const int VECTOR = 1;  // 1, 2 or 4; 1 if PLANAR
@@ -18,7 +18,7 @@ layout(constant_id = 8) const int TILE_W = 1;
 layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
 layout(constant_id = 10) const int BLOCK_W = 1;  // 1 or KERNEL_W
 layout(constant_id = 11) const int AHEAD = 1;
-layout(constant_id = 12) const int INPUTS = 1;
+layout(constant_id = 12) const int INPUTS = 1;  // input channels per group
 
 layout(push_constant) uniform Arguments {
   Source source, weight, bias;
@@ -34,7 +34,7 @@ const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
 const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
 const int IN_STEP = PLANAR ? 1 : CHANNELS, OUT_STEP = PLANAR ? 1 : OUTPUTS;
 const bool ONE_BLOCK = BLOCK_H * BLOCK_W == TAPS;
-const bool CHAINED = TAPS > 512;  // one chain of so many additions would drift
+const bool CHAINED = TAPS > 512;  // so many additions in sequence would drift
 
 vec4 sums[TILE_H * TILE_W];
 uvec4 inputs[SPAN_H * SPAN_W];
@@ -57,6 +57,7 @@ void store_row(int y) {
   }
 }
 
+// Adds one block of taps to the sums. If it is the only block, also stores each row as soon as it is complete.
 void add_block(Address taps_at, int top, int left) {
   UNROLLED(row, AHEAD < SPAN_H ? AHEAD : SPAN_H) load_row(row, top, left);
   vec4 taps[BLOCK_H * BLOCK_W];

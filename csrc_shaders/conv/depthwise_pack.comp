@@ -2,7 +2,7 @@
 #version 460
 #include "include/common.glsl"
 
-layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 
 layout(push_constant) uniform Arguments {
   Source source;

@@ -1,5 +1,6 @@
-// Puts together the phases of a transposed convolution; ops/conv/conv_transpose.py says what they are. Along each axis they
-// are of two kinds, so there are up to four sources. Their channels are (group, phase down, phase across, output).
+// Interleaves the phases of a transposed convolution, which ops/conv/conv_transpose.py explains. Each axis has long and
+// short phases, so there are up to four sources. Their channels are (group, vertical phase, horizontal phase, output).
+// A pixel that no phase reaches gets only the bias.
 // All tensors are dense: NCHW if PLANAR, and otherwise channels_last. An invocation writes VECTOR adjacent elements.
 #version 460
 #include "include/common.glsl"
@@ -8,6 +9,8 @@ layout(constant_id = 1) const int SIZE = 4;
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool PLANAR = false;
 layout(constant_id = 4) const bool BIAS = false;
+// COMMON is gcd(STRIDE, DILATION), and INVERSE is the inverse of DILATION / COMMON modulo STRIDE / COMMON.
+// The first LONG of the PHASES phases are long.
 #define AXIS(A, id)                                       \
   layout(constant_id = id) const int STRIDE_##A = 1;      \
   layout(constant_id = id + 1) const int DILATION_##A = 1; \
@@ -21,15 +24,16 @@ AXIS(W, 20)
 layout(push_constant) uniform Arguments {
   Source long_long, long_short, short_long, short_short, bias;
   Target target;
-  Divisor outputs, group_count, out_width, out_height;  // whichever is fastest counts vectors
-  ivec2 heights, widths;  // of the long and the short phases
+  Divisor outputs, group_count, out_width, out_height;  // the fastest of these dimensions counts vectors
+  ivec2 heights, widths;  // of the sources for the long (x) and the short (y) phases
   int top, left;
   uint count;
 };
 
 const int PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS;
 
-// Number `phase` among the `phases` of its kind, and position `at` in its `size`.
+// Where a result pixel comes from along one axis: number `phase` of the `phases` long or short ones, and position `at`
+// of that source's `size`.
 struct Place { bool reached, is_long; int phase, phases, at, size; };
 
 Place place(uint pixel, ivec2 sizes, uint stride, int dilation, uint factor, uint inverse, int longs, int phases) {

@@ -1,5 +1,5 @@
-// Strided copy with a cast. An invocation writes VECTOR adjacent elements. Dimension 0 is the fastest among
-// invocations and counts whole vectors; the host orders the others so that both sides are coalesced.
+// Strided copy with a cast. An invocation writes VECTOR adjacent elements. Dimension 0 varies fastest across
+// invocations and counts whole vectors. The host orders the dimensions so that reads and writes are both coalesced.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
@@ -9,8 +9,8 @@ layout(constant_id = 1) const int FROM = FLOAT32;
 layout(constant_id = 2) const int TO = FLOAT32;
 layout(constant_id = 3) const int RANK = 1;
 layout(constant_id = 4) const int VECTOR = 1;
-layout(constant_id = 5) const bool GATHER = false;  // a vector's sources are `step` apart, or unaligned
-layout(constant_id = 6) const bool PADDED = false;  // elements of dimension 0 from `valid` on are zeros
+layout(constant_id = 5) const bool GATHER = false;  // load elements one by one: they are `step` apart, or unaligned
+layout(constant_id = 6) const bool PADDED = false;  // in dimension 0, elements from `valid` onwards are zeros
 
 layout(push_constant) uniform Arguments {
   Source source;

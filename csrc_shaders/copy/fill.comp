@@ -1,9 +1,9 @@
-// Writes one bit pattern all over a strided tensor. Dimensions are as in copy.comp.
+// Fills a strided tensor with one bit pattern. Dimensions are as in copy.comp.
 #version 460
 #include "include/common.glsl"
 #include "include/slices.glsl"
 
-layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 layout(constant_id = 2) const int RANK = 1;
 layout(constant_id = 3) const int VECTOR = 1;
 

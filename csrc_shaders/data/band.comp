@@ -3,13 +3,13 @@
 #version 460
 #include "include/common.glsl"
 
-layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 layout(constant_id = 2) const int VECTOR = 1;
 
 layout(push_constant) uniform Arguments {
   Source source;
   Target target;
-  Divisor vectors, rows;  // in a row, and in a matrix
+  Divisor vectors, rows;  // vectors per row, and rows per matrix
   uint count;
   int low, high;
 };

@@ -1,6 +1,6 @@
-// Joins the rows of up to eight matrices side by side. Everything is counted in units of UNIT bytes, and an invocation
-// moves one. Source k has the columns up to ends[k]. Its rows have no gaps between them, unless STRIDED:
-// then there are at most four sources, and ends[4 + k] is the distance between rows.
+// Concatenates up to eight matrices side by side. Sizes are in units of UNIT bytes, and an invocation copies one unit.
+// Source k fills the columns from ends[k - 1] to ends[k]. Its rows have no gaps between them unless STRIDED, in which
+// case there are at most four sources, and ends[4 + k] is the row stride of source k.
 #version 460
 #include "include/common.glsl"
 

@@ -1,5 +1,5 @@
-// Makes one int32 index of two: target[p] = first[p] * steps.x + second[p] * steps.y, or -1 if either is out of range.
-// The walk is over target, first and second.
+// Combines two index tensors into one of int32: target[p] = first[p] * steps.x + second[p] * steps.y, or -1 if either
+// index is out of range. The three tensors of indexing.glsl are target, first and second.
 #version 460
 #include "include/common.glsl"
 

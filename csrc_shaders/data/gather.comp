@@ -1,13 +1,14 @@
-// target[p] = source[p + index[p] * step], or NaN or zero where the index is out of range. The walk is over target,
-// source and index. An invocation writes VECTOR adjacent elements. With ROWS they share an index and are read as one.
+// Gathers: target[p] = source[p + index[p] * step], or NaN or zero where the index is out of range.
+// The three tensors of indexing.glsl are target, source and index. An invocation writes VECTOR adjacent elements. With
+// ROWS, those elements share an index and are read in one load.
 #version 460
 #include "include/common.glsl"
 
-layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool ROWS = false;
-layout(constant_id = 4) const int INDEX = 8;
-layout(constant_id = 5) const bool NAN = false;  // the elements are floating, so all ones is NaN
+layout(constant_id = 4) const int INDEX = 8;  // the kind of index; see indexing.glsl
+layout(constant_id = 5) const bool NAN = false;  // the type is floating, so all one bits make a NaN
 
 layout(push_constant) uniform Arguments {
   Source source, index;

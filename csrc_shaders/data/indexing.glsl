@@ -1,15 +1,15 @@
-// What the indexing shaders share. They walk three strided tensors at once, as ops/common/walk.py describes them in the
-// push constants `sizes` and `strides`; dimension 0 is the fastest among invocations.
+// Helpers for the indexing shaders, which iterate over three strided tensors at once. ops/common/walk.py describes the
+// tensors in the push constants `sizes` and `strides`. Dimension 0 varies fastest across invocations.
 #include "include/fault.glsl"
 #include "include/slices.glsl"
 
 layout(constant_id = 80) const int RANK = 1;
 
-// The kinds of index, as in ops/data/gather.py: a size in bytes, plus flags.
+// The kind of an index tensor is its element size in bytes plus these flags, as in ops/data/gather.py.
 const int WRAPS = 0x100;   // a negative index counts from the end
-const int FOLDED = 0x200;  // fold_indices.comp made it, and has reported its faults
+const int FOLDED = 0x200;  // from fold_indices.comp, which has already reported any index out of range
 
-// The offsets in each tensor, in elements, of an item that is `width` long in dimension 0.
+// Returns the offset in each tensor, in elements, of an item that is `width` elements long in dimension 0.
 ivec3 locate(uint item, int width) {
   ivec3 offsets = slice_start(item);
   UNROLLED(dim, RANK) {
@@ -19,7 +19,7 @@ ivec3 locate(uint item, int width) {
   return offsets;
 }
 
-// Element `offset` of `indices` as a position below `size`, or -1 if it is out of range.
+// Reads element `offset` of `indices` as a position below `size`. If it is out of range, reports that and returns -1.
 int position_at(Address indices, int offset, int kind, int size) {
   uvec2 index = load(advance(indices, offset, SIZE_OF(kind)), SIZE_OF(kind)).xy;
   int position = int(index.x);

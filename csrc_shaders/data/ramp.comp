@@ -1,5 +1,6 @@
-// Evenly spaced values in a contiguous vector, one an invocation, from 64-bit fixed-point numbers in units of
-// 2^exponent. Those before `middle` count up from the first, and the others down from the last, so both ends are exact.
+// Writes evenly spaced values to a contiguous vector, one per invocation. They are computed in 64-bit fixed point, in
+// units of 2^exponent. Values before `middle` count up from `first` and the rest down from `last`, so both ends are
+// exact.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
@@ -11,7 +12,7 @@ layout(push_constant) uniform Arguments {
   uvec2 first, last, step;
   uint count, middle;
   int exponent;
-  float noise;  // fewer units than this are what rounding the step left of zero
+  float noise;  // a value of fewer units than this is only the step's rounding error, and becomes zero
 };
 
 uvec2 steps(uint n) { return multiply64(step, uvec2(n, 0)); }

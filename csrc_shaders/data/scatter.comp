@@ -1,16 +1,18 @@
-// target[p + index[p] * step] = source[p], unless the index is out of range. The walk is over target, source and index.
-// An invocation moves VECTOR elements that share an index and are adjacent on both sides.
+// Scatters: target[p + index[p] * step] = source[p], unless the index is out of range.
+// The three tensors of indexing.glsl are target, source and index. An invocation copies VECTOR elements that share an
+// index and are adjacent in both the source and the target.
 //
-// Two writers of an element that is not one word could each leave a part of it. So a first launch has each invocation
-// sign for its place in a table of words, and in a second only the one whose number stayed there writes.
+// With repeated indices, two writers of an element that is not exactly one word could each leave a part of it. Such
+// elements take two launches. In CLAIM, each invocation writes its own number to its target's entry in a table of
+// words. In CLAIMED, only the invocation whose number survived writes to the target.
 #version 460
 #include "include/common.glsl"
 
 const int DIRECT = 0, CLAIM = 1, CLAIMED = 2;
 
-layout(constant_id = 1) const int SIZE = 4;  // bytes an element
+layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 layout(constant_id = 2) const int VECTOR = 1;
-layout(constant_id = 3) const int INDEX = 8;
+layout(constant_id = 3) const int INDEX = 8;  // the kind of index; see indexing.glsl
 layout(constant_id = 4) const int PASS = DIRECT;
 
 layout(push_constant) uniform Arguments {

@@ -1,12 +1,12 @@
-// For each element of the source, its place in a row of `length` ascending boundaries. All three tensors are
-// contiguous, and each run of `run` elements has its own row. An invocation searches for one element.
-// It probes in the CPU's order, so rows that hold NaN or are not sorted give the CPU's results too.
+// Binary search: finds where each source element belongs in a row of `length` ascending boundaries. All three tensors
+// are contiguous, and each `run` consecutive elements share a row. An invocation searches for one element.
+// It probes in the same order as the CPU, so the results match even for rows that hold NaN or are not sorted.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;  // of the source and the boundaries
-layout(constant_id = 2) const int INDEX = 8;       // bytes an element of the target
+layout(constant_id = 2) const int INDEX = 8;       // bytes per element of the target
 layout(constant_id = 3) const bool RIGHT = false;  // whether an element goes after boundaries that equal it
 
 layout(push_constant) uniform Arguments {

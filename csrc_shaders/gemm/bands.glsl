@@ -1,5 +1,5 @@
-// Stores the sums of cooperative.glsl. A fragment's layout is opaque, so a band at a time goes through shared memory,
-// where the slices are added and each invocation takes strips.
+// Stores the sums of cooperative.glsl. A fragment's layout is opaque, so the sums go through shared memory, one "band"
+// of FRAGMENT_M x BAND_N at a time. There the slices are added, and each invocation takes strips (see core.glsl).
 
 const int STRIPS = BAND_N / STRIP, ROWS_A_PASS = SLICES * SUBGROUP / STRIPS;
 const int PASSES = (FRAGMENT_M + ROWS_A_PASS - 1) / ROWS_A_PASS;
@@ -8,14 +8,16 @@ const bool HALVED = BAND_N < OWN_N;
 uint own_strip() { return self % STRIPS; }
 uint own_strip_row() { return self % (SLICES * SUBGROUP) / STRIPS; }
 
+// Makes the bands in shared memory visible to every invocation that reads them.
 void share_bands() {
   if (SLICES == 1) subgroupBarrier();
   else barrier();
 }
 
-// `first` is the first fragment across that the bands hold.
+// Calls `locate_strip` for the bands that start at this subgroup's fragment column `first`.
 void locate_bands(Job job, int first) { locate_strip(job, int(own_column + own_strip() * STRIP) + first * FRAGMENT_N); }
 
+// Stores fragment row `band` of this subgroup, from fragment column `first`.
 void store_band(Job job, int band, int first) {
   if (band >= DOWN) return;
   UNROLLED(j, BAND_N / FRAGMENT_N) {
@@ -36,6 +38,7 @@ void store_band(Job job, int band, int first) {
   }
 }
 
+// The loop over bands is written out because it holds barriers; see cooperative.glsl.
 void store_column_of_bands(Job job, int first) {
   store_band(job, 0, first);
   store_band(job, 1, first);
@@ -46,7 +49,7 @@ void store_column_of_bands(Job job, int first) {
   store_band(job, 6, first);
 }
 
-// Call `locate_bands(job, 0)` first.
+// Stores all the sums of a job. Call `locate_bands(job, 0)` first.
 void store_bands(Job job) {
   store_column_of_bands(job, 0);
   if (HALVED) {

@@ -1,8 +1,9 @@
-// The core on matrix units, for the 16-bit type ELEMENT with fp32 sums. Tiles keep their operand's orientation in
-// shared memory. A subgroup owns OWN_M x OWN_N sums; SLICES subgroups share those, each taking part of TILE_K.
+// GEMM on cooperative matrices, for the 16-bit type ELEMENT with fp32 sums. A fragment is one cooperative matrix.
+// Tiles keep their operand's orientation in shared memory. A subgroup owns OWN_M x OWN_N sums. With SLICES above 1,
+// that many subgroups work on the same sums, and each takes a part of TILE_K.
 //
-// NVIDIA keeps an array of fragments in registers only if every loop over it has a specialization constant for its
-// bound and no barrier or further such loop within. Otherwise it is ten times slower, so some loops are written out.
+// NVIDIA keeps an array of fragments in registers only if every loop over it has a specialization constant as its
+// bound, and holds no barrier or other such loop. Otherwise it is ten times slower, so some loops are written out.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
@@ -18,8 +19,8 @@ layout(constant_id = 23) const int SUBGROUP = 32;
 layout(constant_id = 24) const int FRAGMENT_M = 16;
 layout(constant_id = 25) const int FRAGMENT_N = 16;
 layout(constant_id = 26) const int FRAGMENT_K = 16;
-layout(constant_id = 27) const bool EARLY = false;  // fetch as soon as the registers are free, for short steps
-layout(constant_id = 28) const bool REPEAT = false;  // there are fewer workgroups than jobs
+layout(constant_id = 27) const bool EARLY = false;  // fetch as soon as registers are free; suits short steps
+layout(constant_id = 28) const bool REPEAT = false;  // each workgroup runs several jobs in turn
 
 #define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
@@ -27,27 +28,28 @@ layout(constant_id = 28) const bool REPEAT = false;  // there are fewer workgrou
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-// A subgroup's fragments. DEEP, along k, is 2 or 4.
+// The number of a subgroup's fragments along m, n and k. DEEP is 2 or 4.
 const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = TILE_K / SLICES / FRAGMENT_K;
-// A fragment's rows lie an odd number of chunks apart, against bank conflicts. To spend few spare chunks on that,
-// an operand that is adjacent along k has the same row of all its fragments in one line.
+// To avoid bank conflicts, a fragment's rows are an odd number of 16-byte chunks apart. To keep that padding small, an
+// operand with stride 1 along k puts the same row of all its fragments in one line.
 const int A_LINES = a_along ? FRAGMENT_M : TILE_K, A_PITCH = a_chunks / A_LINES | 1;
 const int B_LINES = b_along ? FRAGMENT_N : TILE_K, B_PITCH = b_chunks / B_LINES | 1;
 const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
-// Results leave in bands of FRAGMENT_M x BAND_N, halved where whole ones would need more room than the operands.
-// Their rows have two spare chunks, against bank conflicts.
+// Results are stored in bands of FRAGMENT_M x BAND_N, which are halved if whole ones would need more shared memory than
+// the operands. Their rows have two chunks of padding, to avoid bank conflicts.
 const int WHOLE_BANDS = THREADS / SUBGROUP * FRAGMENT_M * (OWN_N / 4 + 2), HALF_N = ACROSS > 1 ? OWN_N / 2 : OWN_N;
 const int BAND_N = WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N, SUMS_PITCH = BAND_N / 4 + 2;
 const int BAND = FRAGMENT_M * SUMS_PITCH, BANDS = THREADS / SUBGROUP * BAND;
 
 shared uvec4 tiles[OPERANDS > BANDS ? OPERANDS : BANDS];
 Sums sums[DOWN * ACROSS];
-Left left[2 * DOWN];  // one depth loads while the other multiplies
+Left left[2 * DOWN];  // double-buffered: one fragment along k loads while the other is multiplied
 Right right[2 * ACROSS];
 uint own_row, own_column, slice;
 
 #include "gemm/bands.glsl"
 
+// Returns the index, within an operand's tile, of the chunk that holds (row, depth).
 uint chunk_at(bool is_b, uint row, uint depth) {
   uint pitch = is_b ? B_PITCH : A_PITCH, lines = is_b ? B_LINES : A_LINES;
   if (is_b ? b_along : a_along) return row % lines * pitch + row / lines * (TILE_K / 8) + depth / 8;
@@ -73,6 +75,7 @@ void load_fragments(int depth) {
   }
 }
 
+// Multiplies the first (0) or second (1) half of this subgroup's fragments at one depth.
 void multiply_half(int depth, int which) {
   UNROLLED(i, DOWN * ACROSS) if (2 * i / (DOWN * ACROSS) == which)
     sums[i] = coopMatMulAdd(left[depth % 2 * DOWN + i / ACROSS], right[depth % 2 * ACROSS + i % ACROSS], sums[i]);
@@ -84,7 +87,7 @@ void multiply(int depth) {
   multiply_half(depth, 1);
 }
 
-// After this nobody reads the tiles any more, and the fragments of the last depth are still to be multiplied.
+// Multiplies every depth but the last, whose fragments stay in registers. Afterwards the tiles may be overwritten.
 void multiply_all_but_last() {
   multiply(0);
   if (DEEP > 2) {
@@ -94,7 +97,8 @@ void multiply_all_but_last() {
   barrier();
 }
 
-// There is room for one tile only. Each step holds back its last depth, to multiply while that tile is replaced.
+// Runs steps `step` to `last` along k, except for the final depth, which the caller multiplies. Shared memory holds
+// only one tile, so each step saves its last depth to multiply while that tile is being replaced.
 void accumulate(uint step, uint last) {
   UNROLLED(i, DOWN * ACROSS) sums[i] = Sums(0.0);
   stash();
@@ -128,7 +132,7 @@ void main() {
     accumulate(job.step, job.last);
     Job done = job;
     locate_bands(done, 0);
-    if (REPEAT) {  // the next job's first loads travel while this one is stored
+    if (REPEAT) {  // the next job's first loads are in flight while this job is stored
       index += workgroups;
       job = job_at(index);
       start(job);

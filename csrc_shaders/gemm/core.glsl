@@ -1,12 +1,14 @@
-// The tiled core of convolutions and matrix products: result[b, m, n] = sum over k of A[b, m, k] * B[b, n, k].
-// A workgroup owns a TILE_M x TILE_N tile. Two loaders bring TILE_K of each operand to shared memory, and fetch the
-// next into registers while that is multiplied. The result is always adjacent along n, so the image of a
-// convolution is A for NHWC and B for NCHW. A convolution's groups are the batches, and its k is (y, x, channel).
+// The tiled GEMM behind matmuls and convolutions: result[b, m, n] = sum over k of A[b, m, k] * B[b, n, k].
+// A workgroup computes a TILE_M x TILE_N tile, in steps of TILE_K. Two loaders put one step of each operand in shared
+// memory, and fetch the next into registers while that step is multiplied.
 //
-// The includer defines CHUNK_OF and `put`, runs the loop over k, and hands its sums to `store_strip`.
+// The result always has stride 1 along n, so a convolution's image is A for NHWC and B for NCHW. A convolution's groups
+// are the batches, and its k is (y, x, channel). A "tap" is one position (y, x) in the window.
+//
+// The including file defines CHUNK_OF and `put`, runs the loop over k, and passes its sums to `store_strip`.
 #include "include/window.glsl"
 
-// How an operand lies in memory. The even kinds are adjacent along k.
+// An operand's memory layout, as `Kind` in ops/gemm/gemm.py. The even kinds have stride 1 along k.
 const int ALONG_K = 0, ACROSS_K = 1, NHWC = 2, NCHW = 3;
 
 layout(constant_id = 1) const int TILE_M = 64;
@@ -14,11 +16,11 @@ layout(constant_id = 2) const int TILE_N = 64;
 layout(constant_id = 3) const int TILE_K = 16;
 layout(constant_id = 5) const int A_KIND = ALONG_K;
 layout(constant_id = 6) const int B_KIND = ALONG_K;
-layout(constant_id = 7) const int A_VECTOR = 4;  // elements a load
+layout(constant_id = 7) const int A_VECTOR = 4;  // elements per load
 layout(constant_id = 8) const int B_VECTOR = 4;
 layout(constant_id = 9) const int OUT_KIND = ALONG_K;  // NHWC, NCHW, or else contiguous matrices
-layout(constant_id = 10) const bool K_TAIL = true;  // k is no multiple of TILE_K
-layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // of the image
+layout(constant_id = 10) const bool K_TAIL = true;  // k is not a multiple of TILE_K
+layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // the image's channels per group
 layout(constant_id = 12) const int CHANNELS = 1;
 
 layout(push_constant) uniform Arguments {
@@ -29,7 +31,7 @@ layout(push_constant) uniform Arguments {
   int a_pitch, b_pitch, a_batch_stride, b_batch_stride;
   int height, width;
   float alpha, beta;
-  uint workgroups;  // of the whole launch, of which the grid may be only a part
+  uint workgroups;  // in the whole launch, which may be run as several smaller grids
 };
 
 #include "gemm/epilogue.glsl"
@@ -41,13 +43,13 @@ const bool MASKED = KERNEL_H <= 16 && KERNEL_W <= 16;  // a bit for each row and
 
 uint self;  // this invocation's number in the workgroup
 
-// A tile of the result, with the steps along k that are left of one part of its sums.
+// A job is one tile of the result, or one `part` of its sums if k is split. `step` to `last` are its remaining steps.
 struct Job {
   int batch, part, row, column;
   uint step, last;
 };
 
-// Stores a chunk of an operand's tile, given the position of its first element.
+// Writes a chunk of an operand's tile to shared memory, given the position of its first element.
 void put(bool is_b, uint row, uint depth, uvec4 chunk);
 
 #define OPERAND(name) a_##name
@@ -57,7 +59,7 @@ void put(bool is_b, uint row, uint depth, uvec4 chunk);
 #define IS_B true
 #include "gemm/loader.glsl"
 
-// Neighbouring jobs share a tile of the image. A job past the last has a batch past the last.
+// Decodes a job's index. Consecutive jobs share a tile of the image. An index past the end gives batch >= batches.
 Job job_at(uint index) {
   Job job;
   int tiles_m = int((uint(m) + TILE_M - 1) / TILE_M), tiles_n = int((uint(n) + TILE_N - 1) / TILE_N);
@@ -72,13 +74,15 @@ Job job_at(uint index) {
   return job;
 }
 
-// All taps of some channels come before the next channels, so that the image is read again from the nearest cache.
+// Loads one step of both operands into registers. All taps of a block of channels come before the next block, so that
+// the image is read again from the nearest cache.
 void fetch(uint step) {
   uint first = ONE_TAP_A_STEP && TAPS > 1 ? step % TAPS * GROUP_CHANNELS + step / TAPS * TILE_K : step * TILE_K;
   a_fetch(first);
   b_fetch(first);
 }
 
+// Moves the fetched step from registers to shared memory.
 void stash() {
   a_stash();
   b_stash();
@@ -92,7 +96,7 @@ void start(Job job) {
   fetch(job.step);
 }
 
-// An invocation stores strips of STRIP adjacent columns. What does not change from row to row is worked out once.
+// An invocation stores "strips" of STRIP adjacent columns. `locate_strip` precomputes what is the same for every row.
 const int STRIP = 4;
 int strip_column, strip_offsets[STRIP];
 uvec4 strip_biases[STRIP];
@@ -110,6 +114,7 @@ void locate_strip(Job job, int column) {
   }
 }
 
+// Stores one row of the strip that `locate_strip` chose, skipping anything outside the result.
 void store_strip(Job job, int row_in_tile, vec4 sums) {
   bool inside = uint(job.row + row_in_tile) < uint(m);
   int row = inside ? job.row + row_in_tile : 0;

@@ -1,35 +1,36 @@
-// What happens to a finished sum: activate(alpha * sum + beta * (bias + residual)), in fp32.
-// The includer's push constants have bias, residual, target, alpha and beta.
+// The GEMM epilogue: stores activate(alpha * sum + beta * (bias + residual)), computed in fp32.
+// The including file's push constants must have bias, residual, target, alpha and beta.
 #include "include/activation.glsl"
 
 layout(constant_id = 80) const int TYPE = FLOAT32;
-layout(constant_id = 81) const int BIAS = 0;
+layout(constant_id = 81) const int BIAS = 0;  // 0 for none, BIAS_BY_COLUMN or BIAS_BY_ROW
 layout(constant_id = 82) const bool RESIDUAL = false;  // a tensor laid out like the result
-layout(constant_id = 83) const int OUT_VECTOR = 1;  // elements a store: 1, 2 or 4
-layout(constant_id = 84) const bool PARTIAL = false;  // k is split into parts, whose fp32 sums gemm_reduce.comp adds
+layout(constant_id = 83) const int OUT_VECTOR = 1;  // elements per store: 1, 2 or 4
+layout(constant_id = 84) const bool PARTIAL = false;  // k is split, and gemm_reduce.comp adds the partial sums
 
 const int BIAS_BY_COLUMN = 1, BIAS_BY_ROW = 2;
 const int SIZE = SIZE_OF(TYPE);
 
-// The bias of OUT_VECTOR adjacent results, from element `index` on.
+// Loads the bias for OUT_VECTOR adjacent results, starting at element `index`.
 uvec4 load_bias(int index) {
   if (BIAS == 0) return uvec4(0);
   return load(advance(Address(bias), index, SIZE), BIAS == BIAS_BY_ROW ? SIZE : OUT_VECTOR * SIZE);
 }
 
-// One long chain of fp32 additions drifts. With CHAINED, an fp32 target keeps the sum of the chains so far.
-// It is then read as well as written, so it goes through references that are not `restrict`.
+// A long sequence of fp32 additions drifts. With CHAINED, a sum is added in shorter chains, and the fp32 target holds
+// the total so far. The target is then read as well as written, so it needs references that are not `restrict`.
 layout(constant_id = 85) const bool CHAINED = false;
 bool chains_before = false, chains_after = false;
 layout(buffer_reference, buffer_reference_align = 4) buffer Kept { float sum; };
 layout(buffer_reference, buffer_reference_align = 16) buffer Kept4 { vec4 sums; };
 
+// Stores OUT_VECTOR fp32 values through those references.
 void keep(Address at, vec4 sums) {
   if (OUT_VECTOR == 4) Kept4(at).sums = sums;
   else UNROLLED(i, OUT_VECTOR) Kept(advance(at, i, 4)).sum = sums[i];
 }
 
-// Finishes OUT_VECTOR adjacent results. `at` is a valid position even where nothing is `wanted`.
+// Applies the epilogue to OUT_VECTOR adjacent sums, and stores them if `wanted`. `at` must be valid even if not.
 void store_results(int at, bool wanted, vec4 sums, uvec4 biases) {
   uvec4 residuals = RESIDUAL ? load(advance(Address(residual), at, SIZE), OUT_VECTOR * SIZE) : uvec4(0);
   UNROLLED(i, OUT_VECTOR) {
@@ -43,7 +44,8 @@ void store_results(int at, bool wanted, vec4 sums, uvec4 biases) {
   else if (wanted) store(to, OUT_VECTOR * SIZE, pack(sums, vec4(0), TYPE));
 }
 
-// The same, unless k is split: then the raw sums go to number `part` of several tensors of `total` elements.
+// As `store_results`, but stores raw sums if more chains follow or k is split. With a split, the target is several
+// tensors of `total` elements, and the sums go to number `part`.
 void store_sums(int at, bool wanted, vec4 sums, uvec4 biases, int part, int total) {
   Address raw = advance(Address(target), PARTIAL ? part * total + at : at, 4);
   if (CHAINED && chains_before && wanted) {

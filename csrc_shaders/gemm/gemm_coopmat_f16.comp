@@ -1,3 +1,4 @@
+// GEMM on fp16 cooperative matrices.
 #version 460
 #define ELEMENT float16_t
 #include "gemm/cooperative.glsl"

@@ -1,4 +1,4 @@
-// The core with fp32 multiplies in registers. Both tiles lie in shared memory as (k, row) in fp32. An invocation
+// GEMM with ordinary fp32 multiplies in registers. Both tiles are in shared memory as (k, row) in fp32. An invocation
 // owns OWN_M x OWN_N sums, as 4 x 4 blocks spread over the tile so that neighbours read neighbouring vectors.
 #version 460
 #include "include/common.glsl"
@@ -8,10 +8,10 @@
 
 layout(constant_id = 20) const int OWN_M = 4;
 layout(constant_id = 21) const int OWN_N = 4;
-layout(constant_id = 22) const int CHAIN = 512;  // terms, if CHAINED
+layout(constant_id = 22) const int CHAIN = 512;  // terms per chain, if CHAINED
 
-const int DOWN = TILE_M / OWN_M, ACROSS = TILE_N / OWN_N;  // invocations
-// Operands that are turned round on their way in get a spare vector a line, against bank conflicts.
+const int DOWN = TILE_M / OWN_M, ACROSS = TILE_N / OWN_N;  // invocations along m and n
+// An operand that is transposed into shared memory gets one vector of padding per line, to avoid bank conflicts.
 const int A_PITCH = TILE_M / 4 + (a_along ? 1 : 0), B_PITCH = TILE_N / 4 + (b_along ? 1 : 0);
 const int B_START = TILE_K * A_PITCH;
 
@@ -40,7 +40,7 @@ void multiply() {
 void main() {
   self = gl_LocalInvocationID.x;
   Job job = job_at(group_index());
-  if (job.batch >= batches) return;  // the whole workgroup, or none of it
+  if (job.batch >= batches) return;  // uniform across the workgroup
   // Pairs of invocations read the same vector of each tile, which shared memory serves at twice the rate.
   own_row = self % 2 + self / (2 * ACROSS) * 2;
   own_column = self / 2 % ACROSS;

@@ -1,16 +1,16 @@
-// Adds the SPLITS partial results of a product in a fixed order, and applies the epilogue.
-// Element i of the dense result has the bias (i / bias_run) % biases.
+// Adds the SPLITS partial sums of a GEMM in a fixed order, and applies the epilogue.
+// Element i of the dense result uses bias number (i / bias_run) % biases if the bias is by row, and else i % biases.
 #version 460
 #include "include/common.glsl"
 
 layout(constant_id = 1) const int SPLITS = 2;
-const int LOADS = SPLITS < 16 ? SPLITS : 16;  // in flight
+const int LOADS = SPLITS < 16 ? SPLITS : 16;  // loads in flight
 
 layout(push_constant) uniform Arguments {
   Source partials, bias, residual;
   Target target;
   Divisor bias_run, biases;
-  uint count;  // vectors
+  uint count;  // vectors in the result
   float alpha, beta;
 };
 

@@ -1,12 +1,12 @@
-// A single row times a matrix: result[batch, n] = sum over k of A[batch, k] * B[batch, n, k]. Memory bounds it, so
-// B is read once, in vectors, with no tiles. LANES invocations share each sum and add their parts as a tree.
+// A single row times a matrix: result[batch, n] = sum over k of A[batch, k] * B[batch, n, k]. This is memory-bound, so
+// B is read once, in vectors, with no tiles. A team of LANES invocations shares each sum, and adds its parts as a tree.
 #version 460
 #include "include/common.glsl"
 
-layout(constant_id = 1) const bool ALONG = true;  // B is adjacent along k, and else along n
-layout(constant_id = 2) const int VECTOR = 4;  // elements a load of B, and of A if ALONG
+layout(constant_id = 1) const bool ALONG = true;  // B has stride 1 along k; if false, along n
+layout(constant_id = 2) const int VECTOR = 4;  // elements per load of B, and of A if ALONG
 layout(constant_id = 3) const int LANES = 32;  // a power of two
-layout(constant_id = 4) const int LOADS = 4;  // in flight
+layout(constant_id = 4) const int LOADS = 4;  // loads in flight
 
 layout(push_constant) uniform Arguments {
   Source a, b, bias, residual, zeros;
@@ -43,7 +43,7 @@ void main() {
       left[i] = load(depth < uint(k) ? advance(row, int(depth), SIZE) : Address(zeros), DEEP * SIZE);
       right[i] = load(depth < uint(k) ? in_matrix : Address(zeros), VECTOR * SIZE);
     }
-    float recent[OWN];  // added apart, to keep the long chain of additions short
+    float recent[OWN];  // added separately, to shorten the sequence of additions into `sums`
     UNROLLED(i, OWN) recent[i] = 0.0;
     UNROLLED(i, LOADS) UNROLLED(v, VECTOR)
       recent[v % OWN] += unpack(left[i], v % DEEP, TYPE) * unpack(right[i], v, TYPE);

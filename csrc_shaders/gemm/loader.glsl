@@ -1,6 +1,7 @@
-// The loader of one operand; core.glsl includes it once for each. A tile is a number of lines that are adjacent in
-// memory, cut into chunks; a chunk is filled by one or more loads. Rows past the end repeat the last one, since
-// their results are dropped. Loads past k or in the padding read `zeros`, so that no load needs a branch.
+// The loader of one GEMM operand. core.glsl includes it once for each, with OPERAND to prefix its names.
+// A tile is a number of lines, each contiguous in memory and cut into chunks. One or more loads, its pieces, fill a
+// chunk. Rows past the end repeat the last row, since their results are dropped. Loads past k or in the padding read
+// `zeros`, so that no load needs a branch.
 #define KIND OPERAND(kind)
 #define VECTOR OPERAND(vector)
 #define ALONG OPERAND(along)
@@ -14,19 +15,20 @@ const int KIND = IS_B ? B_KIND : A_KIND, VECTOR = IS_B ? B_VECTOR : A_VECTOR;
 const int OPERAND(rows) = IS_B ? TILE_N : TILE_M;
 const bool ALONG = KIND % 2 == 0;
 const int CHUNK = CHUNK_OF(VECTOR), PIECES = CHUNK / VECTOR;
-const int LINE = (ALONG ? TILE_K : OPERAND(rows)) / CHUNK;  // chunks a line
+const int LINE = (ALONG ? TILE_K : OPERAND(rows)) / CHUNK;  // chunks per line
 const int CHUNKS = OPERAND(rows) * TILE_K / CHUNK, SHARE = (CHUNKS + THREADS - 1) / THREADS;
 
 Address OPERAND(base);
 int OPERAND(starts)[SHARE * PIECES], OPERAND(depth_stride);
-ivec2 OPERAND(corners)[SHARE * PIECES];  // of each pixel's window
+ivec2 OPERAND(corners)[SHARE * PIECES];  // the top left of each pixel's window
 uint OPERAND(outside)[SHARE * PIECES];  // bits 0 to 15: rows of the window in the padding; 16 to 31: columns
 uvec4 OPERAND(held)[SHARE];
 
-// The row and depth in the tile of a load. The first form lets the driver see what an invocation's chunks share.
+// Returns the (row, depth) in the tile of one piece of this invocation's chunk `i`. The first formula for `at` lets the
+// driver see what an invocation's chunks have in common.
 uvec2 OPERAND(place)(int i, int piece) {
   uint line = self / LINE;
-  // Eight neighbours store 16 bytes each at once. With short lines, these are the lines whose banks differ.
+  // Eight neighbouring invocations store 16 bytes each at once. If lines are short, give them lines in different banks.
   if (CHUNK == 8 && LINE < 8 && THREADS % (8 * LINE) == 0) line = line & ~7u | line * LINE % 8 | self / 8 % LINE;
   uvec2 at = uvec2(line + i * (THREADS / LINE), self % LINE);
   if (THREADS % LINE != 0) at = uvec2((self + i * THREADS) / LINE, (self + i * THREADS) % LINE);
@@ -35,6 +37,7 @@ uvec2 OPERAND(place)(int i, int piece) {
   return ALONG ? at : at.yx;
 }
 
+// Computes where each of this invocation's loads starts, for the tile at `first_row`.
 void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
   OPERAND(base) = base;
   OPERAND(depth_stride) = ALONG ? 1 : KIND == NCHW ? height * width : pitch;
@@ -57,6 +60,7 @@ void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
   }
 }
 
+// Loads this invocation's chunks of the step that starts at k = `first` into registers.
 void OPERAND(fetch)(uint first) {
   UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
     int j = i * PIECES + piece;
@@ -80,6 +84,7 @@ void OPERAND(fetch)(uint first) {
   }
 }
 
+// Moves the fetched chunks to shared memory.
 void OPERAND(stash)() {
   UNROLLED(i, SHARE) {
     uvec2 at = OPERAND(place)(i, 0);

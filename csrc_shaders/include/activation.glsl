@@ -1,4 +1,5 @@
-// The activations that an epilogue can apply. At most one is on. They compare and select, as min and max may drop NaN.
+// The activations that an epilogue can apply. At most one is on.
+// They compare and select, because min and max may drop NaN.
 layout(constant_id = 90) const bool RELU = false;
 layout(constant_id = 91) const bool RELU1 = false;
 layout(constant_id = 92) const bool RELU6 = false;
@@ -8,12 +9,13 @@ layout(constant_id = 95) const bool GELU_TANH = false;
 layout(constant_id = 96) const bool HARDSWISH = false;
 layout(constant_id = 97) const bool SIGMOID = false;
 
+// A clamp that propagates NaN.
 float bounded(float x, float low, float high) { return x <= low ? low : x > high ? high : x; }
 
-// The bound keeps exp finite; beyond it the result is below the smallest normal float.
+// The cut-off keeps exp finite. Below it, the result is about the smallest normal float or less.
 float sigmoid(float x) { return x < -87.0 ? 0.0 : 1.0 / (1.0 + exp(-x)); }
 
-// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun: within 1e-7.
+// The standard normal CDF, to within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
 float normal_cdf(float x) {
   float z = min(abs(x) * 0.70710678, 16.0), t = 1.0 / (1.0 + 0.3275911 * z);
   float series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));

@@ -1,4 +1,4 @@
-// The start of every shader. The PORTABLE build uses 32-bit types alone.
+// The preamble that every shader includes first. The PORTABLE build uses only 32-bit types.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require

@@ -1,4 +1,5 @@
-// Conversion of single elements between any two types. An integer is a 64-bit two's complement (low, high).
+// Converts single elements between any two types. An integer is held as a 64-bit two's complement uvec2(low, high). An
+// "item" is the raw bits of one element, in the low bytes of a uvec4.
 
 uvec2 add64(uvec2 a, uvec2 b) {
   uint carry, low = uaddCarry(a.x, b.x, carry);
@@ -13,6 +14,7 @@ uvec2 multiply64(uvec2 a, uvec2 b) {
   return uvec2(low, high + a.x * b.y + a.y * b.x);
 }
 
+// Extends an item of an integer or bool type to 64 bits.
 uvec2 widen_integer(uvec4 item, int type) {
   if (SIZE_OF(type) == 8) return item.xy;
   if (KIND_OF(type) == BOOL) return uvec2(item.x != 0u ? 1 : 0, 0);
@@ -21,13 +23,15 @@ uvec2 widen_integer(uvec4 item, int type) {
   return uvec2(value, value >> 31);
 }
 
+// Wraps a 64-bit integer to an item of an integer or bool type.
 uvec4 narrow_integer(uvec2 value, int type) {
   if (KIND_OF(type) == BOOL) return uvec4(value != uvec2(0) ? 1 : 0, 0, 0, 0);
   if (SIZE_OF(type) == 8) return uvec4(value, 0, 0);
   return uvec4(value.x & 0xFFFFFFFFu >> 32 - 8 * SIZE_OF(type), 0, 0, 0);
 }
 
-// Rounds once, to nearest even: the top 31 bits go on, with a last bit that stands for all below them.
+// Converts a 64-bit integer to fp32, rounding once to nearest even. It keeps the top 31 bits, the last of which is a
+// sticky bit for all those below.
 float integer_to_float(uvec2 value, bool is_signed) {
   bool negative = is_signed && int(value.y) < 0;
   if (negative) value = negate64(value);
@@ -40,18 +44,20 @@ float integer_to_float(uvec2 value, bool is_signed) {
   return uintBitsToFloat(bits | (negative ? 0x80000000u : 0u));
 }
 
-// Truncates. As in C, the result for a value outside the target type means nothing.
+// Converts fp32 to a 64-bit integer by truncation. As in C, the result is undefined for a value that is out of range.
 uvec2 float_to_integer(float x) {
   float size = trunc(abs(x)), high = floor(size / 4294967296.0);
   uvec2 value = uvec2(size - high * 4294967296.0, high);
   return x < 0.0 ? negate64(value) : value;
 }
 
+// Rounds an fp32 to an item of a floating type.
 uvec4 narrow_float(float x, int type) {
   uint bits = type == FLOAT32 ? floatBitsToUint(x) : type == FLOAT16 ? round_to_float16(x) : round_to_bfloat16(x);
   return uvec4(bits, 0, 0, 0);
 }
 
+// Casts an item from one type to another.
 uvec4 convert(uvec4 item, int from, int to) {
   if (from == to) return item;
   if (!IS_FLOATING(from)) {
@@ -59,7 +65,7 @@ uvec4 convert(uvec4 item, int from, int to) {
     if (IS_FLOATING(to)) return narrow_float(integer_to_float(value, KIND_OF(from) == SIGNED), to);
     return narrow_integer(value, to);
   }
-  if (KIND_OF(to) == BOOL) return narrow_integer(uvec2(item.x << 33 - 8 * SIZE_OF(from), 0), to);  // all but the sign
+  if (KIND_OF(to) == BOOL) return narrow_integer(uvec2(item.x << 33 - 8 * SIZE_OF(from), 0), to);  // without the sign
   float x = unpack(item, 0, from);
   return IS_FLOATING(to) ? narrow_float(x, to) : narrow_integer(float_to_integer(x), to);
 }

@@ -1,14 +1,15 @@
-// Positions in the grid, and division without a divide instruction.
+// An invocation's position in the grid, and division without a divide instruction.
 
-// The grid has a second axis because the first may end at 65,535 groups, and because a long launch is run a few rows at
-// a time. So a shader must know nothing of the grid but this.
+// The flat index of this workgroup, and of this invocation. Shaders must use the grid only through these two.
+// The grid has a second axis because the first may be limited to 65,535 groups, and because a long launch is run a few
+// rows at a time.
 uint group_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 uint item_index() { return group_index() * uint(THREADS) + gl_LocalInvocationID.x; }
 
-// A value and its multiplier, from `divisor` in plan/planner.py.
+// A divisor and its precomputed multiplier, from `divisor` in plan/planner.py.
 #define Divisor uvec2
 
-// Divides `n`, which is below 2^31, in place and returns the remainder.
+// Divides `n` in place and returns the remainder, which peels one dimension off a flat index. `n` must be below 2^31.
 int split(inout uint n, Divisor by) {
   uint high, low, whole = n;
   umulExtended(n, by.y, high, low);
@@ -16,7 +17,7 @@ int split(inout uint n, Divisor by) {
   return int(whole - n * by.x);
 }
 
-// The same for a specialization constant, for which the driver finds the multiplier.
+// As above, for a specialization constant, whose multiplier the driver computes.
 int split(inout uint n, int by) {
   uint remainder = n % uint(by);
   n /= uint(by);

@@ -1,6 +1,6 @@
 // Untyped loads and stores of 1, 2, 4, 8 or 16 aligned bytes at a device address.
 
-// Push constants have these types. The host reads the qualifier to place barriers.
+// The types of the addresses in push constants. The host reads which one is used in order to place barriers.
 layout(buffer_reference) readonly buffer Source { uint unused; };
 layout(buffer_reference) writeonly buffer Target { uint unused; };
 
@@ -11,7 +11,8 @@ layout(buffer_reference, buffer_reference_align = 4) restrict buffer Write4 { ui
 layout(buffer_reference, buffer_reference_align = 8) restrict writeonly buffer Write8 { uvec2 bits; };
 layout(buffer_reference, buffer_reference_align = 16) restrict writeonly buffer Write16 { uvec4 bits; };
 
-// Addresses advance in 64 bits: drivers may compute an array offset in 32, which ends at 4 GiB.
+// `advance` adds count * size bytes to an address, in 64 bits. Array indexing would not do: drivers may compute its
+// offset in 32 bits, which wraps at 4 GiB.
 #if PORTABLE
 #define Address uvec2
 Address advance(Address at, int count, int size) {
@@ -32,7 +33,7 @@ Address word_of(Address at) { return at & ~3ul; }
 int bit_in_word(Address at) { return int(uint(at) & 3u) * 8; }
 #endif
 
-// The bytes fill the result from its low end, and the rest is zero.
+// Loads `bytes` bytes into the low end of the result. The rest is zero.
 uvec4 load(Address at, int bytes) {
   if (bytes == 16) return Read16(at).bits;
   if (bytes == 8) return uvec4(Read8(at).bits, 0, 0);
@@ -43,6 +44,7 @@ uvec4 load(Address at, int bytes) {
   return uvec4(bitfieldExtract(Read4(word_of(at)).bits, bit_in_word(at), 8 * bytes), 0, 0, 0);
 }
 
+// Stores the low `bytes` bytes of `bits`.
 void store(Address at, int bytes, uvec4 bits) {
   if (bytes == 16) Write16(at).bits = bits;
   else if (bytes == 8) Write8(at).bits = bits.xy;
@@ -58,7 +60,7 @@ void store(Address at, int bytes, uvec4 bits) {
   }
 }
 
-// Item `lane` of `bits`, for items of `bytes` bytes.
+// Extracts item number `lane` from a vector of items of `bytes` bytes each.
 uvec4 item_of(uvec4 bits, int lane, int bytes) {
   if (bytes == 16) return bits;
   if (bytes == 8) return uvec4(lane == 0 ? bits.xy : bits.zw, 0, 0);
@@ -66,7 +68,7 @@ uvec4 item_of(uvec4 bits, int lane, int bytes) {
   return uvec4(bytes == 4 ? word : bitfieldExtract(word, lane * bytes % 4 * 8, 8 * bytes), 0, 0, 0);
 }
 
-// Puts an item, whose other bytes are zero, in a lane that is still zero.
+// Inserts an item as number `lane` of a vector. That lane, and the item's unused bytes, must be zero.
 void set_item(inout uvec4 bits, int lane, int bytes, uvec4 item) {
   if (bytes == 16) bits = item;
   else if (bytes == 8) bits |= lane == 0 ? item : item.zwxy;

@@ -1,4 +1,4 @@
-// Element types, chosen by specialization constants, and conversion between floating types and fp32.
+// Element types, which specialization constants select, and conversion between floating types and fp32.
 
 // A type code is a kind plus a size in bytes; plan/operand.py has the same table.
 const int FLOAT = 0x000, BRAIN = 0x100, SIGNED = 0x200, UNSIGNED = 0x300, BOOL = 0x400;
@@ -13,11 +13,12 @@ const int FLOAT32 = FLOAT + 4, FLOAT16 = FLOAT + 2, BFLOAT16 = BRAIN + 2;
 // Tests the bits, since a driver may assume that no float is NaN.
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
 
+// Shifts right, rounding to nearest even.
 uint shift_to_even(uint bits, int by) { return bits + (1u << by - 1) - 1u + (bits >> by & 1u) >> by; }
 
 uint round_to_bfloat16(float x) { return is_nan(x) ? 0x7FC0u : shift_to_even(floatBitsToUint(x), 16); }
 
-// Vulkan lets packHalf2x16 round towards zero and flush small values; this rounds as PyTorch does.
+// Rounds to fp16 as PyTorch does. Vulkan allows packHalf2x16 to round towards zero and to flush small values.
 uint round_to_float16(float x) {
   uint size = floatBitsToUint(x) & 0x7FFFFFFFu;
   uint normal = min(shift_to_even(size - 0x38000000u, 13), 0x7C00u);
@@ -25,6 +26,7 @@ uint round_to_float16(float x) {
   return floatBitsToUint(x) >> 16 & 0x8000u | (is_nan(x) ? 0x7E00u : size < 0x38800000u ? small : normal);
 }
 
+// Rounds two values to a 16-bit floating type, and packs them into one word.
 uint pack_pair(float low, float high, int type) {
   if (type == BFLOAT16) return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
 #if PORTABLE
@@ -34,7 +36,7 @@ uint pack_pair(float low, float high, int type) {
 #endif
 }
 
-// Element `lane` of a loaded vector.
+// Returns element `lane` of a loaded vector as fp32.
 float unpack(uvec4 bits, int lane, int type) {
   if (type == FLOAT32) return uintBitsToFloat(bits[lane & 3]);
   uint word = bits[lane / 2 & 3];
@@ -46,14 +48,14 @@ float unpack(uvec4 bits, int lane, int type) {
 #endif
 }
 
-// Elements 4 * part to 4 * part + 3.
+// Returns elements 4 * part to 4 * part + 3 of a loaded vector as fp32.
 vec4 unpack4(uvec4 bits, int part, int type) {
   vec4 values;
   UNROLLED(i, 4) values[i] = unpack(bits, 4 * part + i, type);
   return values;
 }
 
-// A vector to store. `more` holds elements 4 to 7, which only 16-bit types have room for.
+// Rounds and packs a vector for storing. `more` holds elements 4 to 7, which fit only for 16-bit types.
 uvec4 pack(vec4 values, vec4 more, int type) {
   if (type == FLOAT32) return floatBitsToUint(values);
   return uvec4(pack_pair(values.x, values.y, type), pack_pair(values.z, values.w, type),

@@ -1,4 +1,5 @@
-// A convolution's window. These belong to the layer; batch and image size are push constants.
+// The window of a convolution or pooling. It is fixed for a layer, so it goes in specialization constants, while the
+// batch and image size go in push constants.
 layout(constant_id = 70) const int KERNEL_H = 1;
 layout(constant_id = 71) const int KERNEL_W = 1;
 layout(constant_id = 72) const int STRIDE_H = 1;

@@ -1,5 +1,6 @@
-// Local response norm over the middle axis of a dense (outer, CHANNELS, inner). An invocation takes CHUNK channels
-// of one position. Each window is summed afresh: a sliding sum cancels, and spreads one inf to later channels.
+// Local response norm over the middle axis of a dense (outer, CHANNELS, inner). An invocation computes CHUNK channels
+// of one position. Each window is summed from scratch, because a sliding sum would lose precision by cancellation, and
+// would spread one inf to later channels.
 #version 460
 #include "include/common.glsl"
 
@@ -8,7 +9,7 @@ layout(constant_id = 2) const int CHANNELS = 1;
 layout(constant_id = 3) const int BEFORE = 2;  // the window of channel c is c - BEFORE to c + AFTER
 layout(constant_id = 4) const int AFTER = 2;
 layout(constant_id = 5) const int CHUNK = 16;
-layout(constant_id = 6) const int VECTOR = 1;  // channels an access; above 1 only where inner is 1
+layout(constant_id = 6) const int VECTOR = 1;  // channels per access; above 1 only if inner is 1
 layout(constant_id = 7) const bool INTERLEAVED = false;  // inner is 1
 layout(constant_id = 8) const bool WIDE = false;  // the window does not fit in registers; CHUNK is 1
 layout(constant_id = 9) const bool ORDINARY = true;  // k and beta are positive, and scale is not negative
@@ -21,13 +22,13 @@ layout(push_constant) uniform Arguments {
   float scale, beta, k;
 };
 
-const int CHAIN = 256;  // terms added one after another: the rounding errors of equal terms do not cancel
+const int CHAIN = 256;  // the most terms added in sequence, since the rounding errors of equal terms accumulate
 const bool CHAINS = BEFORE + AFTER > CHAIN;
 const int SIZE = SIZE_OF(TYPE);
 const int LEAD = WIDE ? 0 : (BEFORE + VECTOR - 1) / VECTOR * VECTOR;
 const int HELD = LEAD + CHUNK + (WIDE ? 0 : (AFTER + VECTOR - 1) / VECTOR * VECTOR);
 
-// x / pow(base, beta) with C's special cases, which GLSL leaves undefined.
+// Returns x / pow(k + scale * squares, beta), with C's special cases for pow, which GLSL leaves undefined.
 float normalized(float x, float squares) {
   float base = k + scale * squares;
   if (ORDINARY) return x * (base < INFINITY ? exp2(-beta * log2(base)) : 1.0 / base);

@@ -1,6 +1,6 @@
-// Normalises groups of channels, walked as in reduce/walk.glsl. A row is one group of one sample: `members` channels
-// of `pixels` elements each. With COLUMNS the tensor is (samples, pixels, channels) instead.
-// Layer norm has one group and one pixel.
+// Normalises groups of channels, divided among invocations as in reduce/walk.glsl. A row is one group of one sample:
+// `members` channels of `pixels` elements each. With COLUMNS, the tensor is (samples, pixels, channels) instead.
+// Layer norm is the case of one group and one pixel.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
@@ -11,19 +11,20 @@ layout(push_constant) uniform Arguments {
   Divisor segments, columns, groups_of_sample, members, pixels;
   uint count;
   int length;
-  float share, eps;  // share is one over the elements in a group
+  float share, eps;  // share is 1 / (elements in a group)
 };
 
 #include "norm/rescale.glsl"
 #include "reduce/moments.glsl"
 
 layout(constant_id = 10) const bool CENTRED = true;  // false for RMS norm
-layout(constant_id = 11) const int WEIGHT = 0;  // this and the next two are types, or 0 for an absent tensor
+layout(constant_id = 11) const int WEIGHT = 0;  // this and the next two are type codes, or 0 for an absent tensor
 layout(constant_id = 12) const int BIAS = 0;
 layout(constant_id = 13) const int SAVED = 0;  // of `means` and `scales`
 layout(constant_id = 14) const bool PLANAR = false;  // a vector lies within one channel
 
-// A huge mean is the sign that squares may overflow, which costs nothing an element.
+// Returns the moments of a row that is in registers. It guards against overflow of the squares only if the mean is
+// huge, a test that costs nothing per element.
 vec4 moments() {
   float mean = 0.0;
   if (CENTRED) {
@@ -43,6 +44,7 @@ vec4 moments() {
   return huge ? regrown(found) : found;
 }
 
+// Loads the weights or biases for the vector that starts at `channel`.
 uvec4 parameters(Source from, int channel, int type) {
   if (type == 0) return uvec4(0);
   return load(advance(Address(from), channel, SIZE_OF(type)), (PLANAR ? 1 : VECTOR) * SIZE_OF(type));

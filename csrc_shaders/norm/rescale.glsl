@@ -1,13 +1,14 @@
-// What softmax and normalisation share. With WHOLE they find their statistics themselves, and a vector lies along
-// the axis or has one element. Otherwise they read the states that reduce/reduce.comp left in `statistics`.
+// Helpers for the softmax and normalisation shaders. With WHOLE, a shader computes its own statistics, and a vector
+// lies along the axis or has one element. Otherwise it reads the states that reduce/reduce.comp wrote to `statistics`.
 #include "reduce/walk.glsl"
 
 #define EACH UNROLLED(i, LOADS) UNROLLED(v, VECTOR)
 
 shared vec2 exchange[LANES == 1 ? 1 : 2 * THREADS];
-int turn = 0;  // rounds use the two halves in turn, so one barrier each is enough
+int turn = 0;  // rounds alternate between the halves of `exchange`, so one barrier each is enough
 
-// A macro, since some drivers do not unroll a loop whose bound is an argument.
+// Combines `x` over `lanes` lanes that are `apart` from each other. It is a macro because some drivers do not unroll a
+// loop whose bound is an argument.
 #define ROUND(lanes, apart) \
   if (lanes > 1) { \
     int self = turn * THREADS + int(gl_LocalInvocationID.x); \
@@ -22,7 +23,7 @@ int turn = 0;  // rounds use the two halves in turn, so one barrier each is enou
     turn ^= 1; \
   }
 
-// Gives every lane of a walk the same sum or maximum. The whole workgroup must call it.
+// Returns the sum or maximum of `x` over a walk, to every lane. The whole workgroup must call it.
 vec2 across_lanes(vec2 x, bool greatest) {
   ROUND(NEAR, 1)
   ROUND(FAR, NEAR)
@@ -31,6 +32,7 @@ vec2 across_lanes(vec2 x, bool greatest) {
 
 vec4 statistic(int index) { return uintBitsToFloat(load(advance(Address(statistics), index, 16), 16)); }
 
+// Stores the results for load `i`, unless it is past the end.
 void store_vector(int i, vec4 values[2]) {
   if (!live || !inside(i, 0)) return;
   Address to = advance(advance(Address(target), start, SIZE_OF(TO)), int(position(i, 0)) * inner, SIZE_OF(TO));

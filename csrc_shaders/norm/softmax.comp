@@ -1,4 +1,4 @@
-// Softmax over the middle axis of a dense (outer, length, inner), walked as in reduce/walk.glsl.
+// Softmax or log-softmax over the middle axis of a dense (outer, length, inner), divided as in reduce/walk.glsl.
 #version 460
 #include "include/common.glsl"
 
@@ -13,11 +13,11 @@ layout(push_constant) uniform Arguments {
 #include "norm/rescale.glsl"
 
 layout(constant_id = 10) const bool LOGARITHM = false;
-layout(constant_id = 11) const bool SAFE = false;  // a row of nothing but -inf gives zeros, and not NaN
+layout(constant_id = 11) const bool SAFE = false;  // a row that is all -inf gives zeros instead of NaN
 
 float shift_of(float top) { return top == -INFINITY ? 0.0 : top; }
 
-// The maximum may drop a NaN, which then shows in the sum.
+// Returns a row's maximum, and its sum of exp(x - maximum). The maximum may drop a NaN, but the sum keeps it.
 vec2 top_and_sum() {
   float top = -INFINITY, sum = 0.0;
   EACH top = max(top, element(i, v));  // loads past the end repeat elements of the same row

@@ -1,7 +1,8 @@
-// Runs a program of pointwise steps, which specialization constants hold and the driver folds to straight code.
-// Elements are numbered in the result's memory order, dimension 0 fastest, and an invocation takes VECTOR adjacent
-// ones. With RAGGED these may run on into the next row, but no further. An input may be the result itself.
-// The including file defines EACH_STEP: steps are written out, since a driver may decline to unroll so large a loop.
+// The pointwise interpreter. Its bytecode is in specialization constants, so the driver folds it to straight-line code.
+// Elements are numbered in the result's memory order, dimension 0 fastest, and an invocation computes VECTOR adjacent
+// ones. With RAGGED these may continue into the next row, but no further. An input may be the result itself, so
+// `restrict` is defined away.
+// The including file defines EACH_STEP, which writes the steps out, since a driver may not unroll so large a loop.
 #define restrict
 #include "include/common.glsl"
 #include "pointwise/operations.glsl"
@@ -11,12 +12,12 @@ const int MAX_RANK = 6, WORDS = 15, INPUTS = 6;
 layout(constant_id = 1) const int RANK = 1;
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool RAGGED = false;
-layout(constant_id = 4) const int LENGTH = 1;  // of the program
-layout(constant_id = 5) const int TAIL_OF = 0;  // if set, take only what a launch with this VECTOR leaves over
+layout(constant_id = 4) const int LENGTH = 1;  // steps in the bytecode
+layout(constant_id = 5) const int TAIL_OF = 0;  // if not 0, compute only the tail left by a launch with this VECTOR
 layout(constant_id = 6) const int RESULT = 0;
 
-// An operand's constant, which is 0 for an absent one, has its type; the elements in one access, or 0 if a row has
-// a single value; and the word at which its strides start, or WORDS if it is dense.
+// RESULT and each INPUT pack three fields: the type; the elements per access, or 0 if the operand is constant along a
+// row; and the index in `words` of its strides, or WORDS if it is dense. An absent input is 0.
 #define TYPE_OF(operand) ((operand) & 0xFFF)
 #define WIDTH_OF(operand) ((operand) >> 12 & 0xFF)
 #define STRIDES_OF(operand) ((operand) >> 20)
@@ -24,8 +25,8 @@ layout(constant_id = 6) const int RESULT = 0;
 #define DECLARE_INPUT(k) layout(constant_id = 10 + k) const int INPUT##k = 0;
 EACH_INPUT(DECLARE_INPUT)
 
-// A step's constant has four fields of 6 bits, for three registers and the result's type, and then the operation.
-// Registers count through the words, the inputs and the steps.
+// Each STEP packs four 6-bit fields, which are three registers and the result's type, and above them the operation.
+// Registers are numbered through the words, then the inputs, then the steps.
 #define FIELD(step, i) ((step) >> 6 * (i) & 63)
 #define DECLARE_STEP(k) layout(constant_id = 20 + k) const int STEP##k = 0;
 EACH_STEP(DECLARE_STEP)
@@ -33,7 +34,7 @@ EACH_STEP(DECLARE_STEP)
 layout(push_constant) uniform Arguments {
   Source source0, source1, source2, source3, source4, source5;
   Target target, fault;
-  uint count;  // of elements
+  uint count;  // elements in the result
   uint words[WORDS];  // a Divisor for each dimension but the last, then strides and scalars
 };
 
@@ -43,6 +44,7 @@ uint first;
 ivec2 positions[MAX_RANK];  // of the invocation's first element and its last
 uvec2 inputs[INPUTS][VECTOR], registers[64];
 
+// Returns an operand's offsets for this invocation's first and last elements.
 ivec2 offsets_of(const int operand) {
   if (STRIDES_OF(operand) == WORDS) return ivec2(first, first + VECTOR - 1);
   ivec2 offsets = ivec2(0);
@@ -50,6 +52,7 @@ ivec2 offsets_of(const int operand) {
   return offsets;
 }
 
+// Loads this invocation's elements of input `k`, widened to fp32 or int64.
 void fetch(const int k, const int operand, const Address source) {
   const int type = TYPE_OF(operand), size = SIZE_OF(type), width = max(WIDTH_OF(operand), 1);
   const bool dense = STRIDES_OF(operand) == WORDS, single = WIDTH_OF(operand) == 0;
@@ -68,14 +71,15 @@ void fetch(const int k, const int operand, const Address source) {
 
 #define READ(i) ((i) < WORDS ? uvec2(WORD(i), WORD((i) + 1)) : registers[i])
 
-// The result is what would be stored and read back, except that the last step leaves a float for the store to round.
+// Runs one step, and rounds or wraps its result as storing and reloading it would. The last step leaves a float
+// unrounded, since the store rounds it.
 uvec2 run(const int step, const bool last) {
   const int type = FIELD(step, 3) / 8 << 8 | FIELD(step, 3) % 8 + 1;
   const int a = FIELD(step, 0), b = FIELD(step, 1), c = FIELD(step, 2);
   uvec2 value = operate(step >> 24, SIZE_OF(type) == 2, READ(a), READ(b), READ(c), Address(fault));
   if (!IS_FLOATING(type)) value = widen_integer(narrow_integer(value, type), type);
   else if (type != FLOAT32 && !last) {
-    uint zero = count >> 31;  // which the driver cannot know, or it would drop both conversions
+    uint zero = count >> 31;  // always 0, but the driver cannot tell, so it keeps both conversions
     value.x = floatBitsToUint(unpack(uvec4(pack_pair(uintBitsToFloat(value.x), 0.0, type) ^ zero), 0, type));
   }
   return value;

@@ -1,4 +1,4 @@
-// Arithmetic that is exact, or rounded as IEEE 754 asks, although a device's own division, sqrt and fma need not be.
+// Arithmetic that is exact, or rounded as IEEE 754 requires, even where a device's own division, sqrt and fma are not.
 
 const uint SIGN = 0x80000000u;
 const float TINY = 1e-30;  // below this, `excess` meets subnormal numbers, which a device may flush
@@ -8,7 +8,7 @@ bool has_sign(float x) { return floatBitsToInt(x) < 0; }
 float flipped(float x, bool flip) { return uintBitsToFloat(floatBitsToUint(x) ^ (flip ? SIGN : 0u)); }
 float with_sign(float x, float of) { return uintBitsToFloat(floatBitsToUint(x) & ~SIGN | floatBitsToUint(of) & SIGN); }
 
-// a * b - c, for c near a * b. Halves of 12 bits multiply exactly, whether or not fma is fused.
+// Returns a * b - c accurately, for c near a * b. The 12-bit halves multiply exactly, whether or not fma is fused.
 float excess(float a, float b, float c) {
   vec2 high = uintBitsToFloat(floatBitsToUint(vec2(a, b)) & 0xFFFFF000u);
   precise vec2 low = vec2(a, b) - high;
@@ -16,6 +16,7 @@ float excess(float a, float b, float c) {
   return rest;
 }
 
+// `divide` and `square_root` refine the device's result with one Newton step.
 float divide(float a, float b) {
   float scale = abs(b) > 1e30 ? 0.25 : 1.0;  // the reciprocal must not be subnormal
   precise float top = a * scale, bottom = b * scale, inverse = 1.0 / bottom, rough = top * inverse;
@@ -38,7 +39,7 @@ float truncated_remainder(float a, float b) {
   return !is_finite(a) || is_nan(b) || exponent == 0 ? NOT_A_NUMBER : bits.x < bits.y ? a : with_sign(size, a);
 }
 
-// Python's a // b and a % b, given C's remainder.
+// Returns Python's a // b and a % b, given C's remainder `rest`.
 vec2 floored_division(float a, float b, float rest) {
   bool adjust = rest != 0.0 && (b < 0.0) != (rest < 0.0);
   precise float multiple = b == 0.0 ? a : a - rest;

@@ -1,9 +1,9 @@
-// Exponentials and logarithms to a few ulp. GLSL's own lose accuracy with the size of the argument, and near 1.
-// A vec2 is an unevaluated sum, of a value and a correction.
+// Exponentials and logarithms, accurate to a few ulp. GLSL's exp loses accuracy for large arguments, and its log near
+// 1. A vec2 argument is an unevaluated sum of a value and a small correction.
 
-const float LN2_HIGH = 0.693145751953125, LN2_LOW = 1.42860682e-6;  // the first times an exponent is exact
+const float LN2_HIGH = 0.693145751953125, LN2_LOW = 1.42860682e-6;  // LN2_HIGH times an exponent is exact
 
-// e^x is 2^n * (1 + the result).
+// Returns r and sets n, such that e^x = 2^n * (1 + r).
 float reduced_exp(vec2 x, out int n) {
   float near = bounded(x.x, -110.0, 90.0), whole = roundEven(near * 1.44269504);
   precise float high = fma(whole, -LN2_HIGH, near), low = fma(whole, -LN2_LOW, near == x.x ? x.y : 0.0), r = high + low;
@@ -13,13 +13,13 @@ float reduced_exp(vec2 x, out int n) {
   return sum;
 }
 
-// In two steps, since 2^n itself may be out of range.
+// Returns x * 2^n, in two multiplications because 2^n itself may be out of range.
 float scaled(float x, int n) {
   precise float product = x * intBitsToFloat(127 + (n >> 1) << 23) * intBitsToFloat(127 + n - (n >> 1) << 23);
   return product;
 }
 
-// e^x and e^x - 1.
+// Returns (e^x, e^x - 1).
 vec2 exponentials(vec2 x) {
   int n;
   float part = reduced_exp(x, n), power = intBitsToFloat(127 + clamp(n, -30, 30) << 23);
@@ -27,18 +27,19 @@ vec2 exponentials(vec2 x) {
   return is_nan(x.x) ? x.xx : vec2(whole, n > 30 ? whole : x.x == 0.0 ? x.x : less);
 }
 
+// Multiplies two unevaluated sums.
 vec2 times(vec2 a, vec2 b) {
   precise float high = a.x * b.x, low = excess(a.x, b.x, high) + (a.x * b.y + a.y * b.x);
   return vec2(high, is_finite(low) ? low : 0.0);
 }
 
-// For |a| >= |b|, or a = 0.
+// Returns a + b and its rounding error. It needs |a| >= |b|, or a = 0.
 vec2 exact_sum(float a, float b) {
   precise float high = a + b, low = b - (high - a);
   return vec2(high, low);
 }
 
-// ln x to about 30 bits, as 2 atanh(s) with s = (m - 1) / (m + 1), for a significand m between sqrt(1/2) and sqrt(2).
+// Returns ln x to about 30 bits. For a significand m in [sqrt(1/2), sqrt(2)], ln m = 2 atanh((m - 1) / (m + 1)).
 vec2 logarithm(float x) {
   int n = floatBitsToInt(x) - 0x3F3504F3 >> 23;
   precise float f = intBitsToFloat(floatBitsToInt(x) - (n << 23)) - 1.0;
@@ -51,7 +52,7 @@ vec2 logarithm(float x) {
   return vec2(x == 0.0 ? -INFINITY : x < 0.0 ? NOT_A_NUMBER : x, 0.0);
 }
 
-// a^b with C's special cases, given |a|^b for the ordinary ones.
+// Returns a^b with C's special cases, given `size` = |a|^b.
 float signed_power(float a, float b, float size) {
   bool whole = floor(b) == b, odd = whole && floor(0.5 * b) != 0.5 * b;
   float power = a < 0.0 && is_finite(a) && !whole ? NOT_A_NUMBER : flipped(size, odd && has_sign(a));

@@ -1,13 +1,14 @@
-// Arithmetic on 64-bit two's complement (low, high). For narrower types the driver drops the high half.
+// Arithmetic on 64-bit two's complement integers, as uvec2(low, high). For narrower types, the driver optimises the
+// high half away.
 
 bool is_negative(uvec2 a) { return int(a.y) < 0; }
-bool is_short(uvec2 a) { return a.y == uint(int(a.x) >> 24) && int(a.y) >> 1 == int(a.y); }  // exact as an fp32
+bool is_short(uvec2 a) { return a.y == uint(int(a.x) >> 24) && int(a.y) >> 1 == int(a.y); }  // fits an fp32 exactly
 bool below(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
 
-// No dimension has this size, by which runtime/faults.py knows the report.
+// Reports division by zero as an index error with size -1, which is how runtime/faults.py recognises it.
 void report_zero_division(Address fault) { report_index(fault, uvec2(0), -1); }
 
-// The quotient and the remainder, rounding down or towards zero.
+// Returns the quotient in xy and the remainder in zw, rounding down if `floored` and otherwise towards zero.
 uvec4 divide64(uvec2 a, uvec2 b, bool floored) {
   uvec2 quotient = is_negative(a) ? negate64(a) : a, by = is_negative(b) ? negate64(b) : b, rest = uvec2(0);
   if ((quotient.y | by.y) == 0u) {
@@ -28,7 +29,7 @@ uvec4 divide64(uvec2 a, uvec2 b, bool floored) {
   return adjust ? uvec4(~quotient, add64(rest, b)) : uvec4(opposite ? negate64(quotient) : quotient, rest);
 }
 
-// Under a negative exponent, only 1 and -1 leave anything.
+// Integer power. With a negative exponent, the result is 0 unless the base is 1 or -1.
 uvec2 power64(uvec2 base, uvec2 exponent) {
   uvec2 product = uvec2(is_negative(exponent) && base != uvec2(1, 0) && base != uvec2(~0u) ? 0 : 1, 0);
   for (; exponent != uvec2(0); exponent = exponent >> 1 | uvec2(exponent.y << 31, 0)) {
@@ -38,7 +39,7 @@ uvec2 power64(uvec2 base, uvec2 exponent) {
   return product;
 }
 
-// A count that is negative or too large shifts everything out.
+// In both shifts, a count that is negative or too large shifts every bit out.
 uvec2 shift_left(uvec2 a, uvec2 count) {
   uint by = count.x & 31u;
   uvec2 moved = a << by | uvec2(0, a.x >> 1 >> 31u - by);

@@ -1,6 +1,7 @@
-// One step of a program. A value is a 64-bit integer, or has an fp32 in its low half.
-// The operations are numbered as in ops/pointwise/bytecode.py. Those that need one long function share a call to it,
-// because drivers copy the function to each call before they drop the cases that a pipeline does not use.
+// The operations of the pointwise bytecode, numbered as in ops/pointwise/bytecode.py. A value is a 64-bit integer, or
+// has an fp32 in its low half.
+// Operations that need the same long function share one call to it, because drivers inline every call before they
+// remove the cases that a pipeline does not use.
 #include "include/activation.glsl"
 #include "include/convert.glsl"
 #include "include/fault.glsl"
@@ -21,7 +22,7 @@ const int EQ = 38, NE = 39, LT = 40, LE = 41, SIGNBIT = 42, TO_INTEGER = 43, TO_
           INT_NE = 54, INT_LT = 55, INT_LE = 56, AND = 57, OR = 58, XOR = 59, LEFT = 60, RIGHT = 61;
 const int INT_FMOD = 62, INT_TRUNC_DIVIDE = 63, INT_REMAINDER = 64, INT_FLOOR_DIVIDE = 65;
 
-// With `rough`, the result will be rounded to 16 bits, which hides the error of GLSL's exp.
+// Computes LOG to CUBIC_GATE. `rough` means that the result will be rounded to 16 bits, so GLSL's exp is good enough.
 float exponential_operation(const int operation, const bool rough, float a, float b) {
   precise float of = operation == LOG1P ? 1.0 + a : operation == POW ? abs(a) : a, lost = a - (of - 1.0);
   vec2 x = operation <= POW ? logarithm(of) : vec2(a, 0.0);
@@ -41,6 +42,7 @@ float exponential_operation(const int operation, const bool rough, float a, floa
          : operation >= GATE ? b * (1.0 / (1.0 + e.x)) : operation == EXPM1 ? e.y : e.x;
 }
 
+// Computes SIN to ATAN2, which share a division.
 float quotient_operation(const int operation, float a, float b) {
   vec2 pair = operation <= TAN     ? sine_and_cosine(a)
               : operation == DIV   ? vec2(a, b)
@@ -50,7 +52,7 @@ float quotient_operation(const int operation, float a, float b) {
 }
 
 float float_operation(const int operation, const bool rough, float a, float b, float c) {
-  precise float r;  // so that steps round as separate launches would
+  precise float r;  // stops the driver fusing steps, so that they round as separate launches would
   if (operation >= SIN) r = quotient_operation(operation, a, b);
   else if (operation >= LOG) r = exponential_operation(operation, rough, a, b);
   else if (operation >= FMOD) {
@@ -80,6 +82,7 @@ float float_operation(const int operation, const bool rough, float a, float b, f
   return r;
 }
 
+// Applies any operation to up to three values.
 uvec2 operate(const int operation, const bool rough, const uvec2 a, const uvec2 b, const uvec2 c, const Address fault) {
   const float x = uintBitsToFloat(a.x), y = uintBitsToFloat(b.x);
   uvec2 r = uvec2(0);

@@ -1,3 +1,4 @@
+// The pointwise interpreter for bytecode of up to 24 steps.
 #version 460
 #define EACH_STEP(DO) \
   DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) \

@@ -1,8 +1,9 @@
-// Sine, cosine and arctangent to a few ulp. Vulkan asks only 11 bits of its own, and only between -pi and pi.
+// Sine, cosine and arctangent, accurate to a few ulp. Vulkan requires only 11 bits from the built-in sin and cos, and
+// only between -pi and pi.
 
 const float PI = 3.14159265;
 
-// 96 bits of 2 / pi, starting `skip` bits after the 32 zeros that come before the point.
+// Returns 96 bits of 2 / pi, starting `skip` bits into its expansion, which is padded with 32 zeros before the point.
 uvec3 two_over_pi(int skip) {
   uvec4 words = skip < 32    ? uvec4(0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u)
                 : skip < 64  ? uvec4(0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u)
@@ -12,8 +13,8 @@ uvec3 two_over_pi(int skip) {
   return words.xyz << (skip & 31) | words.yzw >> 1 >> 31 - (skip & 31);
 }
 
-// What is left of |x| after the nearest number of quarter turns. The product with 2 / pi is made in integers, and
-// leaves out the bits that could only add whole turns.
+// Range reduction: returns |x| minus the nearest multiple of pi / 2, and sets `quarters` to that multiple modulo 4. It
+// multiplies by 2 / pi in integers, and skips the bits that could only add whole turns.
 float reduced_angle(float x, out uint quarters) {
   uint bits = floatBitsToUint(x) & ~SIGN;
   uvec3 high, low;
@@ -37,7 +38,7 @@ vec2 sine_and_cosine(float x) {
   return is_finite(x) ? both : vec2(NOT_A_NUMBER);
 }
 
-// C's atan2, given the smaller of |x| and |y| over the larger.
+// C's atan2, given `ratio` = min(|x|, |y|) / max(|x|, |y|).
 float angle(float y, float x, float ratio) {
   float t = abs(x) == abs(y) ? float(x != 0.0) : ratio;
   bool far = t > 0.5;

@@ -1,6 +1,6 @@
-// One pass of a reduction over the middle axis of a dense (outer, length, inner), walked as in walk.glsl.
-// It reads elements or the 16-byte states of an earlier pass, and writes a dense (outer, segments, inner) of
-// states or, if FINAL, of results. The targets are aligned to 16 bytes.
+// One pass of a reduction over the middle axis of a dense (outer, length, inner), divided as in walk.glsl.
+// It reads elements, or the 16-byte states (partial results) of an earlier pass. It writes a dense (outer, segments,
+// inner) of states or, if FINAL, of results. The targets must be aligned to 16 bytes.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
@@ -24,7 +24,7 @@ layout(constant_id = 21) const bool FINAL = true;
 shared uint exchange[LANES == 1 ? 1 : PARTS * WORDS * THREADS];
 State states[PARTS];
 
-// Each of the first `apart` lanes takes in the states of `others` more, which lie that far apart.
+// Each of the first `apart` lanes combines its states with those of `others` more lanes, at a spacing of `apart`.
 void gather(int apart, int others) {
   int self = int(gl_LocalInvocationID.x);
   if (lane >= apart && lane < apart * (others + 1))

@@ -1,7 +1,7 @@
-// The partial results of the reductions, numbered as in ops/reduce/passes.py, and how two of them combine.
+// The states (partial results) of the reductions, numbered as in ops/reduce/passes.py, and how two of them combine.
 //   SUM, POWERS, PRODUCT  an fp32, or a 64-bit integer
 //   NONZEROS, ZEROS       a count
-//   EXTREME               a key that orders as a signed integer, twice its index, and the key's low word if it has one
+//   EXTREME               a key that orders as a signed integer, twice the index, and a 64-bit key's low word
 //   EXPONENTIALS          the greatest term, and the sum of exp(term - greatest)
 //   MOMENTS               as in moments.glsl
 #include "reduce/moments.glsl"
@@ -19,6 +19,7 @@ const int WORDS = STATE == MOMENTS ? 4 : STATE == EXPONENTIALS ? 2 : STATE == EX
 
 State of_floats(float x, float y) { return floatBitsToUint(vec4(x, y, 0, 0)); }
 
+// The identity of `combine`.
 State nothing() {
   if (STATE == PRODUCT) return INTEGER ? State(1, 0, 0, 0) : of_floats(1.0, 0.0);
   if (STATE == EXTREME) return State(0x80000000u, ~0u, 0, 0);
@@ -26,7 +27,7 @@ State nothing() {
   return State(0);
 }
 
-// Equal infinities have no difference.
+// Returns exp(x - top), which is 1 and not NaN for equal infinities.
 float exp_below(float x, float top) { return x == top ? 1.0 : exp(x - top); }
 
 State combine(State a, State b) {

@@ -1,21 +1,23 @@
-// From loaded elements to a state, and from a complete state to the result.
+// Converts loaded elements to a state, and a final state to the result.
 
 layout(constant_id = 12) const bool LEAST = false;  // EXTREME finds the minimum
 layout(constant_id = 13) const bool ABSOLUTE = false;  // EXTREME compares magnitudes
-layout(constant_id = 14) const int DEGREE = 0;  // `power`, where that is 1 or 2
+layout(constant_id = 14) const int DEGREE = 0;  // equals `power` if that is 1 or 2, and otherwise 0
 layout(constant_id = 15) const bool ROOT = false;  // MOMENTS gives the standard deviation
 
 const uint SIGN = 0x80000000u;
 
-// For x >= 0 or NaN. GLSL defines pow only for finite, positive x.
+// pow for x >= 0 or NaN. GLSL defines its own only for finite, positive x.
 float raised(float x, float to) {
   if (is_nan(x)) return x;
   return x == 0.0 || x == INFINITY ? ((x == 0.0) == (to > 0.0) ? 0.0 : INFINITY) : pow(x, to);
 }
 
-// Its own inverse. Floats are compared as integers, because a device may flush small ones.
+// Maps a float's bits to an integer with the same order, or back. Floats are compared as integers because a device may
+// flush subnormals.
 uint ordered(uint bits) { return bits ^ uint(int(bits) >> 31) >> 1; }
 
+// Returns the EXTREME state of element `v` of load `i`. `value_of` recovers the element from such a state.
 State key_of(int i, int v) {
   uint index = 2u * position(i, v);
   if (INTEGER) {
@@ -23,7 +25,7 @@ State key_of(int i, int v) {
     return State(LONG_KEY ? value.y : value.x, index, value.x, 0);
   }
   uint bits = floatBitsToUint(element(i, v)) & (ABSOLUTE ? ~SIGN : ~0u) ^ (LEAST ? SIGN : 0u);
-  if (INDEXED && bits == SIGN) return State(0, index + 1u, 0, 0);  // -0 ties with 0; the index keeps its sign
+  if (INDEXED && bits == SIGN) return State(0, index + 1u, 0, 0);  // -0 ties with 0; bit 0 keeps its sign
   return State(is_nan(element(i, v)) ? ~SIGN : ordered(bits), index, 0, 0);
 }
 
@@ -47,6 +49,7 @@ State of_element(int i, int v) {
 #define OR_ELSE(value, otherwise) (inside(i, v) ? (value) : (otherwise))
 #define X element(i, part + v)
 
+// Returns the moments of the loaded elements times `unit`.
 vec4 moments_of_step(int part, float unit) {
   float terms = 0.0, mean = 0.0;
   vec2 sums = vec2(0);
@@ -61,7 +64,8 @@ vec4 moments_of_step(int part, float unit) {
   return moments_around(mean, sums, terms, share);
 }
 
-// The state of one part of a step. EXPONENTIALS and MOMENTS go over it twice, which is cheaper than combining.
+// Returns the state for one part of the loaded step. EXPONENTIALS and MOMENTS go over the elements twice, which is
+// cheaper than combining them one by one.
 State of_step(int part) {
   if (STATE == EXPONENTIALS) {
     float top = -INFINITY, sum = 0.0;
@@ -79,7 +83,7 @@ State of_step(int part) {
   return state;
 }
 
-// A device's division may be two units off, which would show in the mean of equal numbers.
+// Divides, with one correction step. A device's division may be 2 ulp off, which would show in a mean of equal values.
 float divided(float x, float by) {
   if (by == 0.0) return x > 0.0 ? INFINITY : NOT_A_NUMBER;
   precise float rough = x / by, better = rough + fma(-rough, by, x) / by;
@@ -104,7 +108,7 @@ uvec4 result_of(State state) {
   return TO == FLOAT16 ? uvec4(pack_pair(value, 0.0, TO), 0, 0, 0) : narrow_float(value, TO);
 }
 
-// The index of an extreme, or the mean. An infinite mean has no remainder.
+// Returns the second result: the index of an extreme, or the mean. An infinite mean has no remainder.
 uvec4 second_of(State state) {
   if (STATE == EXTREME) return uvec4(state.y / 2u, 0, 0, 0);
   vec4 x = uintBitsToFloat(state);

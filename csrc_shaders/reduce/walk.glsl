@@ -1,7 +1,9 @@
-// How reductions and normalisations cover the middle axis of a dense (outer, length, inner).
-// The axis is cut into segments. LANES invocations walk one segment together, in steps of LOADS loads each.
-// A vector lies along the axis where inner is 1, and otherwise across it, with a PART for each of its elements.
-// The includer's push constants have `source`, `segments`, `columns` (inner / VECTOR), `count` (walks) and `length`.
+// Divides the middle axis of a dense (outer, length, inner) among invocations, for reductions and normalisations.
+// The axis is cut into segments. A "walk" is LANES invocations that read one segment together, in steps of LOADS vector
+// loads each. If inner is 1, a vector lies along the axis. Otherwise it lies across the axis, and each of its elements
+// is a separate "part" with its own result.
+// The including file's push constants must have `source`, `segments`, `columns` (inner / VECTOR), `count` (the number
+// of walks) and `length`.
 
 layout(constant_id = 1) const int FROM = FLOAT32;
 layout(constant_id = 2) const int TO = FLOAT32;
@@ -9,19 +11,20 @@ layout(constant_id = 3) const int VECTOR = 4;
 layout(constant_id = 4) const int LOADS = 4;
 layout(constant_id = 5) const int LANES = 1;  // a power of two, up to 256
 layout(constant_id = 6) const bool COLUMNS = false;  // inner is above 1
-layout(constant_id = 7) const bool RAGGED = false;  // aligned vectors reach into the neighbours of a row
-layout(constant_id = 8) const bool WHOLE = false;  // one step covers the axis, and only its last load can pass the end
+layout(constant_id = 7) const bool RAGGED = false;  // aligned vectors reach into the neighbouring rows
+layout(constant_id = 8) const bool WHOLE = false;  // one step reads the axis; only its last load can pass the end
 
 const int PARTS = COLUMNS ? VECTOR : 1, ALONG = VECTOR / PARTS;
-const int SPACING = COLUMNS ? THREADS / LANES : 1;  // of a walk's lanes in the workgroup
+const int SPACING = COLUMNS ? THREADS / LANES : 1;  // the distance between a walk's lanes in the workgroup
 // Lanes are combined in two rounds, NEAR at a time and then FAR.
 const int NEAR = LANES <= 16 ? LANES : LANES <= 64 ? 8 : 16, FAR = LANES / NEAR;
 
-bool live;  // walks past the last repeat the first, since they must reach the barriers, but store nothing
+bool live;  // false for a walk past the last, which repeats the first to reach the barriers, but stores nothing
 int lane, outer, segment, column, inner, start;
 uint skipped, first;
 uvec4 loaded[LOADS];
 
+// Sets the variables above for this invocation.
 void begin_walk() {
   uint self = gl_LocalInvocationID.x, walks = uint(THREADS / LANES);
   uint rest = group_index() * walks + (COLUMNS ? self % walks : self / uint(LANES));
@@ -36,12 +39,12 @@ void begin_walk() {
   skipped = RAGGED ? uint(start) % uint(VECTOR) : 0u;
 }
 
-// Where on the axis element v of load i lies. Before the start of a row it wraps around, and so is not inside.
+// Returns the position on the axis of element v of load i. Before a row's start it wraps around, so `inside` is false.
 uint position(int i, int v) { return first + uint(i * LANES * ALONG + (COLUMNS ? 0 : v)) - skipped; }
 
 bool inside(int i, int v) { return (WHOLE && i < LOADS - 1) || position(i, RAGGED ? v : 0) < uint(length); }
 
-// `step` counts from the start of the axis. A load past the end reads the first vector again.
+// Fills `loaded` for a step, counted from the start of the axis. A load past the end reads the first vector again.
 void load_step(int step, int size) {
   first = uint(step * LOADS * LANES + lane) * uint(ALONG);
   Address from = advance(Address(source), start - int(skipped), size);

@@ -1,11 +1,12 @@
-// Prefix sums across the LANES invocations of a walk, which lie SPACING apart in the workgroup.
-// It uses shared memory and no subgroup operation, so every device adds in the same order.
-// The includer defines PARTS, the number of independent sums, and SPACING.
+// Prefix sums across the LANES invocations of a walk, which are SPACING apart in the workgroup.
+// It uses shared memory and no subgroup operations, so that every device adds in the same order.
+// The including file defines SPACING, and PARTS, the number of independent sums.
 
 const int WORDS = INTEGER ? 2 : 1;
 shared uint exchange[LANES == 1 ? 1 : 2 * PARTS * WORDS * THREADS];
 
-// Replaces each part by the sum of the earlier lanes' parts. Every invocation of the workgroup must call it.
+// Replaces each part by its sum over the earlier lanes, and sets `totals` to the sums over all lanes. Every invocation
+// of the workgroup must call it.
 void scan_lanes(int lane, inout Sum parts[PARTS], out Sum totals[PARTS]) {
   if (LANES == 1) {
     UNROLLED(p, PARTS) {

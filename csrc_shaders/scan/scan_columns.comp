@@ -1,4 +1,4 @@
-// Running sums down columns, for inner above 1. A walk takes VECTOR adjacent columns, and each lane LOADS adjacent rows.
+// Prefix sums down columns, for inner > 1. A walk takes VECTOR adjacent columns, and each lane LOADS adjacent rows.
 #version 460
 #include "include/common.glsl"
 #include "scan/common.glsl"

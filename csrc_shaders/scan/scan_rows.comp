@@ -1,5 +1,5 @@
-// Running sums along rows, for inner equal to 1. Adjacent lanes load adjacent vectors. Vectors are aligned in memory,
-// so with RAGGED a row's first and last may reach into its neighbours, whose elements are left out.
+// Prefix sums along rows, for inner = 1. Adjacent lanes load adjacent vectors. Vectors are aligned in memory, so with
+// RAGGED a row's first and last vectors may reach into neighbouring rows, whose elements are ignored.
 #version 460
 #include "include/common.glsl"
 #include "scan/common.glsl"

@@ -1,5 +1,5 @@
-// Padding and cropping, of any type. The target is dense, and dimension 0 is its fastest. An invocation writes VECTOR
-// adjacent elements; the size of dimension 0 in the target counts whole vectors.
+// Pads and crops a tensor of any type. The target is dense, and dimension 0 is its fastest. An invocation writes VECTOR
+// adjacent elements, and the target's size in dimension 0 counts whole vectors.
 #version 460
 #include "include/common.glsl"
 
@@ -9,7 +9,7 @@ layout(constant_id = 1) const int SIZE = 4;
 layout(constant_id = 2) const int RANK = 1;
 layout(constant_id = 3) const int VECTOR = 1;
 layout(constant_id = 4) const int MODE = CONSTANT;
-layout(constant_id = 5) const bool GATHER = false;  // a vector's sources are apart, unaligned, or partly padding
+layout(constant_id = 5) const bool GATHER = false;  // load elements one by one: strided, unaligned or partly padding
 
 layout(push_constant) uniform Arguments {
   Source source;
@@ -20,7 +20,7 @@ layout(push_constant) uniform Arguments {
   uint count;
 };
 
-// The offset in the source for a position along `dim` in the target.
+// Returns the source offset for a target position along `dim`. Clears `inside` if the position is in constant padding.
 int offset(int position, int dim, inout bool inside) {
   int at = position - before[dim], last = sizes[dim] - 1;
   if (MODE == CONSTANT) inside = inside && uint(at) <= uint(last);

@@ -1,5 +1,6 @@
-// Maximum, with its index, or mean of windows of any size, fixed or adaptive. The tensors are dense (outer, height,
-// width, inner), as in pool_small.comp. A TEAM of invocations shares the taps of VECTOR results, which is at most 4.
+// Max pooling, with indices or without, or average pooling, for fixed or adaptive windows of any size. The tensors are
+// dense (outer, height, width, inner), as in pool_small.comp. TEAM invocations share the taps (window positions) of
+// VECTOR results, and VECTOR is at most 4.
 #version 460
 #include "include/common.glsl"
 #include "include/convert.glsl"
@@ -11,13 +12,13 @@ layout(constant_id = 3) const int TEAM = 1;
 layout(constant_id = 4) const bool MAXIMUM = false;
 layout(constant_id = 5) const bool INDICES = false;
 layout(constant_id = 6) const bool ADAPTIVE = false;
-layout(constant_id = 7) const bool PLANAR = false;  // `inner` is 1, so a team's members are neighbours, as its taps are
+layout(constant_id = 7) const bool PLANAR = false;  // `inner` is 1, so a team is adjacent invocations, as its taps are
 
 layout(push_constant) uniform Arguments {
   Source source;
   Target target, indices;
   Divisor vectors, out_width, out_height;
-  uvec2 numerators, denominators;  // of the input's size over the result's, as (x, y)
+  uvec2 numerators, denominators;  // the input's size divided by the result's, in lowest terms, as (x, y)
   uint count;
   int height, width;
   float fixed_divisor;
@@ -29,7 +30,7 @@ const int SIZE = SIZE_OF(TYPE), TEAMS = THREADS / TEAM, APART = PLANAR ? 1 : TEA
 const uint NONE = ~0u, SIGN = 0x80000000u, CHAIN = 128;
 shared uvec4 found[TEAM > 1 ? THREADS : 1];
 
-// A tap's rank is (high, low, tie), and the greatest wins. As on the CPU, that is the last NaN or the first maximum.
+// Returns a key (high, low, tie-break) for a tap. As on the CPU, the greatest is the last NaN or the first maximum.
 uvec3 rank(uvec4 item, uint place) {
   if (!IS_FLOATING(TYPE)) return uvec3(widen_integer(item, TYPE).yx ^ uvec2(SIGN, 0), ~place);
   uint bits = TYPE == FLOAT32 ? item.x : item.x << 16, size = bits & ~SIGN;
@@ -37,7 +38,7 @@ uvec3 rank(uvec4 item, uint place) {
   return uvec3(bits >= SIGN ? SIGN - size : SIGN + size, 0, ~place);
 }
 
-// A mean keeps its sum in the first word.
+// Combines two partial results: keys for a maximum, or for a mean, sums in the first word.
 uvec3 joined(uvec3 a, uvec3 b) {
   if (!MAXIMUM) return uvec3(floatBitsToUint(uintBitsToFloat(a.x) + uintBitsToFloat(b.x)), 0, 0);
   return (a.x != b.x ? a.x > b.x : a.y != b.y ? a.y > b.y : a.z > b.z) ? a : b;
@@ -67,7 +68,7 @@ void main() {
   uvec2 tap = uvec2(member % columns, member / columns), jump = uvec2(TEAM % columns, TEAM / columns);
   uvec3 pools[4] = uvec3[](uvec3(0), uvec3(0), uvec3(0), uvec3(0));
   for (uint start = member; start < taps; start += CHAIN * TEAM) {
-    vec4 sums = vec4(0);  // one long chain of additions would drift
+    vec4 sums = vec4(0);  // a fresh sum every CHAIN taps, since one long sum would drift
     for (uint t = start; t < min(taps, start + CHAIN * TEAM); t += TEAM) {
       ivec2 pixel = first + ivec2(tap) * step;
       int place = pixel.y * width + pixel.x;
@@ -94,7 +95,7 @@ void main() {
   uvec4 result = uvec4(0);
   UNROLLED(i, VECTOR) {
     uvec4 value = MAXIMUM ? lowest() : narrow_float(uintBitsToFloat(pools[i].x) * share, TYPE);
-    uint place = first.y * width + first.x;  // dilation can leave a window no taps
+    uint place = first.y * width + first.x;  // with dilation, a window may have no taps inside the image
     if (MAXIMUM && taps > 0) {
       place = pools[i].x == NONE ? pools[i].z : ~pools[i].z;
       value = load(advance(image, int(place) * inner + i, SIZE), SIZE);

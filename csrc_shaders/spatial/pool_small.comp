@@ -1,6 +1,6 @@
-// Maximum or mean of small windows of floats. Both tensors are dense (outer, height, width, inner), where `inner` is
-// the channels of channels_last and otherwise 1. An invocation takes VECTOR of those in ROWS results, one below the
-// other, which share the lines that they overlap in. ROWS is 1 unless the windows cover adjacent lines.
+// Max or average pooling of floats, for small windows. Both tensors are dense (outer, height, width, inner), where
+// `inner` is the channels for channels_last and otherwise 1. An invocation computes VECTOR channels of ROWS vertically
+// adjacent results, and reads the input lines that they share once. ROWS is 1 if the windows skip any lines.
 #version 460
 #include "include/common.glsl"
 #include "include/window.glsl"
@@ -24,7 +24,8 @@ layout(push_constant) uniform Arguments {
 const int SIZE = SIZE_OF(TYPE), PARTS = (VECTOR + 3) / 4, LINES = (ROWS - 1) * STRIDE_H + KERNEL_H;
 const uint LOWEST = TYPE == FLOAT32 ? 0xFF800000u : TYPE == FLOAT16 ? 0xFC00FC00u : 0xFF80FF80u;
 
-// `max` may drop NaN, so a maximum also sums magnitudes, which is cheaper than testing each and is NaN only if one is.
+// A partial result. `max` may drop NaN, so max pooling also sums the magnitudes: that sum is NaN only if an element is,
+// and costs less than testing each element.
 struct Pool { vec4 sum, most; };
 
 Pool joined(Pool a, Pool b) { return Pool(a.sum + b.sum, max(a.most, b.most)); }
@@ -42,7 +43,7 @@ void main() {
     UNROLLED(tap, KERNEL_W) {
       int x = left + tap * DILATION_W;
       uvec4 bits = load(advance(Address(source), (start + clamp(x, 0, width - 1)) * inner + lane, SIZE), VECTOR * SIZE);
-      // Without dilation a clamped tap repeats another of its window, which changes no maximum.
+      // Without dilation, a clamped position repeats another element of the window, which cannot change the maximum.
       bool repeats = MAXIMUM && DILATION_H == 1 && DILATION_W == 1;
       if (!repeats && (uint(y) >= uint(height) || uint(x) >= uint(width))) bits = uvec4(MAXIMUM ? LOWEST : 0u);
       UNROLLED(part, PARTS) {

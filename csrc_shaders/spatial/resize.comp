@@ -1,15 +1,15 @@
 // Nearest, linear and cubic resizing. Both tensors are dense (outer, height, width, inner), where `inner` is the
-// channels of channels_last and otherwise 1. An invocation writes VECTOR adjacent elements: of one pixel, or if PLANAR
-// of one line. Positions are worked out in fp32, step by step as on the CPU.
+// channels for channels_last and otherwise 1. An invocation writes VECTOR adjacent elements: of one pixel, or if PLANAR
+// of one line. Positions are computed in fp32, with the same operations as on the CPU.
 #version 460
 #include "include/common.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool PLANAR = false;
-layout(constant_id = 4) const int TAPS_H = 1;  // 1, 2 or 4
+layout(constant_id = 4) const int TAPS_H = 1;  // input pixels read along the height: 1, 2 or 4
 layout(constant_id = 5) const int TAPS_W = 1;
-layout(constant_id = 6) const bool CENTRED = false;  // the images' edges line up, and not their first pixels
+layout(constant_id = 6) const bool CENTRED = false;  // align the images' edges, rather than their first pixels
 
 layout(push_constant) uniform Arguments {
   Source source;
@@ -18,7 +18,7 @@ layout(push_constant) uniform Arguments {
   uint count;
   int height, width;
   float scale_h, scale_w;
-  int second_h, second_w;  // from here on, the nearest pixel is not the first
+  int second_h, second_w;  // the first result pixel that nearest-exact must not take from input pixel 0
 };
 
 const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS, PARTS = (LANES + 3) / 4;
@@ -26,10 +26,11 @@ const bool COPIES = TAPS_H * TAPS_W == 1;
 
 struct Taps { ivec4 places; vec4 weights; };
 
-// Keys' cubic with a = -0.75, within one pixel and beyond it.
+// The weights of Keys' cubic with a = -0.75, for a distance of up to one pixel, and of one to two.
 float near(float x) { return (1.25 * x - 2.25) * x * x + 1.0; }
 float far(float x) { return ((-0.75 * x + 3.75) * x - 6.0) * x + 3.0; }
 
+// Returns the input positions and weights, `wanted` of each, for result pixel `at` along one axis.
 Taps taps(int at, float scale, int second, int size, int wanted) {
   float middle = float(at) + (CENTRED ? 0.5 : 0.0);
   precise float position = CENTRED && wanted > 1 ? fma(middle, scale, -0.5) : middle * scale;

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, which torch would otherwise make of nine operators or more."""
+"""The kernel for `scaled_dot_product_attention`, which PyTorch would decompose into nine or more operators."""
 
 import torch
 
@@ -28,8 +28,11 @@ def scaled_dot_product_attention(
     return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
-# nn.TransformerEncoder asks this of a padding mask before it looks at the device. The answer is a Python bool.
 @implements(aten._nested_tensor_from_mask_left_aligned.default, cached=False)
 def _is_left_aligned(input: torch.Tensor, mask: torch.Tensor) -> bool:
+    """Checks on the CPU whether a padding mask is left-aligned.
+
+    nn.TransformerEncoder calls this before it looks at the device, and needs the answer as a Python bool.
+    """
     shape_only = torch.empty((), device="cpu").expand(input.shape)
     return aten._nested_tensor_from_mask_left_aligned.default(shape_only, mask.cpu())

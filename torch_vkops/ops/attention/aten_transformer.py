@@ -1,4 +1,7 @@
-"""The fused operators that torch's transformer modules call on the CPU, and so in a CPU model that is compiled."""
+"""Decomposes the fused operators of PyTorch's transformer modules.
+
+The modules call these operators for CPU tensors, so they appear in the graph when a CPU model is compiled.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +10,7 @@ from torch import Tensor
 from torch_vkops.dispatch.registry import implements_by_parts
 
 aten = torch.ops.aten
-_KEY_PADDING = 1  # a `mask_type`
+_KEY_PADDING = 1  # the `mask_type` of a (batch, keys) padding mask
 
 
 @implements_by_parts(aten._native_multi_head_attention.default)
@@ -26,20 +29,20 @@ def multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Whatever is not zero in `mask` is hidden."""
+    """Computes multi-head attention from linear layers and attention. A nonzero in `mask` hides that key."""
     if query is key and key is value:
         parts = F.linear(query, qkv_weight, qkv_bias).chunk(3, -1)
     else:
         parts = tuple(map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3)))
     query, key, value = (part.unflatten(-1, (heads, width // heads)).transpose(1, 2) for part in parts)
-    seen = None if mask is None else (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
+    visible = None if mask is None else (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
     weights = None
     if need_weights:
         scores = query * (width // heads) ** -0.5 @ key.mT
-        weights = (scores if seen is None else scores.where(seen, -torch.inf)).softmax(-1)
+        weights = (scores if visible is None else scores.where(visible, -torch.inf)).softmax(-1)
         mixed, weights = weights @ value, weights.mean(1) if average_weights else weights
     else:
-        mixed = F.scaled_dot_product_attention(query, key, value, seen)
+        mixed = F.scaled_dot_product_attention(query, key, value, visible)
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 

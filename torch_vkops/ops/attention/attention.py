@@ -1,6 +1,7 @@
-"""softmax(scale * query @ key.mT + mask) @ value, without ever writing the scores.
+"""The attention operator: softmax(scale * query @ key.mT + mask) @ value, without storing the scores.
 
-The operator is private. Users reach it through `scaled_dot_product_attention`, whose arguments it has.
+The operator is private. Users reach it through `scaled_dot_product_attention`, whose arguments it takes, except for
+dropout.
 """
 
 import itertools
@@ -15,18 +16,19 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.ops.attention import tiles
 from torch_vkops.ops.common.activation import widened
 from torch_vkops.ops.common.layout import broadcast
-from torch_vkops.ops.common.walk import Dim
+from torch_vkops.ops.common.walk import Dim, used_strides
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
 
 _NAME = "scaled_dot_product_attention"
-_PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions, as in attention/job.glsl
-_LONGEST = 1 << 30  # leaves the shaders room to count past the end
-_DEEPEST = 1 << 16
-_MOST_SPLITS = 1 << 13  # one invocation merges them, and lavapipe cuts its loops short
+_PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions in the push constants of attention/job.glsl, and in all
+_MAX_LENGTH = 1 << 30  # lets the shaders count past the end without overflow
+_MAX_DEPTH = 1 << 16
+_MAX_SPLITS = 1 << 13  # one invocation merges all the splits, and lavapipe ends long loops early
 
 
 def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
+    """Returns the broadcast shape, or None if the shapes do not broadcast."""
     try:
         return broadcast(_NAME, shapes)
     except RuntimeError:
@@ -34,7 +36,7 @@ def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def _batch_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> list[Any]:
-    """With each head of the key and value repeated for its group of queries."""
+    """Returns the batch shapes of the three inputs. With `enable_gqa`, all get the query's number of heads."""
     if not enable_gqa:
         return [tensor.shape[:-2] for tensor in (query, key, value)]
     heads = query.size(-3)
@@ -47,7 +49,7 @@ def _batch_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, e
 def _is_fused_on_cpu(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, enable_gqa: bool
 ) -> bool:
-    """Whether PyTorch would choose its fused kernel, which lays its result out like the query."""
+    """Whether PyTorch would choose its fused CPU kernel, whose result has the query's strides."""
     if any(tensor.dim() != 4 or tensor.stride(3) != 1 or tensor.numel() == 0 for tensor in (query, key, value)):
         return False
     if mask is not None and mask.dim() not in (2, 4):
@@ -67,7 +69,7 @@ def check(
 ) -> torch.Tensor:
     checks.same_dtype(_NAME, query=query, key=key, value=value)
     if not query.is_floating_point():
-        raise RuntimeError(f"{_NAME}: query must be floating, but is {query.dtype}")
+        raise RuntimeError(f"{_NAME}: query must be floating-point, but is {query.dtype}")
     batch = None
     if min(query.dim(), key.dim(), value.dim()) >= 2:
         batches = _batch_shapes(query, key, value, enable_gqa)
@@ -90,6 +92,7 @@ def check(
 
 
 def _scale(scale: float | None, depth: int) -> float:
+    """Returns the factor for the scores, which defaults to 1 / sqrt(depth)."""
     return 1.0 if depth == 0 else depth**-0.5 if scale is None else scale
 
 
@@ -113,49 +116,48 @@ def reference(
 
 
 def _batch_dims(operands: Sequence[Operand]) -> list[Dim]:
-    """Fastest first, and joined where every operand allows. The last operand is the result.
+    """Returns the batch dimensions, fastest first, merged where every operand allows. The last operand is the result.
 
-    Where an operand has fewer heads than the result, the dimension is cut in two, and it has stride 0 in the faster.
+    If an operand has fewer heads than the result, the head dimension is split in two, and that operand has stride 0 in
+    the faster part.
     """
     dims: list[Dim] = []
     for dim in range(-3, -len(operands[-1].shape) - 1, -1):
         own = [(x.shape[dim], x.strides[dim]) if len(x.shape) >= -dim else (1, 0) for x in operands]
         for fine, coarse in itertools.pairwise(sorted({1, *(size for size, _ in own)}, reverse=True)):
             if fine % coarse:
-                raise NoShader("neither the key's heads nor the value's divide the other's")
+                raise NoShader("the key's number of heads must be a multiple of the value's, or the reverse")
             strides = tuple(size // fine * stride for size, stride in own)
             if dims and strides == tuple(dims[-1].size * stride for stride in dims[-1].strides):
                 dims[-1] = dims[-1]._replace(size=dims[-1].size * fine // coarse)
             else:
                 dims.append(Dim(fine // coarse, strides))
     if len(dims) > _MAX_RANK:
-        raise NoShader(f"more than {_MAX_RANK} batch dimensions cannot be joined")
+        raise NoShader(f"its shaders take at most {_MAX_RANK} batch dimensions after merging")
     return dims or [Dim(1, (0,) * len(operands))]
 
 
-def _matrix_strides(operand: Operand) -> tuple[int, int]:
-    pitch, step = (s if size > 1 else 0 for size, s in zip(operand.shape[-2:], operand.strides[-2:], strict=True))
-    return pitch, step
-
-
 def _vector(operand: Operand) -> int:
-    outer = (stride for size, stride in zip(operand.shape[:-1], operand.strides[:-1], strict=True) if size > 1)
-    return operand.vector(operand.shape[-1], *outer) if _matrix_strides(operand)[1] == 1 else 1
+    """Returns how many elements of a row fit in one aligned access."""
+    *outer, step = used_strides(operand)
+    return operand.vector(operand.shape[-1], *outer) if step == 1 else 1
 
 
 def _layouts(operands: dict[str, Operand]) -> dict[str, Any]:
+    """Returns the arguments of attention/job.glsl that give the batch sizes and each named operand's strides."""
     dims = _batch_dims(list(operands.values()))
     named: dict[str, Any] = {"RANK": len(dims)} | {f"SIZE_{i}": dim.size for i, dim in enumerate(dims[:-1])}
     for index, (name, operand) in enumerate(operands.items()):
         strides, upper = [dim.strides[index] for dim in dims], name.upper()
         named[f"{name}_strides"] = tuple(strides[:_PUSHED_RANK])
         named |= {f"{upper}_STRIDE_{i}": strides[i] for i in range(_PUSHED_RANK, len(dims))}
-        named["mask_pitch" if name == "mask" else f"{upper}_PITCH"], named[f"{upper}_STEP"] = _matrix_strides(operand)
+        pitch, step = used_strides(operand)[-2:]
+        named["mask_pitch" if name == "mask" else f"{upper}_PITCH"], named[f"{upper}_STEP"] = pitch, step
     return named
 
 
-def _pairs(queries: int, keys: int, is_causal: bool) -> int:
-    """Of a query and a key that it sees."""
+def _visible_pairs(queries: int, keys: int, is_causal: bool) -> int:
+    """Counts the (query, key) pairs that are not hidden by `is_causal`."""
     diagonal = min(queries, keys) if is_causal else 0
     return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
 
@@ -173,17 +175,17 @@ def plan(
 ) -> None:
     checks.needs_shader(query.dtype)
     (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
-    if max(queries, keys, width) > _LONGEST or depth > _DEEPEST:
-        raise NoShader(f"its shaders take lengths up to {_LONGEST:,} and heads up to {_DEEPEST:,}")
-    # No limit binds the strides of an empty tensor.
+    if max(queries, keys, width) > _MAX_LENGTH or depth > _MAX_DEPTH:
+        raise NoShader(f"its shaders take lengths up to {_MAX_LENGTH:,} and head sizes up to {_MAX_DEPTH:,}")
+    # An empty tensor's strides may be too large for the shader, so they are replaced by zeros.
     query, key, value = (x if x.numel else x.view(x.shape, [0] * len(x.shape)) for x in (query, key, value))
     mask = mask if keys else None
     problem = tiles.AttentionSizes(
         math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0
     )
     tiling = planner.choose(tiles.ranked(problem, planner.limits))
-    if tiling.splits > _MOST_SPLITS:
-        raise NoShader(f"on this device its shaders cannot share out {keys:,} keys")
+    if tiling.splits > _MAX_SPLITS:
+        raise NoShader(f"{keys:,} keys are too many for its shaders on this device")
     matrix = mask.view((1, 1, *mask.shape), (0, 0, *mask.strides)) if mask else result.view((1, 1))
     vector = min(map(_vector, (query, key, value, result)))
     shared = _layouts({"query": query, "key": key, "value": value, "mask": matrix, "target": result})
@@ -199,7 +201,7 @@ def plan(
     planner.launch(
         tiling.shader,
         tiling.groups(problem),
-        flops=2 * problem.batches * _pairs(queries, keys, is_causal) * (depth + width),
+        flops=2 * problem.batches * _visible_pairs(queries, keys, is_causal) * (depth + width),
         THREADS=tiling.threads,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,

@@ -1,4 +1,4 @@
-"""The tilings that the attention shaders can use on a device, the most promising first."""
+"""Lists and ranks the tilings that the attention shaders can use on a device."""
 
 from typing import NamedTuple
 
@@ -9,24 +9,26 @@ from torch_vkops.plan.planner import ceil_div, power_of_two, round_up
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _COOPERATIVE = {torch.float16: "attention_coopmat_f16", torch.bfloat16: "attention_coopmat_bf16"}
-_WIDEST = 128  # columns of the result that a workgroup keeps; more are shared among workgroups
-_DEEPEST = 256  # for the queries to fit in a subgroup's registers
-_LEAST_SPAN = 256  # keys that are worth a workgroup of their own
-_SOFTWARE_WORK = 1 << 17  # keys times depth for one workgroup, since lavapipe ends long loops
+_MAX_COLUMNS = 128  # result columns per workgroup; a wider result is divided among workgroups
+_MAX_DEPTH = 256  # with cooperative matrices, so that the queries fit in a subgroup's registers
+_MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a workgroup of their own
+_SOFTWARE_WORK = 1 << 17  # the most keys times depth per workgroup on lavapipe, which ends long loops early
 
 
 class AttentionSizes(NamedTuple):
+    """The sizes of one attention call. `depth` is the head size of queries and keys, and `width` that of values."""
+
     batches: int
     queries: int
     keys: int
     depth: int
     width: int
     dtype: torch.dtype
-    mask_size: int  # bytes an element, or 0
+    mask_size: int  # bytes per mask element, or 0 if there is no mask
 
 
 class Tiling(NamedTuple):
-    """`constants` are those that only its shader has."""
+    """A shader and its tile: a workgroup computes `rows` x `columns` of the result, and reads `keys` keys at a time."""
 
     shader: str
     threads: int
@@ -34,25 +36,27 @@ class Tiling(NamedTuple):
     columns: int
     keys: int
     shared_bytes: int
-    constants: tuple[tuple[str, int], ...]
-    splits: int = 1
+    constants: tuple[tuple[str, int], ...]  # specialization constants that only this shader has
+    splits: int = 1  # workgroups that the keys are divided among
 
     def groups(self, problem: AttentionSizes) -> int:
+        """Returns the number of workgroups in the launch."""
         tiles = ceil_div(problem.queries, self.rows) * ceil_div(problem.width, self.columns)
         return problem.batches * tiles * self.splits
 
 
 class _Workgroup(NamedTuple):
-    """A workgroup on matrix units. Sizes are in fragments."""
+    """The shape of a workgroup of attention/cooperative.glsl."""
 
     subgroups: int
-    across: int
-    keys: int
-    direct: bool = True
+    across: int  # fragments of keys in a step
+    keys: int  # fragments of keys in a tile
+    direct: bool = True  # the shader's DIRECT
 
 
-# In order of their times on an H200. The last takes the path of devices whose fragments differ in layout.
-_TEAMS = [
+# Fastest first, as timed on an H200. The last forces the path for devices whose accumulator and operand fragments have
+# different layouts.
+_WORKGROUPS = [
     _Workgroup(4, 4, 4),
     _Workgroup(4, 2, 2),
     _Workgroup(2, 2, 2),
@@ -60,53 +64,58 @@ _TEAMS = [
     _Workgroup(4, 4, 8),
     _Workgroup(2, 2, 2, direct=False),
 ]
-# Invocations, those of them that share a row, rows and keys.
+# (threads, lanes that share a row, rows, keys) for attention_plain: for problems that fill the device, for smaller
+# ones, and for software drivers.
 _BUSY_PLAIN = [(128, 8, 64, 32), (128, 16, 64, 64)]
 _IDLE_PLAIN = [(128, 16, 32, 64), (128, 16, 16, 64), (128, 16, 8, 64)]
 _SOFTWARE_PLAIN = [(32, 8, 8, 16), (32, 4, 16, 16)]
 
 
-def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, team: _Workgroup) -> Tiling | None:
+def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, group: _Workgroup) -> Tiling | None:
+    """Returns a tiling for cooperative matrices, or None if the shader cannot take the fragment shape or the depth."""
     m, n, k = fragment
     lanes = limits.subgroup_size
-    parts = ceil_div(problem.width, _WIDEST)
+    parts = ceil_div(problem.width, _MAX_COLUMNS)
     columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
     if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
         return None
-    if not depth or depth > _DEEPEST:
+    if not depth or depth > _MAX_DEPTH:
         return None
-    rows, keys, key_gap = team.subgroups * m, team.keys * n, depth // 8 | 1
-    desk = max(n // 4 + 1, team.across * n * max(problem.mask_size, 1) // 16 | 1)
-    chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * desk)
+    rows, keys, key_gap = group.subgroups * m, group.keys * n, depth // 8 | 1
+    scratch = max(n // 4 + 1, group.across * n * max(problem.mask_size, 1) // 16 | 1)
+    chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * scratch)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
-    constants |= {"ACROSS": team.across, "DIRECT": team.direct}
+    constants |= {"ACROSS": group.across, "DIRECT": group.direct}
     shader = _COOPERATIVE[problem.dtype]
-    return Tiling(shader, team.subgroups * lanes, rows, columns, keys, 16 * chunks, tuple(constants.items()))
+    return Tiling(shader, group.subgroups * lanes, rows, columns, keys, 16 * chunks, tuple(constants.items()))
 
 
 def _plain(problem: AttentionSizes, threads: int, lanes: int, rows: int, keys: int) -> Tiling:
-    columns = round_up(ceil_div(problem.width, ceil_div(problem.width, _WIDEST)), 4 * lanes)
+    """Returns a tiling for attention_plain."""
+    columns = round_up(ceil_div(problem.width, ceil_div(problem.width, _MAX_COLUMNS)), 4 * lanes)
     vectors = max(5 * (rows + keys), rows * (keys // 4 + 1)) + 4 * columns + rows * lanes // 4
     return Tiling("attention_plain", threads, rows, columns, keys, 16 * vectors, (("LANES", lanes),))
 
 
 def _fitting(tilings: list[Tiling | None], limits: Limits) -> list[Tiling]:
+    """Keeps the tilings that are within the device's limits."""
     return [t for t in tilings if t and t.threads <= limits.max_invocations and t.shared_bytes <= limits.shared_bytes]
 
 
 def _split(problem: AttentionSizes, limits: Limits, tiling: Tiling) -> Tiling:
-    """Shares the keys among workgroups if the device would be mostly idle, or a software one would loop too long."""
+    """Splits the keys among workgroups if the device would be mostly idle, or if lavapipe would loop too long."""
     longest = max(tiling.keys, _SOFTWARE_WORK // max(problem.depth, 64)) if limits.software else max(problem.keys, 1)
-    wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // _LEAST_SPAN, 64)
+    wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // _MIN_SPLIT_KEYS, 64)
     return tiling._replace(splits=power_of_two(max(ceil_div(problem.keys, longest), wanted if wanted > 2 else 1)))
 
 
 def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
+    """Returns the autotuning candidates, with the default first."""
     tilings = []
     if fragment := gemm.fragment(limits, problem.dtype):
-        # Lavapipe is slow to compile long steps.
-        teams = sorted(_TEAMS, key=lambda team: (team.across, team.subgroups)) if limits.software else _TEAMS
-        tilings = _fitting([_cooperative(problem, limits, fragment, team) for team in teams], limits)
+        # Lavapipe is slow to compile steps of many fragments.
+        groups = sorted(_WORKGROUPS, key=lambda g: (g.across, g.subgroups)) if limits.software else _WORKGROUPS
+        tilings = _fitting([_cooperative(problem, limits, fragment, group) for group in groups], limits)
     if not tilings:
         busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
         idle = sorted(_IDLE_PLAIN, key=lambda shape: shape[2] >= 2 * max(problem.queries, 8))
@@ -114,6 +123,6 @@ def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
         tilings = _fitting([_plain(problem, *shape) for shape in shapes], limits)
     tilings = [_split(problem, limits, tiling) for tiling in tilings]
     first = tilings[0]
-    if problem.keys >= 2 * _LEAST_SPAN and first.groups(problem) <= 4 * limits.compute_units:
+    if problem.keys >= 2 * _MIN_SPLIT_KEYS and first.groups(problem) <= 4 * limits.compute_units:
         tilings += [first._replace(splits=first.splits * more) for more in (2, 4)]
     return tilings

@@ -1,1 +1,1 @@
-"""What several families of operators share."""
+"""Helpers that several families of operators share."""

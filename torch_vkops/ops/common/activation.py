@@ -7,8 +7,8 @@ import torch
 
 aten = torch.ops.aten
 
-# The ways to spell each with PyTorch's operators: an operator, and its arguments after the input.
-# include/activation.glsl has a specialization constant for each, with its name in capitals.
+# The PyTorch calls that compute each activation, as (operator, *arguments after the input).
+# include/activation.glsl has a specialization constant for each activation, with its name in capitals.
 SPELLINGS: dict[str, list[tuple[Any, ...]]] = {
     "relu": [(aten.relu.default,), (aten.clamp_min.default, 0), (aten.clamp.default, 0, None)],
     "relu1": [(aten.clamp.default, -1, 1), (aten.hardtanh.default, -1, 1)],
@@ -20,7 +20,7 @@ SPELLINGS: dict[str, list[tuple[Any, ...]]] = {
     "sigmoid": [(aten.sigmoid.default,)],
 }
 NAMES = ("none", *SPELLINGS)
-PUBLIC = NAMES[:4]
+PUBLIC = NAMES[:4]  # the activations that the public operators accept
 
 
 def check(operator: str, name: str, dtype: torch.dtype, allowed: Collection[str]) -> None:
@@ -31,7 +31,7 @@ def check(operator: str, name: str, dtype: torch.dtype, allowed: Collection[str]
 
 
 def reference(name: str, sums: torch.Tensor) -> torch.Tensor:
-    """Applies an activation on the CPU, by its first spelling."""
+    """Applies an activation on the CPU, using its first entry in `SPELLINGS`."""
     if name == "none":
         return sums
     operator, *more = SPELLINGS[name][0]
@@ -39,7 +39,7 @@ def reference(name: str, sums: torch.Tensor) -> torch.Tensor:
 
 
 def constants(name: str) -> dict[str, bool]:
-    """The specialization constants that turn an activation on."""
+    """Returns the specialization constants that turn an activation on."""
     return {} if name == "none" else {name.upper(): True}
 
 

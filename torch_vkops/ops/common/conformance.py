@@ -1,7 +1,7 @@
-"""A conformance case: one computation on the device, compared with PyTorch's on the CPU in float64.
+"""Conformance cases, which compare one computation on the device with PyTorch's on the CPU in float64.
 
-`vkops check` runs the `cases()` of each family's `conformance.py`, which together reach every shader. Each case costs a
-pipeline or more, so they are few, and their sizes are not multiples of a tile.
+`vkops check` runs the `cases()` of each family's `conformance.py`, which together reach every shader. There are few
+cases because each compiles at least one pipeline. Their sizes are not multiples of a tile, so that edges are tested.
 """
 
 import math
@@ -15,17 +15,20 @@ from torch_vkops.torch_device.registration import DEVICE
 Function = Callable[..., torch.Tensor]
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _float64_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies a tensor, and casts it to float64 if it is floating."""
     return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 class Case(NamedTuple):
+    """One computation to check: `ours` runs on the device, and `pytorch` gives the expected result on the CPU."""
+
     name: str
     dtype: torch.dtype
     ours: Function
     pytorch: Function
     inputs: tuple[torch.Tensor, ...]
-    leans_on: str = ""  # a feature of `VKOPS_DISABLE`
+    leans_on: str = ""  # the optional device feature that the case uses, by its name in `VKOPS_DISABLE`
 
     @property
     def title(self) -> str:
@@ -33,9 +36,12 @@ class Case(NamedTuple):
 
     @torch.no_grad()
     def compare(self) -> tuple[float, str]:
-        """The largest error over the largest value, and what is wrong, if anything. Integers must be exact."""
+        """Runs the case. Returns its error and a description of the failure, which is empty if the case passes.
+
+        The error is the largest difference divided by the largest expected magnitude. Integers must match exactly.
+        """
         actual = self.ours(*(tensor.to(DEVICE) for tensor in self.inputs)).cpu()
-        expected = self.pytorch(*map(_widened, self.inputs))
+        expected = self.pytorch(*map(_float64_copy, self.inputs))
         dtype = self.dtype if expected.dtype == torch.float64 else expected.dtype
         if (actual.shape, actual.dtype) != (expected.shape, dtype):
             return math.inf, f"got {tuple(actual.shape)} of {actual.dtype}, not {tuple(expected.shape)} of {dtype}"
@@ -63,11 +69,11 @@ class Maker:
 
     @property
     def coopmat(self) -> str:
-        """For `leans_on`, where 16-bit floats use cooperative matrices."""
+        """The `leans_on` value for a case that uses cooperative matrices in 16-bit dtypes only."""
         return "coopmat" if self.dtype.itemsize == 2 else ""
 
     def random(self, *shape: int) -> torch.Tensor:
-        """Integers cover the whole range of their type."""
+        """Returns normally distributed floats, or integers from the whole range of the dtype."""
         if self.dtype.is_floating_point:
             return torch.randn(shape, generator=self._generator).to(self.dtype)
         bits = torch.randint(-(2**63), 2**63 - 1, shape, generator=self._generator)
@@ -79,6 +85,7 @@ class Maker:
         return image
 
     def non_finite(self) -> torch.Tensor:
+        """Returns a random matrix with a NaN, an inf and a -inf in different rows."""
         rows = self.random(6, 37)
         rows[0, 3], rows[1, 36], rows[2, 0] = math.nan, math.inf, -math.inf
         return rows
@@ -94,6 +101,6 @@ class Maker:
         pytorch: Function | None = None,
         leans_on: str = "",
     ) -> Case:
-        """A shape stands for a random input."""
+        """Makes a case. An input that is given as a shape becomes a random tensor, and `pytorch` defaults to `ours`."""
         tensors = tuple(item if isinstance(item, torch.Tensor) else self.random(*item) for item in inputs)
         return Case(name, self.dtype, ours, pytorch or ours, tensors, leans_on)

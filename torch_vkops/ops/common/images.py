@@ -1,4 +1,4 @@
-"""What pooling and resizing share: they work on each channel of (batch, channels, *sides) alone."""
+"""Helpers for pooling, resizing and padding, which process each channel of a (batch, channels, *spatial) alone."""
 
 from collections.abc import Sequence
 
@@ -11,26 +11,30 @@ from torch_vkops.plan.planner import Planner, check_representable
 
 
 def check_dtype(operator: str, dtype: torch.dtype, integers: Sequence[torch.dtype]) -> None:
+    """Raises unless `dtype` is a real floating dtype or one of `integers`."""
     if dtype not in (*FLOATS, torch.float64, *integers):
         raise NotImplementedError(f"{operator}: input cannot be {dtype}")
 
 
 def memory_format(input: torch.Tensor) -> torch.memory_format:
-    """The one that PyTorch suggests for results."""
+    """Returns the memory format that PyTorch suggests for a result computed from `input`."""
     if input.dim() == 4 and is_channels_last(input):
         return torch.channels_last
     return torch.channels_last_3d if input.dim() == 5 and is_channels_last(input) else torch.contiguous_format
 
 
 def result(input: torch.Tensor, sides: Sequence[int]) -> torch.Tensor:
-    """Like `input`, but for the sizes of its last dimensions."""
+    """Returns an empty tensor like `input`, with `sides` as the sizes of its last dimensions."""
     shape = (*input.shape[: input.dim() - len(sides)], *sides)
     check_representable("a result of shape", shape)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format(input))
 
 
 def dense(planner: Planner, result: Operand, input: Operand) -> tuple[Operand, int]:
-    """`input` as a dense (outer, height, width, inner) in the order of `result`, and the size of `inner`."""
+    """Returns `input` as a dense (outer, height, width, inner) in the memory format of `result`, and `inner`.
+
+    `inner` is the number of channels for channels_last, and otherwise 1. A copy is planned if one is needed.
+    """
     if len(input.shape) == 4 and result.is_dense(CHANNELS_LAST) and not (result.is_dense() and input.is_dense()):
         return strided.dense(planner, input, CHANNELS_LAST), input.shape[1]
     return strided.dense(planner, input), 1

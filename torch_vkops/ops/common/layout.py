@@ -1,4 +1,4 @@
-"""The shape and memory order that PyTorch gives a result whose operands broadcast. Sizes may be symbolic."""
+"""Computes the shape and memory order that PyTorch gives a result whose operands broadcast. Sizes may be symbolic."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,12 +26,16 @@ def broadcast(operator: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]
 
 
 def expanded(shape: Sequence[int], strides: Sequence[int], to: Sequence[int]) -> tuple[int, ...]:
+    """Returns the strides of a layout after broadcasting to the shape `to`, with 0 in each broadcast dimension."""
     new = len(to) - len(shape)
     return (0,) * new + tuple(s if a == b else 0 for s, a, b in zip(strides, shape, to[new:], strict=True))
 
 
 def result_order(shape: tuple[int, ...], operands: Sequence[Strided]) -> tuple[int, ...]:
-    """The dimensions from slowest to fastest. Of any two, the first operand that tells them apart decides."""
+    """Returns the dimensions of a pointwise result from slowest to fastest, as PyTorch's TensorIterator orders them.
+
+    The order of two dimensions is decided by the first operand whose strides tell them apart.
+    """
     rank = len(shape)
     if all(operand.shape == shape for operand in operands):
         for usual in (tuple(range(rank)), (0, 2, 3, 1)):

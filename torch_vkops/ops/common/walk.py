@@ -1,4 +1,4 @@
-"""Steps through several tensors of one shape at once."""
+"""Describes a walk: a shader's iteration over several strided tensors of one shape, element by element."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,27 @@ _MAX_RANK = 4  # what fits in the push constants of data/indexing.glsl
 
 
 class Dim(NamedTuple):
+    """One dimension of a walk."""
+
     size: int
     strides: tuple[int, ...]  # one for each tensor
 
 
+def used_strides(operand: Operand) -> list[int]:
+    """Returns the strides, with 0 for each dimension of size 0 or 1, whose stride is unused and may be of any size."""
+    return [stride if size > 1 else 0 for size, stride in zip(operand.shape, operand.strides, strict=True)]
+
+
 def expanded(operand: Operand, shape: Sequence[int]) -> Operand:
+    """Returns a view of `operand` broadcast to `shape`."""
     return operand.view(shape, layout.expanded(operand.shape, operand.strides, shape))
 
 
 def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
-    """The dimensions, fastest in `order` first, with neighbours joined where every tensor allows."""
+    """Returns the dimensions of a walk, fastest first, with neighbours merged where every operand's strides allow.
+
+    `order` lists the operands' dimensions from slowest to fastest. Dimensions of size 1 are dropped.
+    """
     dims: list[Dim] = []
     for index in reversed(order):
         dim = Dim(operands[0].shape[index], tuple(operand.strides[index] for operand in operands))
@@ -33,13 +44,16 @@ def merged(order: Sequence[int], *operands: Operand) -> list[Dim]:
 
 
 def vector(dims: Sequence[Dim], which: int, start: Operand, *steps: int) -> int:
-    """The most elements in one access to tensor number `which`, if it also moves by `steps`."""
+    """Returns how many adjacent elements of tensor number `which`, the operand `start`, fit in one aligned access.
+
+    `steps` are further offsets, in elements, that the shader may add and that must keep the alignment.
+    """
     first, *others = (dim.strides[which] for dim in dims)
     return start.vector(dims[0].size, *others, *steps) if first == 1 else 1
 
 
 def slices(dims: Sequence[Dim], rank: int) -> dict[str, Any]:
-    """The rank and count of a walk, and the constants of include/slices.glsl for its dimensions past `rank`."""
+    """Returns a walk's `RANK` and `count`, and the constants of include/slices.glsl for any dimensions past `rank`."""
     named = {"RANK": min(len(dims), rank), "count": math.prod(dim.size for dim in dims)}
     for k, (size, strides) in enumerate(dims[rank:]):
         named |= {"SLICE": math.prod(dim.size for dim in dims[:rank]), f"SLOW{k}_SIZE": size}
@@ -48,7 +62,7 @@ def slices(dims: Sequence[Dim], rank: int) -> dict[str, Any]:
 
 
 def arguments(dims: Sequence[Dim], itemsize: int, width: int = 1) -> dict[str, Any]:
-    """Those of data/indexing.glsl, for invocations that each move `width` elements of the fastest dimension."""
+    """Returns the arguments of data/indexing.glsl, for invocations that each move `width` adjacent elements."""
     dims = [dims[0]._replace(size=dims[0].size // width), *dims[1:]]
     return slices(dims, _MAX_RANK) | {
         "nbytes": 2 * math.prod(dim.size for dim in dims) * width * itemsize,

@@ -1,4 +1,4 @@
-"""The geometry of a convolution, and the checks that dense and depthwise ones share."""
+"""The window of a convolution or pooling, and the argument checks that convolutions share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,49 +13,57 @@ Pair = tuple[int, int]
 
 
 class Window(NamedTuple):
-    kernel: Pair
+    """A sliding window. Each field is (height, width), and `size` is PyTorch's `kernel_size`."""
+
+    size: Pair
     stride: Pair
     padding: Pair
     dilation: Pair
 
     @property
     def span(self) -> Pair:
-        return (self.kernel[0] - 1) * self.dilation[0] + 1, (self.kernel[1] - 1) * self.dilation[1] + 1
+        """The height and width that the window covers, dilation included."""
+        return (self.size[0] - 1) * self.dilation[0] + 1, (self.size[1] - 1) * self.dilation[1] + 1
 
     def padded(self, image: Sequence[int]) -> Pair:
+        """Returns the size of an image with this window's padding on both sides."""
         return image[0] + 2 * self.padding[0], image[1] + 2 * self.padding[1]
 
     def constants(self, image: Sequence[int]) -> dict[str, int]:
-        """For include/window.glsl. A stride or dilation that is never taken may be of any size, and becomes 1."""
+        """Returns the specialization constants of include/window.glsl.
+
+        A stride or dilation that is never applied may be too large for 32 bits, and is replaced by 1.
+        """
         constants = {}
         for i, axis in enumerate("HW"):
             padded = self.padded(image)[i]
-            check_indexable("one side of the input, with its padding,", padded)
-            constants[f"KERNEL_{axis}"], constants[f"PADDING_{axis}"] = self.kernel[i], self.padding[i]
+            check_indexable("the padded height or width of the input", padded)
+            constants[f"KERNEL_{axis}"], constants[f"PADDING_{axis}"] = self.size[i], self.padding[i]
             constants[f"STRIDE_{axis}"] = self.stride[i] if self.stride[i] < 1 << 31 else 1
-            constants[f"DILATION_{axis}"] = self.dilation[i] if self.kernel[i] > 1 else 1
+            constants[f"DILATION_{axis}"] = self.dilation[i] if self.size[i] > 1 else 1
         return constants
 
 
 def window(
-    operator: str, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+    operator: str, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> Window:
+    """Checks a user's stride, padding and dilation, each of one integer or two, and returns the `Window`."""
     return Window(
-        (kernel[0], kernel[1]),
+        (size[0], size[1]),
         checks.pair(operator, "stride", stride, least=1),
         checks.pair(operator, "padding", padding, least=0),
         checks.pair(operator, "dilation", dilation, least=1),
     )
 
 
-def check_rank(operator: str, **tensors: torch.Tensor) -> None:
+def check_rank(operator: str, rank: int = 4, **tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
-        if tensor.dim() != 4:
-            raise RuntimeError(f"{operator}: {name} must have 4 dimensions, but has shape {tuple(tensor.shape)}")
+        if tensor.dim() != rank:
+            raise RuntimeError(f"{operator}: {name} must have {rank} dimensions, but has shape {tuple(tensor.shape)}")
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
-    """Whether that is the format that PyTorch suggests for a tensor of rank 4 or 5."""
+    """Whether PyTorch suggests channels_last for a tensor of rank 4, or channels_last_3d for one of rank 5."""
     memory_format = torch.channels_last_3d if tensor.dim() == 5 else torch.channels_last
     return torch.ops.aten.is_strides_like_format.default(tensor, memory_format)
 
@@ -63,11 +71,12 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 def result(
     operator: str, input: torch.Tensor, bias: torch.Tensor | None, channels: int, window: Window, channels_last: bool
 ) -> torch.Tensor:
+    """Checks a convolution's dtype, bias and sizes, and returns its empty result, which has `channels` channels."""
     checks.arithmetic(operator, "input", input.dtype)
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
         raise RuntimeError(f"{operator}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
-    if window.kernel[0] < 1 or window.kernel[1] < 1:
-        raise RuntimeError(f"{operator}: weight has an empty kernel, of size {window.kernel}")
+    if window.size[0] < 1 or window.size[1] < 1:
+        raise RuntimeError(f"{operator}: weight has an empty kernel, of size {window.size}")
     padded = window.padded(input.shape[2:])
     if padded[0] < window.span[0] or padded[1] < window.span[1]:
         raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Convolutions in 1-D and 2-D, transposed or not."""
+"""Kernels for PyTorch's 1-D and 2-D convolutions, transposed or not."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,6 @@ from torch_vkops.torch_device import internals
 aten = torch.ops.aten
 
 
-# Tracing must see our operator: torch's fake kernel would call a channels_last result contiguous.
 @overrides(aten.convolution.default, internals.autograd_kernel(aten.convolution.default))
 def convolution(
     input: torch.Tensor,
@@ -28,6 +27,11 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> torch.Tensor:
+    """Routes a 1-D or 2-D convolution to our operators, and any other to the CPU fallback.
+
+    This overrides the autograd key so that tracing sees our operator: PyTorch's fake kernel would report a
+    channels_last result as contiguous.
+    """
     if weight.dim() == 4 and transposed:
         return conv_transpose2d.overload(input, weight, bias, stride, padding, output_padding, groups, dilation)
     if weight.dim() == 4:
@@ -36,7 +40,7 @@ def convolution(
         window = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *output_padding)
         weight = weight.unsqueeze(2)
         result = convolution(input.unsqueeze(2), weight, bias, *window, groups).squeeze(2)
-        return result if is_channels_last(weight) else result.contiguous()  # in 1-D the input's layout does not count
+        return result if is_channels_last(weight) else result.contiguous()  # in 1-D the weight sets the layout
     arguments = (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     if internals.is_traced(input):
         with internals.below_autograd():
@@ -44,10 +48,10 @@ def convolution(
     return fallback.run(aten.convolution.default, *arguments)
 
 
-# Caught a step earlier, a call has fewer arguments to convert.
+# Overriding conv2d, which would call `convolution`, is faster because it has fewer arguments to convert to Python.
 overrides(aten.conv2d.default)(internals.composite_kernel(aten.conv2d.default))
 
-# torch would send these to kernels that only raise, so the general fallback never sees them.
+# PyTorch's default kernels for these two end in an error, so the general fallback would never see them.
 implements(aten.convolution_overrideable.default)(convolution)
 implements_directly(
     aten.convolution_backward.default, functools.partial(fallback.run, aten.convolution_backward.default)

@@ -1,8 +1,11 @@
-"""2-D convolution as an implicit matrix product, with a fused bias, residual and activation."""
+"""The `conv2d` operator: an implicit GEMM with a fused bias, residual and activation.
 
+Depthwise convolutions, and channels_last ones with narrow groups, use the depthwise shader instead.
+"""
+
+import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -57,10 +60,6 @@ def check(
     return result
 
 
-def _check_fused(*arguments: Any) -> torch.Tensor:
-    return check(*arguments, allowed=activations.NAMES)  # type: ignore[misc]
-
-
 def reference(
     input: torch.Tensor,
     weight: torch.Tensor,
@@ -78,23 +77,26 @@ def reference(
 
 
 def _by_group(tensor: Operand, dim: int, groups: int) -> Operand:
-    """A view with dimension `dim` split into groups and what each has."""
+    """Returns a view with dimension `dim` split into (groups, size of a group)."""
     shape, strides, each = list(tensor.shape), list(tensor.strides), tensor.shape[dim] // groups
     shape[dim : dim + 1], strides[dim : dim + 1] = (groups, each), (each * strides[dim], strides[dim])
     return tensor.view(shape, strides)
 
 
-def _image(planner: Planner, input: Operand, groups: int, window: Window, nhwc: bool) -> tuple[Factor, int]:
-    """The image's side of the product, and its channels a group, to which a copy may have added zeros."""
+def _image_factor(planner: Planner, input: Operand, groups: int, window: Window, nhwc: bool) -> tuple[Factor, int]:
+    """Describes the input image to the GEMM, after copying it if its layout is unsuitable.
+
+    Also returns the number of channels per group, which the copy may have padded with zeros.
+    """
     batch, channels, height, width = input.shape
     each, area = channels // groups, height * width
-    pointwise = window.kernel == window.stride == (1, 1) and window.padding == (0, 0)
-    # Matrix units outrun narrow loads by so much that a pass which widens them pays.
+    pointwise = window.size == window.stride == (1, 1) and window.padding == (0, 0)
+    # Narrow loads would starve cooperative matrices, so an extra pass that allows wide loads is worth its time.
     least = 4 if gemm.fragment(planner.limits, input.dtype) else 1
     if not (input.is_dense(CHANNELS_LAST) and input.vector(each) >= least):
         vector = input.vector(area) if pointwise else 1
         if least == 1 and not nhwc and not input.is_dense():
-            return _image(planner, strided.dense(planner, input), groups, window, nhwc)
+            return _image_factor(planner, strided.dense(planner, input), groups, window, nhwc)
         if input.is_dense() and vector >= least:
             return Factor(input, Kind.NCHW, vector, 0, each * area), each
         each = round_up(each, 8 if least > 1 and each > 4 else 4)
@@ -104,8 +106,12 @@ def _image(planner: Planner, input: Operand, groups: int, window: Window, nhwc: 
     return Factor(input, Kind.ALONG_K if pointwise else Kind.NHWC, input.vector(each), groups * each, each), each
 
 
-def _weights(planner: Planner, weight: Operand, groups: int, each: int) -> Factor:
-    """Matrix units take rows of (y, x, channel), as channels_last has them; the plain multiply takes columns."""
+def _weight_factor(planner: Planner, weight: Operand, groups: int, each: int) -> Factor:
+    """Describes the weight to the GEMM, after packing it if necessary. `each` is the padded channels per group.
+
+    With cooperative matrices or padded channels, each output channel is a row of (y, x, channel), as in channels_last.
+    Otherwise the weight is transposed, so that output channels are adjacent.
+    """
     outputs, channels, height, width = weight.shape
     own, depth = outputs // groups, height * width * each
     if gemm.fragment(planner.limits, weight.dtype) or each != channels:
@@ -135,16 +141,17 @@ def plan(
     checks.needs_shader(input.dtype)
     window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
     nhwc = result.is_dense(CHANNELS_LAST)
-    # A tile of one narrow group would read a few bytes of each pixel; the depthwise shader reads across groups.
+    # A GEMM tile of one narrow group would read only a few bytes of each pixel. The depthwise shader reads across
+    # groups.
     narrow = nhwc and groups >= 4 and max(weight.shape[1], weight.shape[0] // groups) <= 8
-    if (narrow or groups == input.shape[1]) and residual is None and math.prod(weight.shape[1:]) <= depthwise.MOST_TAPS:
+    if (narrow or groups == input.shape[1]) and residual is None and math.prod(weight.shape[1:]) <= depthwise.MAX_TAPS:
         packed = planner.packed(weight, depthwise.packed_shape(weight.shape), depthwise.plan_pack_groups)
-        depthwise.launch(planner, result, input, packed, bias, window, activation)
+        depthwise.plan_packed(planner, result, input, packed, bias, window, activation)
         return
-    image, each = _image(planner, input, groups, window, nhwc)
-    weights = _weights(planner, weight, groups, each)
+    image, each = _image_factor(planner, input, groups, window, nhwc)
+    weights = _weight_factor(planner, weight, groups, each)
     constants = window.constants(input.shape[2:]) | {"GROUP_CHANNELS": each, "CHANNELS": groups * each}
-    geometry = gemm.Image(
+    geometry = gemm.Geometry(
         Kind.NHWC if nhwc else Kind.NCHW,
         input.shape[2:],
         result.shape[2:],
@@ -156,11 +163,11 @@ def plan(
         activation,
     )
     pixels, own = result.numel // result.shape[1], result.shape[1] // groups
-    depth = window.kernel[0] * window.kernel[1] * each
+    depth = window.size[0] * window.size[1] * each
     if nhwc:
-        gemm.tiled(planner, result, image, weights, Problem(pixels, own, depth, groups), epilogue, geometry)
+        gemm.plan_tiled(planner, result, image, weights, Problem(pixels, own, depth, groups), epilogue, geometry)
     else:
-        gemm.tiled(planner, result, weights, image, Problem(own, pixels, depth, groups), epilogue, geometry)
+        gemm.plan_tiled(planner, result, weights, image, Problem(own, pixels, depth, groups), epilogue, geometry)
 
 
 _PARAMETERS = (
@@ -168,5 +175,6 @@ _PARAMETERS = (
     'int groups=1, str activation="none"'
 )
 conv2d = Operator(f"conv2d({_PARAMETERS}) -> Tensor", check, reference, plan)
-# Private: the whole epilogue, for a compiler to fuse into.
+# The private operator that the compiler fuses into. It also takes a residual, and every activation.
+_check_fused = functools.partial(check, allowed=activations.NAMES)
 fused = Operator(f"_conv2d_fused({_PARAMETERS}, Tensor? residual=None) -> Tensor", _check_fused, reference, plan)

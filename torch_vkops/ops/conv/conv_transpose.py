@@ -1,9 +1,11 @@
-"""2-D transposed convolution, as ordinary convolutions and a pass that interleaves their results.
+"""2-D transposed convolution, computed as ordinary convolutions and a pass that interleaves their results.
 
-Along an axis, tap k of input pixel i lands on i * stride + k * dilation. The taps that can land on one pixel make a
-*phase*, which is an ordinary convolution and fills every stride-th pixel. Phases with as many taps are channels of
-one convolution, and some phases have one tap more than the rest, so there are at most four. No zero is inserted,
-and each result is one fp32 sum.
+Along one axis, tap k of the window sends input pixel i to result pixel i * stride + k * dilation. The taps that can
+reach the same result pixel form a *phase*. A phase is an ordinary convolution, and fills every stride-th pixel.
+
+Phases with the same number of taps run as the channels of one convolution. Along each axis the *long* phases have one
+tap more than the *short* ones, so there are at most four convolutions. No zeros are inserted into the input, and each
+result is a single fp32 sum.
 """
 
 import itertools
@@ -26,7 +28,7 @@ from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, check_representable, divisor
 
 _NAME = "conv_transpose2d"
-_LONGEST_PERIOD = 1 << 16  # the shader squares it
+_MAX_PERIOD = 1 << 16  # conv/interleave.comp multiplies two numbers below the period in 32 bits
 Ints = Sequence[int]
 
 
@@ -47,8 +49,8 @@ def check(
     extra = checks.pair(_NAME, "output_padding", output_padding, least=0)
     if groups < 1 or weight.numel() == 0 or weight.shape[0] % groups != 0 or input.shape[1] != weight.shape[0]:
         raise RuntimeError(
-            f"{_NAME}: weight {tuple(weight.shape)} must not be empty, and must start with the channels of input "
-            f"{tuple(input.shape)}, a multiple of groups, {groups}"
+            f"{_NAME}: weight {tuple(weight.shape)} must not be empty, and its first size must equal the channels "
+            f"of input {tuple(input.shape)} and be a multiple of groups, {groups}"
         )
     channels = weight.shape[1] * groups
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
@@ -75,35 +77,38 @@ def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 class _Phases(NamedTuple):
-    """Those along one axis that have the same number of taps. Phase r starts with tap r, on pixel r * dilation."""
+    """The phases of one axis that have the same number of taps. Phase r starts with tap r, at pixel r * dilation."""
 
-    first: int
-    number: int
+    first: int  # the first of these phases
+    number: int  # of phases
     taps: int
-    period: int  # between its taps in the weight
-    dilation: int
-    padding: int
-    size: int
+    period: int  # the distance in the weight between the taps of a phase
+    dilation: int  # of the equivalent convolution
+    padding: int  # of the equivalent convolution
+    size: int  # of the equivalent convolution's result
 
 
 class _Axis(NamedTuple):
-    kinds: list[_Phases]  # the long ones, and the short ones if they have any taps
-    start: int  # the result's first pixel, counted from that of phase 0
+    """The phases of the height or the width, and the constants that conv/interleave.comp needs to merge them."""
+
+    kinds: list[_Phases]  # the long phases, and the short ones if they have any taps
+    start: int  # the position of the result's first pixel, relative to the first pixel of phase 0
     constants: dict[str, int]
 
 
-def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int) -> _Axis:
-    check_indexable("one side of the result, with its padding,", (size - 1) * stride + kernel * dilation + extra)
-    if size == 1:  # the stride is never taken, and may be of any size
-        stride = min(stride, kernel * dilation + extra)
+def _axis(size: int, length: int, stride: int, padding: int, dilation: int, extra: int) -> _Axis:
+    """Splits one axis into phases. `size` is the input's, `length` the window's, and `extra` the output padding."""
+    check_indexable("the padded height or width of the result", (size - 1) * stride + length * dilation + extra)
+    if size == 1:  # the stride is never applied, and may be too large for the shader
+        stride = min(stride, length * dilation + extra)
     common = math.gcd(stride, dilation)
     period, apart = stride // common, dilation // common
-    if period > _LONGEST_PERIOD:
+    if period > _MAX_PERIOD:
         raise NoShader(f"its shader does not take a stride of {stride}")
-    most, phases = ceil_div(kernel, period), min(kernel, period)
-    long = kernel - (most - 1) * period
+    most, phases = ceil_div(length, period), min(length, period)
+    long = length - (most - 1) * period
     # Pixels at both ends that `padding` removes from every phase need not be computed.
-    cropped = min((kernel // phases - 1) * apart, max(padding - extra - (phases - 1) * dilation, 0) // stride)
+    cropped = min((length // phases - 1) * apart, max(padding - extra - (phases - 1) * dilation, 0) // stride)
     kinds = [
         _Phases(first, number, taps, period, apart, reach - cropped, size + reach - 2 * cropped)
         for first, number, taps in ((0, long, most), (long, phases - long, most - 1))
@@ -114,7 +119,7 @@ def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, extr
     return _Axis(kinds, padding - cropped * stride, constants | {"LONG": long, "PHASES": phases})
 
 
-def _convolve(
+def _plan_phases(
     planner: Planner,
     target: Operand,
     input: Operand,
@@ -123,6 +128,10 @@ def _convolve(
     groups: int,
     *kinds: _Phases,
 ) -> None:
+    """Plans the ordinary convolution for one kind of vertical phase and one kind of horizontal phase.
+
+    Its weight is a packed copy of those phases' taps, in reverse order.
+    """
     (down, across), each, own = kinds, weight.shape[0] // groups, weight.shape[1]
     by_input, by_output, by_line, by_tap = weight.strides
     outputs = groups, down.number, across.number, own
@@ -155,11 +164,11 @@ def plan(
     window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
     down, across = map(_axis, input.shape[2:], *window, (output_padding[0], output_padding[-1]))
     if window.stride == (1, 1) and down.start == across.start == 0 and not any(output_padding):
-        _convolve(planner, result, input, weight, bias, groups, *down.kinds, *across.kinds)
+        _plan_phases(planner, result, input, weight, bias, groups, *down.kinds, *across.kinds)
         return
     planar, (batch, channels, height, width) = result.is_dense(), result.shape
     if len(down.kinds) * len(across.kinds) > 1 and gemm.fragment(planner.limits, input.dtype):
-        input = strided.dense(planner, input, CHANNELS_LAST)  # or each convolution would
+        input = strided.dense(planner, input, CHANNELS_LAST)  # copy once, not once for each convolution
     sources: dict[str, Any] = {}
     for (i, first), (j, second) in itertools.product(enumerate(("long", "short")), repeat=2):
         part = None
@@ -167,7 +176,7 @@ def plan(
             y, x = down.kinds[i], across.kinds[j]
             shape = batch, channels * y.number * x.number, y.size, x.size
             part = planner.scratch(shape, input.dtype, None if planar else CHANNELS_LAST)
-            _convolve(planner, part, input, weight, bias, groups, y, x)
+            _plan_phases(planner, part, input, weight, bias, groups, y, x)
         sources[f"{first}_{second}"] = part
     bias, own = bias and strided.dense(planner, bias), weight.shape[1]
     vector = result.vector(width) if planar else (bias or result).vector(own)

@@ -1,4 +1,4 @@
-"""Depthwise convolution, and the packing of its weights."""
+"""The `depthwise_conv2d` operator, and `prepack_depthwise_weight`, which packs its weight."""
 
 import functools
 import math
@@ -12,16 +12,18 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
+from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.common.window import CHANNELS_LAST, Pair, Window
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, divisor, round_up
 
 _NAME = "depthwise_conv2d"
-MOST_TAPS = 16384  # one invocation adds them all, and lavapipe cuts its loops short at 65,535 turns
+MAX_TAPS = 16384  # one invocation adds a whole window, and lavapipe ends its loops after 65,535 iterations
 
 
 def packed_shape(shape: Sequence[int]) -> tuple[int, int, int, int]:
+    """Returns the packed shape of an (O, I, KH, KW) weight: (ceil(O / 4), I * KH, KW, 4)."""
     return (shape[0] + 3) // 4, shape[1] * shape[2], shape[3], 4
 
 
@@ -39,7 +41,7 @@ def reference_prepack(weight: torch.Tensor) -> torch.Tensor:
 
 
 def plan_prepack(planner: Planner, result: Operand, weight: Operand) -> None:
-    strides = [stride if size > 1 else 0 for size, stride in zip(weight.shape, weight.strides, strict=True)]
+    strides = used_strides(weight)
     planner.launch_each(
         "depthwise_pack",
         result.numel,
@@ -56,7 +58,7 @@ def plan_prepack(planner: Planner, result: Operand, weight: Operand) -> None:
 
 
 def plan_pack_groups(planner: Planner, result: Operand, weight: Operand) -> None:
-    """As `plan_prepack` for any (O, I, KH, KW), taken as (O, 1, I * KH, KW)."""
+    """Plans the packing of a weight with several input channels per group, by viewing it as (O, 1, I * KH, KW)."""
     outputs, inputs, height, width = weight.shape
     if inputs > 1:
         weight = strided.dense(planner, weight).view((outputs, 1, inputs * height, width))
@@ -82,7 +84,7 @@ def check(
     if packed_weight.shape[0] != (channels + 3) // 4 or packed_weight.shape[3] != 4:
         raise RuntimeError(
             f"{_NAME}: packed_weight must be ({(channels + 3) // 4}, KH, KW, 4) for {input.shape[1]} input channels "
-            f"and multiplier {multiplier}, but is {tuple(packed_weight.shape)}. prepack_depthwise_weight makes it."
+            f"and multiplier {multiplier}, but is {tuple(packed_weight.shape)}. Use prepack_depthwise_weight."
         )
     window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
     return windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
@@ -110,7 +112,7 @@ def reference(
 
 
 class Patch(NamedTuple):
-    """An invocation's share of the work; conv/depthwise.comp explains the parts."""
+    """The work of one invocation. The fields are VECTOR, TILE_*, BLOCK_* and AHEAD in conv/depthwise.comp."""
 
     vector: int
     tile: Pair
@@ -119,27 +121,27 @@ class Patch(NamedTuple):
 
 
 def _patch(window: Window, image: Sequence[int], vector: int, planar: bool, grouped: bool, load: int) -> Patch:
-    """`load` is the number of outputs for each compute unit.
+    """Chooses how many outputs an invocation computes. `load` is the number of outputs per compute unit.
 
-    Neighbouring outputs share inputs only if the window is compact. Taps and inputs have to fit in registers:
-    on a patch of much over 100 inputs, NVIDIA's compiler stops unrolling and the kernel is ten times slower.
+    Neighbouring outputs share inputs only if the window's stride and span are small. The weights and inputs must fit in
+    registers: with much over 100 inputs, NVIDIA's compiler stops unrolling and the shader is ten times slower.
     """
     compact = [window.stride[i] <= 2 and window.span[i] <= 11 for i in range(2)]
     if not all(compact) or max(window.span) > 7:
         wide = compact[1] and not planar
-        return Patch(vector, (2 if compact[0] else 1, 4 if wide else 1), (1, window.kernel[1] if compact[1] else 1), 1)
+        return Patch(vector, (2 if compact[0] else 1, 4 if wide else 1), (1, window.size[1] if compact[1] else 1), 1)
     small, unit_stride = max(window.span) <= 3, window.stride == (1, 1)
     if planar:  # neighbouring invocations take neighbouring columns
-        return Patch(1, (7 if unit_stride else 2, 1), window.kernel, 3)
+        return Patch(1, (7 if unit_stride else 2, 1), window.size, 3)
     if not unit_stride or load < 16384:
-        return Patch(vector if small else min(vector, 2), (2, 2), window.kernel, 1)
+        return Patch(vector if small else min(vector, 2), (2, 2), window.size, 1)
     if grouped and small:  # a wide vector is what saves loads here
-        return Patch(vector, (4, 4), window.kernel, 3)
+        return Patch(vector, (4, 4), window.size, 3)
     height, width = (min((7, 4) if small else (4,), key=functools.partial(round_up, size)) for size in image)
-    return Patch(min(vector, 2), (height, width), window.kernel, 3 if small else 1)
+    return Patch(min(vector, 2), (height, width), window.size, 3 if small else 1)
 
 
-def launch(
+def plan_packed(
     planner: Planner,
     result: Operand,
     input: Operand,
@@ -148,17 +150,18 @@ def launch(
     window: Window,
     activation: str,
 ) -> None:
+    """Plans the depthwise shader for a weight that is already packed. `conv2d` also calls this, for narrow groups."""
     checks.needs_shader(input.dtype)
-    if math.prod(window.kernel) > MOST_TAPS:
-        raise NoShader(f"its shader takes kernels of at most {MOST_TAPS:,} taps")
+    if math.prod(window.size) > MAX_TAPS:
+        raise NoShader(f"its shader takes windows of at most {MAX_TAPS:,} elements")
     batch, outputs, *image = result.shape
-    channels, inputs = input.shape[1], packed.shape[1] // window.kernel[0]
+    channels, inputs = input.shape[1], packed.shape[1] // window.size[0]
     multiplier = outputs * inputs // channels
     planar = not result.is_dense(CHANNELS_LAST) or channels == outputs == 1
     source = strided.dense(planner, input, None if planar else CHANNELS_LAST)
     step = 1 if planar else channels
     packed, bias = strided.dense(planner, packed), bias and strided.dense(planner, bias)
-    # The shader forms the address of a row's padding, and steps from there.
+    # The shader computes addresses from the start of a row's left padding, so the padding must be indexable too.
     check_indexable("a row of the input, with its padding,", (input.shape[3] + window.padding[1]) * step)
     vector = source.vector(channels, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
     vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
@@ -168,7 +171,7 @@ def launch(
         "depthwise",
         batch * tiles_y * tiles_x * outputs // patch.vector,
         128,
-        flops=2 * result.numel * inputs * math.prod(window.kernel),
+        flops=2 * result.numel * inputs * math.prod(window.size),
         TYPE=input.code,
         CHANNELS=channels,
         MULTIPLIER=multiplier,
@@ -209,7 +212,7 @@ def plan(
     activation: str,
 ) -> None:
     window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
-    launch(planner, result, input, packed_weight, bias, window, activation)
+    plan_packed(planner, result, input, packed_weight, bias, window, activation)
 
 
 prepack_depthwise_weight = Operator(

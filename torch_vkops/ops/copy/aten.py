@@ -1,4 +1,4 @@
-"""Copies, casts and fills: on the device, and between it and other devices."""
+"""Kernels for copies, casts and fills, both on the device and between the device and others."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,27 +18,31 @@ from torch_vkops.torch_device import internals, tensors, transfer
 
 aten = torch.ops.aten
 
-_PART = 1 << 30
+_PART_ELEMENTS = 1 << 30
 
 
 def _in_parts(target: torch.Tensor, *sources: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
-    """Cuts up dense tensors of one layout that are too long to index, as the bytes of a large storage are."""
+    """Splits dense tensors of one layout that are too long to index, such as a large storage viewed as bytes.
+
+    Yields (target, *sources) for each part. Any other tensors make a single part.
+    """
     each, count = (target, *sources), target.numel()
     long = count > MAX_INDEX and target.nbytes <= runtime.adapter().max_allocation
     if long and is_dense(target) and all(_same_strides(target, source) for source in sources):
-        return zip(*(tensor.as_strided((count,), (1,)).split(_PART) for tensor in each), strict=True)
+        return zip(*(tensor.as_strided((count,), (1,)).split(_PART_ELEMENTS) for tensor in each), strict=True)
     return iter([each])
 
 
 @eager.cached
-def _copy_apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Copies bytes, whatever the lazy bits, between tensors of one shape that do not overlap."""
+def _copy_disjoint(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Copies and casts between device tensors of one shape that do not overlap, ignoring their lazy bits."""
     for parts in _in_parts(target, source):
         run_plan(strided.copy, *parts)
     return target
 
 
 def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Returns the flags that mark a view as lazily conjugated or negated."""
     return tensor.is_conj(), tensor.is_neg()
 
 
@@ -47,61 +51,63 @@ def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether equal values have equal bytes at equal offsets, in two tensors of one shape."""
+    """Whether copying the raw bytes from one tensor to another of the same shape would copy its values."""
     return _same_strides(a, b) and a.dtype == b.dtype and _lazy_bits(a) == _lazy_bits(b)
 
 
-def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """A dense tensor that is otherwise as like `tensor` as can be."""
+def _empty_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Returns an empty dense tensor on `device`, with the shape, dtype, memory order and lazy bits of `tensor`."""
     result = torch.empty_like(tensor, device=device)
     internals.copy_lazy_bits(result, tensor)
     return result
 
 
-def _within(target: torch.Tensor, source: torch.Tensor) -> None:
+def _copy_on_device(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies between device tensors, which may overlap. A copy that no shader can do goes through the CPU."""
     try:
         if _lazy_bits(target) != _lazy_bits(source):
             raise NoShader("no shader resolves a conjugate or negative view")
         if overlap(target, source):
             source = _dense_copy(source)
-        _copy_apart(target, source)
+        _copy_disjoint(target, source)
     except NoShader as reason:
         fallback.report("aten::copy_", str(reason))
-        _upload(target, _on_host(source))
+        _upload(target, _host_copy(source))
 
 
 def _dense_copy(source: torch.Tensor) -> torch.Tensor:
-    result = _like(source, source.device)
-    _copy_apart(result, source)
+    result = _empty_like(source, source.device)
+    _copy_disjoint(result, source)
     return result
 
 
-def _on_host(source: torch.Tensor) -> torch.Tensor:
-    host = _like(source, "cpu")
+def _host_copy(source: torch.Tensor) -> torch.Tensor:
+    host = _empty_like(source, "cpu")
     _download(host, source)
     return host
 
 
-# A transfer that also changes dtype or strides does that on the host, as CUDA's does.
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
-    landing = target if is_dense(target) else _like(target, target.device)
-    if not (source.is_cpu and _same_bytes(landing, source)):
-        source = _like(landing, "cpu").copy_(source)
-    transfer.upload(landing, source)
-    if landing is not target:
-        _copy_apart(target, landing)
+    """Copies from another device to ours. As with CUDA, any change of dtype or memory order is done on the CPU."""
+    dense = target if is_dense(target) else _empty_like(target, target.device)
+    if not (source.is_cpu and _same_bytes(dense, source)):
+        source = _empty_like(dense, "cpu").copy_(source)
+    transfer.upload(dense, source)
+    if dense is not target:
+        _copy_disjoint(target, dense)
 
 
 def _download(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies from our device to another. Any change of dtype or memory order is done after the transfer."""
     source = source if is_dense(source) else _dense_copy(source)
     if target.is_cpu and _same_bytes(target, source):
         transfer.download(target, source)
     else:
-        target.copy_(_on_host(source))
+        target.copy_(_host_copy(source))
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    if source.size() != target.size():  # a lazy module's parameters refuse `shape`
+    if source.size() != target.size():  # not `shape`, which raises for a lazy module's parameters
         source = source.expand(target.shape)
     if target.numel() == 0:
         return
@@ -109,12 +115,13 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if not tensors.is_ours(source):
         _upload(target, source)
     elif tensors.is_ours(target):
-        _within(target, source)
+        _copy_on_device(target, source)
     else:
         _download(target, source)
 
 
-# Not `_copy_from`: torch's own `copy_` sends Vulkan tensors to a C++ back end that stock wheels do not have.
+# Registering `_copy_from` would not work: PyTorch's `copy_` sends Vulkan tensors to its own C++ Vulkan code, which
+# stock wheels lack.
 @implements(aten.copy_.default)
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
@@ -124,14 +131,14 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
-# Each is several calls into Python, unless it is cached whole.
+# PyTorch's kernels for these two make several calls into Python. Registering them caches each as a single call.
 implements(aten.clone.default)(internals.generic_kernel(aten.clone.default))
 _stock_to_copy = internals.generic_kernel(aten._to_copy.default)
 
 
 @implements(aten._to_copy.default)
 def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
-    """With `non_blocking`, torch would ask the stand-by for pinned memory."""
+    """Runs PyTorch's kernel without `non_blocking`, which would ask the PrivateUse1 device for pinned memory."""
     return _stock_to_copy(tensor, **options)
 
 
@@ -158,4 +165,4 @@ def zero_(target: torch.Tensor) -> torch.Tensor:
 
 @implements(aten._local_scalar_dense.default, cached=False)
 def item(tensor: torch.Tensor) -> Any:
-    return _on_host(tensor).item()
+    return _host_copy(tensor).item()

@@ -1,4 +1,4 @@
-"""Allocation, views and resizing."""
+"""Kernels for allocation, views, and changes to a tensor's size or storage."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from torch_vkops.torch_device.registration import check_device
 
 aten = torch.ops.aten
 
-# These change or read only a tensor's metadata, so torch's CPU kernels serve.
+# These operators only read or change metadata, so PyTorch's CPU kernels work on our tensors.
 for _operator in (
     aten.as_strided.default,
     aten.view.default,
@@ -28,7 +28,7 @@ for _operator in (
     implements_directly(_operator, internals.cpu_kernel(_operator))
 
 
-# With one queue, memory is always reused in order.
+# There is one queue, so memory is always reused in order and `record_stream` has nothing to do.
 implements_directly(aten.record_stream.default, lambda tensor, stream: None)
 
 
@@ -56,7 +56,7 @@ def empty_strided(
     check_device(device)
     _check_layout(size, stride)
     if pin_memory:
-        raise RuntimeError("pin_memory is for CPU tensors alone")
+        raise RuntimeError("pin_memory is only supported for CPU tensors")
     return tensors.empty(size, stride, dtype or torch.get_default_dtype())
 
 
@@ -69,7 +69,7 @@ def empty(size: Sequence[int], memory_format: torch.memory_format | None = None,
 def set_(
     tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> torch.Tensor:
-    """A storage that is too short for the layout grows, under all its views."""
+    """Points `tensor` at `storage`. A storage that is too short grows, and its other views see the new memory."""
     stride = stride or dense_strides(size)
     _check_layout(size, stride)
     needed = (offset + extent(size, stride)) * tensor.itemsize
@@ -89,7 +89,10 @@ _stock_as_strided_ = internals.cpu_kernel(aten.as_strided_.default)
 
 
 def _as_strided_(tensor: torch.Tensor, *layout: Any) -> torch.Tensor:
-    """Every other operator that changes only a tensor's shape or strides calls this one."""
+    """Changes a tensor's layout in place, and notifies whatever watches its buffer.
+
+    Every other in-place operator that changes only a tensor's shape or strides calls this one.
+    """
     tensors.touch(tensor.untyped_storage())
     _stock_as_strided_(tensor, *layout)
     return tensor

@@ -1,4 +1,4 @@
-"""Reverses dimensions, as a copy from negative strides."""
+"""The flip operator, which reverses dimensions by copying from a view with negative strides."""
 
 from collections.abc import Sequence
 

@@ -12,26 +12,33 @@ from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, opaque_c
 from torch_vkops.plan.planner import NoShader, Planner, divisor
 
 _MAX_RANK = 6  # what fits in the push constants
-_TAIL_WORTH_A_LAUNCH = 1 << 16
+_TAIL_WORTH_A_LAUNCH = 1 << 16  # above this many elements, vector accesses are worth a second launch for the tail
 
 
 class _CopyDim(NamedTuple):
+    """One dimension of a copy: its size, and its strides in the target and the source."""
+
     size: int
     target: int
     source: int
 
 
-def _by_target(target: Operand) -> list[int]:
+def _by_stride(target: Operand) -> list[int]:
+    """Returns the dimensions from the largest stride to the smallest."""
     return sorted(range(len(target.shape)), key=target.strides.__getitem__)[::-1]
 
 
-def _named(dims: Sequence[walk.Dim]) -> list[_CopyDim]:
+def _as_dims(dims: Sequence[walk.Dim]) -> list[_CopyDim]:
+    """Converts the dimensions of a (target, source) walk, and drops those of size 1."""
     return [_CopyDim(size, *strides) for size, strides in dims if size > 1]
 
 
 def _pieces(target: Operand, source: Operand) -> Iterator[tuple[Operand, Operand, list[_CopyDim]]]:
-    """Cuts a long odd run into vectors and a tail. Any other job is one launch."""
-    first, *others = _named(walk.merged(_by_target(target), target, source)) or [_CopyDim(1, 1, 1)]
+    """Yields (target, source, dimensions) for each launch of a copy or fill.
+
+    There is one launch, except that a long 1-D copy that is not a whole number of vectors has a second for its tail.
+    """
+    first, *others = _as_dims(walk.merged(_by_stride(target), target, source)) or [_CopyDim(1, 1, 1)]
     tail = first.size % VECTOR_BYTES if first.size > _TAIL_WORTH_A_LAUNCH and not others else 0
     body = first.size - tail
     yield target, source, [first._replace(size=body), *others]
@@ -41,21 +48,28 @@ def _pieces(target: Operand, source: Operand) -> Iterator[tuple[Operand, Operand
 
 
 def _vector(target: Operand, dims: list[_CopyDim], most: int = VECTOR_BYTES) -> int:
+    """Returns how many elements of the target fit in one aligned store."""
     return target.vector(dims[0].size, *(dim.target for dim in dims[1:]), most=most) if dims[0].target == 1 else 1
 
 
 def _in_vectors(dims: list[_CopyDim], vector: int) -> list[_CopyDim]:
+    """Rescales the fastest dimension to count vectors instead of elements."""
     return [_CopyDim(dims[0].size // vector, dims[0].target * vector, dims[0].source * vector), *dims[1:]]
 
 
 def _arguments(dims: list[_CopyDim]) -> dict[str, Any]:
+    """Returns the arguments that copy/copy.comp and copy/fill.comp share."""
     return walk.slices([walk.Dim(size, (target, source)) for size, target, source in dims], _MAX_RANK) | {
         "sizes": tuple(word for dim in dims[:_MAX_RANK] for word in divisor(dim.size)),
         "target_strides": tuple(dim.target if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
     }
 
 
-def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[_CopyDim], valid: int = 0) -> None:
+def _plan_piece(planner: Planner, target: Operand, source: Operand, dims: list[_CopyDim], valid: int = 0) -> None:
+    """Adds one launch of copy/copy.comp.
+
+    If `valid` is not 0, only that many elements of the fastest dimension are read, and the rest become zeros.
+    """
     if target.dtype == source.dtype:
         source_code = target_code = opaque_code(target.dtype)
     elif target.dtype in TYPE_CODES and source.dtype in TYPE_CODES:
@@ -70,7 +84,8 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
     dims = _in_vectors(dims, vector)
     fastest = min((dim for dim in dims[1:] if dim.source), key=lambda dim: abs(dim.source), default=None)
     if fastest and abs(fastest.source) < abs(step) and not valid and len(dims) < _MAX_RANK:
-        # A transpose: a few invocations write one run of the target, and the next ones read on in the source.
+        # A transpose. To coalesce both sides, a few invocations write a run of the target, and the next ones move along
+        # the source's fastest dimension.
         first, run = dims[0], math.gcd(dims[0].size, 4)
         dims.remove(fastest)
         dims[:1] = [
@@ -96,32 +111,36 @@ def _launch_copy(planner: Planner, target: Operand, source: Operand, dims: list[
 
 
 def copy(planner: Planner, target: Operand, source: Operand) -> None:
-    """Both have one shape, and they do not overlap."""
+    """Plans a copy, with a cast if the dtypes differ. The operands must have one shape and must not overlap."""
     for piece in _pieces(target, source):
-        _launch_copy(planner, *piece)
+        _plan_piece(planner, *piece)
 
 
 def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
-    """The target is contiguous and may have a longer last dimension, which is filled up with zeros."""
+    """Plans a copy into a contiguous target whose last dimension may be longer, and is padded with zeros."""
     if target.shape == source.shape:
         copy(planner, target, source)
         return
-    outer = _named(walk.merged([dim for dim in _by_target(target) if dim < len(target.shape) - 1], target, source))
+    outer = _as_dims(walk.merged([dim for dim in _by_stride(target) if dim < len(target.shape) - 1], target, source))
     step = source.strides[-1] if source.shape[-1] > 1 else 0
-    _launch_copy(planner, target, source, [_CopyDim(target.shape[-1], 1, step), *outer], source.shape[-1])
+    _plan_piece(planner, target, source, [_CopyDim(target.shape[-1], 1, step), *outer], source.shape[-1])
 
 
 def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:
-    """Converts, or refuses, as the CPU does to fill `count` elements. It lets a single one overflow to infinity."""
+    """Returns the bytes of `value` in `dtype`, or raises, as the CPU does when it fills `count` elements.
+
+    The count matters because the CPU lets a value overflow to infinity only when it fills a single element.
+    """
     return bytes(torch.empty(min(count, 2), dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
 
 
 def pattern(element: bytes) -> tuple[int, ...]:
-    """The words of a vector that repeats it."""
+    """Returns the four 32-bit words of a vector that repeats `element`."""
     return struct.unpack("<4I", element * (VECTOR_BYTES // len(element)))
 
 
 def fill(planner: Planner, target: Operand, element: bytes) -> None:
+    """Plans writing the bytes `element` to every element of `target`."""
     for start, _, dims in _pieces(target, target):
         vector = _vector(start, dims)
         named = _arguments(_in_vectors(dims, vector))
@@ -134,7 +153,7 @@ def fill(planner: Planner, target: Operand, element: bytes) -> None:
 def dense(
     planner: Planner, source: Operand, order: Sequence[int] | None = None, dtype: torch.dtype | None = None
 ) -> Operand:
-    """`source`, or a copy of it if it is not already dense in `order` and of `dtype`."""
+    """Returns `source` if it is dense in `order` and has `dtype`. Otherwise plans a scratch copy and returns that."""
     if source.is_dense(order) and dtype in (None, source.dtype):
         return source
     result = planner.scratch(source.shape, dtype or source.dtype, order)

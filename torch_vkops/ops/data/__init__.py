@@ -1,4 +1,4 @@
-"""Operators that move or make data: joining, indexing, ranges, searching."""
+"""Operators that move or generate data: concatenation, indexing, ranges, searching and triangles."""
 
 from torch_vkops.ops.data import (
     aten_composed,

@@ -1,4 +1,7 @@
-"""A plan for evenly spaced values. They are worked out in 64-bit fixed point, so only the last step rounds."""
+"""Plans evenly spaced values, for `arange` and `linspace`.
+
+The shader computes them in 64-bit fixed point, so that a float is not rounded until the end.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +10,23 @@ from fractions import Fraction
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner
 
-_BITS = 62
-_DOUBLE_NOISE = 2 ** (_BITS - 52)  # units by which the arguments, being doubles, may be off
+_BITS = 62  # of a fixed-point magnitude
+_DOUBLE_NOISE = 2 ** (_BITS - 52)  # fixed-point units by which the arguments, which are doubles, may be off
 _FLOAT_BITS, _FLOAT_EXPONENTS = 24, range(-126, 127 - _BITS)
 
 
 def _words(value: Fraction) -> tuple[int, int]:
+    """Rounds to a 64-bit two's complement integer, and returns its (low, high) words."""
     high, low = divmod(round(value) % 2**64, 2**32)
     return low, high
 
 
-def ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction, exact: Sequence[Fraction]) -> None:
-    """`result` is contiguous and not empty. The ends in `exact` keep their precision even if they are tiny."""
+def plan_ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction, exact: Sequence[Fraction]) -> None:
+    """Plans `result[i] = first + i * step`, for a contiguous result that is not empty.
+
+    `exact` lists the end points that must keep their precision. If one is too small for the fixed point, this raises
+    `NoShader`.
+    """
     last, exponent, noise = first + step * (result.numel - 1), 0, max(result.numel, _DOUBLE_NOISE)
     if result.dtype.is_floating_point:
         exponent = math.frexp(max(abs(first), abs(last)))[1] - _BITS

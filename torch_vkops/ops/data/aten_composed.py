@@ -1,4 +1,4 @@
-"""Operators that are a few of the others."""
+"""Kernels that are composed of a few other operators, and need no shader of their own."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch_vkops.dispatch.registry import implements
 from torch_vkops.plan.planner import NoShader
 
 aten = torch.ops.aten
-_MOST_PAIRS = 1 << 26
+_MAX_PAIRS = 1 << 26  # that `isin` compares on the device
 
 
 @implements(aten.isin.Tensor_Tensor)
@@ -20,7 +20,7 @@ def isin(
     checks.needs_shader(elements.dtype, test_elements.dtype, integers=True)
     if torch.bool in (elements.dtype, test_elements.dtype):
         raise RuntimeError("isin: neither elements nor test_elements can be torch.bool")
-    if elements.numel() * test_elements.numel() > _MOST_PAIRS:
+    if elements.numel() * test_elements.numel() > _MAX_PAIRS:
         raise NoShader("its shader compares every pair, and here there are too many")
     found = (elements.reshape(-1, 1) == test_elements.flatten()).any(1).view(elements.shape)
     return ~found if invert else found
@@ -38,14 +38,14 @@ def equal(input: torch.Tensor, other: torch.Tensor) -> bool:
 
 @implements(aten.im2col.default)
 def im2col(
-    input: torch.Tensor, kernel: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+    input: torch.Tensor, window: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
 ) -> torch.Tensor:
-    """`F.unfold`."""
-    shape = aten.im2col(torch.empty_like(input, device="meta"), kernel, dilation, padding, stride).shape
+    """Implements `F.unfold`, as a copy of a view of the windows."""
+    shape = aten.im2col(torch.empty_like(input, device="meta"), window, dilation, padding, stride).shape
     windows = torch.constant_pad_nd(input, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else input
-    for dim, size, apart, step in zip((input.dim() - 2, input.dim() - 1), kernel, dilation, stride, strict=True):
-        span = (size - 1) * apart + 1  # a step that is never taken could overflow a stride
-        windows = windows.unfold(dim, span, min(step, windows.size(dim)))[..., :: min(apart, span)]
+    for dim, size, spacing, step in zip((input.dim() - 2, input.dim() - 1), window, dilation, stride, strict=True):
+        span = (size - 1) * spacing + 1  # the two `min`s keep a step that is never applied from overflowing a stride
+        windows = windows.unfold(dim, span, min(step, windows.size(dim)))[..., :: min(spacing, span)]
     return windows.movedim((-2, -1), (-4, -3)).clone(memory_format=torch.contiguous_format).view(shape)
 
 
@@ -63,7 +63,7 @@ def weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> tuple[torch.T
 
 @implements(aten.conj_physical_.default, cached=False)
 def conj_physical_(input: torch.Tensor) -> torch.Tensor:
-    """torch's own never reaches the fallback."""
+    """Does nothing to a real tensor, and falls back for a complex one. PyTorch's kernel never reaches the fallback."""
     if input.is_complex():
         raise NoShader(f"its shaders do not compute in {input.dtype}")
     return input

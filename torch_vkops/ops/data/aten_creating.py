@@ -1,4 +1,4 @@
-"""arange, linspace and eye. torch's factories make an empty tensor and call the `out=` forms here."""
+"""Kernels for `arange`, `linspace` and `eye`. PyTorch's factories allocate a tensor and call these `out=` forms."""
 
 import math
 from fractions import Fraction
@@ -18,19 +18,22 @@ aten = torch.ops.aten
 
 
 def _length(operator: internals.Overload, dtype: torch.dtype, *args: Any) -> int:
-    """Given a meta tensor, the CPU's kernel checks its arguments, resizes that and stops."""
+    """Returns the length of a range, or raises PyTorch's error for bad arguments.
+
+    Given a meta tensor as `out`, the CPU kernel checks its arguments and resizes `out`, but computes nothing.
+    """
     return internals.cpu_kernel(operator)(*args, out=torch.empty(0, dtype=dtype, device="meta")).numel()
 
 
 def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction, *exact: Fraction) -> torch.Tensor:
-    """As on the CPU, an `out` with the right number of elements keeps its shape."""
+    """Fills `out` with `length` evenly spaced values. As on the CPU, an `out` of that many elements keeps its shape."""
     checks.needs_shader(out.dtype, integers=True)
     check_indexable("the range", length)
     if out.numel() != length:
         resize_out(out, (length,))
     if length:
         dense = out if out.is_contiguous() else out.new_empty(out.shape)
-        run_plan(arange.ramp, dense, first, step, (first, *exact))
+        run_plan(arange.plan_ramp, dense, first, step, (first, *exact))
         if dense is not out:
             out.copy_(dense)
     return out
@@ -48,7 +51,7 @@ def linspace_out(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torc
     checks.needs_shader(out.dtype)
     length = _length(aten.linspace.out, out.dtype, start, end, steps)
     if not all(not isinstance(value, complex) and math.isfinite(value) for value in (start, end)):
-        raise NoShader("its ends are not finite real numbers")
+        raise NoShader("start or end is not a finite real number")
     first, last = Fraction(start), Fraction(end)
     return _write_ramp(out, length, first, (last - first) / max(steps - 1, 1), last)
 
@@ -65,7 +68,7 @@ def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
 
 implements(aten.eye.out, cached=False)(lambda n, *, out: eye_out(n, n, out=out))
 
-# Registered, torch's own factories are cached whole.
+# PyTorch's factories make several calls into Python. Registering them caches each as a single call.
 for _operator in (
     aten.arange.default,
     aten.arange.start,

@@ -1,4 +1,4 @@
-"""Reading through integer indices."""
+"""Kernels that read through integer indices: `embedding`, `index_select`, `gather`, `take` and `x[indices]`."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Joining and rearranging tensors: cat, stack, repeat, roll and flip."""
+"""Kernels that join and rearrange tensors: `cat`, `stack`, `repeat`, `roll` and `flip`."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 implements(aten.cat.default)(cat)
 implements(aten.flip.default)(flip)
 
-# torch builds these from views, cat and copy_. Registered, they are cached whole.
+# PyTorch builds these from views, `cat` and `copy_`. Registering its kernels caches each as a single call.
 for _operator in (aten.stack.default, aten.repeat.default, aten.roll.default):
     implements(_operator)(internals.cpu_kernel(_operator))
 

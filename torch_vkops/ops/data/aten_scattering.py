@@ -1,4 +1,4 @@
-"""Writing through integer indices. Where indices repeat, any one of the values stays."""
+"""Kernels that write through integer indices. Where an index repeats, any one of its values may be stored."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +21,7 @@ aten = torch.ops.aten
 def _write(
     operator: str, input: torch.Tensor, selection: selections.Selection, values: torch.Tensor, wrap: bool = False
 ) -> torch.Tensor:
+    """Scatters `values` into the selected elements of `input`, and returns `input`."""
     checks.same_device(operator, input=input, values=values)
     checks.same_dtype(operator, input=input, values=values)
     shape = gather.indexed_shape(*selection)
@@ -30,12 +31,15 @@ def _write(
         )
     indices, values = [apart(input, index) for index in selection.indices], apart(input, values)
     if 0 not in shape:
-        run_plan(gather.scatter, selection.view, indices, wrap, values)
+        run_plan(gather.plan_scatter, selection.view, indices, wrap, values)
     return input
 
 
 def _scalar(like: torch.Tensor, value: Any) -> torch.Tensor:
-    """Two are filled, since only then is a value refused that the dtype cannot hold."""
+    """Returns `value` as a 0-dim tensor with the dtype and device of `like`.
+
+    It fills two elements, because a fill of one does not refuse a value that the dtype cannot hold.
+    """
     return like.new_empty(2).fill_(value)[0]
 
 
@@ -112,6 +116,7 @@ def index_put_(
 
 
 def _on_a_copy(in_place: internals.Overload) -> Callable[..., torch.Tensor]:
+    """Makes a functional kernel that runs the in-place operator on a contiguous copy of its input."""
     return lambda input, *args: in_place(input.clone(memory_format=torch.contiguous_format), *args)
 
 

@@ -1,4 +1,4 @@
-"""Concatenation, several tensors a launch."""
+"""The concatenation operator, which copies up to eight tensors in one launch."""
 
 import functools
 import itertools
@@ -19,7 +19,10 @@ _SOURCES, _STRIDED_SOURCES = 8, 4  # what fits in the push constants
 
 
 class _Piece(NamedTuple):
-    """A source and its part of the result. If the shader takes it, it has rows of `width` that are `stride` apart."""
+    """One source and its part of the result.
+
+    If data/cat.comp can copy the source, its rows are `width` long and `stride` apart. Otherwise `width` is 0.
+    """
 
     source: Operand
     target: Operand
@@ -27,8 +30,8 @@ class _Piece(NamedTuple):
     stride: int = 0
 
 
-def _joined(shape: Sequence[int]) -> bool:
-    """For old code's sake, PyTorch skips an empty vector whatever the rank of the others."""
+def _is_included(shape: Sequence[int]) -> bool:
+    """False for shape (0,), which PyTorch skips for backward compatibility whatever the rank of the other tensors."""
     return len(shape) != 1 or shape[0] != 0
 
 
@@ -38,7 +41,7 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     if any(tensor.dim() == 0 for tensor in tensors):
         raise RuntimeError("cat: a zero-dimensional tensor cannot be concatenated")
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    shapes = [list(tensor.shape) for tensor in tensors if _joined(tensor.shape)]
+    shapes = [list(tensor.shape) for tensor in tensors if _is_included(tensor.shape)]
     if not shapes:
         return tensors[0].new_empty(0, dtype=dtype)
     first, rank = shapes[0], len(shapes[0])
@@ -58,6 +61,7 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
 
 
 def _piece(source: Operand, target: Operand, dim: int) -> _Piece:
+    """Describes a source as a matrix for data/cat.comp, if it needs no cast and its strides allow."""
     inner = [d for d in target.order if d == dim or target.strides[d] < target.strides[dim]]
     outer = [d for d in target.order if d not in inner]
     (row, *more), (rows, *still_more) = walk.merged(inner, source), walk.merged(outer, source)
@@ -67,11 +71,12 @@ def _piece(source: Operand, target: Operand, dim: int) -> _Piece:
 
 
 def _has_gaps(pieces: Sequence[_Piece]) -> bool:
+    """Whether any source has gaps between its rows."""
     return any(piece.stride != piece.width for piece in pieces)
 
 
-def _launch(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
-    """`total` is the number of elements in the whole result."""
+def _plan_group(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
+    """Adds one launch that copies consecutive pieces. `total` is the number of elements in the whole result."""
     target = pieces[0].target
     rows = target.numel // pieces[0].width
     unit = math.gcd(target.vector(total // rows), *(p.source.vector(p.width, p.stride) for p in pieces))
@@ -109,7 +114,7 @@ def plan(planner: Planner, result: Operand, tensors: Sequence[Operand], dim: int
             groups.append([piece])
     for group in groups:
         if len(group) > 1:
-            _launch(planner, group, result.numel)
+            _plan_group(planner, group, result.numel)
         else:
             strided.copy(planner, group[0].target, group[0].source)
 

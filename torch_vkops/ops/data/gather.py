@@ -1,6 +1,6 @@
-"""Reading and writing through integer indices. Every form of indexing is one of these two, on a view.
+"""The gather operator and the scatter plan. Every form of integer indexing is one of the two, applied to a view.
 
-With k index tensors, the first k dimensions of the indexed tensor are those that they choose in, and the others
+With k index tensors, the indices select along the first k dimensions of the indexed tensor, and its other dimensions
 broadcast against them: `result[p] = input[indices[0][p], ..., indices[k - 1][p], p]`.
 """
 
@@ -19,21 +19,22 @@ from torch_vkops.plan.operand import Operand, dense_strides, extent
 from torch_vkops.plan.planner import FAULT, Planner, check_indexable
 
 INDEX_DTYPES = (torch.int64, torch.int32)
-_WRAPS, _FOLDED = 0x100, 0x200  # of data/indexing.glsl
-_DIRECT, _CLAIM, _CLAIMED = range(3)  # of data/scatter.comp
-_MOST_LANES = 4  # separate loads an invocation
+_WRAPS, _FOLDED = 0x100, 0x200  # the index flags of data/indexing.glsl
+_DIRECT, _CLAIM, _CLAIMED = range(3)  # the passes of data/scatter.comp
+_MAX_LANES = 4  # separate loads per invocation
 
 
 class _Index(NamedTuple):
-    """Its values are below `bound`, and each unit moves by `step` elements."""
+    """An index tensor. Valid `values` are below `bound`, and adding 1 to a value moves `step` elements."""
 
     values: Operand
-    kind: int
+    kind: int  # the element size in bytes, plus the flags _WRAPS and _FOLDED
     bound: int
     step: int
 
 
-def _fold(planner: Planner, a: _Index, b: _Index) -> _Index:
+def _plan_fold(planner: Planner, a: _Index, b: _Index) -> _Index:
+    """Plans a launch that checks two index tensors and combines them into one of int32."""
     shape = broadcast("index", [a.values.shape, b.values.shape])
     folded, step = planner.scratch(shape, torch.int32), math.gcd(a.step, b.step) or 1
     bounds, steps = (a.bound, b.bound), (a.step // step, b.step // step)
@@ -53,22 +54,26 @@ def _fold(planner: Planner, a: _Index, b: _Index) -> _Index:
     return _Index(folded, folded.itemsize | _FOLDED, extent(bounds, steps), step)
 
 
-def _as_one(
+def _single_index(
     planner: Planner, indexed: Operand, indices: Sequence[Operand], wrap: bool, shape: Sequence[int]
 ) -> tuple[Operand, Operand, dict[str, Any]]:
-    """The indexed tensor at index zero and a single index, both of `shape`, and the shader's arguments about that."""
-    steps = [stride if size > 1 else 0 for size, stride in zip(indexed.shape, indexed.strides, strict=True)]
+    """Combines all the index tensors into one, which is what the shaders take.
+
+    Returns the indexed tensor at index zero and the combined index, both broadcast to `shape`, and the shader arguments
+    that describe the index.
+    """
+    steps = walk.used_strides(indexed)
     each = (
         _Index(index, index.itemsize | _WRAPS * wrap, indexed.shape[k], steps[k]) for k, index in enumerate(indices)
     )
-    one = functools.reduce(functools.partial(_fold, planner), each)
+    one = functools.reduce(functools.partial(_plan_fold, planner), each)
     rest = indexed.view(indexed.shape[len(indices) :], steps[len(indices) :])
     named = {"INDEX": one.kind, "SIZE": indexed.itemsize, "fault": FAULT, "bound": one.bound, "step": one.step}
     return walk.expanded(rest, shape), walk.expanded(one.values, shape), named
 
 
 def indexed_shape(input: torch.Tensor, indices: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """The shape of what `indices` pick."""
+    """Checks the index tensors, and returns the shape of what they select."""
     if not 1 <= len(indices) <= input.dim():
         raise IndexError(f"index: got {len(indices)} index tensors for {input.dim()} dimensions")
     if any(index.dtype not in INDEX_DTYPES for index in indices):
@@ -82,7 +87,6 @@ def indexed_shape(input: torch.Tensor, indices: Sequence[torch.Tensor]) -> tuple
 def check(
     input: torch.Tensor, indices: Sequence[torch.Tensor], wrap: bool, order: Sequence[int] | None
 ) -> torch.Tensor:
-    """With `wrap`, negative indices count from the end. `order` has the result's dimensions from slowest to fastest."""
     shape = indexed_shape(input, indices)
     if order is not None and sorted(order) != list(range(len(shape))):
         raise RuntimeError(f"index: order must name each of {len(shape)} dimensions once, but is {tuple(order)}")
@@ -107,27 +111,32 @@ def plan(
     wrap: bool,
     order: Sequence[int] | None,
 ) -> None:
-    source, index, named = _as_one(planner, input, indices, wrap, result.shape)
+    source, index, named = _single_index(planner, input, indices, wrap, result.shape)
     dims = walk.merged(result.order, result, source, index)
     width = walk.vector(dims, 0, result)
     row = 1 if dims[0].strides[2] else min(width, walk.vector(dims, 1, source, named["step"]))
     rows = row * result.itemsize >= 4 and row > 1
-    width = row if rows else min(width, _MOST_LANES)
+    width = row if rows else min(width, _MAX_LANES)
     named |= {"source": source, "index": index, "target": result}
     named["NAN"] = result.dtype.is_floating_point or result.dtype.is_complex
     planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, result.itemsize, width))
 
 
+# With `wrap`, negative indices count from the end. `order` lists the result's dimensions from slowest to fastest.
 gather = Operator(
     "_gather(Tensor input, Tensor[] indices, bool wrap=False, int[]? order=None) -> Tensor", check, reference, plan
 )
 
 
-def scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap: bool, values: Operand) -> None:
-    """Plans the reverse of `gather`, in place. `values` is not empty, and broadcasts to the shape of what is picked."""
+def plan_scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap: bool, values: Operand) -> None:
+    """Plans the reverse of `gather`: writes `values` into the selected elements of `output`.
+
+    `values` must broadcast to the selection, which must not be empty. If repeated indices could leave an element with
+    parts of two values, a first launch picks one writer for each place (see data/scatter.comp).
+    """
     shape = broadcast("index", [output.shape[len(indices) :], *(index.shape for index in indices)])
     check_indexable(f"a selection of shape {shape}", math.prod(shape))
-    target, index, named = _as_one(planner, output, indices, wrap, shape)
+    target, index, named = _single_index(planner, output, indices, wrap, shape)
     values = walk.expanded(values, shape)
     order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or target.strides[d] or index.strides[d]))
     dims = walk.merged(order, target, values, index)

@@ -1,4 +1,4 @@
-"""Binary search in sorted rows: `searchsorted`, and `bucketize`, which is that with a single row."""
+"""Binary search in sorted rows: `searchsorted`, and `bucketize`, which is the case of a single row."""
 
 from typing import Any
 
@@ -17,7 +17,6 @@ _NAME = "bucketize and searchsorted"
 
 
 def check(input: torch.Tensor, boundaries: torch.Tensor, out_int32: bool, right: bool) -> torch.Tensor:
-    """`boundaries` is one row for all of `input`, or has a row for each of its rows."""
     if boundaries.dim() == 0:
         raise RuntimeError(f"{_NAME}: boundaries must have at least 1 dimension")
     if boundaries.dim() > 1 and boundaries.shape[:-1] != input.shape[:-1]:
@@ -27,7 +26,7 @@ def check(input: torch.Tensor, boundaries: torch.Tensor, out_int32: bool, right:
         )
     if out_int32 and boundaries.size(-1) >= MAX_INDEX:
         raise RuntimeError(f"{_NAME}: with out_int32, a row must have fewer than {MAX_INDEX:,} boundaries")
-    if input.numel():  # the CPU takes any dtypes where there is nothing to compare
+    if input.numel():  # the CPU accepts any dtypes if there is nothing to compare
         dtype = torch.result_type(input, boundaries)
         if dtype.is_complex:
             raise NotImplementedError(f"{_NAME}: {dtype} has no order")
@@ -36,12 +35,12 @@ def check(input: torch.Tensor, boundaries: torch.Tensor, out_int32: bool, right:
 
 
 def reference(input: torch.Tensor, boundaries: torch.Tensor, out_int32: bool, right: bool) -> torch.Tensor:
-    # torch warns if it has to make these copies itself.
+    # PyTorch warns if it has to make these copies itself.
     return torch.searchsorted(boundaries.contiguous(), input.contiguous(), out_int32=out_int32, right=right)
 
 
 def plan(planner: Planner, result: Operand, input: Operand, boundaries: Operand, out_int32: bool, right: bool) -> None:
-    # Not `promote_types`: an input with no dimensions yields to boundaries of its own kind.
+    # Not `promote_types`: a 0-dim input takes the dtype of the boundaries if both are floating or both integer.
     dtype = torch.result_type(*(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (input, boundaries)))
     checks.needs_shader(dtype, integers=True)
     source = strided.dense(planner, input, dtype=dtype)
@@ -60,6 +59,7 @@ def plan(planner: Planner, result: Operand, input: Operand, boundaries: Operand,
     )
 
 
+# `boundaries` is either one row for all of `input`, or has one row for each row of `input`.
 search = Operator(
     "_searchsorted(Tensor input, Tensor boundaries, bool out_int32=False, bool right=False) -> Tensor",
     check,
@@ -69,7 +69,10 @@ search = Operator(
 
 
 def _as_tensor(input: Any, boundaries: torch.Tensor) -> torch.Tensor:
-    """A number is cast as a tensor would be: it wraps or overflows where filling would refuse it."""
+    """Moves a number or a 0-dim CPU tensor to the device of `boundaries`. Other tensors are unchanged.
+
+    A number is cast as a tensor would be, so it wraps or overflows where a fill would raise.
+    """
     if isinstance(input, torch.Tensor):
         return input.to(boundaries.device) if input.is_cpu and input.dim() == 0 else input
     wide = torch.float64 if isinstance(input, float) else torch.uint64 if input.real >= 2**63 else None
@@ -107,7 +110,7 @@ def searchsorted(
                 f"searchsorted: sorter must be torch.int64 of shape {tuple(boundaries.shape)}, "
                 f"but is {sorter.dtype} of shape {tuple(sorter.shape)}"
             )
-        boundaries = boundaries.gather(-1, sorter)  # which checks every index, as the CPU does, and not only the probed
+        boundaries = boundaries.gather(-1, sorter)  # checks every index, as the CPU does, not only those searched
     return search(_as_tensor(input, boundaries), boundaries, out_int32, right or side == "right")
 
 

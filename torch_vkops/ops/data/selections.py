@@ -1,4 +1,4 @@
-"""PyTorch's ways of choosing elements by index, each as a view and the index tensors that ops/data/gather.py takes."""
+"""Converts PyTorch's forms of indexing into the view and the index tensors that ops/data/gather.py takes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +16,8 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 class Selection(NamedTuple):
+    """A view whose first dimensions are the indexed ones, and an index tensor for each of those dimensions."""
+
     view: torch.Tensor
     indices: list[torch.Tensor]
 
@@ -27,6 +29,7 @@ def check_index(
     dtypes: Sequence[torch.dtype] = INDEX_DTYPES,
     error: type[Exception] = RuntimeError,
 ) -> None:
+    """Raises unless `index` is on the device of `input` and has one of `dtypes`."""
     checks.same_device(operator, input=input, index=index)
     if index.dtype not in dtypes:
         raise error(f"{operator}: index must be {' or '.join(map(str, dtypes))}, but is {index.dtype}")
@@ -38,7 +41,7 @@ def check_vector(operator: str, index: torch.Tensor, error: type[Exception] = In
 
 
 def _selection(input: torch.Tensor, dims: Sequence[int], indices: Sequence[torch.Tensor], at: int) -> Selection:
-    """`indices` choose in `dims`. Their own dimensions come after the first `at` of the others."""
+    """Selects along `dims` with `indices`. In the result, the index dimensions follow the first `at` of the others."""
     if all(index.numel() for index in indices) and any(input.size(d) == 0 for d in dims):
         raise OutOfRangeError("index is out of bounds for dimension with size 0")
     others = [d for d in range(input.dim()) if d not in dims]
@@ -50,13 +53,13 @@ def _selection(input: torch.Tensor, dims: Sequence[int], indices: Sequence[torch
 
 
 def slices(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
-    """Whole slices across `dim`. A scalar counts as a vector of one."""
+    """Selects whole slices along `dim`, as `index_select` does. A 0-dim input counts as a vector of one element."""
     dim = checks.dimension(operator, dim, input.dim())
     return _selection(torch.atleast_1d(input), [dim], [index], dim)
 
 
 def elements(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
-    """One element for each of `index`, at its place but for `dim`."""
+    """Selects one element for each element of `index`, as `torch.gather` does."""
     dim = checks.dimension(operator, dim, input.dim())
     input, index = torch.atleast_1d(input, index)
     if input.dim() != index.dim() or any(index.size(d) > size for d, size in enumerate(input.shape) if d != dim):
@@ -69,7 +72,7 @@ def elements(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) 
 
 
 def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Selection:
-    """`input[indices]`, where None stands for a whole dimension."""
+    """Selects `input[indices]`, where None stands for a whole dimension. A boolean mask raises `NoShader`."""
     given = {d: index for d, index in enumerate(indices) if index is not None}
     if len(indices) > input.dim():
         raise IndexError(f"too many indices for tensor of dimension {input.dim()} (got {len(indices)})")
@@ -89,7 +92,7 @@ def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> S
 
 
 def only_mask(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
-    """If the one subscript is a mask of the right shape, a view of it that broadcasts against `input`."""
+    """Returns the mask, viewed to broadcast against `input`, if the only subscript is a valid mask. Otherwise None."""
     given = [(d, index) for d, index in enumerate(indices) if index is not None]
     if len(given) != 1:
         return None
@@ -100,7 +103,7 @@ def only_mask(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> to
 
 
 def uploaded(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
-    """Subscripts may be on the CPU. If some are, this returns them all on the device."""
+    """Returns `indices` with any CPU tensors moved to the device of `input`, or None if none needs to move."""
     if not tensors.is_ours(input) or not any(index is not None and index.is_cpu for index in indices):
         return None
     return [index.to(input.device) if index is not None and index.is_cpu else index for index in indices]

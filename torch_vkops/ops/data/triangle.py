@@ -1,4 +1,4 @@
-"""The band of a matrix, of which its lower and upper triangles are the two extremes."""
+"""`tril` and `triu`, as two cases of an operator that keeps a band of diagonals."""
 
 import torch
 
@@ -13,13 +13,13 @@ aten = torch.ops.aten
 
 
 def check(input: torch.Tensor, low: int | None, high: int | None) -> torch.Tensor:
-    """The elements with `low <= column - row <= high` stay, and the others become zero."""
     if input.dim() < 2:
         raise RuntimeError(f"tril and triu: input tensor must have at least 2 dimensions, but has {input.dim()}")
     return input.new_empty(input.shape)
 
 
 def _diagonals(rows: int, columns: int, low: int | None, high: int | None) -> tuple[int, int]:
+    """Clamps the band's bounds to the matrix, so that they fit in 32 bits."""
     low, high = -rows if low is None else low, columns if high is None else high
     return min(max(low, -rows), columns), min(max(high, -rows), columns)
 
@@ -48,6 +48,7 @@ def plan(planner: Planner, result: Operand, input: Operand, low: int | None, hig
     )
 
 
+# Keeps the elements with `low <= column - row <= high`, and zeroes the others. None means no bound.
 band = Operator("_band(Tensor input, int? low=None, int? high=None) -> Tensor", check, reference, plan)
 
 

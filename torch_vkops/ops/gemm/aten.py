@@ -1,4 +1,4 @@
-"""Products of matrices and vectors, and `linear`. `torch.matmul` is made of these."""
+"""Kernels for `mm`, `bmm`, `addmm`, `mv`, `dot`, `linear` and their relatives. `torch.matmul` decomposes into them."""
 
 import functools
 import math
@@ -10,28 +10,24 @@ import torch
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements, overrides
+from torch_vkops.ops.common.window import check_rank
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
 
 
-def _check_rank(name: str, rank: int, **matrices: torch.Tensor) -> None:
-    for argument, matrix in matrices.items():
-        if matrix.dim() != rank:
-            raise RuntimeError(f"{name}: {argument} must have {rank} dimensions, but has shape {tuple(matrix.shape)}")
-
-
 def _multiply(name: str, rank: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    _check_rank(name, rank, mat1=a, mat2=b)
+    check_rank(name, rank, mat1=a, mat2=b)
     return matmul(a, b)
 
 
 def _add_matmul(
     name: str, rank: int, input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1
 ) -> torch.Tensor:
-    checks.needs_shader(a.dtype)  # otherwise its factors may be complex, or integers that no float holds
-    _check_rank(name, rank, mat1=a, mat2=b)
+    """Computes beta * input + alpha * a @ b. `input` becomes the bias if it is one row, and otherwise the residual."""
+    checks.needs_shader(a.dtype)  # with other dtypes, alpha and beta may be complex, or too large for a float
+    check_rank(name, rank, mat1=a, mat2=b)
     if alpha.imag or beta.imag:
         raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
     bias: torch.Tensor | None = input
@@ -40,7 +36,7 @@ def _add_matmul(
         bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
         if input.numel() == input.shape[-1:].numel() == b.shape[-1]:
             bias, residual = input.view(-1), None
-    matmul.check(a, b, bias, residual)  # a term whose factor is 0 is ignored, NaN included, but it must still fit
+    matmul.check(a, b, bias, residual)  # a term scaled by 0 is ignored, NaN included, but is still checked
     if beta == 0:
         bias = residual = None
     if alpha == 0:
@@ -49,30 +45,32 @@ def _add_matmul(
 
 
 def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
-    _check_rank("mv", 1, vec=vector)
+    check_rank("mv", 1, vec=vector)
     return _multiply("mv", 2, matrix, vector.unsqueeze(1)).squeeze(1)
 
 
 def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     checks.needs_shader(a.dtype)
-    _check_rank("dot", 1, input=a, tensor=b)
+    check_rank("dot", 1, input=a, tensor=b)
     return matmul(a.unsqueeze(0), b.unsqueeze(1)).view(())
 
 
 def _addmv(input: torch.Tensor, matrix: torch.Tensor, vector: torch.Tensor, **factors: Any) -> torch.Tensor:
-    _check_rank("addmv", 2, mat=matrix)
-    _check_rank("addmv", 1, vec=vector)
+    check_rank("addmv", 2, mat=matrix)
+    check_rank("addmv", 1, vec=vector)
     return _add_matmul("addmv", 2, input.expand(len(matrix)), vector.unsqueeze(0), matrix.t(), **factors).squeeze(0)
 
 
 def _addbmm(input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    """Computes the sum over the batch as one matmul, by folding the batch into k."""
     checks.needs_shader(a.dtype)
-    _check_rank("addbmm", 3, batch1=a, batch2=b)
+    check_rank("addbmm", 3, batch1=a, batch2=b)
     matmul.check(a, b)
     return _add_matmul("addbmm", 2, input, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 def _in_place(name: str, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Runs the in-place form of an operator in `_KERNELS`, as its functional form and a copy."""
     result = _KERNELS[name](input, *args, **kwargs)
     if result.shape != input.shape:
         raise RuntimeError(f"{name}_: input must have shape {tuple(result.shape)}, but has {tuple(input.shape)}")
@@ -100,9 +98,12 @@ for _name, _kernel in _KERNELS.items():
 _stock_linear = internals.composite_kernel(aten.linear.default)
 
 
-# torch's own adds the bias in a second operator unless the input is contiguous.
 @overrides(aten.linear.default, _stock_linear)
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Runs `linear` as one matmul with a fused bias.
+
+    PyTorch's decomposition adds the bias in a second operator unless the input is contiguous.
+    """
     if input.dim() == 0 or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return _stock_linear(input, weight, bias)
     if input.dim() == 2:

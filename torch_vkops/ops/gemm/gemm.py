@@ -1,4 +1,4 @@
-"""Launches the product core of csrc_shaders/gemm, for convolutions and matrix products alike."""
+"""Plans launches of the GEMM shaders in csrc_shaders/gemm/, for both matmuls and convolutions."""
 
 import enum
 import math
@@ -14,32 +14,35 @@ from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
 
-_BY_COLUMN, _BY_ROW = 1, 2
-_CHAIN = 512  # fp32 terms that can be added in a row within 1e-5, even if they are all equal
+_BY_COLUMN, _BY_ROW = 1, 2  # values of BIAS in gemm/epilogue.glsl
+_CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
 _COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_bf16"}
 
 
 class Kind(enum.IntEnum):
-    """How an operand or the result lies in memory, as in gemm/core.glsl."""
+    """The memory layout of a factor or of the result, numbered as in gemm/core.glsl."""
 
-    ALONG_K = 0
-    ACROSS_K = 1
-    NHWC = 2
+    ALONG_K = 0  # a matrix with stride 1 along k
+    ACROSS_K = 1  # a matrix with stride 1 along m or n
+    NHWC = 2  # this and NCHW are the image of a convolution
     NCHW = 3
 
 
 class Factor(NamedTuple):
-    """One side of a product. Strides are in elements, and `vector` of them can be loaded at once."""
+    """One of the two inputs of a GEMM. Strides are in elements."""
 
     operand: Operand
     kind: Kind
-    vector: int
-    pitch: int
+    vector: int  # elements that one load can read
+    pitch: int  # the stride of the matrix dimension that does not have stride 1
     batch_stride: int
 
 
 class Epilogue(NamedTuple):
-    """activation(alpha * sums + beta * (bias + residual)). Both are dense, the residual in the result's order."""
+    """What a GEMM does to its sums: activation(alpha * sums + beta * (bias + residual)).
+
+    The bias and the residual must be dense, and the residual in the result's memory order.
+    """
 
     bias: Operand | None = None
     residual: Operand | None = None
@@ -48,8 +51,8 @@ class Epilogue(NamedTuple):
     beta: float = 1.0
 
 
-class Image(NamedTuple):
-    """What makes a product a convolution. The default is for matrices."""
+class Geometry(NamedTuple):
+    """The result layout, image sizes and window constants of a convolution. The defaults describe a plain matmul."""
 
     out_kind: Kind = Kind.ALONG_K
     size: tuple[int, ...] = (1, 1)
@@ -58,24 +61,28 @@ class Image(NamedTuple):
 
 
 def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
-    """The shape that the device's matrix units multiply in `dtype`, if they do and a tile for them fits."""
+    """Returns the (m, n, k) of the device's cooperative matrices for `dtype`, or None if no tile can use them."""
     shape = {torch.float16: limits.float16_fragment, torch.bfloat16: limits.bfloat16_fragment}.get(dtype)
     return shape if tiles.available(limits, shape) else None
 
 
-def _finish(
+def _plan_with_epilogue(
     planner: Planner,
     result: Operand,
     problem: Problem,
     epilogue: Epilogue,
-    image: Image,
+    geometry: Geometry,
     splits: int,
     widest: int,
-    launch: Callable[..., None],
+    add_launch: Callable[..., None],
 ) -> None:
-    """Calls `launch` with the epilogue's arguments; or with none, and leaves the epilogue to a sum of the parts."""
-    planar = image.out_kind == Kind.NCHW
-    run = image.out_size[0] * image.out_size[1] if planar else problem.n
+    """Calls `add_launch` to add the GEMM's launch, and arranges for the epilogue to be applied.
+
+    If k is not split, that launch applies the epilogue. Otherwise it writes fp32 partial sums, and a second launch adds
+    them and applies the epilogue. `widest` is the most elements that the first launch can store at once.
+    """
+    planar = geometry.out_kind == Kind.NCHW
+    run = geometry.out_size[0] * geometry.out_size[1] if planar else problem.n
     vectors = [result, epilogue.residual or result, result if planar else epilogue.bias or result]
 
     def arguments(epilogue: Epilogue, target: Operand, most: int) -> dict[str, Any]:
@@ -93,10 +100,10 @@ def _finish(
         }
 
     if splits == 1:
-        launch(splits=1, **arguments(epilogue, result, widest))
+        add_launch(splits=1, **arguments(epilogue, result, widest))
         return
     partials = planner.scratch((splits, result.numel), torch.float32)
-    launch(PARTIAL=True, splits=splits, **arguments(Epilogue(), partials, widest))
+    add_launch(PARTIAL=True, splits=splits, **arguments(Epilogue(), partials, widest))
     last = arguments(epilogue, result, 4)
     planner.launch_each(
         "gemm_reduce",
@@ -110,14 +117,15 @@ def _finish(
     )
 
 
-def tiled(
-    planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue, image: Image
+def plan_tiled(
+    planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue, geometry: Geometry
 ) -> None:
+    """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype."""
     limits = planner.limits
     shape = fragment(limits, result.dtype)
     tile, splits = planner.choose(tiles.ranked(problem, limits, shape))
     groups = problem.tiles(tile) * splits
-    # The result's memory keeps the sum between chains, so it has to be fp32.
+    # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = result.dtype == torch.float32 and problem.k > _CHAIN * splits
     shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
@@ -127,7 +135,7 @@ def tiled(
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "REPEAT": jobs > 1}
 
-    def launch(**arguments: Any) -> None:
+    def add_launch(**arguments: Any) -> None:
         planner.launch(
             shader,
             groups,
@@ -142,7 +150,7 @@ def tiled(
             B_KIND=b.kind,
             A_VECTOR=min(a.vector, widest),
             B_VECTOR=min(b.vector, widest),
-            OUT_KIND=image.out_kind,
+            OUT_KIND=geometry.out_kind,
             K_TAIL=problem.k % tile.k != 0,
             a=a.operand,
             b=b.operand,
@@ -152,62 +160,65 @@ def tiled(
             b_pitch=b.pitch,
             a_batch_stride=a.batch_stride,
             b_batch_stride=b.batch_stride,
-            height=image.size[0],
-            width=image.size[1],
-            out_width=divisor(image.out_size[1]),
-            out_area=divisor(image.out_size[0] * image.out_size[1]),
+            height=geometry.size[0],
+            width=geometry.size[1],
+            out_width=divisor(geometry.out_size[1]),
+            out_area=divisor(geometry.out_size[0] * geometry.out_size[1]),
             **problem._asdict(),
-            **dict(image.constants),
+            **dict(geometry.constants),
             **own,
             **arguments,
         )
 
-    _finish(planner, result, problem, epilogue, image, splits, 4, launch)
+    _plan_with_epilogue(planner, result, problem, epilogue, geometry, splits, 4, add_launch)
 
 
-class Team(NamedTuple):
-    """How gemm/gemv.comp shares out a single-row product."""
+class _GemvConfig(NamedTuple):
+    """How gemm/gemv.comp divides its work."""
 
-    threads: int
-    lanes: int
-    loads: int
-    splits: int
+    threads: int  # the workgroup size
+    lanes: int  # invocations that share one sum
+    loads: int  # loads that each invocation has in flight
+    splits: int  # workgroups that k is split among
 
 
-def _teams(planner: Planner, sums: int, depth: int, along: bool) -> list[Team]:
-    """For `sums` vectors of results that each take `depth` loads. The first keeps the device just busy."""
+def _gemv_configs(planner: Planner, sums: int, depth: int, along: bool) -> list[_GemvConfig]:
+    """Returns the autotuning candidates for `sums` vectors of results that each take `depth` loads.
+
+    The first, which is the default, has just enough invocations to keep the device busy.
+    """
     threads, busy = planner.threads, planner.limits.compute_units * 1024
     most = min(power_of_two(ceil_div(depth, 4)), threads if along else threads // min(8, power_of_two(sums)))
     first = min(most, max(32 if along else 1, power_of_two(ceil_div(busy, sums))))
-    teams = []
+    configs = []
     for lanes in dict.fromkeys((first, min(most, 2 * first), max(1, first // 2), most)):
         for loads in (4, 8):
             steps = ceil_div(depth, lanes * loads)
             least = ceil_div(steps, 256)
             splits = max(least, min(steps // 4, busy // (sums * lanes), 32))
-            teams += [Team(threads, lanes, loads, count) for count in dict.fromkeys((splits, least))]
+            configs += [_GemvConfig(threads, lanes, loads, count) for count in dict.fromkeys((splits, least))]
     if not along and depth >= 1024 and planner.limits.max_invocations >= 1024 and planner.limits.shared_bytes >= 32768:
-        teams.append(Team(1024, 128, 8, ceil_div(depth, 1024 * 256)))  # saves the launch that adds split parts
-    return teams
+        configs.append(_GemvConfig(1024, 128, 8, ceil_div(depth, 1024 * 256)))  # saves the launch that adds splits
+    return configs
 
 
-def single_row(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue) -> None:
-    """`a` is one row, adjacent along k."""
+def plan_gemv(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue) -> None:
+    """Plans a GEMM in which `a` is a single row with stride 1 along k."""
     along = b.kind == Kind.ALONG_K
     vector = min(a.vector, b.vector) if along else b.vector
     columns, depth = (problem.n, problem.k // vector) if along else (problem.n // vector, problem.k)
-    team = planner.choose(_teams(planner, columns * problem.batches, depth, along))
+    config = planner.choose(_gemv_configs(planner, columns * problem.batches, depth, along))
 
-    def launch(**arguments: Any) -> None:
+    def add_launch(**arguments: Any) -> None:
         planner.launch(
             "gemv",
-            ceil_div(columns * problem.batches, team.threads // team.lanes) * team.splits,
+            ceil_div(columns * problem.batches, config.threads // config.lanes) * config.splits,
             accessed=math.prod(problem) * result.itemsize,
-            THREADS=team.threads,
+            THREADS=config.threads,
             ALONG=along,
             VECTOR=vector,
-            LANES=team.lanes,
-            LOADS=team.loads,
+            LANES=config.lanes,
+            LOADS=config.loads,
             a=a.operand,
             b=b.operand,
             zeros=None,
@@ -220,4 +231,4 @@ def single_row(planner: Planner, result: Operand, a: Factor, b: Factor, problem:
             **arguments,
         )
 
-    _finish(planner, result, problem, epilogue, Image(), team.splits, 1, launch)
+    _plan_with_epilogue(planner, result, problem, epilogue, Geometry(), config.splits, 1, add_launch)

@@ -1,4 +1,4 @@
-"""Matrix products, plain or batched: activation(alpha * a @ b + beta * (bias + residual)).
+"""The matmul operator, plain or batched: activation(alpha * a @ b + beta * (bias + residual)).
 
 The operator is private. Users reach it through `mm`, `addmm`, `bmm`, `matmul` and `linear`.
 """
@@ -8,6 +8,7 @@ import torch
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.ops.common import activation as activations
+from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
@@ -58,17 +59,13 @@ def reference(
 
 
 def _factor(planner: Planner, matrix: Operand) -> Factor:
-    """A (batch, rows, k) is read in place if it is adjacent along rows or k."""
-    (_, rows, depth), strides = matrix.shape, matrix.strides
-    batch_stride, row_stride, depth_stride = (
-        s if size > 1 else 0 for size, s in zip(matrix.shape, strides, strict=True)
-    )
-    if depth_stride == 1 or (depth == 1 and row_stride != 1):
+    """Describes a (batch, rows, k) operand to the GEMM. It is copied first unless its rows or k have stride 1."""
+    _, rows, depth = matrix.shape
+    batch_stride, row_stride, k_stride = used_strides(matrix)
+    if k_stride == 1 or (depth == 1 and row_stride != 1):
         return Factor(matrix, Kind.ALONG_K, matrix.vector(depth, row_stride, batch_stride), row_stride, batch_stride)
     if row_stride == 1:
-        return Factor(
-            matrix, Kind.ACROSS_K, matrix.vector(rows, depth_stride, batch_stride), depth_stride, batch_stride
-        )
+        return Factor(matrix, Kind.ACROSS_K, matrix.vector(rows, k_stride, batch_stride), k_stride, batch_stride)
     return _factor(planner, strided.dense(planner, matrix))
 
 
@@ -86,20 +83,20 @@ def plan(
     checks.needs_shader(a.dtype)
     a, b = (x if len(x.shape) == 3 else x.view((1, *x.shape), (0, *x.strides)) for x in (a, b))
     (batches, m, k), n = a.shape, b.shape[2]
-    if k == 0:  # a product of zeros, which still goes through the epilogue
+    if k == 0:  # multiply zeros instead, so that the epilogue still runs
         zero = planner.scratch((1,), a.dtype)
         strided.fill(planner, zero, bytes(a.itemsize))
         a, b, k = zero.view((batches, m, 1), (0, 0, 0)), zero.view((batches, 1, n), (0, 0, 0)), 1
     b = b.permute(0, 2, 1)
-    if n == 1 and bias is None:  # a single column is a single row of the transposed product
+    if n == 1 and bias is None:  # transpose, so that a single column can use the single-row shader
         a, b, m, n = b, a, n, m
     bias, residual = (term and strided.dense(planner, term) for term in (bias, residual))
     epilogue = gemm.Epilogue(bias, residual, activation, alpha, beta)
     left, right, problem = _factor(planner, a), _factor(planner, b), Problem(m, n, k, batches)
     if m == 1:
-        gemm.single_row(planner, result, left, right, problem, epilogue)
+        gemm.plan_gemv(planner, result, left, right, problem, epilogue)
     else:
-        gemm.tiled(planner, result, left, right, problem, epilogue, gemm.Image())
+        gemm.plan_tiled(planner, result, left, right, problem, epilogue, gemm.Geometry())
 
 
 matmul = Operator(

@@ -1,4 +1,4 @@
-"""The tiles that the product core can use on a device, ranked for a problem by an estimate of their time."""
+"""Lists the tiles that the GEMM shaders can use on a device, and ranks them for a problem with a cost model."""
 
 import functools
 from typing import NamedTuple
@@ -6,16 +6,20 @@ from typing import NamedTuple
 from torch_vkops.plan.planner import ceil_div
 from torch_vkops.runtime.adapters import Fragment, Limits
 
-_CANDIDATES = 16
-_DEEPEST = 16384  # terms that one workgroup adds
-_MOST_PARTIALS = 1 << 28  # sums in scratch memory, which would otherwise grow as m * n * k
+_MAX_CANDIDATES = 16
+_MAX_K = 16384  # terms of a sum that one workgroup should add; a longer k is split
+_MAX_PARTIALS = 1 << 28  # partial sums in scratch memory, which would otherwise grow as m * n * k
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
-_SHALLOW = 1024  # up to this k, starting a workgroup is a noticeable part of a job
-_MOST_JOBS = 16
+_SHORT_K = 1024  # up to this k, starting a workgroup is a noticeable part of computing a tile
+_MAX_JOBS = 16  # tiles that one workgroup computes in turn
 
 
 class Tile(NamedTuple):
-    """The specialization constants of gemm/core.glsl. Those with defaults are for gemm/cooperative.glsl."""
+    """A workgroup's m x n tile of the result, and its step along k.
+
+    An owner (see `owners`) computes own_m x own_n of the tile. The fields are specialization constants of the GEMM
+    shaders, and those with defaults are explained in gemm/cooperative.glsl.
+    """
 
     m: int
     n: int
@@ -28,21 +32,25 @@ class Tile(NamedTuple):
 
     @property
     def owners(self) -> int:
-        """Invocations on the plain path, and subgroups on matrix units."""
+        """The number of invocations in a workgroup of gemm_plain, or of subgroups with cooperative matrices."""
         return self.m // self.own_m * (self.n // self.own_n) * self.slices
 
 
 class Problem(NamedTuple):
+    """The sizes of a batched GEMM, (batches, m, k) by (batches, k, n)."""
+
     m: int
     n: int
     k: int
     batches: int
 
     def tiles(self, tile: Tile) -> int:
+        """Returns the number of tiles that cover the result."""
         return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n) * self.batches
 
 
-# For fragments of 16 x 16; they shrink with the device's. Sizes that are no power of two fill the last wave.
+# Sized for 16 x 16 x 16 fragments, and scaled to the device's. Sizes that are not powers of two give some problems a
+# fuller last wave of workgroups.
 _COOPERATIVE = [
     Tile(224, 128, 64, 112, 32, repeat=True),
     Tile(192, 128, 64, 48, 64, repeat=True),
@@ -74,11 +82,12 @@ _PLAIN = [
 
 
 def threads(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    """Returns the workgroup size for a tile."""
     return tile.owners * (limits.subgroup_size if fragment else 1)
 
 
 def shared_bytes(tile: Tile, fragment: Fragment | None) -> int:
-    """For the worst orientation of the operands."""
+    """Returns the shared memory that a tile needs, for the worst-case layout of the operands."""
     if fragment is None:
         return tile.k * (tile.m + tile.n + 8) * 4
     operands = 2 * tile.k * (tile.m + tile.n) + 32 * max(tile.k, 16)
@@ -98,30 +107,39 @@ def _scaled(tile: Tile, fragment: Fragment) -> Tile:
 
 @functools.cache
 def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
+    """Returns the tiles that fit the device: those for cooperative matrices if `fragment` is given, else plain ones."""
     tiles = _PLAIN
     if fragment:
         tiles = [_scaled(tile, fragment) for tile in _COOPERATIVE]
-        tiles = [tile for tile in tiles if tile.own_n <= 4 * tile.slices * limits.subgroup_size]  # a row of strips
+        # gemm/bands.glsl stores a whole row of an owner's sums at once, four columns to an invocation.
+        tiles = [tile for tile in tiles if tile.own_n <= 4 * tile.slices * limits.subgroup_size]
     fits = (tile for tile in tiles if threads(tile, limits, fragment) <= limits.max_invocations)
     return [tile for tile in fits if shared_bytes(tile, fragment) <= limits.shared_bytes]
 
 
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
-    """Workgroups that a compute unit runs at once. NVIDIA gives them one workgroup's limit of shared memory in all."""
+    """Estimates how many workgroups a compute unit runs at once, from their shared memory and registers.
+
+    On NVIDIA, the shared memory limit of one workgroup applies to all the workgroups of a compute unit together.
+    """
     count = threads(tile, limits, fragment)
     registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
     return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), 65536 // (count * registers)))
 
 
 def jobs_a_group(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
-    if not tile.repeat or problem.k > _SHALLOW * splits:
+    """Returns how many jobs (tiles, or their parts if k is split) one workgroup computes in turn.
+
+    More than one job saves the cost of starting workgroups, which matters when k is short.
+    """
+    if not tile.repeat or problem.k > _SHORT_K * splits:
         return 1
     waves = ceil_div(problem.tiles(tile) * splits, limits.compute_units * _resident(tile, limits, fragment))
-    return ceil_div(waves, ceil_div(waves, _MOST_JOBS))
+    return ceil_div(waves, ceil_div(waves, _MAX_JOBS))
 
 
 def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment | None) -> tuple[float, ...]:
-    """How much of each thing that takes time falls to the busiest compute unit."""
+    """Returns the terms of the cost model: how much of each kind of work the busiest compute unit does."""
     jobs = ceil_div(problem.tiles(tile) * splits, limits.compute_units)
     waves = ceil_div(jobs, _resident(tile, limits, fragment))
     steps = ceil_div(ceil_div(problem.k, tile.k), splits)
@@ -132,20 +150,20 @@ def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: F
         jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
         waves * steps,  # waiting at each step
         waves,  # starting workgroups
-        splits > 1,  # the launch that adds the parts, and its reading of them
-        (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,
+        splits > 1,  # the launch that adds the partial sums
+        (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,  # reading them
     )
 
 
-# Microseconds for a unit of each term of `_work`, fitted to timings of every tile on an H200. Only their ratios matter.
+# Microseconds per unit of each term of `_work`, fitted to timings of every tile on an H200. Only the ratios matter.
 _COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6, 0.16)
 _PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
 
 
 def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
-    """Tiles, each with a number of parts to split k into, the most promising first."""
+    """Returns the autotuning candidates as (tile, number of parts to split k into), the fastest estimate first."""
     costs, results = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, problem.m * problem.n * problem.batches
-    least = min(ceil_div(problem.k, _DEEPEST), max(_MOST_PARTIALS // results, 1))
+    least = min(ceil_div(problem.k, _MAX_K), max(_MAX_PARTIALS // results, 1))
     estimates = {}
     for tile in available(limits, fragment):
         if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
@@ -155,4 +173,4 @@ def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[
             splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
             work = _work(problem, tile, splits, limits, fragment)
             estimates[tile, splits] = sum(cost * amount for cost, amount in zip(costs, work, strict=True))
-    return sorted(estimates, key=estimates.__getitem__)[:_CANDIDATES]
+    return sorted(estimates, key=estimates.__getitem__)[:_MAX_CANDIDATES]

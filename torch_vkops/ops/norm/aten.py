@@ -1,4 +1,4 @@
-"""Softmax, and layer, group, instance and RMS norm."""
+"""Kernels for softmax, and for layer, group, instance and RMS norm."""
 
 import functools
 import math
@@ -26,6 +26,7 @@ def _softmax(kind: str, input: Tensor, dim: int, dtype: torch.dtype | None = Non
 
 
 def _widening_softmax(kind: str, input: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Implements `_softmax` and `_log_softmax`, whose `half_to_float` asks for an fp32 result from an fp16 input."""
     if half_to_float and input.dtype != torch.float16:
         raise RuntimeError(f"{kind}: half_to_float needs an input of torch.float16, but got {input.dtype}")
     return _softmax(kind, input, dim, torch.float32 if half_to_float else None)
@@ -36,28 +37,34 @@ for _kind in ("softmax", "log_softmax"):
     _packet = getattr(aten, f"_{_kind}")
     implements(_packet.default)(functools.partial(_widening_softmax, _kind))
     implements_out(_packet.out, _packet.default)
-    overrides(getattr(aten, _kind).int)(functools.partial(_softmax, _kind))  # torch's own casts in another launch
+    overrides(getattr(aten, _kind).int)(functools.partial(_softmax, _kind))  # fuses the cast to `dtype`
 
 
-def _needs_shader(name: str, input: Tensor, *parameters: Tensor | None) -> torch.dtype:
-    """Returns the dtype of the statistics, which is that of the parameters: fp32 may go with a 16-bit input."""
+def _check_dtypes(name: str, input: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """Checks a normalisation's dtypes, and returns the dtype of its statistics.
+
+    The statistics have the dtype of the parameters, which is the input's, or may be fp32 if the input has 16 bits.
+    """
     if not input.is_floating_point():
         raise NotImplementedError(f"{name}: input must be of a real floating type, but is {input.dtype}")
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None} or {input.dtype}
     if dtypes != {input.dtype} and (dtypes != {torch.float32} or input.itemsize != 2):
-        raise RuntimeError(f"{name}: input is {input.dtype}, which does not go with parameters of {dtypes}")
+        raise RuntimeError(f"{name}: input is {input.dtype}, which cannot be used with parameters of {dtypes}")
     checks.needs_shader(input.dtype)
     return dtypes.pop()
 
 
-def _over_last(
+def _normalize_last(
     name: str, input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, *options: Any
 ) -> tuple[Tensor, ...]:
-    """`normalize` over the last dimensions. Statistics that are not saved stay empty."""
+    """Normalises over the last dimensions, which must have `shape`. `options` are passed on to `normalize`.
+
+    Returns the result, the means and the reciprocal deviations. Statistics that are not saved are empty.
+    """
     checks.same_device(name, input=input, weight=weight, bias=bias)
     shape, kept = tuple(shape), input.shape[: input.dim() - len(shape)]
     if not shape or input.shape[len(kept) :] != shape:
-        raise RuntimeError(f"{name}: normalized_shape {shape} is not the end of the input's {tuple(input.shape)}")
+        raise RuntimeError(f"{name}: normalized_shape {shape} must be the last sizes of input {tuple(input.shape)}")
     for argument, tensor in {"weight": weight, "bias": bias}.items():
         if tensor is not None and tensor.shape != shape:
             raise RuntimeError(f"{name}: {argument} must have shape {shape}, but has {tuple(tensor.shape)}")
@@ -73,8 +80,8 @@ def _over_last(
 def native_layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    saved = _needs_shader("layer_norm", input, weight, bias)
-    return _over_last("layer_norm", input, shape, weight, bias, eps, True, False, saved)
+    saved = _check_dtypes("layer_norm", input, weight, bias)
+    return _normalize_last("layer_norm", input, shape, weight, bias, eps, True, False, saved)
 
 
 @overrides(aten.layer_norm.default)
@@ -86,8 +93,8 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    _needs_shader("layer_norm", input, weight, bias)
-    return _over_last("layer_norm", input, shape, weight, bias, eps)[0]
+    _check_dtypes("layer_norm", input, weight, bias)
+    return _normalize_last("layer_norm", input, shape, weight, bias, eps)[0]
 
 
 def _rms_norm(
@@ -97,7 +104,7 @@ def _rms_norm(
     if input.dim() < len(shape):
         raise ValueError(f"rms_norm: input must have {len(shape)} or more dimensions, but has {input.dim()}")
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    result, _, scales = _over_last("rms_norm", input, shape, weight, None, eps, False, False, saved)
+    result, _, scales = _normalize_last("rms_norm", input, shape, weight, None, eps, False, False, saved)
     return result.contiguous(memory_format=images.memory_format(input)), scales
 
 
@@ -109,11 +116,11 @@ def rms_norm(input: Tensor, shape: Sequence[int], weight: Tensor | None = None, 
 overrides(aten._fused_rms_norm.default)(functools.partial(_rms_norm, saved=torch.float32))
 
 
-def _in_groups(
+def _normalize_groups(
     input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, save: bool
 ) -> Results:
     checks.same_device("group_norm", input=input, weight=weight, bias=bias)
-    saved = _needs_shader("group_norm", input, weight, bias)
+    saved = _check_dtypes("group_norm", input, weight, bias)
     channels_last = images.memory_format(input) != torch.contiguous_format
     return normalize(input, groups, weight, bias, eps, True, channels_last, saved if save else None)
 
@@ -131,7 +138,7 @@ def native_group_norm(
 ) -> Results:
     if (*input.shape[:2], math.prod(input.shape[2:])) != (batch, channels, pixels):
         raise NoShader("N, C and HxW are not the sizes of its input")
-    return _in_groups(input, groups, weight, bias, eps, save=True)
+    return _normalize_groups(input, groups, weight, bias, eps, save=True)
 
 
 @overrides(aten.group_norm.default)
@@ -144,7 +151,7 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     checks.dimension("group_norm", 1, input.dim())
-    return _in_groups(input, groups, weight, bias, eps, save=False)[0]
+    return _normalize_groups(input, groups, weight, bias, eps, save=False)[0]
 
 
 @overrides(aten.instance_norm.default)
@@ -168,8 +175,8 @@ def instance_norm(
     if len(running) == 1:
         raise ValueError("instance_norm: running_mean and running_var must be given together")
     if input.dim() < 3 or input.shape[1] == 0 or any(t.shape != input.shape[1:2] for t in given.values()):
-        raise NoShader("torch's own kernel refuses these shapes, or changes them")
-    _needs_shader("instance_norm", input, *given.values())
+        raise NoShader("PyTorch's kernel refuses or reshapes tensors of these shapes")
+    _check_dtypes("instance_norm", input, *given.values())
     if not use_input_stats:
         return torch.batch_norm(input.contiguous(), weight, bias, running_mean, running_var, False, 0.0, eps, False)
     if running and input.numel():

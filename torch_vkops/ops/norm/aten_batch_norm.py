@@ -1,4 +1,7 @@
-"""Batch norm, which given its statistics is a pointwise formula. Updating running statistics is a fallback."""
+"""Kernels for batch norm, which is a pointwise formula once its statistics are known.
+
+Training that updates running statistics falls back to the CPU.
+"""
 
 from typing import Any
 
@@ -14,11 +17,12 @@ from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
-Operand = torch.Tensor | Expression
+TensorLike = torch.Tensor | Expression
 _without_training = aten._native_batch_norm_legit_no_training.default
 
 
-def _per_channel(name: str, values: Operand, input: Expression) -> Term:
+def _per_channel(name: str, values: TensorLike, input: Expression) -> Term:
+    """Checks a vector with one value per channel, and returns its term, shaped to broadcast against `input`."""
     if values.device != input.device:
         raise RuntimeError(f"batch_norm: input is on {input.device}, but {name} is on {values.device}")
     if values.shape != input.shape[1:2]:
@@ -27,6 +31,7 @@ def _per_channel(name: str, values: Operand, input: Expression) -> Term:
 
 
 def _result_strides(input: Expression) -> tuple[int, ...]:
+    """Returns the strides that PyTorch's CPU batch norm gives its result."""
     like = torch.empty_strided(input.shape, input.strides, device="meta")
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
     chosen = next((f for f in formats if like.is_contiguous(memory_format=f)), images.memory_format(like))
@@ -34,16 +39,17 @@ def _result_strides(input: Expression) -> tuple[int, ...]:
 
 
 def formula(
-    input: Operand,
-    weight: Operand | None,
-    bias: Operand | None,
-    running_mean: Operand | None,
-    running_var: Operand | None,
+    input: TensorLike,
+    weight: TensorLike | None,
+    bias: TensorLike | None,
+    running_mean: TensorLike | None,
+    running_var: TensorLike | None,
     training: bool,
     momentum: float,
     eps: float,
     cudnn_enabled: bool = False,
 ) -> Expression:
+    """Returns batch norm in eval mode as a pointwise expression."""
     x = Expression.of(input)
     if training:
         raise NoShader("its shader uses running statistics, and so is only for eval mode")
@@ -66,20 +72,24 @@ FORMULAS[aten.batch_norm.default] = formula
 
 @overrides(aten.batch_norm.default)
 def batch_norm(*args: Any) -> torch.Tensor:
+    """Runs batch norm in eval mode. PyTorch's composite kernel takes the calls for which this raises `NoShader`."""
     if args[0].dim() < 2:
-        raise NoShader("torch's own takes an empty vector, and refuses the rest")
+        raise NoShader("input has fewer than 2 dimensions, which PyTorch accepts only if it is empty")
     if not internals.is_traced(args[0]):
         return evaluate(formula(*args))
     *_, running_mean, running_var, training, momentum, eps, _ = args
     if training or running_mean is None or running_var is None:
-        raise NoShader("it has no running statistics to use")
-    return _without_training(*args[:5], momentum, eps)[0]  # which a compiler can fold into a convolution
+        raise NoShader("it is training, or has no running statistics")
+    return _without_training(*args[:5], momentum, eps)[0]  # the compiler can fold this into a convolution
 
 
-def _with_own_statistics(
+def _with_batch_statistics(
     input: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """torch makes instance norm of this whenever gradients are on, as they are for a plain `model(x)`."""
+    """Normalises by the batch's own statistics, and also returns the mean and the reciprocal deviation.
+
+    PyTorch decomposes instance norm into this whenever grad mode is on, as it is for a plain `model(x)`.
+    """
     checks.needs_shader(input.dtype)
     checks.same_device("batch_norm", input=input, weight=weight, bias=bias)
     saved = dry_run(aten.native_batch_norm.default, input, weight, bias, None, None, True, 0.0, eps)[0][1].dtype
@@ -92,10 +102,10 @@ def _with_own_statistics(
 @implements(aten.native_batch_norm.default)
 @implements(aten._native_batch_norm_legit.default)
 def native_batch_norm(*args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Only training has statistics of the batch to return."""
+    """Returns the result and the batch's statistics, which are empty in eval mode."""
     input, weight, bias, running_mean, running_var, training, _, eps = args
     if training and running_mean is None and running_var is None and input.dim() > 1 and input.numel():
-        return _with_own_statistics(input, weight, bias, eps)
+        return _with_batch_statistics(input, weight, bias, eps)
     return evaluate(formula(*args)), running_mean.new_empty(0), running_mean.new_empty(0)
 
 

@@ -1,4 +1,4 @@
-"""Local response normalisation in one pass over memory."""
+"""The `local_response_norm` operator, computed in one pass over memory."""
 
 import math
 
@@ -12,15 +12,15 @@ from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, divisor
 
-_WIDEST_IN_REGISTERS = 32
-_WIDEST = 16384  # one invocation adds a whole window, and lavapipe cuts its loops short at 65,535 turns
+_MAX_WINDOW_IN_REGISTERS = 32
+_MAX_WINDOW = 16384  # one invocation adds a whole window, and lavapipe ends its loops after 65,535 iterations
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 def check(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> torch.Tensor:
     if input.dim() < 3:
         raise ValueError(f"local_response_norm: input must have 3 or more dimensions, but has {input.dim()}")
-    if input.numel() == 0:  # PyTorch looks no further
+    if input.numel() == 0:  # PyTorch checks nothing else for an empty input
         return torch.empty_like(input)
     if size < 1:
         raise RuntimeError(f"local_response_norm: size must be at least 1, but got {size}")
@@ -32,7 +32,7 @@ def check(input: torch.Tensor, size: int, alpha: float, beta: float, k: float) -
 
 
 def _reach(size: int, channels: int) -> tuple[int, int]:
-    """How many channels before and after its own a window covers."""
+    """Returns how many channels a window covers before and after the channel that it normalises."""
     return min(size // 2, channels - 1), min((size - 1) // 2, channels - 1)
 
 
@@ -48,7 +48,10 @@ def reference(input: torch.Tensor, size: int, alpha: float, beta: float, k: floa
 
 
 def _chunk(channels: int, vector: int, interleaved: bool) -> int:
-    """Channels an invocation. In planes, several save reading neighbours twice; in a pixel, the cache does."""
+    """Returns the number of channels per invocation.
+
+    With planar channels, a larger chunk saves reading neighbours twice. With interleaved ones, the cache saves that.
+    """
     return max(vector, 4) if interleaved else ceil_div(channels, ceil_div(channels, 12))
 
 
@@ -59,9 +62,9 @@ def plan(planner: Planner, result: Operand, input: Operand, size: int, alpha: fl
     channels = input.shape[1]
     inner = math.prod(input.shape[dim] for dim in order[order.index(1) + 1 :])
     before, after = _reach(size, channels)
-    if min(before + 1 + after, channels) > _WIDEST:
-        raise NoShader(f"its shader takes windows of at most {_WIDEST:,} channels")
-    wide = before + after >= _WIDEST_IN_REGISTERS
+    if min(before + 1 + after, channels) > _MAX_WINDOW:
+        raise NoShader(f"its shader takes windows of at most {_MAX_WINDOW:,} channels")
+    wide = before + after >= _MAX_WINDOW_IN_REGISTERS
     vector = source.vector(channels) if inner == 1 and not wide else 1
     chunk = 1 if wide else _chunk(channels, vector, inner == 1)
     planner.launch_each(

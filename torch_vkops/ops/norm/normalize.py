@@ -1,4 +1,4 @@
-"""Normalises groups of channels of an (N, C, ...) input. Layer, group, instance and RMS norm are all of this form."""
+"""The operator behind layer, group, instance and RMS norm, which normalises groups of channels of an (N, C, ...)."""
 
 import math
 
@@ -60,7 +60,7 @@ def reference(
     means = x.sum(-1, keepdim=True) / max(x.shape[-1], 1)
     if centred:
         x = x - means
-        x = x - x.mean(-1, keepdim=True)  # the rounding of the mean
+        x = x - x.mean(-1, keepdim=True)  # removes the rounding error of the first mean
     scales = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
     x = (x * scales).reshape(batch, channels, pixels)
     x = x if weight is None else x * weight[:, None]
@@ -105,12 +105,12 @@ def plan(
         source, dims = source.view(shape), [1]
     if not planar:
         vector = math.gcd(vector, *(operand.vector() for operand in (weight, bias) if operand))
-    cover = tiling.rescaling(planner, shape, vector, may_hold=not interleaved)
+    tiled = tiling.for_normalization(planner, shape, vector, may_hold=not interleaved)
     statistics = None
-    if not cover.whole:
+    if not tiled.whole:
         reduction = Reduction(State.MOMENTS) if centred else Reduction(State.POWERS, power=2.0)
-        statistics = passes.reduce(planner, reduction, source, dims, range(len(source.shape)))
-    cover.launch(
+        statistics = passes.plan_reduction(planner, reduction, source, dims, range(len(source.shape)))
+    tiled.add_launch(
         planner,
         "normalize",
         FROM=input.code,
@@ -135,7 +135,8 @@ def plan(
     )
 
 
-# Beside the result come each group's mean and reciprocal deviation, as `saved`; those that are not wanted are empty.
+# Returns the result, and each group's mean and reciprocal standard deviation in the dtype `saved`. Both statistics are
+# empty if `saved` is None, and the means also without `centred`, which is false for RMS norm.
 normalize = Operator(
     "_normalize(Tensor input, int groups, Tensor? weight, Tensor? bias, float eps, bool centred=True, "
     "bool channels_last=False, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",

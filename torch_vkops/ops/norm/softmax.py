@@ -1,6 +1,7 @@
-"""Softmax and its logarithm: one launch where registers hold a row, and else a reduction and a second reading."""
+"""The softmax and log-softmax operator.
 
-import math
+It takes one launch if a row fits in registers. Otherwise a reduction comes first, and the input is read twice.
+"""
 
 import torch
 
@@ -12,7 +13,7 @@ from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
-_KINDS = ("softmax", "log_softmax", "safe_softmax")  # the last gives zeros for a row of nothing but -inf
+_KINDS = ("softmax", "log_softmax", "safe_softmax")  # safe_softmax gives zeros for a row that is all -inf
 
 
 def check(input: torch.Tensor, dim: int, kind: str, dtype: torch.dtype | None) -> torch.Tensor:
@@ -33,15 +34,14 @@ def reference(input: torch.Tensor, dim: int, kind: str, dtype: torch.dtype | Non
 
 def plan(planner: Planner, result: Operand, input: Operand, dim: int, kind: str, dtype: torch.dtype | None) -> None:
     checks.needs_shader(result.dtype)
-    sizes = input.shape or (1,)
-    dim %= len(sizes)
-    _, length, inner = shape = math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
+    _, length, inner = shape = tiling.shape_around(input.shape, dim)
     source = passes.terms(planner, input, result.dtype).view(shape)
-    cover = tiling.rescaling(planner, shape, source.vector(inner if inner > 1 else length, most=result.vector()))
+    vector = source.vector(inner if inner > 1 else length, most=result.vector())
+    tiled = tiling.for_normalization(planner, shape, vector)
     statistics = None
-    if not cover.whole:
-        statistics = passes.reduce(planner, Reduction(State.EXPONENTIALS), source, [1], range(3))
-    cover.launch(
+    if not tiled.whole:
+        statistics = passes.plan_reduction(planner, Reduction(State.EXPONENTIALS), source, [1], range(3))
+    tiled.add_launch(
         planner,
         "softmax",
         FROM=source.code,

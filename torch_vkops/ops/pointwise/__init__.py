@@ -1,3 +1,3 @@
-"""Pointwise operators, which all run on one shader."""
+"""Pointwise operators, which all run as bytecode on one interpreter shader."""
 
 from torch_vkops.ops.pointwise import aten

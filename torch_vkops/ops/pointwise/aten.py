@@ -1,4 +1,4 @@
-"""Registers each formula as its operator, and as that operator's in-place and `out=` forms."""
+"""Registers each formula as the kernel of its PyTorch operator, and of that operator's in-place and `out=` forms."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -21,16 +21,19 @@ from torch_vkops.torch_device import internals, tensors
 __all__ = ["formulas_activations", "formulas_arithmetic", "formulas_derived", "formulas_logic"]
 
 aten = torch.ops.aten
-# Copies are only worth a formula inside a chain, and batch norm has a module of its own.
+# These formulas are not registered here. Copies use theirs only when fused, and batch norm has its own module.
 _ELSEWHERE = (aten._to_copy.default, aten.clone.default, aten.batch_norm.default)
 
 
 class _WrongShape(Exception):
-    """Carries the expression that an `out` must be resized for."""
+    """Signals that `out` must be resized. Its argument is the expression, which has the right shape and strides."""
 
 
-def _apart(target: torch.Tensor, value: Any) -> Any:
-    """The shader copes with an input that is the target itself, element for element."""
+def _safe_input(target: torch.Tensor, value: Any) -> Any:
+    """Returns `value`, or a copy of it if writing `target` could change it.
+
+    An input that is exactly the target needs no copy, because the shader reads each element before writing it.
+    """
     if not tensors.is_ours(value):
         return value
     same = tensors.locate(value) == tensors.locate(target) and layout_at(value, 0) == layout_at(target, 0)
@@ -40,14 +43,15 @@ def _apart(target: torch.Tensor, value: Any) -> Any:
 def _for_writing(
     operator: internals.Overload, formula: Callable[..., Expression], target: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Expression:
+    """Checks that `target` can be written, and builds the formula's expression from inputs that are safe to read."""
     name = internals.schema(operator).name
     if target.device != (device := device_of(name, (target, *args))):
         raise RuntimeError(f"{name}: the result is on {target.device}, but an input is on {device}")
     if name == "aten::masked_fill_" and 0 in target.squeeze().stride() and target.numel():
-        raise NoShader("its target is expanded")  # which torch allows for this operator alone
+        raise NoShader("it writes to an expanded tensor")  # PyTorch allows that for this operator only
     if target.numel():
         refuse_expanded(target)
-    return formula(*(_apart(target, value) for value in args), **kwargs)
+    return formula(*(_safe_input(target, value) for value in args), **kwargs)
 
 
 def _functional(formula: Callable[..., Expression], *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -69,6 +73,7 @@ def _in_place(
 
 
 def _implement_out(operator: internals.Overload, formula: Callable[..., Expression]) -> None:
+    """Registers the kernel for an `out=` overload. Resizing `out` cannot be cached, so it happens outside the cache."""
     keyword = internals.schema(operator).arguments[-1].name
 
     def write(out: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -85,7 +90,7 @@ def _implement_out(operator: internals.Overload, formula: Callable[..., Expressi
     @implements(operator, cached=False)
     def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
         out = kwargs.pop(keyword)
-        if not any(map(tensors.is_ours, args)):  # torch lets scalars on the CPU make a result on a device
+        if not any(map(tensors.is_ours, args)):  # PyTorch allows CPU scalars as inputs with `out` on a device
             return fallback.run(operator, *args, **kwargs, **{keyword: out})
         try:
             return cached(out, *args, **kwargs)
@@ -98,7 +103,7 @@ def _implement_out(operator: internals.Overload, formula: Callable[..., Expressi
 
 
 def _variants(operator: internals.Overload) -> Iterator[internals.Overload]:
-    """The overloads that take the same arguments, and write their result to the first or to one more."""
+    """Yields the in-place and `out=` overloads that take the same arguments as `operator`."""
 
     def parameters(overload: internals.Overload) -> list[str]:
         return [str(parameter.type) for parameter in internals.schema(overload).arguments if not parameter.is_out]
@@ -113,7 +118,7 @@ def _variants(operator: internals.Overload) -> Iterator[internals.Overload]:
 
 @implements(aten.log_sigmoid_forward.default)
 def log_sigmoid_forward(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The second result is for the gradient, which the CPU computes."""
+    """Returns the result, and the buffer that the backward pass, which runs on the CPU, needs."""
     return evaluate(FORMULAS[aten.log_sigmoid.default](input)), input.contiguous().abs().neg_().exp_()
 
 
@@ -121,12 +126,13 @@ implements_out(aten.log_sigmoid_forward.output, aten.log_sigmoid_forward.default
 
 
 def _register(operator: internals.Overload, formula: Callable[..., Expression]) -> None:
+    """Registers a formula for `operator` and its variants. A composite operator is overridden, except when traced."""
     if internals.is_composite(operator):
 
         @overrides(operator)
         def unless_traced(*args: Any) -> torch.Tensor:
             if any(isinstance(value, torch.Tensor) and internals.is_traced(value) for value in args):
-                return internals.composite_kernel(operator)(*args)  # whose parts a compiler can fuse
+                return internals.composite_kernel(operator)(*args)  # the compiler can fuse its parts
             return _functional(formula, *args)
 
         return

@@ -1,7 +1,8 @@
-"""The programs that the pointwise shader runs, and what they mean.
+"""The bytecode that the pointwise shader runs, and an interpreter for it on the CPU.
 
-A program is a list of steps. Registers count through the input tensors, the scalars and the steps, and the last is
-the result. A register holds an fp32 or an int64, and a step rounds or wraps its result to its own dtype.
+Bytecode is a list of steps. Registers are numbered through the input tensors, then the scalars, then the results of the
+steps, and the last register is the result. A register holds an fp32 or an int64, and each step rounds or wraps its
+result to its own dtype.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +14,17 @@ from torch_vkops.plan.operand import FLOATS
 
 MAX_INPUTS = 6
 MAX_STEPS = 24
-MAX_SCALAR_WORDS = 12
-STEP_LENGTH = 5
+MAX_SCALAR_WORDS = 12  # 32-bit words; see `scalar_words`
+STEP_LENGTH = 5  # integers in an encoded step: the operation, the dtype and three registers
 DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _named(names: str, prefix: str = "") -> dict[str, Callable[..., torch.Tensor]]:
+    """Maps each space-separated name, with `prefix` added, to the torch function of that name."""
     return {prefix + name: getattr(torch, name) for name in names.split()}
 
 
-# In the order of pointwise/operations.glsl.
+# Each operation and its CPU implementation, in the order in which pointwise/operations.glsl numbers them.
 OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("add sub mul"),
     "mul_add": lambda a, b, c: a * b + c,
@@ -43,28 +45,31 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("remainder floor_divide", "int_"),
 }
 NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
-DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # which report a divisor of 0
+DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # these report division by zero
 _ABSENT = -1
 
 
 class Step(NamedTuple):
+    """One instruction: an operation, the dtype of its result, and the registers that it reads."""
+
     operation: str
     dtype: torch.dtype
     operands: tuple[int, ...]
 
 
 def scalar_words(scalars: Sequence[Any]) -> int:
+    """Returns the 32-bit words that the scalars take: one for a float, and two for an integer."""
     return sum(1 if isinstance(scalar, float) else 2 for scalar in scalars)
 
 
 def encode(steps: Sequence[Step]) -> list[int]:
-    """Five integers a step, since an operator's schema has no room for records."""
+    """Flattens steps to five integers each, because an operator's schema cannot take records."""
     rows = ((NUMBERS[name], DTYPES.index(dtype), *operands, _ABSENT, _ABSENT) for name, dtype, operands in steps)
     return [number for row in rows for number in row[:STEP_LENGTH]]
 
 
 def decode(code: Sequence[int], leaves: int) -> list[Step]:
-    """`leaves` is the number of inputs and scalars."""
+    """Validates and unpacks what `encode` returned. `leaves` is the number of inputs and scalars."""
     if len(code) % STEP_LENGTH or not 0 < len(code) <= STEP_LENGTH * MAX_STEPS:
         raise RuntimeError(f"_pointwise: bytecode must be 1 to {MAX_STEPS} steps of 5 integers, but has {len(code)}")
     steps: list[Step] = []
@@ -81,6 +86,8 @@ def decode(code: Sequence[int], leaves: int) -> list[Step]:
 
 
 def interpret(steps: Sequence[Step], inputs: Sequence[torch.Tensor], scalars: Sequence[Any]) -> torch.Tensor:
+    """Runs the steps on the CPU, as the reference for the shader."""
+
     def widened(value: torch.Tensor) -> torch.Tensor:
         return value.float() if value.is_floating_point() else value.long()
 

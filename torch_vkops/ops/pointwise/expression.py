@@ -1,4 +1,4 @@
-"""Pointwise work that has yet to be launched. However many operators it stands for, it runs as one program."""
+"""Lazy pointwise expressions. However many operators an expression combines, it is evaluated as one bytecode."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch_vkops.torch_device import internals
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """What one element is: a leaf, which has a tensor or a number, or an operation of `bytecode`."""
+    """A node of an expression: a leaf that holds a tensor or a number, or a bytecode operation on other terms."""
 
     dtype: torch.dtype
     operation: str = ""
@@ -28,7 +28,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A term for each element of a tensor. `strides` are those that PyTorch would give that tensor."""
+    """A tensor that is not computed yet. `term` defines each element, and `strides` are what PyTorch would give it."""
 
     term: Term
     shape: tuple[int, ...]
@@ -37,6 +37,7 @@ class Expression:
 
     @staticmethod
     def of(value: torch.Tensor | Expression) -> Expression:
+        """Wraps a tensor as a leaf. An expression is returned unchanged."""
         if isinstance(value, Expression):
             return value
         return Expression(Term(value.dtype, leaf=value), tuple(value.shape), value.stride(), value.device)
@@ -49,14 +50,10 @@ class Expression:
     def layout(self) -> Strided:
         return Strided(self.shape, self.strides)
 
-    @property
-    def inputs(self) -> list[torch.Tensor]:
-        return _lowered(self).inputs
-
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Expression:
-        """What `view` would make of the result, made by applying it to the leaves."""
+        """Returns the expression for `view(result)`, by applying `view` to each tensor leaf."""
         made: dict[Term, Term] = {}
-        for term in _in_order(self.term):
+        for term in _topological(self.term):
             leaf = view(term.leaf.expand(self.shape)) if isinstance(term.leaf, torch.Tensor) else term.leaf
             made[term] = replace(term, operands=tuple(made[operand] for operand in term.operands), leaf=leaf)
         like = view(torch.empty_strided(self.shape, self.strides, device="meta"))
@@ -65,7 +62,7 @@ class Expression:
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """For computing with small real tensors, which no tracer should see."""
+    """Turns off dispatch modes, subclass overrides and autocast, to hide work on small CPU tensors from tracers."""
     with internals.without_dispatch_modes(), internals.without_subclass_overrides(), internals.without_autocast():
         yield
 
@@ -76,12 +73,16 @@ def needs_bytecode_dtype(dtype: torch.dtype) -> None:
 
 
 def apply(operation: str, dtype: torch.dtype, *operands: Term | float) -> Term:
-    """Operands must be floating or integer as `operation` expects; for numbers, their Python type says which."""
+    """Returns the term for an operation whose result has `dtype`. The operands are not cast.
+
+    They must be floating or integer, as `operation` expects. A Python float counts as fp32, and an int as int64.
+    """
     kinds = {float: torch.float32, int: torch.int64}
     return Term(dtype, operation, tuple(o if isinstance(o, Term) else Term(kinds[type(o)], leaf=o) for o in operands))
 
 
 def cast(value: Term | float, dtype: torch.dtype) -> Term:
+    """Returns a term for `value` in `dtype`. A number is converted at once, on the CPU."""
     needs_bytecode_dtype(dtype)
     if not isinstance(value, Term):
         exact = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
@@ -97,8 +98,8 @@ def cast(value: Term | float, dtype: torch.dtype) -> Term:
     return apply("to_float" if dtype.is_floating_point else "to_integer", dtype, value)
 
 
-def _in_order(root: Term) -> list[Term]:
-    """Each term once, after its operands."""
+def _topological(root: Term) -> list[Term]:
+    """Returns every term under `root` once, each after its operands."""
     seen: dict[Term, None] = {}
 
     def visit(term: Term) -> None:
@@ -112,7 +113,7 @@ def _in_order(root: Term) -> list[Term]:
 
 
 class _PointwiseArguments(NamedTuple):
-    """The arguments of `pointwise`."""
+    """The arguments of the `pointwise` operator."""
 
     inputs: list[torch.Tensor]
     code: list[int]
@@ -121,8 +122,9 @@ class _PointwiseArguments(NamedTuple):
 
 
 def _lowered(expression: Expression) -> _PointwiseArguments:
+    """Compiles an expression to bytecode, inputs and scalars."""
     root = expression.term if expression.term.operation else apply("copy", expression.dtype, expression.term)
-    terms = _in_order(root)
+    terms = _topological(root)
     inputs = {id(term.leaf): term.leaf for term in terms if isinstance(term.leaf, torch.Tensor)}
     scalars = [term for term in terms if isinstance(term.leaf, int | float)]
     registers = {term: list(inputs).index(id(term.leaf)) for term in terms if id(term.leaf) in inputs}
@@ -131,7 +133,7 @@ def _lowered(expression: Expression) -> _PointwiseArguments:
     for term in (term for term in terms if term.operation):
         first = term.operands[0]
         if term.operation == "copy" and term is not root and torch.promote_types(first.dtype, term.dtype) == term.dtype:
-            registers[term] = registers[first]  # registers are wide already
+            registers[term] = registers[first]  # registers are already fp32 or int64, so widening needs no step
         else:
             registers[term] = len(inputs) + len(scalars) + len(steps)
             steps.append(bytecode.Step(term.operation, term.dtype, tuple(registers[o] for o in term.operands)))
@@ -141,7 +143,7 @@ def _lowered(expression: Expression) -> _PointwiseArguments:
 
 
 def fits(expression: Expression) -> bool:
-    """Whether one program holds it."""
+    """Whether an expression is within the bytecode's limits on inputs, steps and scalars."""
     inputs, code, scalars, _ = _lowered(expression)
     return (
         len(inputs) <= bytecode.MAX_INPUTS
@@ -151,9 +153,13 @@ def fits(expression: Expression) -> bool:
 
 
 def evaluate(expression: Expression) -> torch.Tensor:
+    """Computes an expression into a new tensor."""
     return pointwise(*_lowered(expression))
 
 
 def evaluate_into(target: torch.Tensor, expression: Expression) -> None:
-    """`target` has the expression's shape. It may be one of the inputs, but may overlap none in any other way."""
+    """Computes an expression into `target`, which must have its shape.
+
+    `target` may be one of the inputs, but must not overlap an input in any other way.
+    """
     pointwise.into(target, *_lowered(replace(expression, term=cast(expression.term, target.dtype))))

@@ -1,9 +1,9 @@
-"""The table of PyTorch's pointwise operators as expressions, which the `formulas_*` modules fill.
+"""The table of formulas, which turn PyTorch's pointwise operators into expressions. `formulas_*.py` fill it.
 
 A formula takes its overload's arguments, with a tensor or an `Expression` wherever the schema says Tensor, so passing
-one formula's result to another fuses them. It raises `NoShader` for valid arguments that no program can take.
+one formula's result to another fuses them. It raises `NoShader` for valid arguments that bytecode cannot express.
 
-The result's dtype, and the refusal of bad dtypes and scalars, come from running the CPU's kernel on one element.
+A dry run of the CPU kernel on one element gives the result's dtype, and raises for bad dtypes and scalars.
 """
 
 import functools
@@ -25,12 +25,13 @@ Value = Term | float  # a 0-dim CPU tensor among tensors of another device count
 
 
 def overloads(names: str) -> list[internals.Overload]:
-    """For names such as "add.Tensor neg"."""
+    """Looks up space-separated aten overloads, such as "add.Tensor neg". A name without a dot means `default`."""
     parts = (name.partition(".") for name in names.split())
     return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts]
 
 
 def device_of(name: str, values: Sequence[Any]) -> torch.device:
+    """Returns the device of the tensors among `values`, and raises if they differ. 0-dim CPU tensors go with any."""
     tensors = [value for value in values if isinstance(value, torch.Tensor | Expression)]
     placed = [tensor for tensor in tensors if tensor.shape or tensor.device.type != "cpu"]
     checks.same_device(name, input=placed)
@@ -38,6 +39,7 @@ def device_of(name: str, values: Sequence[Any]) -> torch.device:
 
 
 def _miniature(value: Any, device: torch.device) -> Any:
+    """Returns an argument for a dry run. A tensor on `device` becomes at most one element on the CPU."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         raise NoShader("a scalar is symbolic")
     if not isinstance(value, torch.Tensor | Expression):
@@ -46,18 +48,21 @@ def _miniature(value: Any, device: torch.device) -> Any:
         needs_bytecode_dtype(value.dtype)
         return torch.ones([int(bool(size != 0)) for size in value.shape], dtype=value.dtype, device="cpu")
     if isinstance(value, Expression) or internals.is_traced(value) or value.is_complex():
-        raise NoShader("a scalar on the CPU is complex, or has no value yet")
+        raise NoShader("a 0-dim CPU tensor is complex, or is being traced and has no value")
     return value.detach().clone()
 
 
 def _has_number_for_tensor(operator: internals.Overload, args: Sequence[Any]) -> bool:
-    """torch unwraps such a number on its way here, and only overload resolution takes it back."""
+    """Whether a Python number is passed where the schema says Tensor.
+
+    PyTorch unwraps such a number before it calls a Python kernel, and only the overload packet accepts it again.
+    """
     pairs = zip(internals.schema(operator).arguments, args, strict=False)
     return any(isinstance(p.type, torch.TensorType) and isinstance(value, int | float) for p, value in pairs)
 
 
 def dry_run(operator: internals.Overload, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-    """Runs `operator` on the CPU with at most one element in each tensor. Returns its result and those arguments."""
+    """Runs `operator` on the CPU with at most one element in each tensor. Returns the result and the small `args`."""
     device = device_of(internals.schema(operator).name, (*args, *kwargs.values()))
     with on_host():
         small = [_miniature(value, device) for value in args]
@@ -74,9 +79,10 @@ def _express(
     *args: Any,
     **kwargs: Any,
 ) -> Expression:
+    """Builds the expression for one call: its dtype from a dry run, its term from `build`, and PyTorch's strides."""
     name = internals.schema(operator).name
     device = device_of(name, (*args, *kwargs.values()))
-    # A number that torch wraps as a tensor changes which strides it gives to dimensions of size 1.
+    # PyTorch wraps a number as a 0-dim tensor, which affects the strides that it gives dimensions of size 1.
     wrapped = "Scalar" in internals.schema(operator).overload_name or _has_number_for_tensor(operator, args)
     layouts = [layout.Strided((), ())] if wrapped else []
 
@@ -101,9 +107,10 @@ def _express(
 
 
 def formula(names: str, compares: bool = False, contiguous: bool = False) -> Callable[[Function], Function]:
-    """Declares `build(dtype, *arguments)`, which gets a `Value` for each tensor and returns a term that uses them all.
+    """Returns a decorator that registers `build(dtype, *arguments)` as the formula of the overloads in `names`.
 
-    `dtype` is the result's or, if it `compares`, the common one of the first two arguments.
+    `build` gets a `Value` for each tensor, and returns a term that uses them all. `dtype` is the result's or, with
+    `compares`, the promoted dtype of the first two arguments. With `contiguous`, the result is always contiguous.
     """
 
     def register(build: Function) -> Function:
@@ -115,18 +122,19 @@ def formula(names: str, compares: bool = False, contiguous: bool = False) -> Cal
 
 
 def promoted(operation: str, dtype: torch.dtype, *operands: Value) -> Term:
-    """An operation on operands cast to `dtype`, in its integer version if `dtype` is an integer."""
+    """Applies an operation to operands cast to `dtype`, using its integer version unless `dtype` is floating."""
     return apply(
         operation if dtype.is_floating_point else f"int_{operation}", dtype, *(cast(o, dtype) for o in operands)
     )
 
 
 def unrounded(operation: str, *operands: Value) -> Term:
-    """A step inside a floating formula, which stays in fp32."""
+    """Applies an operation and keeps the result in fp32, for the intermediate steps of a floating formula."""
     return apply(operation, torch.float32, *operands)
 
 
-def holds(comparison: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
+def compare(comparison: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
+    """Compares two values in `dtype`, and returns a bool term."""
     name = comparison if dtype.is_floating_point else f"int_{comparison}"
     return apply(name, torch.bool, cast(a, dtype), cast(b, dtype))
 

@@ -1,11 +1,15 @@
-"""Formulas for activations. A gate is its second operand times a step-shaped function of its first."""
+"""Formulas for activations.
+
+A gate operation computes f(a) * b. f is the sigmoid for "gate", hardsigmoid for "hard_gate", the normal CDF for
+"normal_gate", and GELU's tanh approximation of that CDF for "cubic_gate".
+"""
 
 import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.ops.common import layout
 from torch_vkops.ops.pointwise.expression import Expression, Term, apply
-from torch_vkops.ops.pointwise.formulas import FORMULAS, Value, formula, holds, promoted, unrounded, where
+from torch_vkops.ops.pointwise.formulas import FORMULAS, Value, compare, formula, promoted, unrounded, where
 from torch_vkops.ops.pointwise.formulas_logic import clamp
 from torch_vkops.plan.operand import dense_strides
 
@@ -34,18 +38,18 @@ def gelu(dtype: torch.dtype, x: Term, approximate: str = "none") -> Term:
 
 @formula("threshold")
 def threshold(dtype: torch.dtype, x: Term, threshold: float, value: float) -> Term:
-    return where(dtype, holds("le", torch.float32 if dtype.is_floating_point else dtype, x, threshold), value, x)
+    return where(dtype, compare("le", torch.float32 if dtype.is_floating_point else dtype, x, threshold), value, x)
 
 
 @formula("leaky_relu _prelu_kernel")
 def leaky_relu(dtype: torch.dtype, x: Term, slope: Value = 0.01) -> Term:
-    return apply("where", dtype, holds("lt", dtype, 0, x), x, promoted("mul", torch.float32, x, slope))
+    return apply("where", dtype, compare("lt", dtype, 0, x), x, promoted("mul", torch.float32, x, slope))
 
 
 @formula("elu")
 def elu(dtype: torch.dtype, x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
     negative = _times(unrounded("expm1", _times(x, input_scale)), alpha * scale)
-    return apply("where", dtype, holds("lt", dtype, x, 0), negative, _times(x, scale))
+    return apply("where", dtype, compare("lt", dtype, x, 0), negative, _times(x, scale))
 
 
 @formula("celu")
@@ -57,7 +61,7 @@ def celu(dtype: torch.dtype, x: Term, alpha: float = 1.0) -> Term:
 def softplus(dtype: torch.dtype, x: Term, beta: float = 1, threshold: float = 20) -> Term:
     scaled = _times(x, beta)
     soft = _log_one_plus_exp(scaled)
-    linear = holds("lt", torch.float32, threshold, scaled)
+    linear = compare("lt", torch.float32, threshold, scaled)
     return apply("where", dtype, linear, x, soft if beta == 1 else unrounded("div", soft, float(beta)))
 
 
@@ -73,7 +77,7 @@ def log_sigmoid(dtype: torch.dtype, x: Term) -> Term:
 
 @formula("hardshrink")
 def hardshrink(dtype: torch.dtype, x: Term, lambd: float = 0.5) -> Term:
-    return where(dtype, holds("le", dtype, apply("abs", dtype, x), lambd), 0, x)
+    return where(dtype, compare("le", dtype, apply("abs", dtype, x), lambd), 0, x)
 
 
 @formula("softshrink")

@@ -7,7 +7,7 @@ import torch
 
 from torch_vkops.ops.common import layout
 from torch_vkops.ops.pointwise.expression import Expression, Term, apply, cast, needs_bytecode_dtype
-from torch_vkops.ops.pointwise.formulas import FORMULAS, Value, formula, holds, promoted, unrounded, where
+from torch_vkops.ops.pointwise.formulas import FORMULAS, Value, compare, formula, promoted, unrounded, where
 from torch_vkops.plan.operand import dense_strides
 from torch_vkops.plan.planner import NoShader
 
@@ -39,6 +39,7 @@ formula("pow.Scalar", contiguous=True)(functools.partial(promoted, "pow"))
 
 
 def _rounded(operation: str, dtype: torch.dtype, x: Term) -> Term:
+    """Applies a rounding operation, which leaves integers unchanged."""
     return apply(operation if dtype.is_floating_point else "copy", dtype, x)
 
 
@@ -65,7 +66,7 @@ FORMULAS[aten.rsub.Tensor] = lambda a, b, alpha=1: FORMULAS[aten.sub.Tensor](b, 
 
 
 def _scaled(operation: str, dtype: torch.dtype, a: Value, by: Value) -> Term:
-    """A factor or divisor that is a number, or a wider tensor with no dimensions, is not rounded to 16 bits."""
+    """Multiplies or divides `a` by `by`. A `by` that is a number or a wider 0-dim float is not rounded to 16 bits."""
     if not dtype.is_floating_point:
         return promoted(operation, dtype, a, by)
     wide = not isinstance(by, Term) or by.dtype.is_floating_point
@@ -121,7 +122,7 @@ def absolute(dtype: torch.dtype, x: Term) -> Term:
 @formula("sign sgn")
 def sign(dtype: torch.dtype, x: Term) -> Term:
     if dtype.is_floating_point:
-        return where(dtype, holds("lt", dtype, 0, absolute(dtype, x)), apply("copysign", dtype, 1.0, x), 0)
+        return where(dtype, compare("lt", dtype, 0, absolute(dtype, x)), apply("copysign", dtype, 1.0, x), 0)
     return apply("int_minimum", dtype, apply("int_maximum", dtype, x, -1), 1)
 
 
@@ -133,7 +134,7 @@ def frac(dtype: torch.dtype, x: Term) -> Term:
 @formula("round.decimals")
 def round_to_decimals(dtype: torch.dtype, x: Term, decimals: int) -> Term:
     if not dtype.is_floating_point or abs(decimals) > 38:
-        raise NoShader("its shader takes floats, and powers of ten that fp32 holds")
+        raise NoShader("its shader rounds only floats, to at most 38 decimals")
     there, back, scale = *(("mul", "div") if decimals >= 0 else ("div", "mul")), 10.0 ** abs(decimals)
     return apply(back, dtype, unrounded("round", unrounded(there, x, scale)), scale)
 
@@ -145,7 +146,7 @@ def atan(dtype: torch.dtype, x: Term) -> Term:
 
 @formula("lerp.Scalar lerp.Tensor")
 def lerp(dtype: torch.dtype, start: Value, end: Value, weight: Value) -> Term:
-    """Measured from the nearer end, so that both ends are exact."""
+    """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     start, end, weight = cast(start, dtype), cast(end, dtype), cast(weight, torch.float32)
     near = apply("lt", torch.bool, unrounded("abs", weight), 0.5)
     slope = where(torch.float32, near, weight, unrounded("sub", weight, 1.0))
@@ -153,6 +154,7 @@ def lerp(dtype: torch.dtype, start: Value, end: Value, weight: Value) -> Term:
 
 
 def _add_scaled(operation: str, dtype: torch.dtype, x: Value, a: Value, b: Value, value: float = 1) -> Term:
+    """Builds x + value * a * b for `addcmul`, or x + value * a / b for `addcdiv`."""
     inner = torch.float32 if dtype.is_floating_point else dtype
     x, a, b = (cast(operand, dtype) for operand in (x, a, b))
     term = promoted(operation, inner, a if value == 1 else promoted("mul", inner, value, a), b)
@@ -170,10 +172,11 @@ def to_copy(
     memory_format: torch.memory_format | None = None,
     **others: Any,
 ) -> Expression:
+    """Returns a cast or clone as an expression, so that the compiler can fuse it."""
     x = Expression.of(input)
     needs_bytecode_dtype(x.dtype)
     if device not in (None, x.device) or others.get("layout") not in (None, torch.strided) or others.get("pin_memory"):
-        raise NoShader("it moves the tensor")
+        raise NoShader("it changes the tensor's device or layout, or pins it")
     if memory_format in (None, torch.preserve_format):
         strides = dense_strides(x.shape, layout.result_order(x.shape, [x.layout]))
     else:

@@ -1,4 +1,4 @@
-"""Formulas that compare, select and combine bits."""
+"""Formulas for comparisons, selection, clamping, and logical and bitwise operators."""
 
 import functools
 import math
@@ -6,11 +6,12 @@ import math
 import torch
 
 from torch_vkops.ops.pointwise.expression import Term, apply, cast
-from torch_vkops.ops.pointwise.formulas import Value, formula, holds, promoted, where
+from torch_vkops.ops.pointwise.formulas import Value, compare, formula, promoted, where
 
 
 def _reflected(comparison: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
-    return holds(comparison, dtype, b, a)
+    """Compares with the operands swapped, which makes `gt` from `lt` and `ge` from `le`."""
+    return compare(comparison, dtype, b, a)
 
 
 def _logical(operation: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
@@ -18,7 +19,7 @@ def _logical(operation: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
 
 
 for _name in ("eq", "ne", "lt", "le"):
-    formula(f"{_name}.Tensor {_name}.Scalar", compares=True)(functools.partial(holds, _name))
+    formula(f"{_name}.Tensor {_name}.Scalar", compares=True)(functools.partial(compare, _name))
 for _name, _mirror in (("gt", "lt"), ("ge", "le")):
     formula(f"{_name}.Tensor {_name}.Scalar", compares=True)(functools.partial(_reflected, _mirror))
 for _name in ("and", "or", "xor"):
@@ -31,9 +32,9 @@ for _name, _symbol in (("bitwise_left_shift", "__lshift__"), ("bitwise_right_shi
         functools.partial(promoted, _name)
     )
 
-formula("logical_not")(lambda dtype, x: holds("eq", x.dtype, x, 0))
+formula("logical_not")(lambda dtype, x: compare("eq", x.dtype, x, 0))
 formula("bitwise_not")(lambda dtype, x: promoted("bitwise_xor", dtype, x, -1))
-formula("isnan")(lambda dtype, x: holds("ne", x.dtype, x, x))
+formula("isnan")(lambda dtype, x: compare("ne", x.dtype, x, x))
 formula("where.self where.ScalarSelf where.ScalarOther where.Scalar")(where)
 formula("maximum clamp_min clamp_min.Tensor")(lambda dtype, a, b: promoted("maximum", dtype, a, b))
 formula("minimum clamp_max clamp_max.Tensor")(lambda dtype, a, b: promoted("minimum", dtype, a, b))
@@ -46,11 +47,12 @@ def masked_fill(dtype: torch.dtype, x: Value, mask: Value, value: Value) -> Term
 
 @formula("signbit")
 def signbit(dtype: torch.dtype, x: Term) -> Term:
-    return apply("signbit", dtype, x) if x.dtype.is_floating_point else holds("lt", x.dtype, x, 0)
+    return apply("signbit", dtype, x) if x.dtype.is_floating_point else compare("lt", x.dtype, x, 0)
 
 
 def _against_infinity(comparison: str, prepare: str, dtype: torch.dtype, x: Term) -> Term:
-    return holds(comparison, torch.float32, promoted(prepare, torch.float32, x), math.inf)
+    """Applies the operation `prepare` to `x`, and compares the result with +inf."""
+    return compare(comparison, torch.float32, promoted(prepare, torch.float32, x), math.inf)
 
 
 formula("isinf")(functools.partial(_against_infinity, "eq", "abs"))
@@ -68,9 +70,10 @@ def clamp(dtype: torch.dtype, x: Value, min: Value | None = None, max: Value | N
 
 
 def _ignoring_nan(operation: str, dtype: torch.dtype, a: Value, b: Value) -> Term:
+    """Builds a maximum or minimum that returns the other operand if one is NaN."""
     a, b = cast(a, dtype), cast(b, dtype)
     if dtype.is_floating_point:
-        a, b = (where(dtype, holds("ne", dtype, x, x), other, x) for x, other in ((a, b), (b, a)))
+        a, b = (where(dtype, compare("ne", dtype, x, x), other, x) for x, other in ((a, b), (b, a)))
     return promoted(operation, dtype, a, b)
 
 
@@ -84,9 +87,9 @@ def nan_to_num(
 ) -> Term:
     if not dtype.is_floating_point:
         return apply("copy", dtype, x)
-    result, largest = where(dtype, holds("ne", dtype, x, x), nan or 0, x), torch.finfo(dtype).max
+    result, largest = where(dtype, compare("ne", dtype, x, x), nan or 0, x), torch.finfo(dtype).max
     for sign, given in ((1, posinf), (-1, neginf)):
         result = where(
-            dtype, holds("eq", dtype, x, sign * math.inf), sign * largest if given is None else given, result
+            dtype, compare("eq", dtype, x, sign * math.inf), sign * largest if given is None else given, result
         )
     return result

@@ -1,4 +1,4 @@
-"""Runs a program of pointwise steps over tensors that broadcast, in one launch. `expression` writes the programs."""
+"""The operator that runs bytecode over tensors that broadcast. ops/pointwise/expression.py generates the bytecode."""
 
 import ctypes
 import math
@@ -17,12 +17,12 @@ from torch_vkops.ops.pointwise.bytecode import DTYPES, MAX_INPUTS, MAX_SCALAR_WO
 from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, dense_strides
 from torch_vkops.plan.planner import FAULT, Planner, ceil_div, divisor
 
-_WORDS = 15  # of push constants, for sizes, strides and scalars
+_WORDS = 15  # 32-bit words of push constants, for sizes, strides and scalars
 _MAX_RANK = 6
-_CAPACITIES = (1, 3, 8, MAX_STEPS)  # a pipeline takes time to create for each step that its shader has room for
-_WORTH_VECTORS = 1 << 12  # fewer elements do not fill a device even at one an invocation
-_TAIL_WORTH_A_LAUNCH = 1 << 18
-_WORTH_TRANSPOSING = 1 << 20
+_CAPACITIES = (1, 3, 8, MAX_STEPS)  # the steps that each shader has room for; smaller shaders compile faster
+_WORTH_VECTORS = 1 << 12  # fewer elements than this do not fill a device even at one per invocation
+_TAIL_WORTH_A_LAUNCH = 1 << 18  # from this many elements, vectors are worth a second launch for the tail
+_WORTH_TRANSPOSING = 1 << 20  # from this many elements, a transposed input is copied first
 
 
 def check(
@@ -49,22 +49,24 @@ def reference(
 
 
 class _Iteration(NamedTuple):
-    """The dimensions that a launch counts through, fastest first, and each operand's strides in them."""
+    """The dimensions that a launch iterates over, fastest first, and each operand's strides in them."""
 
     sizes: tuple[int, ...]
     strides: list[tuple[int, ...] | None]  # None for an operand that is dense in this order
 
     @property
     def patterns(self) -> list[tuple[int, ...]]:
+        """The distinct tuples of strides. Operands with equal strides share push constants."""
         return list(dict.fromkeys(strides for strides in self.strides if strides))
 
     @property
     def words(self) -> list[int]:
+        """The push constants: a divisor for each size but the last, and then the stride patterns."""
         divisors = [word for size in self.sizes[:-1] for word in divisor(size)]
         return divisors + [stride for pattern in self.patterns for stride in pattern]
 
 
-def _walk(operands: Sequence[Operand], order: Sequence[int]) -> _Iteration:
+def _iteration(operands: Sequence[Operand], order: Sequence[int]) -> _Iteration:
     sizes, columns = zip(*merged(order, *operands), strict=True)
     return _Iteration(
         sizes, [None if o.is_dense(order) else tuple(c[k] for c in columns) for k, o in enumerate(operands)]
@@ -72,7 +74,7 @@ def _walk(operands: Sequence[Operand], order: Sequence[int]) -> _Iteration:
 
 
 def _width(operand: Operand, strides: tuple[int, ...] | None, row: int, vector: int) -> int:
-    """The elements in one access, or 0 if a row has a single value."""
+    """Returns how many elements of an operand one access reads or writes, or 0 if it is constant along a row."""
     if strides is None:
         return operand.vector(most=vector)
     if strides[0] == 1 and row % vector == 0:
@@ -81,7 +83,10 @@ def _width(operand: Operand, strides: tuple[int, ...] | None, row: int, vector: 
 
 
 def _vector(operands: Sequence[Operand], walk: _Iteration) -> int:
-    """The elements that an invocation takes. Small operands stay in the cache, so they may take several accesses."""
+    """Returns the number of elements per invocation.
+
+    Broadcast operands do not limit it: they stay in the cache, so reading them in several accesses is cheap.
+    """
     target, row = operands[0], walk.sizes[0]
     if target.numel < _WORTH_VECTORS:
         return 1
@@ -89,13 +94,14 @@ def _vector(operands: Sequence[Operand], walk: _Iteration) -> int:
     vector = VECTOR_BYTES // max(operand.itemsize for operand in large)
     if target.numel < _TAIL_WORTH_A_LAUNCH:
         vector = math.gcd(vector, target.numel)
-    vector = min(vector, 1 << (row + 1).bit_length() - 1)  # it may span two rows, and no more
+    vector = min(vector, 1 << (row + 1).bit_length() - 1)  # a vector may span at most two rows
     while vector > 1 and _width(target, walk.strides[0], row, vector) < vector:
         vector //= 2
     return vector
 
 
 def _step_constant(step: Step, registers: Sequence[int]) -> int:
+    """Packs a step into its specialization constant. `registers` maps the bytecode's registers to the shader's."""
     kind, size = divmod(TYPE_CODES[step.dtype], 256)
     operands = [registers[operand] for operand in step.operands]
     fields = (*(*operands, 0, 0)[:3], 8 * kind + size - 1, NUMBERS[step.operation])
@@ -103,15 +109,16 @@ def _step_constant(step: Step, registers: Sequence[int]) -> int:
 
 
 def _words_of(scalar: Any) -> tuple[int, ...]:
+    """Returns the bits of a scalar: one word for a float, as fp32, and (low, high) for an integer."""
     if isinstance(scalar, float):
         return struct.unpack("I", ctypes.c_float(scalar))  # overflows to inf
     return scalar & 0xFFFFFFFF, scalar >> 32 & 0xFFFFFFFF
 
 
-def _launch(
+def _plan_launches(
     planner: Planner, operands: Sequence[Operand], walk: _Iteration, steps: Sequence[Step], scalars: Sequence[Any]
 ) -> None:
-    """The first operand is the target."""
+    """Adds a launch for the whole vectors, and another for any elements left over. The first operand is the target."""
     target, *sources = operands
     rank, row, words = len(walk.sizes), walk.sizes[0], walk.words
     registers = [_WORDS + k for k in range(len(sources))]
@@ -121,6 +128,7 @@ def _launch(
     registers += [_WORDS + MAX_INPUTS + k for k in range(len(steps))]
 
     def described(k: int, vector: int) -> int:
+        """Packs operand `k`'s type, access width and place in `words` into its constant (see pointwise/core.glsl)."""
         strides = walk.strides[k]
         where = 2 * (rank - 1) + rank * walk.patterns.index(strides) if strides else _WORDS
         return operands[k].code | (_width(operands[k], strides, row, vector) if vector > 1 else 1) << 12 | where << 20
@@ -151,7 +159,7 @@ def _launch(
 
 
 def _is_transposed(input: Operand, result: Operand) -> bool:
-    """Whether it is large, and adjacent elements of the result would each fetch a cache line of it."""
+    """Whether `input` is large and laid out so that adjacent results would each read a different cache line of it."""
     fastest = next((dim for dim in reversed(result.order) if result.shape[dim] > 1), None)
     if fastest is None or input.shape != result.shape or input.numel < _WORTH_TRANSPOSING or 0 in input.strides:
         return False
@@ -166,20 +174,20 @@ def plan(
     scalars: Sequence[Any],
     order: Sequence[int],
 ) -> None:
-    """The result may have any strides, and may be an input."""
+    """Plans the bytecode. The result may have any strides and may be one of the inputs, as `Operator.into` requires."""
     shape, order = result.shape, result.order
     inputs = [strided.dense(planner, i, order) if _is_transposed(i, result) else i for i in inputs]
     operands = [result, *(expanded(input, shape) for input in inputs)]
     room = _WORDS - bytecode.scalar_words(scalars)
-    # Operands are made dense until the others' strides fit: first those that are already of full size.
+    # Make operands dense until the remaining strides fit in the push constants, starting with the least broadcast.
     waiting = sorted(range(len(operands)), key=lambda k: operands[k].strides.count(0))
-    while len((walk := _walk(operands, order)).words) > room or len(walk.sizes) > _MAX_RANK:
+    while len((walk := _iteration(operands, order)).words) > room or len(walk.sizes) > _MAX_RANK:
         k = waiting.pop(0)
         if walk.strides[k]:
             operands[k] = (
                 strided.dense(planner, operands[k], order) if k else planner.scratch(shape, result.dtype, order)
             )
-    _launch(planner, operands, walk, bytecode.decode(code, len(inputs) + len(scalars)), scalars)
+    _plan_launches(planner, operands, walk, bytecode.decode(code, len(inputs) + len(scalars)), scalars)
     if operands[0] is not result:
         strided.copy(planner, result, operands[0])
 

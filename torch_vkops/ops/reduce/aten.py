@@ -1,4 +1,4 @@
-"""Sums, means, extremes, variances, norms and the other reductions."""
+"""Kernels for PyTorch's reductions: sums, means, minima and maxima, variances, norms and the rest."""
 
 import functools
 from collections.abc import Callable
@@ -26,9 +26,10 @@ for _out, _functional in (
 
 
 class _ReductionCall:
-    """One call of a reduction, with its arguments by name.
+    """The parsed arguments of one call to a PyTorch reduction.
 
-    The CPU's kernel runs on at most one element, so that it refuses what it would refuse and shows the result's dtype.
+    The constructor does a dry run of the CPU kernel on at most one element, which raises PyTorch's own errors for bad
+    arguments and gives the result's dtype.
     """
 
     def __init__(self, operator: internals.Overload, input: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -45,32 +46,38 @@ class _ReductionCall:
         self.dims = [d for d in range(input.dim()) if d in chosen or d - input.dim() in chosen]
 
     def number(self, name: str, default: float) -> float:
+        """Returns a scalar argument as a float, or `default` if the argument is absent or None."""
         value = self.named.get(name)
         return float(default if value is None else value.real)
 
     def run(self, operator: Callable[..., Any], kind: str, parameter: float = 0, dtype: Any = None) -> Any:
+        """Calls our `reduce` or `reduce_pair` operator with this call's input, dimensions and `keepdim`."""
         keepdim = self.named.get("keepdim", False)
         return operator(self.input, kind, self.dims, keepdim, dtype or self.dtype, parameter)
 
 
 def _single(kind: str) -> Callable[[_ReductionCall], Any]:
+    """Makes a function that computes a reduction with one result."""
     return lambda call: call.run(reduce, kind)
 
 
 def _norm(power: str) -> Callable[[_ReductionCall], Any]:
+    """Makes a function that computes a vector norm, whose order is the argument named `power`."""
     return lambda call: call.run(reduce, "norm", call.number(power, 2))
 
 
 def _indexed(kind: str, part: int | slice = slice(None)) -> Callable[[_ReductionCall], Any]:
+    """Makes a function that computes (values, indices) of a maximum or minimum, and returns `part` of the pair."""
     return lambda call: call.run(reduce_pair, kind, dtype=call.input.dtype)[part]
 
 
-def _spread(kind: str, part: int | slice = slice(None)) -> Callable[[_ReductionCall], Any]:
+def _variance(kind: str, part: int | slice = slice(None)) -> Callable[[_ReductionCall], Any]:
+    """Makes a function that computes (variance or standard deviation, mean), and returns `part` of the pair."""
     return lambda call: call.run(reduce_pair, kind, call.number("correction", 1))[part]
 
 
 def _register(packet: Any, compute: Callable[[_ReductionCall], Any], **outs: str | None) -> None:
-    """`outs` names the overloads, and for each its `out=` form."""
+    """Registers `compute` for overloads of `packet`. `outs` maps each overload's name to its `out=` form, or None."""
 
     def kernel(operator: internals.Overload, *args: Any, **kwargs: Any) -> Any:
         return compute(_ReductionCall(operator, *args, **kwargs))
@@ -97,9 +104,9 @@ _register(aten.max, _indexed("max"), dim="dim_max")
 _register(aten.min, _indexed("min"), dim="dim_min")
 _register(aten.argmax, _indexed("max", 1), default="out")
 _register(aten.argmin, _indexed("min", 1), default="out")
-_register(aten.var, _spread("var", 0), correction="correction_out")
-_register(aten.std, _spread("std", 0), correction="correction_out")
-_register(aten.var_mean, _spread("var"), correction=None)
-_register(aten.std_mean, _spread("std"), correction=None)
+_register(aten.var, _variance("var", 0), correction="correction_out")
+_register(aten.std, _variance("std", 0), correction="correction_out")
+_register(aten.var_mean, _variance("var"), correction=None)
+_register(aten.std_mean, _variance("std"), correction=None)
 _register(aten.linalg_vector_norm, _norm("ord"), default="out")
 _register(aten.norm, _norm("p"), ScalarOpt_dim="out", ScalarOpt_dim_dtype="dtype_out")

@@ -1,4 +1,8 @@
-"""Plans the passes of reduce/reduce.comp. Each takes one run of adjacent dimensions, and long runs go as a tree."""
+"""Plans the passes of reduce/reduce.comp.
+
+A pass reduces one run of adjacent dimensions. A long run takes several passes, which form a tree: each pass but the
+last writes partial results, called states, for the next to combine.
+"""
 
 import enum
 import itertools
@@ -14,11 +18,11 @@ from torch_vkops.ops.reduce import tiling
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import Planner, power_of_two
 
-_STATE_DTYPE = torch.complex128  # for its 16 bytes
+_STATE_DTYPE = torch.complex128  # chosen only for its size: a state takes 16 bytes
 
 
 class State(enum.IntEnum):
-    """The partial results of reduce/states.glsl."""
+    """The kinds of partial result, numbered as in reduce/states.glsl."""
 
     SUM = 0
     POWERS = 1
@@ -31,13 +35,15 @@ class State(enum.IntEnum):
 
 
 class Reduction(NamedTuple):
+    """The settings that select one reduction in reduce/reduce.comp."""
+
     state: State
-    least: bool = False
-    absolute: bool = False
-    indexed: bool = False
-    root: bool = False
-    power: float = 0.0
-    denominator: float = 0.0
+    least: bool = False  # EXTREME finds the minimum, not the maximum
+    absolute: bool = False  # EXTREME compares magnitudes
+    indexed: bool = False  # EXTREME also gives the index
+    root: bool = False  # MOMENTS gives the standard deviation, not the variance
+    power: float = 0.0  # the exponent for POWERS
+    denominator: float = 0.0  # divides a floating SUM, or the squared deviations of MOMENTS
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -56,11 +62,15 @@ SUM = Reduction(State.SUM, denominator=1.0)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which shaders add elements of `dtype`."""
     return torch.float32 if dtype in FLOATS else torch.int64
 
 
 def terms(planner: Planner, input: Operand, dtype: torch.dtype, order: Sequence[int] | None = None) -> Operand:
-    """The input, dense in `order`. PyTorch casts it to `dtype` first, which we skip where it changes no result."""
+    """Returns the input ready to be reduced in `dtype`: dense in `order`, and cast if necessary.
+
+    PyTorch always casts the input to `dtype` first. The cast is skipped here where it cannot change the result.
+    """
     checks.needs_shader(input.dtype, dtype, integers=True)
     same_kind = accumulator(input.dtype) == accumulator(dtype)
     harmless = same_kind and dtype not in (torch.float16, torch.bfloat16, torch.bool)
@@ -68,7 +78,10 @@ def terms(planner: Planner, input: Operand, dtype: torch.dtype, order: Sequence[
 
 
 def _runs(source: Operand, dims: Collection[int], order: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The sizes of the alternating runs of kept and reduced dimensions, and which are reduced, longest first."""
+    """Groups adjacent dimensions into alternating runs that are kept or reduced.
+
+    Returns the size of each run, and the indices of the reduced runs, longest first.
+    """
     grouped = itertools.groupby((d for d in order if source.shape[d] > 1), key=dims.__contains__)
     found = [(math.prod(source.shape[d] for d in run), reduced) for reduced, run in grouped]
     if not any(reduced for _, reduced in found):
@@ -78,6 +91,7 @@ def _runs(source: Operand, dims: Collection[int], order: Sequence[int]) -> tuple
 
 
 def _vector(source: Operand, reduction: Reduction, length: int, inner: int) -> int:
+    """Returns the number of elements that one load of a pass reads."""
     if inner == 1:
         return source.vector(most=min(8, power_of_two(length)))
     one_word = reduction.state not in (State.PRODUCT, State.EXPONENTIALS, State.MOMENTS) and not reduction.indexed
@@ -85,7 +99,7 @@ def _vector(source: Operand, reduction: Reduction, length: int, inner: int) -> i
     return source.vector(inner, most=8 if one_word else 4)  # what shared memory has room for
 
 
-def reduce(
+def plan_reduction(
     planner: Planner,
     reduction: Reduction,
     source: Operand,
@@ -93,37 +107,40 @@ def reduce(
     order: Sequence[int],
     results: Sequence[Operand] = (),
 ) -> Operand:
-    """`source` and `results` are dense in `order`. Without `results`, it returns the states that would give them."""
+    """Plans all the passes that reduce `dims`. `source` and `results` must be dense in `order`.
+
+    Returns the first of `results`. If there are none, returns the final states, for another shader to read.
+    """
     sizes, pending = _runs(source, dims, order) if source.numel else ([results[0].numel, 0], [1])
     elements = source
     while pending:
         run = pending[0]
-        _, length, inner = shape = math.prod(sizes[:run]), sizes[run], math.prod(sizes[run + 1 :])
-        cover = tiling.reducing(planner, shape, _vector(source, reduction, length, inner))
-        sizes[run] = cover.segments
-        if cover.segments == 1:
+        _, length, inner = shape = tiling.shape_around(sizes, run)
+        tiled = tiling.for_reduction(planner, shape, _vector(source, reduction, length, inner))
+        sizes[run] = tiled.segments
+        if tiled.segments == 1:
             pending.pop(0)
-        source = launch(planner, cover, reduction, elements, source, () if pending else results)
+        source = plan_pass(planner, tiled, reduction, elements, source, () if pending else results)
     return source
 
 
-def launch(
+def plan_pass(
     planner: Planner,
-    cover: tiling.Cover,
+    tiled: tiling.AxisTiling,
     reduction: Reduction,
     elements: Operand,
     source: Operand,
     results: Sequence[Operand],
 ) -> Operand:
-    """Adds one pass, which reduces each segment of `source`: the `elements`, or the states of an earlier pass.
+    """Plans one pass, which reduces each segment of `source`: either `elements`, or the states of an earlier pass.
 
-    It writes `results`, or if there are none, states. It returns the first thing that it writes.
+    The pass writes `results`, or new states if `results` is empty. Returns the first result, or the states.
     """
-    outer, length, inner = cover.shape
-    targets = results or [planner.scratch((outer, cover.segments, inner), _STATE_DTYPE)]
+    outer, length, inner = tiled.shape
+    targets = results or [planner.scratch((outer, tiled.segments, inner), _STATE_DTYPE)]
     named: dict[str, Any] = {"source": source if length else None, "target": targets[0], "second": targets[-1]}
-    named |= {"FROM": elements.code, "TO": (results or [elements])[0].code, "steps": cover.walk.steps}
-    cover.launch(
+    named |= {"FROM": elements.code, "TO": (results or [elements])[0].code, "steps": tiled.walk.steps}
+    tiled.add_launch(
         planner, "reduce", RESUMED=source is not elements, FINAL=bool(results), **named, **reduction.arguments()
     )
     return targets[0]

@@ -1,4 +1,4 @@
-"""Reductions other than the sum, over any set of dimensions."""
+"""The private operators for reductions other than `sum`, over any set of dimensions. `sum` shares their plan."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -34,9 +34,10 @@ _PAIRS = {
     "std": Reduction(State.MOMENTS, root=True),
 }
 _KINDS = _SINGLES | _PAIRS | {"sum": passes.SUM}
+# The reductions that count zeros or nonzeros, and the result dtypes that each allows.
 _COUNTS = {"any": (torch.bool, torch.uint8), "all": (torch.bool, torch.uint8), "count_nonzero": (torch.int64,)}
 
-# Each takes the terms along the last dimension, and the parameter.
+# CPU references that need the parameter. Each reduces the last dimension.
 _REFERENCES: dict[str, Callable[[torch.Tensor, float], Any]] = {
     "norm": lambda x, power: torch.linalg.vector_norm(x, power, -1),
     "var": lambda x, correction: torch.var_mean(x, -1, correction=correction),
@@ -47,13 +48,14 @@ _REFERENCES: dict[str, Callable[[torch.Tensor, float], Any]] = {
 def _result(
     kinds: Collection[str], input: torch.Tensor, kind: str, dims: Sequence[int], keepdim: bool, dtype: torch.dtype
 ) -> torch.Tensor:
+    """Checks a reduction's arguments, allowing only `kinds`, and returns its empty result."""
     if kind not in kinds:
         raise ValueError(f"reduce: kind must be one of {', '.join(kinds)}, but got {kind!r}")
     if list(dims) != [d for d in range(input.dim()) if d in dims]:
         raise RuntimeError(f"{kind}: dims must be ascending and in [0, {input.dim()}), but got {tuple(dims)}")
     if _KINDS[kind].state == State.EXTREME:
         if any(input.shape[d] == 0 for d in dims):
-            raise IndexError(f"{kind}: dims {tuple(dims)} of shape {tuple(input.shape)} hold no elements")
+            raise IndexError(f"{kind}: dims {tuple(dims)} of shape {tuple(input.shape)} have no elements to reduce")
         fits = dtype == input.dtype
     else:
         fits = dtype in _COUNTS[kind] if kind in _COUNTS else dtype.is_floating_point or kind == "prod"
@@ -88,6 +90,7 @@ def reference(
 
 
 def _reduction(kind: str, parameter: float, count: int) -> Reduction:
+    """Returns the shader settings for a reduction of `count` elements. Some norms become a count or an extreme."""
     reduction = _KINDS[kind]
     if kind == "sum":
         return reduction
@@ -115,7 +118,7 @@ def plan(
     checks.needs_shader(input.dtype, dtype, integers=True)
     reduction = _reduction(kind, parameter, math.prod(input.shape[d] for d in dims))
     order = input.order
-    if reduction.indexed and len(dims) > 1:  # an index counts through them as if they were contiguous
+    if reduction.indexed and len(dims) > 1:  # the index is flat, so the reduced dimensions must be contiguous
         order = (*(d for d in order if d not in dims), *dims)
     if reduction.state == State.EXTREME and input.dtype in (torch.uint32, torch.uint64):
         raise NoShader(f"its shaders do not compare {input.dtype}")
@@ -126,14 +129,14 @@ def plan(
     shape = [1 if d in dims else size for d, size in enumerate(input.shape)]
     results = [part.view(shape) for part in ((result,) if isinstance(result, Operand) else result)]
     targets = [part if part.is_dense(order) else planner.scratch(shape, part.dtype, order) for part in results]
-    passes.reduce(planner, reduction, source, dims, order, targets)
+    passes.plan_reduction(planner, reduction, source, dims, order, targets)
     for part, target in zip(results, targets, strict=True):
         if target is not part:
             strided.copy(planner, part, target)
 
 
-# No `dims` means none. `parameter` is the power of a norm, or the correction of a variance.
+# Unlike in PyTorch, an empty `dims` reduces nothing. `parameter` is a norm's order, or a variance's correction.
 _ARGUMENTS = "Tensor input, str kind, int[] dims, bool keepdim, ScalarType dtype, float parameter=0."
 reduce = Operator(f"_reduce({_ARGUMENTS}) -> Tensor", check, reference, plan)
-# An extreme and its index, or a variance or standard deviation and the mean.
+# Returns a maximum or minimum and its index, or a variance or standard deviation and the mean.
 reduce_pair = Operator(f"_reduce_pair({_ARGUMENTS}) -> (Tensor, Tensor)", check_pair, reference, plan)

@@ -1,4 +1,4 @@
-"""Sums over any set of dimensions."""
+"""The `sum` operator, over any set of dimensions."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from torch_vkops.plan.planner import Planner
 
 
 def _reduced(dim: Sequence[int] | None, rank: int) -> list[int]:
-    """As in PyTorch, no dimensions at all means every one."""
+    """Returns the dimensions to reduce, counted from the front. As in PyTorch, None or an empty list means all."""
     dims = [checks.dimension("sum", d, rank) for d in dim or range(rank)]
     if len(set(dims)) < len(dims):
         raise RuntimeError(f"sum: dim must not name a dimension twice, but got {tuple(dim or ())}")

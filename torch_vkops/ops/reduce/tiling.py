@@ -1,34 +1,43 @@
-"""Chooses how the shaders built on reduce/walk.glsl cover the middle axis of a dense (outer, length, inner)."""
+"""Chooses how reductions, scans and normalisations divide the middle axis of a dense (outer, length, inner).
 
+The axis is cut into segments, and a *walk* is a group of invocations, its lanes, that reads one segment together.
+reduce/walk.glsl is the shader's side.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, int, int]  # (outer, length, inner)
 
-MOST_STEPS = 32  # bounds the rounding error of the one sequential chain of additions
-_MOST_LANES = 256
-_HELD_LOADS, _HELD_ELEMENTS = 32, 64  # what an invocation keeps in registers
-_FEW_LOADS = 1 << 16  # a job this small takes less time than another launch, however it is read
+_MAX_STEPS = 32  # steps are added one after another, so this bounds the rounding error
+_MAX_LANES = 256
+_HELD_LOADS, _HELD_ELEMENTS = 32, 64  # the most that an invocation keeps in registers
+_FEW_LOADS = 1 << 16  # this many loads take less time than another launch, even if they are not coalesced
 
 
 class Walk(NamedTuple):
-    """How `lanes` invocations cover a segment: in `steps` steps, with `loads` loads each."""
+    """The shape of a walk: `lanes` invocations read a segment in `steps` steps, each making `loads` loads per step."""
 
-    threads: int
+    threads: int  # the workgroup size
     lanes: int
     loads: int
     steps: int
 
 
-class Cover(NamedTuple):
+class AxisTiling(NamedTuple):
+    """How one launch divides a dense (outer, length, inner) among its invocations."""
+
     shape: Shape
-    vector: int
+    vector: int  # elements in one load
     walk: Walk
-    whole: bool = False
+    whole: bool = False  # one step reads the whole axis, which then stays in registers
 
     @property
     def ragged(self) -> bool:
+        """Whether rows are not a whole number of vectors, so that aligned loads reach into neighbouring rows."""
         return self.shape[2] == 1 and self.shape[1] % self.vector != 0
 
     @property
@@ -37,7 +46,8 @@ class Cover(NamedTuple):
             1, ceil_div(loads_along(self.shape, self.vector), self.walk.lanes * self.walk.loads * self.walk.steps)
         )
 
-    def launch(self, planner: Planner, shader: str, **named: Any) -> None:
+    def add_launch(self, planner: Planner, shader: str, **named: Any) -> None:
+        """Adds a launch of `shader`, with this tiling's constants and the `named` arguments."""
         outer, length, inner = self.shape
         columns = ceil_div(inner, self.vector)
         count = outer * self.segments * columns
@@ -59,38 +69,49 @@ class Cover(NamedTuple):
         )
 
 
+def shape_around(sizes: Sequence[int], dim: int) -> Shape:
+    """Collapses a shape to (outer, length, inner), with `dim` in the middle. A scalar counts as one element."""
+    sizes = sizes or (1,)
+    dim %= len(sizes)
+    return math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
+
+
 def loads_along(shape: Shape, vector: int) -> int:
-    """Loads along the axis."""
+    """Returns the most loads that it takes to read the middle axis once."""
     _, length, inner = shape
     return length if inner > 1 else ceil_div(length + (vector - 1 if length % vector else 0), vector)
 
 
 def choose_walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> Walk:
-    """`items` is the number of loads along the axis; `columns` is 0 for rows."""
+    """Chooses the lanes, loads and steps of a walk, so as to keep the device busy with few segments.
+
+    `walks` is the number of independent walks before any cutting into segments, and `items` the number of loads along
+    the axis. `columns` is the number of vectors across `inner`, or 0 if `inner` is 1. `running` is true for a scan.
+    """
     threads, units = planner.threads, planner.limits.compute_units
     if columns:
         loads = min(8, power_of_two(items))
         covering = power_of_two(ceil_div(items, loads))
         busy = power_of_two(ceil_div(units * 512, walks))
-        # A running sum is fastest in one step, where no load waits behind a store.
-        wanted = covering if running else max(busy, covering // MOST_STEPS)
+        # A scan is fastest in one step, where no load waits behind a store.
+        wanted = covering if running else max(busy, covering // _MAX_STEPS)
         lanes = min(wanted, covering, threads // min(8, power_of_two(columns)))
         if running and covering > lanes:
-            lanes = min(lanes, max(busy // 2, covering // MOST_STEPS, 1))
+            lanes = min(lanes, max(busy // 2, covering // _MAX_STEPS, 1))
     else:
         loads = min(4, ceil_div(power_of_two(items), 8 if running else 4))
         lanes = min(threads, power_of_two(ceil_div(items, loads)))
     steps, groups = ceil_div(items, lanes * loads), ceil_div(walks * lanes, threads)
-    # Segments cost a running sum a second reading of the input, so it takes them only on a mostly idle device.
-    if steps <= MOST_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
+    # Segments make a scan read its input twice, so it uses them only for a very long axis or a mostly idle device.
+    if steps <= _MAX_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
         return Walk(threads, lanes, loads, steps)
     if running:
         return Walk(threads, min(32, threads // min(8, power_of_two(columns))), loads, 1)
-    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), MOST_STEPS, steps))
+    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), _MAX_STEPS, steps))
 
 
-def reducing(planner: Planner, shape: Shape, vector: int) -> Cover:
-    """As for a sum, except that a workgroup takes fewer columns where that saves a pass."""
+def for_reduction(planner: Planner, shape: Shape, vector: int) -> AxisTiling:
+    """Chooses a reduction's tiling. It starts from `choose_walk`, and gives a walk more lanes if that saves a pass."""
     outer, _, inner = shape
     items, columns = max(loads_along(shape, vector), 1), ceil_div(inner, vector)
     walks = outer * columns
@@ -99,21 +120,25 @@ def reducing(planner: Planner, shape: Shape, vector: int) -> Cover:
     while walk.lanes * walk.loads * walk.steps < items and lanes <= walk.threads:
         steps = ceil_div(items, lanes * walk.loads)
         busy = lanes < walk.threads and walks * lanes >= planner.limits.compute_units * walk.threads
-        if (busy and steps <= MOST_STEPS) or (steps <= 4 and walks * items <= _FEW_LOADS):
+        if (busy and steps <= _MAX_STEPS) or (steps <= 4 and walks * items <= _FEW_LOADS):
             walk = walk._replace(lanes=lanes, steps=steps)
         lanes *= 2
-    return Cover(shape, vector, walk)
+    return AxisTiling(shape, vector, walk)
 
 
-def rescaling(planner: Planner, shape: Shape, vector: int, may_hold: bool = True) -> Cover:
-    """For a shader that writes every element: `whole` if registers can hold the axis, and else in one-step segments."""
+def for_normalization(planner: Planner, shape: Shape, vector: int, may_hold: bool = True) -> AxisTiling:
+    """Chooses the tiling for softmax or normalisation, which write every element.
+
+    The tiling is `whole` if `may_hold` is true and the axis fits in registers. Otherwise its segments take one step
+    each.
+    """
     inner = shape[2]
     along = vector if inner == 1 else 1
-    items, threads = loads_along(shape, vector), min(planner.threads, _MOST_LANES)
+    items, threads = loads_along(shape, vector), min(planner.threads, _MAX_LANES)
     wanted = power_of_two(ceil_div(items, 16 if inner > 1 else 4 if vector >= 4 else 8))
     lanes = min(wanted, threads // min(8, power_of_two(inner)))
     loads = ceil_div(items, lanes)
     if may_hold and loads <= min(_HELD_LOADS, _HELD_ELEMENTS // along):
         # Small workgroups wait less at their barriers.
-        return Cover(shape, along, Walk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True)
-    return Cover(shape, vector, Walk(threads, lanes, 4, 1) if inner == 1 else Walk(threads, 1, 8, 1))
+        return AxisTiling(shape, along, Walk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True)
+    return AxisTiling(shape, vector, Walk(threads, lanes, 4, 1) if inner == 1 else Walk(threads, 1, 8, 1))

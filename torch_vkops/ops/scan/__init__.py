@@ -1,3 +1,3 @@
-"""Running sums."""
+"""Prefix sums (`cumsum`)."""
 
 from torch_vkops.ops.scan import cumsum

@@ -1,4 +1,4 @@
-"""Conformance cases for running sums."""
+"""Conformance cases for prefix sums."""
 
 import torch
 

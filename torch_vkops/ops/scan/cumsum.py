@@ -1,6 +1,4 @@
-"""Running sums over one dimension."""
-
-import math
+"""The `cumsum` operator, and the kernels for PyTorch's."""
 
 import torch
 
@@ -26,32 +24,29 @@ def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch
     return activation.widened(input.to(checks.sum_dtype(input, dtype))).cumsum(dim)
 
 
-def _scan(planner: Planner, target: Operand, source: Operand, shape: tiling.Shape) -> None:
-    """Plans running sums over the middle axis of a dense (outer, length, inner).
+def _plan_scan(planner: Planner, target: Operand, source: Operand, shape: tiling.Shape) -> None:
+    """Plans prefix sums over the middle axis of a dense (outer, length, inner).
 
-    No workgroup waits for another. An axis that is too long for one is cut into segments, and each starts from the
-    running sum of the totals of those before it.
+    No workgroup waits for another. An axis that is too long for one workgroup is cut into segments: one pass sums each
+    segment, those totals are scanned recursively, and each segment then starts from the total of the earlier ones.
     """
     outer, length, inner = shape
     most = target.vector(most=8 if source.dtype in FLOATS else 4)  # what shared memory has room for
     vector = source.vector(inner, most=most) if inner > 1 else source.vector(most=min(most, power_of_two(length)))
     columns = ceil_div(inner, vector)
     walk = tiling.choose_walk(planner, outer * columns, tiling.loads_along(shape, vector), columns * (inner > 1), True)
-    cover, seeds = tiling.Cover(shape, vector, walk), None
-    if cover.segments > 1:
-        shorter = outer, cover.segments, inner
+    tiled, seeds = tiling.AxisTiling(shape, vector, walk), None
+    if tiled.segments > 1:
+        shorter = outer, tiled.segments, inner
         totals, seeds = (planner.scratch(shorter, passes.accumulator(source.dtype)) for _ in range(2))
-        passes.launch(planner, cover, passes.SUM, source, source, [totals])
-        _scan(planner, seeds, totals, shorter)
+        passes.plan_pass(planner, tiled, passes.SUM, source, source, [totals])
+        _plan_scan(planner, seeds, totals, shorter)
     named = {"source": source, "seeds": seeds, "target": target, "steps": walk.steps, "SEEDED": seeds is not None}
-    cover.launch(planner, "scan_columns" if inner > 1 else "scan_rows", FROM=source.code, TO=target.code, **named)
+    tiled.add_launch(planner, "scan_columns" if inner > 1 else "scan_rows", FROM=source.code, TO=target.code, **named)
 
 
 def plan(planner: Planner, result: Operand, input: Operand, dim: int, dtype: torch.dtype | None) -> None:
-    shape = input.shape or (1,)
-    dim %= len(shape)
-    axes = (math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
-    _scan(planner, result, passes.terms(planner, input, result.dtype), axes)
+    _plan_scan(planner, result, passes.terms(planner, input, result.dtype), tiling.shape_around(input.shape, dim))
 
 
 cumsum = Operator("cumsum(Tensor input, int dim, *, ScalarType? dtype=None) -> Tensor", check, reference, plan)

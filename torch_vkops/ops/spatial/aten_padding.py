@@ -1,4 +1,4 @@
-"""`F.pad` in all its modes."""
+"""Kernels for `F.pad` in all its modes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,7 @@ def constant_pad_nd(input: torch.Tensor, amounts: Sequence[int], value: Any = 0)
 
 
 def _register(name: str, mode: str, sides: int) -> None:
+    """Registers the kernels of the PyTorch operator `name`, which pads the last `sides` dimensions in `mode`."""
     packet = getattr(aten, name)
 
     @implements(packet.default)
@@ -38,5 +39,5 @@ for _sides in (1, 2, 3):
 @overrides(aten._pad_circular.default)
 def pad_circular(input: torch.Tensor, amounts: Sequence[int]) -> torch.Tensor:
     if len(amounts) > 6 or any(amount < 0 for amount in amounts):
-        raise NoShader("torch's own takes these, with a copy for each margin")
+        raise NoShader("its circular padding takes at most 3 dimensions, and no negative amounts")
     return pad(input, amounts, "circular")

@@ -1,4 +1,7 @@
-"""Max, average and adaptive pooling in 2-D, and average pooling in 3-D. torch makes the 1-D forms of these."""
+"""Kernels for 2-D max, average and adaptive pooling, `max_pool1d` and `avg_pool3d`.
+
+PyTorch decomposes the other 1-D forms into the 2-D ones.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,9 +28,9 @@ for _packet, _operator in (
 implements_out(aten.adaptive_avg_pool2d.out, aten._adaptive_avg_pool2d.default)
 
 
-# torch's own would write indices, which are larger than the values.
 @overrides(aten.max_pool2d.default)
 def max_pool2d(*arguments: Any) -> torch.Tensor:
+    """Pools without indices. PyTorch's decomposition would also write the indices, which are larger than the values."""
     return pool.max_pool2d(*arguments)
 
 
@@ -42,15 +45,18 @@ def max_pool1d(
 ) -> torch.Tensor:
     window = kernel_size, stride or kernel_size, padding, dilation
     if input.dim() not in (2, 3) or any(len(sizes) != 1 for sizes in window):
-        raise NoShader("torch's own says what is wrong")
+        raise NoShader("its arguments are invalid, and PyTorch's kernel raises the error")
     images.check_dtype("max_pool1d", input.dtype, integers=())
     flat = [(first, *sizes) for first, sizes in zip((1, 1, 0, 1), window, strict=True)]
     return pool.max_pool2d(input.unsqueeze(-2), *flat, ceil_mode).squeeze(-2).contiguous()
 
 
-# For one pixel, torch's own restrides a mean in place, which no graph should hold.
 @overrides(aten.adaptive_avg_pool2d.default)
 def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor:
+    """Pools adaptively, or takes a mean if the result is 1 x 1.
+
+    For 1 x 1, PyTorch's decomposition changes the mean's strides in place, which must be kept out of compiled graphs.
+    """
     if list(output_size) != [1, 1]:
         return pool.adaptive_avg_pool2d(input, output_size)
     if images.memory_format(input) == torch.channels_last:
@@ -58,7 +64,6 @@ def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torc
     return input.mean((-2, -1), keepdim=True)
 
 
-# torch makes local response norm of this whenever gradients are on, as they are for a plain `model(x)`.
 @implements(aten.avg_pool3d.default)
 def avg_pool3d(
     input: torch.Tensor,
@@ -69,7 +74,10 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> torch.Tensor:
-    """A mean over each plane, and then one across the planes."""
+    """Pools within each plane, and then across the planes.
+
+    PyTorch decomposes local response norm into this operator whenever grad mode is on, as it is for a plain `model(x)`.
+    """
     checks.needs_shader(input.dtype)
     window, options = (kernel_size, stride or kernel_size, padding), (ceil_mode, count_include_pad)
     shape = aten.avg_pool3d(torch.empty_like(input, device="meta"), *window, *options, divisor_override).shape

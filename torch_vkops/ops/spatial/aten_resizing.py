@@ -1,4 +1,4 @@
-"""`F.interpolate` in 1-D and 2-D, and the shuffles of pixels and channels."""
+"""Kernels for `F.interpolate` in 1-D and 2-D, and for the pixel and channel shuffles."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,19 +16,20 @@ aten = torch.ops.aten
 
 
 def _register(packet: Any, mode: str, sides: int) -> None:
-    interpolates = MODES[mode].taps > 1  # these have `align_corners` before their scales
+    """Registers the kernels of one of PyTorch's upsampling operators, which resizes `sides` dimensions in `mode`."""
+    interpolates = MODES[mode].taps > 1  # such operators take `align_corners` before their scales
 
     @implements(packet.default)
     def to_size(input: torch.Tensor, size: Sequence[int], *rest: Any) -> torch.Tensor:
         scales = (*rest[interpolates:], *[None] * sides)[:sides]
         return resize(input, size, mode, interpolates and rest[0], [scale or 0.0 for scale in scales])
 
-    # Tracing would otherwise take torch's decomposition into indexing.
+    # Without this override, tracing would use PyTorch's decomposition into indexing operators.
     @overrides(packet.vec)
     def to_size_or_scale(input: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> torch.Tensor:
         scales = rest[-1]
         if (size is None) == (scales is None) or not input.dim() - 2 == len(size or scales or ()) == sides:
-            raise NoShader("torch's own says what is wrong")
+            raise NoShader("its arguments are invalid, and PyTorch's kernel raises the error")
         if any(isinstance(scale, float) and not abs(scale) <= MAX_INDEX for scale in scales or ()):
             raise RuntimeError(f"interpolate: scale_factor must be at most {MAX_INDEX:,}, but is {tuple(scales)}")
         size = size or [torch.sym_int(side * scale) for side, scale in zip(input.shape[2:], scales, strict=True)]
@@ -43,6 +44,7 @@ for _name, _mode in MODES.items():
 
 
 def _check_shuffle(name: str, input: torch.Tensor, factor: int, *sizes: int) -> None:
+    """Raises unless `input` has at least 3 dimensions, and `factor` is positive and divides each of `sizes`."""
     if input.dim() < 3 or factor < 1 or any(size % factor for size in sizes):
         raise RuntimeError(
             f"{name}: input must have at least 3 dimensions, and sizes that a positive factor divides, "
@@ -51,7 +53,7 @@ def _check_shuffle(name: str, input: torch.Tensor, factor: int, *sizes: int) -> 
 
 
 def _blocks(image: torch.Tensor, factor: int) -> torch.Tensor:
-    """A view as (..., channels, factor, factor, height / factor, width / factor)."""
+    """Returns a view of `image` as (..., channels, factor, factor, height / factor, width / factor)."""
     *batch, height, width = image.shape
     return image.view(*batch, height // factor, factor, width // factor, factor).movedim((-3, -1), (-4, -3))
 

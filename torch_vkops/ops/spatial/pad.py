@@ -1,4 +1,4 @@
-"""Padding with the arguments of `F.pad`, in one pass. A negative amount crops."""
+"""The padding operator, which takes the arguments of `F.pad`. A negative amount crops."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,22 +17,25 @@ _MAX_RANK = 5  # what fits in the push constants
 
 
 class _PaddedDim(NamedTuple):
+    """One dimension: its size in the result, its size and stride in the input, and the padding before it."""
+
     out_size: int
     size: int
     stride: int
     before: int
 
     @property
-    def plain(self) -> bool:
+    def unpadded(self) -> bool:
         return self.before == 0 and self.size == self.out_size
 
 
 def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
-    """What goes before and after each dimension."""
+    """Converts the `pad` argument of `F.pad` into (before, after) for each dimension, from first to last."""
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
 
 
 def _allows(mode: str, size: int, before: int, after: int) -> bool:
+    """Whether `mode` can pad a dimension of `size` by these amounts."""
     if mode == "constant":
         return size + min(before, 0) + min(after, 0) >= 0
     if mode == "circular":
@@ -46,7 +49,7 @@ def check(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) -> tor
         raise RuntimeError(f"pad: mode {mode!r} cannot pad input {tuple(input.shape)} by {tuple(pad)}")
     if mode != "constant" and not (1 <= sides <= 3 and rank - sides in (1, 2)):
         raise RuntimeError(
-            f"pad: mode {mode!r} pads 1 to 3 sides after 1 or 2 others, not {sides} of {rank} dimensions"
+            f"pad: mode {mode!r} pads the last 1 to 3 dimensions and needs 1 or 2 more, but got {sides} of {rank}"
         )
     if mode in _EDGES and any(size == 0 for size in input.shape[-sides - 1 :]):
         raise RuntimeError(f"pad: in mode {mode!r} only the batch may be empty, but input is {tuple(input.shape)}")
@@ -69,20 +72,21 @@ def reference(input: torch.Tensor, pad: Sequence[int], mode: str, value: Any) ->
 
 
 def _dims(result: Operand, input: Operand, pad: Sequence[int]) -> list[_PaddedDim]:
-    """Fastest first, with neighbours that are not padded joined where the input allows."""
+    """Returns the dimensions, fastest first, with unpadded neighbours merged where the input's strides allow."""
     margins = _margins(pad, len(input.shape))
     dims: list[_PaddedDim] = []
     for i in sorted(range(len(margins)), key=lambda i: (result.shape[i] == 1, result.strides[i])):
         dim = _PaddedDim(result.shape[i], input.shape[i], input.strides[i] if input.shape[i] > 1 else 0, margins[i][0])
-        if dims and dims[-1].plain and dim.plain and dim.stride == dims[-1].size * dims[-1].stride:
+        if dims and dims[-1].unpadded and dim.unpadded and dim.stride == dims[-1].size * dims[-1].stride:
             dims[-1] = dims[-1]._replace(out_size=dims[-1].size * dim.size, size=dims[-1].size * dim.size)
-        elif not (dim.plain and dim.size == 1):
-            check_indexable("one side of the input, with its padding,", max(dim.before, dim.out_size - dim.before))
+        elif not (dim.unpadded and dim.size == 1):
+            check_indexable("a padded dimension of the input", max(dim.before, dim.out_size - dim.before))
             dims.append(dim)
     return dims or [_PaddedDim(1, 1, 1, 0)]
 
 
-def _fill_and_copy(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], element: bytes) -> None:
+def _plan_fill_and_copy(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], element: bytes) -> None:
+    """Plans constant padding as a fill and a copy, for an input that is empty or has too many dimensions."""
     strided.fill(planner, result, element)
     margins = _margins(pad, len(input.shape))
     kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(input.shape, margins, strict=True)]
@@ -99,7 +103,7 @@ def plan(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], 
     element = strided.element_of(value if any(amount > 0 for amount in pad) else 0, input.dtype)
     first, *others = dims = _dims(result, input, pad)
     if len(dims) > _MAX_RANK or input.numel == 0:
-        _fill_and_copy(planner, result, input, pad, element)
+        _plan_fill_and_copy(planner, result, input, pad, element)
         return
     vector = result.vector(first.out_size)
     aligned = input.vector(first.size, first.before, *(dim.stride for dim in others)) >= vector
@@ -112,7 +116,7 @@ def plan(planner: Planner, result: Operand, input: Operand, pad: Sequence[int], 
         RANK=len(dims),
         VECTOR=vector,
         MODE=_MODES.index(mode),
-        GATHER=not (first.stride == 1 and aligned and (first.plain or mode == "constant")),
+        GATHER=not (first.stride == 1 and aligned and (first.unpadded or mode == "constant")),
         source=input,
         target=result,
         pattern=strided.pattern(element),

@@ -1,4 +1,4 @@
-"""2-D pooling, batched or not. Each operator takes the arguments of PyTorch's of the same name."""
+"""The 2-D pooling operators, batched or not. Each takes the arguments of the PyTorch operator of the same name."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype] = (), filled: int = 3) -> None:
-    """The last `filled` dimensions must not be empty."""
+    """Checks the input's rank and dtype, and that its last `filled` dimensions are not empty."""
     if input.dim() not in (3, 4) or any(size == 0 for size in input.shape[-filled:]):
         raise RuntimeError(
             f"{name}: input must have 3 or 4 dimensions, the last {filled} not empty, but is {tuple(input.shape)}"
@@ -27,39 +27,42 @@ def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype]
     images.check_dtype(name, input.dtype, integers)
 
 
-def _window(name: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> windows.Window:
-    kernel = checks.pair(name, "kernel_size", kernel, least=1)
-    window = windows.window(name, kernel, stride or kernel, padding, dilation)
+def _window(name: str, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> windows.Window:
+    """Checks a pooling's arguments and returns its window. An empty `stride` defaults to the window's size."""
+    sizes = checks.pair(name, "kernel_size", sizes, least=1)
+    window = windows.window(name, sizes, stride or sizes, padding, dilation)
     if max(map(max, window)) > MAX_INDEX:
-        raise RuntimeError(f"{name}: every size of {window} must fit in 32 bits")
-    if any(2 * pad > size for pad, size in zip(window.padding, kernel, strict=True)):
-        raise RuntimeError(f"{name}: padding must be at most half of kernel_size, {kernel}, but is {window.padding}")
+        raise RuntimeError(f"{name}: every number in {window} must fit in 32 bits")
+    if any(2 * pad > size for pad, size in zip(window.padding, sizes, strict=True)):
+        raise RuntimeError(f"{name}: padding must be at most half of kernel_size, {sizes}, but is {window.padding}")
     return window
 
 
 def _pooled(name: str, input: torch.Tensor, window: windows.Window, ceil_mode: bool) -> torch.Tensor:
+    """Returns the empty result of pooling `input` with `window`."""
     sides = []
     for size, span, stride, padding in zip(input.shape[-2:], window.span, window.stride, window.padding, strict=True):
         last = (size + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride
-        sides.append(torch.sym_min(last, (size + padding - 1) // stride) + 1)  # none starts in the padding at the end
+        sides.append(torch.sym_min(last, (size + padding - 1) // stride) + 1)  # no window starts in the end padding
     if sides[0] < 1 or sides[1] < 1:
         raise RuntimeError(f"{name}: input {tuple(input.shape)} with its padding is smaller than {window}")
     return images.result(input, sides)
 
 
 def _with_indices(check: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    """Wraps a check so that it also returns an empty tensor of indices."""
     return lambda *arguments: (values := check(*arguments), torch.empty_like(values, dtype=torch.int64))
 
 
 def _in_float64(operator: Any) -> Callable[..., torch.Tensor]:
-    """PyTorch adds a window in one chain, which drifts in fp32."""
+    """Wraps a CPU reference to compute in float64, because PyTorch adds a window sequentially, which drifts in fp32."""
     return lambda input, *rest: operator(input.double() if input.is_floating_point() else input, *rest)
 
 
 def _check_max(
-    input: torch.Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+    input: torch.Tensor, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> torch.Tensor:
-    window = _window("max_pool2d", kernel, stride, padding, dilation)
+    window = _window("max_pool2d", sizes, stride, padding, dilation)
     _check_input("max_pool2d", input, _INTEGERS)
     return _pooled("max_pool2d", input, window, ceil_mode)
 
@@ -67,13 +70,13 @@ def _check_max(
 def _plan_max(planner: Planner, result: Any, input: Operand, *window: Any) -> None:
     checks.needs_shader(input.dtype, integers=True)
     values, indices = (result, None) if isinstance(result, Operand) else result
-    pool_plans.fixed(planner, values, indices, input, _window("max_pool2d", *window[:-1]), maximum=True)
+    pool_plans.plan_fixed(planner, values, indices, input, _window("max_pool2d", *window[:-1]), maximum=True)
 
 
 def _check_average(
-    input: torch.Tensor, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool, _: bool, divisor: int | None
+    input: torch.Tensor, sizes: Ints, stride: Ints, padding: Ints, ceil_mode: bool, _: bool, divisor: int | None
 ) -> torch.Tensor:
-    window = _window("avg_pool2d", kernel, stride, padding)
+    window = _window("avg_pool2d", sizes, stride, padding)
     if divisor == 0:
         raise RuntimeError("avg_pool2d: divisor_override must not be zero")
     _check_input("avg_pool2d", input, (torch.int64,))
@@ -82,11 +85,13 @@ def _check_average(
 
 def _plan_average(planner: Planner, result: Operand, input: Operand, *arguments: Any) -> None:
     checks.needs_shader(input.dtype)
-    *window, _, count_include_pad, divisor = arguments
-    pool_plans.fixed(planner, result, None, input, _window("avg_pool2d", *window), False, count_include_pad, divisor)
+    *window, _, count_padding, divisor = arguments
+    pool_plans.plan_fixed(planner, result, None, input, _window("avg_pool2d", *window), False, count_padding, divisor)
 
 
 def _check_adaptive(name: str, filled: int) -> Callable[..., torch.Tensor]:
+    """Makes the check of an adaptive pooling whose input must have its last `filled` dimensions not empty."""
+
     def check(input: torch.Tensor, size: Ints) -> torch.Tensor:
         if len(size) != 2 or size[0] < 0 or size[1] < 0:
             raise RuntimeError(f"{name}: output_size must be two sizes of at least 0, but is {tuple(size)}")
@@ -99,7 +104,7 @@ def _check_adaptive(name: str, filled: int) -> Callable[..., torch.Tensor]:
 def _plan_adaptive(planner: Planner, result: Any, input: Operand, size: Ints) -> None:
     checks.needs_shader(input.dtype)
     values, indices = (result, None) if isinstance(result, Operand) else result
-    pool_plans.adaptive(planner, values, indices, input)
+    pool_plans.plan_adaptive(planner, values, indices, input)
 
 
 _WINDOW = "Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0"

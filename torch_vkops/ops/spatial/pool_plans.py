@@ -1,4 +1,4 @@
-"""Launches the two pooling shaders: one for small windows of floats, and one for everything else."""
+"""Plans the two pooling shaders: spatial/pool_small.comp for small windows of floats, and pool.comp for the rest."""
 
 import math
 from typing import Any
@@ -8,27 +8,28 @@ from torch_vkops.ops.common.window import Window
 from torch_vkops.plan.operand import FLOATS, MAX_INDEX, Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, divisor, power_of_two
 
-_MOST_UNROLLED = 25
-_MOST_IN_A_LOOP = 1 << 14
+_MAX_UNROLLED = 25  # window elements that pool_small.comp unrolls
+_MAX_LOOP = 1 << 14  # window elements that one invocation of pool.comp loops over
 
 
 def _busy(planner: Planner) -> int:
-    """The invocations that fill the device."""
+    """Returns the number of invocations that keeps the device busy."""
     return planner.limits.compute_units * 1024
 
 
-def _small(planner: Planner, result: Operand, input: Operand, window: Window, **named: Any) -> None:
+def _plan_small(planner: Planner, result: Operand, input: Operand, window: Window, **named: Any) -> None:
+    """Plans pool_small.comp. The autotuner chooses how many rows of the result an invocation computes."""
     source, inner = images.dense(planner, result, input)
     vector, (height, width) = source.vector(inner), result.shape[-2:]
     items = result.numel // vector
-    most = 1 if window.dilation[0] > 1 or window.stride[0] > window.kernel[0] else 2 if vector >= 4 else 4
+    most = 1 if window.dilation[0] > 1 or window.stride[0] > window.size[0] else 2 if vector >= 4 else 4
     options = [rows for rows in (4, 2, 1) if rows <= min(most, height)]
     rows = planner.choose(sorted(options, key=lambda rows: rows > 1 and items < 2 * rows * _busy(planner)))
     strips = ceil_div(height, rows)
     planner.launch_each(
         "pool_small",
         items // height * strips,
-        accessed=result.numel * math.prod(window.kernel) * input.itemsize,
+        accessed=result.numel * math.prod(window.size) * input.itemsize,
         VECTOR=vector,
         ROWS=rows,
         source=source,
@@ -40,17 +41,17 @@ def _small(planner: Planner, result: Operand, input: Operand, window: Window, **
     )
 
 
-def _general(
+def _plan_general(
     planner: Planner, result: Operand, indices: Operand | None, input: Operand, sides: list[int], **named: Any
 ) -> None:
-    """No window has more taps inside the image than `sides`."""
+    """Plans pool.comp. `sides` bounds the height and width of the part of any window that is inside the image."""
     source, inner = images.dense(planner, result, input)
     vector, taps, threads = source.vector(inner, most=4), math.prod(sides), planner.threads
-    if taps > threads * _MOST_IN_A_LOOP:
-        raise NoShader(f"its shader pools at most {threads * _MOST_IN_A_LOOP:,} elements into one")
+    if taps > threads * _MAX_LOOP:
+        raise NoShader(f"its shader pools at most {threads * _MAX_LOOP:,} elements into one")
     items = result.numel // vector
     coalesced = min(32, sides[1]) if inner == 1 else 1
-    team = max(min(max(_busy(planner) // items, coalesced), taps // 8), ceil_div(taps, _MOST_IN_A_LOOP))
+    team = max(min(max(_busy(planner) // items, coalesced), taps // 8), ceil_div(taps, _MAX_LOOP))
     team = min(power_of_two(team), threads)
     planner.launch(
         "pool",
@@ -72,6 +73,7 @@ def _general(
 
 
 def _common(result: Operand, input: Operand, maximum: bool, fixed_divisor: int | None = None) -> dict[str, Any]:
+    """Returns the arguments that both shaders take."""
     return {
         "TYPE": input.code,
         "MAXIMUM": maximum,
@@ -82,7 +84,7 @@ def _common(result: Operand, input: Operand, maximum: bool, fixed_divisor: int |
     }
 
 
-def fixed(
+def plan_fixed(
     planner: Planner,
     result: Operand,
     indices: Operand | None,
@@ -92,26 +94,27 @@ def fixed(
     count_padding: bool = False,
     fixed_divisor: int | None = None,
 ) -> None:
+    """Plans max or average pooling with a window of fixed size."""
     image = input.shape[-2:]
     if any(padded + 4 * span > MAX_INDEX for padded, span in zip(window.padded(image), window.span, strict=True)):
-        raise NoShader("its window reaches further than its shaders can index")
+        raise NoShader("its window and padding are too large for its shaders to index")
     named = _common(result, input, maximum, fixed_divisor) | window.constants(image) | {"COUNT_PADDING": count_padding}
-    if indices is None and input.dtype in FLOATS and math.prod(window.kernel) <= _MOST_UNROLLED:
-        _small(planner, result, input, window, **named)
+    if indices is None and input.dtype in FLOATS and math.prod(window.size) <= _MAX_UNROLLED:
+        _plan_small(planner, result, input, window, **named)
     else:
-        _general(planner, result, indices, input, list(map(min, window.kernel, image)), **named)
+        _plan_general(planner, result, indices, input, list(map(min, window.size, image)), **named)
 
 
-def adaptive(planner: Planner, result: Operand, indices: Operand | None, input: Operand) -> None:
-    """A maximum if there are `indices`, and otherwise a mean."""
+def plan_adaptive(planner: Planner, result: Operand, indices: Operand | None, input: Operand) -> None:
+    """Plans adaptive pooling: a maximum if `indices` is given, and otherwise a mean."""
     image, sides, maximum = input.shape[-2:], result.shape[-2:], indices is not None
     common = list(map(math.gcd, image, sides))
     (up_y, up_x), (down_y, down_x) = ((a[0] // common[0], a[1] // common[1]) for a in (image, sides))
     if down_y == down_x == 1:
-        fixed(planner, result, indices, input, Window((up_y, up_x), (up_y, up_x), (0, 0), (1, 1)), maximum)
+        plan_fixed(planner, result, indices, input, Window((up_y, up_x), (up_y, up_x), (0, 0), (1, 1)), maximum)
         return
     if max(map(math.lcm, image, sides)) >= 1 << 32:
         raise NoShader(f"its shader cannot divide {image} into {sides} in 32 bits")
     widest = [ceil_div(up + down - 1, down) for up, down in ((up_y, down_y), (up_x, down_x))]
     ratio = {"ADAPTIVE": True, "numerators": (up_x, up_y), "denominators": (down_x, down_y)}
-    _general(planner, result, indices, input, widest, **ratio, **_common(result, input, maximum))
+    _plan_general(planner, result, indices, input, widest, **ratio, **_common(result, input, maximum))

@@ -1,4 +1,4 @@
-"""Resizing of (batch, channels, width) and (batch, channels, height, width), with no antialiasing."""
+"""The operator that resizes a (batch, channels, width) or (batch, channels, height, width), without antialiasing."""
 
 import ctypes
 import math
@@ -17,12 +17,14 @@ from torch_vkops.plan.planner import NoShader, Planner, divisor
 
 aten = torch.ops.aten
 
-_EXACT_POSITIONS = 1 << 23  # of pixels' centres in fp32. The CPU's short cuts use integers
+_EXACT_POSITIONS = 1 << 23  # fp32 holds pixel centres exactly up to here; the CPU's shortcuts use integers
 
 
 class Mode(NamedTuple):
-    taps: int
-    operators: dict[int, Any]  # PyTorch's, by the number of sides
+    """An interpolation mode."""
+
+    taps: int  # input pixels read along each axis
+    operators: dict[int, Any]  # PyTorch's operator for each number of spatial dimensions
 
 
 MODES = {
@@ -40,7 +42,7 @@ def check(
         raise RuntimeError(f"interpolate: mode {mode!r} cannot resize to {tuple(size)} with scales {scales}")
     if input.dim() != len(size) + 2 or any(side < 1 for side in (*input.shape[1:], *size)):
         raise RuntimeError(
-            f"interpolate: input {tuple(input.shape)} must have a batch, channels and a side for each of size "
+            f"interpolate: input {tuple(input.shape)} must have {len(size) + 2} dimensions for size "
             f"{tuple(size)}, and only the batch may be empty"
         )
     images.check_dtype("interpolate", input.dtype, (torch.uint8,))
@@ -56,17 +58,17 @@ def reference(
 
 
 def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
-    """The distance in the input between two pixels of the result."""
+    """Returns the distance in the input between adjacent pixels of the result, rounded as on the CPU."""
     if align_corners:
         return float(np.float32(old - 1) / np.float32(new - 1)) if new > 1 else 0.0
     return 1 / scale if scale > 0 else float(np.float32(old) / np.float32(new))
 
 
-def _second(step: float, new: int) -> int:
-    """The first pixel that "nearest-exact" does not take from pixel 0.
+def _first_past_zero(step: float, new: int) -> int:
+    """Returns the first result pixel that "nearest-exact" does not take from input pixel 0.
 
-    The CPU's general kernel takes half a pixel off in a fused multiply-add and puts it back, and so rounds up to 1 a
-    little early. Vulkan promises no fused multiply-add.
+    The CPU's general kernel subtracts half a pixel in a fused multiply-add and adds it back, so it rounds up to 1
+    slightly early. The shader cannot reproduce that, because Vulkan does not guarantee a fused multiply-add.
     """
     step = ctypes.c_float(step).value
     return new if step * new < 1 else math.ceil((1 - 3 * 2**-26) / step - 0.5)
@@ -83,15 +85,15 @@ def plan(
 ) -> None:
     taps = MODES[mode].taps
     checks.needs_shader(input.dtype, integers=taps == 1)
-    # The CPU has two kernels, which do not always choose the same pixel.
+    # The CPU has a general and a specialised implementation, which do not always choose the same pixel.
     general = len(size) == 1 or not (sum(size) <= 128 or (input.is_dense(CHANNELS_LAST) and input.shape[1] > 3))
     steps, sides = [], []
     for old, new, scale in zip(input.shape[2:], size, scales or [0.0] * len(size), strict=True):
-        short_cut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
-        if short_cut and new > _EXACT_POSITIONS:
-            raise NoShader(f"fp32 cannot tell the pixels of a side of {new:,} apart")
-        steps.append(_step(old, new, 0 if short_cut else scale, align_corners and taps > 1))
-        sides.append(1 if short_cut else taps)  # a neighbour of weight 0 would still pass on NaN
+        shortcut = new == old if mode == "linear" else mode == "nearest" and not general and new in (old, 2 * old)
+        if shortcut and new > _EXACT_POSITIONS:
+            raise NoShader(f"a size of {new:,} is too large for exact pixel positions in fp32")
+        steps.append(_step(old, new, 0 if shortcut else scale, align_corners and taps > 1))
+        sides.append(1 if shortcut else taps)  # a neighbour with weight 0 would still propagate NaN
     source, inner = images.dense(planner, result, input)
     height, out_height, step = (input.shape[2], size[0], steps[0]) if len(size) == 2 else (1, 1, 0.0)
     vector = source.vector(inner) if inner > 1 else result.vector(size[-1], most=max(2, 16 // taps**2))
@@ -114,12 +116,12 @@ def plan(
         width=input.shape[-1],
         scale_h=step,
         scale_w=steps[-1],
-        second_h=_second(step, out_height) if general else out_height,
-        second_w=_second(steps[-1], size[-1]) if general else size[-1],
+        second_h=_first_past_zero(step, out_height) if general else out_height,
+        second_w=_first_past_zero(steps[-1], size[-1]) if general else size[-1],
     )
 
 
-# A scale of 0 stands for the ratio of the sizes.
+# A scale of 0 means the ratio of the sizes.
 resize = Operator(
     "_resize(Tensor input, SymInt[] size, str mode, bool align_corners=False, float[]? scales=None) -> Tensor",
     check,
