@@ -27,7 +27,7 @@ def expanded(source: Path) -> str:
 
 
 def variants() -> dict[str, tuple[Path, list[str]]]:
-    """Source and flags for each SPIR-V file. Devices with matrix units never need a portable build."""
+    """Source and flags for each SPIR-V file. Devices with cooperative matrices never need a portable build."""
     found = {}
     for source in sorted(SOURCES.glob("*/*.comp")):
         found[f"{source.stem}.spv"] = (source, [*FLAGS, "-DPORTABLE=0"])

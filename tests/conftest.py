@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
     "vkops", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("vkops")
-pytest.register_assert_rewrite("comparison", "oracles", "support")
+pytest.register_assert_rewrite("comparison", "ops.oracles", "support")
 
 
 def pytest_configure(config):

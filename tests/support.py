@@ -4,6 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
+import pytest
 import torch
 
 import torch_vkops
@@ -29,6 +30,18 @@ def limits():
 def label(value):
     """A test id for a dtype, a memory format or a device."""
     return str(value).removeprefix("torch.")
+
+
+def first_and_exhaustive(values, count=1):
+    """For parametrizing. Those after the first `count` run only in `scripts/test --all`."""
+    values = list(values)
+    return values[:count] + [pytest.param(value, marks=pytest.mark.exhaustive) for value in values[count:]]
+
+
+# For operators, whose CPU side is their reference.
+cpu_and_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.no_device), DEVICE], ids=label
+)
 
 
 def random(*shape, dtype=torch.float32):
@@ -142,7 +155,7 @@ def however_long():
 
 
 def plain_path():
-    """Inside, products are planned as for a device with no cooperative matrices."""
+    """Inside, GEMMs are planned as for a device with no cooperative matrices."""
     return planning_with(gemm, "fragment", lambda limits, dtype: None)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from torch_vkops import VulkanError, runtime
 from torch_vkops.execution.bound import BoundLaunch
-from torch_vkops.ops.common.conformance import Maker
+from torch_vkops.ops.common.conformance import CaseMaker
 from torch_vkops.shaders import catalog
 from torch_vkops.tools import cli
 from torch_vkops.tools.conformance import cases, runner
@@ -47,7 +47,7 @@ def test_the_cases_pass_and_reach_every_shader_that_the_device_can_use():
 )
 def test_one_wrong_element_fails_a_case(dtype, right, wrong):
     good, bad = (torch.tensor([1, value], dtype=dtype) for value in (right, wrong))
-    case = Maker(dtype)("copy", lambda x: x, good)
+    case = CaseMaker(dtype)("copy", lambda x: x, good)
     assert case.compare() == (0, "")
     assert case._replace(ours=lambda x: bad).compare()[1].startswith("1 of 2 elements of (2,) are wrong; at (1,)")
     assert "torch.uint8" in case._replace(ours=lambda x: good.byte()).compare()[1]
@@ -65,10 +65,10 @@ def crash(x):
 
 def few(names):
     """Real cases, and some that go wrong in other ways."""
-    case = Maker(torch.float16)
+    case = CaseMaker(torch.float16)
     unreal = {"crash": crash, "hang": lambda x: time.sleep(600), "loss": lose_the_device, "sort": torch.msort}
     real = {each.name: each for each in EVERY()}
-    return [case(name, unreal[name], (3,), leans_on="coopmat") if name in unreal else real[name] for name in names]
+    return [case(name, unreal[name], (3,), feature="coopmat") if name in unreal else real[name] for name in names]
 
 
 def serve_few(names, send, receive):

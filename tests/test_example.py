@@ -8,7 +8,7 @@ import pytest
 import torch
 
 EXAMPLE = isolation.TESTS.parent / "examples" / "resnet50.py"
-PRODUCT_SHADERS = ("gemm_plain", "gemm_coopmat", "gemv")
+GEMM_SHADERS = ("gemm_plain", "gemm_coopmat", "gemv")
 
 
 @pytest.mark.pretrained
@@ -18,7 +18,7 @@ def test_pretrained_resnet50_gives_pytorchs_top_five():
     assert "The top five are PyTorch's." in output
     assert "\n0 CPU fallbacks" in output
     calls = re.findall(r"^\| (\w+) +\| +(\d+) \|", output, re.MULTILINE)
-    assert sum(int(count) for name, count in calls if name.startswith(PRODUCT_SHADERS)) == 54  # with the classifier
+    assert sum(int(count) for name, count in calls if name.startswith(GEMM_SHADERS)) == 54  # with the classifier
 
 
 @pytest.fixture(scope="module")

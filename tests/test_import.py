@@ -36,7 +36,7 @@ for collecting in (False, True, True, True, True):
 def reports(tmp_path_factory):
     if not hasattr(os, "fork"):
         pytest.skip("there is no fork here")
-    done = isolation.python("-c", IMPORTS, tmp_path_factory.mktemp("bytecode"))
+    done = isolation.python("-c", IMPORTS, tmp_path_factory.mktemp("bytecode"), fresh=True)
     assert len(done.stdout.splitlines()) == 5, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 

@@ -53,7 +53,7 @@ def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
         return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph to the device
     home, args = args[0].device, tuple(map(_without_gradient, args))
-    layout = operator.check_anywhere(*args, **kwargs)
+    layout = operator.check_via_dispatcher(*args, **kwargs)
     try:
         runtime.adapter()
         device = DEVICE
@@ -104,7 +104,9 @@ def _convolve(
         padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
         if any(extra):  # as in PyTorch, the extra row and column go at the end
             if not torch.compiler.is_compiling():  # the check's meta tensors would end up in the graph
-                operator.check_anywhere(input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
+                operator.check_via_dispatcher(
+                    input, weight, bias, stride, [size // 2 for size in span], dilation, *more
+                )
             input = F.pad(input, (0, extra[1], 0, extra[0]))
     elif isinstance(padding, str):
         raise RuntimeError(f"{operator.name}: padding must be 'same', 'valid' or integers, but got {padding!r}")

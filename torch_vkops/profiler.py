@@ -72,7 +72,7 @@ class Profile:
             for name, us in sorted(times.items(), key=lambda item: -item[1])
         ]
         rows += [(f"{name} (CPU fallback)", count, "", "", "", "") for name, count in self.fallbacks.items()]
-        return console.table(("kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"), rows)
+        return console.table(("shader", "calls", "device us", "share", "GB/s", "TFLOP/s"), rows)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the launches as a JSON trace for Perfetto or chrome://tracing."""

@@ -14,13 +14,14 @@ concurrency:
 
 jobs:
   test:
-    name: torch ${{ matrix.torch }}
+    name: ${{ matrix.pass }}, torch ${{ matrix.torch }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         torch: ["2.11.0", "2.13.0", "2.14.1"]
+        pass: [lint, packages, all, portable, coopmat]
     env:
       TORCH_VERSION: ${{ matrix.torch }}
       UV_TORCH_BACKEND: cpu
@@ -34,5 +35,10 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - uses: actions/cache@v4
+        with:
+          path: .mesa_cache
+          key: mesa-${{ matrix.pass }}-${{ hashFiles('torch_vkops/shaders/spv/*') }}
+          restore-keys: mesa-${{ matrix.pass }}-
       - run: python -m pip install uv
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.pass }}

@@ -221,7 +221,7 @@ def test_buffers_that_a_model_has_replaced_do_not_each_keep_a_copy_of_its_weight
 
     model, x = Recurrent(256, 256), torch.randn(1, 256)
     model.register_buffer("state", torch.zeros(1, 256))
-    twin, compiled, start = copy.deepcopy(model), dynamo(model, ()), allocated()
+    eager, compiled, start = copy.deepcopy(model), dynamo(model, ()), allocated()
     history = [compiled(x) for _ in range(3 * STATES_KEPT)]
     assert allocated() - start < (STATES_KEPT + 1) * model.weight.nbytes
-    assert_close(history, [twin(x) for _ in history])
+    assert_close(history, [eager(x) for _ in history])

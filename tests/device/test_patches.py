@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import bystander
 import isolation
@@ -18,8 +17,7 @@ def report_of(function):
 
 def test_other_devices_behave_as_before_the_import():
     """It is one test, because each parallel worker that got a part would start both processes."""
-    with ThreadPoolExecutor() as pool:
-        first, last = pool.map(report_of, [bystander.import_first, bystander.import_last])
+    first, last = report_of(bystander.import_first), report_of(bystander.import_last)
     untouched, imported, used = first["states"]
     assert imported == untouched
     assert used == untouched

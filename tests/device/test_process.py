@@ -133,7 +133,7 @@ def test_threads_may_compile_at_once(front_end):
 HOUSEKEEPING = [torch.vulkan.synchronize, torch.vulkan.empty_cache, torch.vulkan.memory_allocated]
 
 
-def entrances():
+def uses_of_the_device():
     """Each has been used before. The tensors and models die with the list."""
     x, host, finished = whole(3, 6).to(DEVICE), whole(3, 6), whole(3).to(DEVICE)
     frozen, dynamo = torch_vkops.compile(Chain(), (host,)), torch.compile(Chain().to(DEVICE), backend="vkops")
@@ -195,7 +195,7 @@ def load(method, indices, **options):
 def fork_before_and_after_first_use():
     warnings.simplefilter("ignore")
     assert in_child(lambda: V.sum(torch.ones(3)).item() == 3) == 0
-    uses = entrances()
+    uses = uses_of_the_device()
     unfinished = torch.ones(5).to(DEVICE).sum()
     with locks_held_elsewhere():
         assert in_child(lambda: all_refused(uses, "spawn")) == 0
@@ -286,7 +286,7 @@ def interrupt_waits_and_lose_the_device():
     import injection  # it needs the binding, which another test wants to see unloaded
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    uses = entrances() + HOUSEKEEPING
+    uses = uses_of_the_device() + HOUSEKEEPING
     x, weight = torch.ones(1, 4, 5, 5).to(DEVICE), torch.ones(4, 1, 3, 3).to(DEVICE)
     with injection.library() as library:
         for call, wait in (

@@ -44,7 +44,7 @@ def test_times_are_in_microseconds():
 
 def test_table(profile):
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in profile.table().splitlines()]
-    assert rows[0] == ["kernel", "calls", "device us", "share", "GB/s", "TFLOP/s"]
+    assert rows[0] == ["shader", "calls", "device us", "share", "GB/s", "TFLOP/s"]
     assert {row[0]: row[1] for row in rows[2:]} == {"fill": "1", "copy": "2", "aten::lgamma (CPU fallback)": "2"}
 
 
@@ -139,7 +139,7 @@ def test_an_empty_profile():
     with torch_vkops.profile() as profile:
         pass
     assert (profile.kernels, profile.fallbacks, profile.submits) == ([], {}, 0)
-    assert "kernel" in profile.table()
+    assert "shader" in profile.table()
 
 
 def test_profiles_nest(monkeypatch):

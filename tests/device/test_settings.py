@@ -123,7 +123,7 @@ def disable_each_feature():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_each_switch_changes_what_runs():
-    isolation.call(disable_each_feature, OMP_NUM_THREADS=1)
+    isolation.call(disable_each_feature)
 
 
 def test_a_queue_without_timestamps_is_timed_by_the_host(monkeypatch):

@@ -73,7 +73,7 @@ def test_uploads_of_new_numbers_are_not_planned():
 
 def test_long_signatures_count_for_more():
     rows = list(torch.ones(200, 4, device=DEVICE))
-    with planning_with(eager, "_WEIGHT_KEPT", 100):
+    with planning_with(eager, "_CAPACITY", 100):
         for count in range(180, 200):
             assert torch.stack(rows[:count]).shape == (count, 4)
             assert sum(len(key) > 180 for key in eager._calls) < 6

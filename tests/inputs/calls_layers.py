@@ -1,4 +1,4 @@
-"""Calls of products, convolutions, attention and what else works on images."""
+"""Calls of matmuls, convolutions, attention and what else works on images."""
 
 import math
 
@@ -9,7 +9,7 @@ from support import FLOATS
 from table import NUMBERS, Quirk, add, each, largest, magnitudes, mark
 
 
-def product(function, rank, added=False):
+def matmul_of(function, rank, added=False):
     def build(d):
         x = d.input(rank, rank)
         y = d.tensor(*x.shape[:-2], x.shape[-1], *([] if function in (torch.mv, torch.addmv) else [d.size()]))
@@ -57,28 +57,28 @@ def attention(d):
 
 
 def attention_terms(c):
-    """Matrix units round the weights to 16 bits."""
+    """Cooperative matrices round the weights to 16 bits."""
     return largest(c._replace(args=c.args[2:3])) * 400
 
 
 add(
-    "products",
+    "matmuls",
     FLOATS,
     magnitudes,
     1e15,
-    mm=product(torch.mm, 2),
-    mv=product(torch.mv, 2),
-    bmm=product(torch.bmm, 3),
-    addmm=product(torch.addmm, 2, added=True),
-    addmv=product(torch.addmv, 2, added=True),
-    baddbmm=product(torch.baddbmm, 3, added=True),
-    addbmm=product(torch.addbmm, 3, added=True),
+    mm=matmul_of(torch.mm, 2),
+    mv=matmul_of(torch.mv, 2),
+    bmm=matmul_of(torch.bmm, 3),
+    addmm=matmul_of(torch.addmm, 2, added=True),
+    addmv=matmul_of(torch.addmv, 2, added=True),
+    baddbmm=matmul_of(torch.baddbmm, 3, added=True),
+    addbmm=matmul_of(torch.addbmm, 3, added=True),
     **each("dot vdot", lambda d: (x := d.input(1, 1), d.tensor(len(x)))),
     matmul=lambda d: call(torch.matmul, x := d.input(2), d.tensor(*d.like(x).shape[:-2], x.shape[-1], d.size())),
     linear=lambda d: call(F.linear, x := d.input(1), d.tensor(n := d.size(), x.shape[-1]), d.maybe(n)),
 )
 mark(
-    "products",
+    "matmuls",
     addmv=Quirk.ADDEND_OF_ANY_DTYPE,
     linear=Quirk.RESIZES_OUT_FOR_A_VECTOR | Quirk.WRITES_BEFORE_READING | Quirk.BIAS_OF_ANY_DTYPE,
 )

@@ -5,12 +5,12 @@ import random
 
 import pytest
 import torch
-from calls import FAMILIES, turn_of
+from calls import in_groups
 from chains import Chain
 from comparison import assert_right, naming, on_cpu
 from compilers import COMPILERS, run_together
 from draws import NUMBERS
-from support import DEVICE, guarded, moved
+from support import DEVICE, first_and_exhaustive, guarded, moved
 
 pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -18,11 +18,11 @@ compilers = pytest.mark.parametrize("compiler", COMPILERS)
 
 
 @compilers
-@pytest.mark.parametrize("family", FAMILIES)
-def test_calls(family, compiler, seed):
+@in_groups
+def test_calls(entries, compiler, seed):
     """The inputs are those of the eager test, whose pipelines serve again."""
     cases = []
-    for entry in turn_of(family, seed):
+    for entry in entries:
         _, call = entry.draw(seed, numbers=random.Random(f"{entry.name} {seed} {compiler}").choice(NUMBERS))
         if expected := on_cpu(call):
             cases.append((entry, call, expected))
@@ -33,8 +33,9 @@ def test_calls(family, compiler, seed):
 
 
 @compilers
-def test_chains(compiler, seed):
-    chain = Chain(f"{compiler} {seed}")
+@pytest.mark.parametrize("number", first_and_exhaustive(range(6)))
+def test_chains(number, compiler, seed):
+    chain = Chain(f"{number} {seed}")  # both compilers get the same one, and share its pipelines
     with naming(chain), torch.no_grad():
         tolerances, model = chain.tolerances(), chain.on(DEVICE)
         expected = model(*moved(chain.inputs))

@@ -1,10 +1,8 @@
 """Every call in the table, with every kind of troublesome input, in guarded memory."""
 
-import random
-
 import pytest
 import torch
-from calls import FAMILIES, turn_of
+from calls import FAMILIES, in_groups
 from comparison import REFUSED, assert_right, naming, on_cpu
 from draws import NUMBERS, Call
 from support import DEVICE, guarded, moved
@@ -14,7 +12,13 @@ from torch.utils._pytree import tree_leaves
 from torch_vkops.errors import FallbackError
 
 pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
-families = pytest.mark.parametrize("family", FAMILIES)
+# PyTorch's function for each of these takes no `out`, or has several results, whose `out` tests/opinfo checks.
+NO_SINGLE_OUT = """flip roll repeat clone cast fill reshape index_put index_fill embedding im2col conv1d conv2d
+    depthwise conv_transpose1d conv_transpose2d attention max_pool1d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d
+    pad_constant pad_reflect pad_replicate pad_circular nearest1d nearest2d nearest-exact1d nearest-exact2d linear1d
+    bilinear bicubic pixel_shuffle pixel_unshuffle channel_shuffle isfinite isinf isnan relu relu6 hardtanh celu elu
+    selu leaky_relu mish silu hardsigmoid hardswish glu prelu threshold masked_fill rsub sum__with_all count_nonzero max
+    min aminmax var_mean std_mean layer_norm group_norm instance_norm rms_norm batch_norm weight_norm lrn"""
 
 
 def check(entry, call):
@@ -31,16 +35,16 @@ def check(entry, call):
             torch.testing.assert_close(after.cpu(), before, rtol=0, atol=0, equal_nan=True, msg="an input was changed")
 
 
-@families
-def test_views_and_numbers(family, seed):
-    for entry in turn_of(family, seed):
+@in_groups
+def test_views_and_numbers(entries, seed):
+    for entry in entries:
         for numbers in NUMBERS:
             check(entry, entry.draw(seed, numbers=numbers)[1])
 
 
-@families
-def test_empty_tensors(family, seed):
-    for entry in FAMILIES[family]:
+@in_groups
+def test_empty_tensors(entries, seed):
+    for entry in entries:
         call = entry.draw(seed, "empty")[1]
         if Quirk.REFUSES_EMPTY_SINCE_2_14 in entry.quirks and on_cpu(call) is None:
             continue
@@ -52,21 +56,27 @@ def _bytes(tensor):
     return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0).cpu().view(torch.uint8)
 
 
+def _can_write(entry, call, in_place):
+    """Whether the CPU takes this call with a target."""
+    expected = on_cpu(call)
+    if expected is None or (Quirk.RESIZES_OUT_FOR_A_VECTOR in entry.quirks and call.args[0].dim() == 1):
+        return False
+    like = call.args[0] if in_place else expected[0]
+    plain = like.clone(memory_format=torch.contiguous_format)  # the CPU's tril and triu overrun a permuted `out`
+    fits = (like.shape, like.dtype) == (expected[0].shape, expected[0].dtype)
+    return fits and on_cpu(call.writing(plain, in_place)) is not None
+
+
 def check_write(entry, in_place, seed):
     """The target is a view, and may share memory with an input. Inputs count as read before anything is written."""
-    draw, call = entry.draw(seed)
-    expected = on_cpu(call)
-    if expected is None or len(expected) > 1 or (in_place and not isinstance(call.args[0], torch.Tensor)):
-        return
-    if Quirk.RESIZES_OUT_FOR_A_VECTOR in entry.quirks and call.args[0].dim() == 1:
-        return
-    like = call.args[0] if in_place else expected[0]
+    for attempt in (seed, *(f"{seed} {again}" for again in range(300))):
+        draw, call = entry.draw(attempt)
+        if _can_write(entry, call, in_place):
+            break
+    else:
+        pytest.fail(f"no draw of {entry.name} can be written {'in place' if in_place else 'to out'}")
+    like = call.args[0] if in_place else on_cpu(call)[0]
     target = draw.laid_out(like, expand=False)
-    if in_place and (like.shape, like.dtype) != (expected[0].shape, expected[0].dtype):
-        return
-    plain = target.clone(memory_format=torch.contiguous_format)  # the CPU's tril and triu overrun a permuted `out`
-    if not (form := call.writing(plain, in_place)) or on_cpu(form) is None:
-        return
     inputs = call.tensors
     # Indices and integer divisors must keep their values.
     free = [i for i, t in enumerate(inputs) if i >= in_place and t.dtype == like.dtype and t.is_floating_point()]
@@ -103,15 +113,18 @@ def check_write(entry, in_place, seed):
         assert torch.equal(_bytes(after), _bytes(memory)), "memory outside the target was written"
 
 
-@families
-def test_targets_may_be_views_and_overlap_inputs(family, seed):
-    for entry in turn_of(family, seed):
-        check_write(entry, random.Random(f"{entry.name} {seed}").random() < 0.5, seed)
+@in_groups
+def test_targets_may_be_views_and_overlap_inputs(entries, seed):
+    for entry in entries:
+        if entry.name not in NO_SINGLE_OUT.split():
+            check_write(entry, False, seed)
+        if entry.draw(seed)[1].writing(None, in_place=True):
+            check_write(entry, True, seed)
 
 
-@families
-def test_mixed_devices_are_both_named(family, seed):
-    for entry in FAMILIES[family]:
+@in_groups
+def test_mixed_devices_are_both_named(entries, seed):
+    for entry in entries:
         call = entry.draw(seed, "small")[1]
         tensors = call.tensors
         if len(tensors) < 2 or not all(t.dim() for t in tensors) or on_cpu(call) is None:
@@ -123,9 +136,9 @@ def test_mixed_devices_are_both_named(family, seed):
                 call.given(t if i == odd else moved(t) for i, t in enumerate(tensors)).run()
 
 
-@families
-def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(family, seed):
-    for entry in turn_of(family, seed):
+@in_groups
+def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(entries, seed):
+    for entry in entries:
         draw, call = entry.draw(seed)
         first = 1 if Quirk.ADDEND_OF_ANY_DTYPE in entry.quirks else 0
         odd = draw.choice(call.tensors[first : 2 if Quirk.BIAS_OF_ANY_DTYPE in entry.quirks else None])

@@ -12,7 +12,7 @@ from support import DEVICE, FLOATS, moved, random
 from table import Entry, itself, magnitudes
 
 nan, inf = math.nan, math.inf
-entrances = pytest.mark.parametrize("front_end", ["eager", *COMPILERS])
+front_ends = pytest.mark.parametrize("front_end", ["eager", *COMPILERS])
 
 
 def activated(x, weight, activation):
@@ -54,7 +54,7 @@ def windows():
     yield call(F.local_response_norm, random(2, 3, 3, 3), 9, 0.5)
 
 
-@entrances
+@front_ends
 @pytest.mark.parametrize(("make", "terms"), [(convolutions, magnitudes), (sums, magnitudes), (windows, itself)])
 def test_results_are_the_cpus(make, terms, front_end):
     calls = list(make())
@@ -82,7 +82,7 @@ def literal_values():
     yield call(torch.softmax, torch.full((2, 5), -300.0), 1), whole, torch.full((2, 5), 0.2), 1e-6
 
 
-@entrances
+@front_ends
 def test_literal_values(front_end):
     cases = list(literal_values())
     for (each, part, value, rtol), result in zip(cases, run_together(front_end, [c[0] for c in cases]), strict=True):
@@ -97,7 +97,7 @@ def test_more_workgroups_than_one_axis_of_the_grid_holds(front_end):
     assert torch.equal(result.cpu(), x * weight.view(1, 2, 1, 1))
 
 
-@entrances
+@front_ends
 @pytest.mark.parametrize(
     ("function", "weight", "message"),
     [

@@ -115,6 +115,6 @@ def test_laying_out_an_arena_takes_a_time_in_proportion_to_its_temporaries():
     costs = []
     for count in (200, 2000):
         with counting_lines() as lines:
-            schedule.arenas([schedule.Span(i, 256 * (1 + i % 3), i, i + 1 + i % 4) for i in range(count)], 2**30)
+            schedule.arenas([schedule.Lifetime(i, 256 * (1 + i % 3), i, i + 1 + i % 4) for i in range(count)], 2**30)
         costs.append(lines[0])
     assert costs[1] <= 11 * costs[0]

@@ -1,4 +1,4 @@
-"""The same models through both of the compiler's entrances. A fallback is an error in every test."""
+"""The same models through both of the compiler's front ends. A fallback is an error in every test."""
 
 from unittest import mock
 

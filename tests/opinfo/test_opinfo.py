@@ -11,7 +11,7 @@ from expected import EXCUSES
 from support import label
 from trials import Trials
 
-pytestmark = [pytest.mark.opinfo, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.opinfo, pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
 FEW = 3
 
 

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_vkops.dispatch import fallback
 
 CPU = torch.device("cpu")
-NO_SHADER = re.compile(f"{fallback.NO_SHADER}|do not compute in|float64|complex|conjugate")
+# Fallbacks that need no excuse: an operator that has no shader at all, and the dtypes that no shader computes in.
+NO_SHADER = re.compile(f"{fallback.NO_SHADER}|float64|complex|conjugate")
 RTOL = {torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
 
 

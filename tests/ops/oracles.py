@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same_layout, assert_within_bound, call, guarded
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -97,6 +97,27 @@ def assert_same(result, oracle, *args, **kwargs):
     expected = oracle(*args, **kwargs)
     torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
     assert_same_layout(result, expected)
+
+
+def assert_rounded(actual, exact, rtol=1e-5, atol=1e-6):
+    """`actual` is `exact` but for one rounding and the error of fp32 arithmetic. Integers are equal."""
+    if not actual.is_floating_point():
+        torch.testing.assert_close(actual.cpu(), exact.to(actual.dtype), rtol=0, atol=0)
+        return
+    rounded = exact.to(actual.dtype).double()
+    exact = torch.where(rounded.isinf(), rounded, exact)
+    rtol += torch.finfo(actual.dtype).eps / 2
+    torch.testing.assert_close(actual.cpu().double(), exact, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def in_float64(values):
+    return tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, values)
+
+
+def assert_rounded_once(result, oracle, *args, **kwargs):
+    for actual, exact in zip(tree_leaves(result), tree_leaves(oracle(*in_float64(args), **kwargs)), strict=True):
+        assert_same_layout(actual, exact)
+        assert_rounded(actual, exact)
 
 
 def check_function(function, oracle, *args, device=DEVICE, judge=assert_right, **kwargs):

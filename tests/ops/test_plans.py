@@ -6,13 +6,13 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-import samples
 import torch
 import torch.nn.functional as F
-from samples import CASES, Case, T
 from support import FLOATS
 from torch import nn
 
+from ops import samples
+from ops.samples import CASES, Case, T
 from torch_vkops import runtime
 from torch_vkops.compiler import executable, trace
 from torch_vkops.dispatch.library import OPERATORS
@@ -23,6 +23,8 @@ from torch_vkops.runtime.adapters import Limits
 from torch_vkops.shaders import catalog, spirv
 from torch_vkops.shaders.resources import resources
 from torch_vkops.torch_device import internals
+
+pytestmark = pytest.mark.no_device
 
 PUSH_BYTES = 128
 _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float16=True, int64=True)
@@ -210,7 +212,7 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
 
 
 @devices
-def test_the_first_rival_is_the_untuned_plan(limits):
+def test_the_first_candidate_is_the_untuned_plan(limits):
     operator = OPERATORS["_matmul"]
     for rows in (1, 300):
         a, b = torch.empty(rows, 4096, device="meta"), torch.empty(4096, 200, device="meta")

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from oracles import check
-from samples import T
 from support import FLOATS, INTEGERS, assert_same_layout, call, label, plain_path
+
+from ops.oracles import check
+from ops.samples import T
 
 # Shrinking would make hundreds of pipelines.
 few = settings(max_examples=8, phases=[Phase.generate])

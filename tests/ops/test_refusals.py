@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracles import ORACLES
 from support import DEVICE, assert_same_layout, call, label, moved, shaders
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_vkops.functional as V
+from ops.oracles import ORACLES
 
 ones = torch.ones
 X, W, PACKED, A, B = ones(2, 4, 5, 5), ones(6, 4, 3, 3), ones(1, 3, 3, 4), ones(2, 3), ones(3, 4)
@@ -134,7 +134,7 @@ def test_mixed_devices_are_both_named(function, on_device):
 
 
 @pytest.mark.parametrize("function", [torch.mm, torch.matmul, lambda a, b: F.linear(a, b.T)])
-def test_mixed_devices_in_a_product_are_both_named(function):
+def test_mixed_devices_in_a_matmul_are_both_named(function):
     for args in ((A.to(DEVICE), B), (A, B.to(DEVICE))):
         with pytest.raises(RuntimeError, match=f"(?=.*cpu)(?=.*{DEVICE})"):
             function(*args)

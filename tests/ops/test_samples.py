@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from oracles import ORACLES, check
-from samples import CASES, TYPICAL
-from support import DEVICE, assert_same_layout, call, label, moved
+from support import DEVICE, assert_same_layout, call, cpu_and_device, moved
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ops.oracles import ORACLES, check
+from ops.samples import CASES, TYPICAL
 from torch_vkops.dispatch.library import OPERATORS
 
-devices = pytest.mark.parametrize("device", ["cpu", DEVICE], ids=label)
 typical = [case for cases in TYPICAL.values() for case in cases]
 
 
@@ -18,13 +17,14 @@ def test_every_operator_has_samples_and_an_oracle():
     assert OPERATORS.keys() == TYPICAL.keys() == ORACLES.keys()
 
 
-@devices
+@cpu_and_device
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_matches_pytorch(case, device):
     args, kwargs = case.make()
     check(case.operator, *args, device=device, **kwargs)
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize("name", OPERATORS)
 def test_fake_kernel_predicts_the_result(name):
     operator = getattr(torch.ops.vkops, name)
@@ -38,7 +38,7 @@ def test_fake_kernel_predicts_the_result(name):
             assert_same_layout(predicted, actual)
 
 
-@devices
+@cpu_and_device
 @pytest.mark.parametrize("case", [case for case in typical if case.dtype == torch.float32], ids=str)
 def test_opcheck(case, device, monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # opcheck compares tensors with operators that have no shader
@@ -48,7 +48,7 @@ def test_opcheck(case, device, monkeypatch):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@devices
+@cpu_and_device
 @pytest.mark.parametrize("case", typical, ids=str)
 def test_leaves_its_arguments_alone(case, device):
     args, kwargs = case.make()

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import ORACLES, assert_right, check_function
-from samples import TYPICAL, T, channels_last
 from support import DEVICE, call, label, moved, random, shaders
 
 import torch_vkops
 import torch_vkops.functional as V
+from ops.oracles import ORACLES, assert_right, check_function
+from ops.samples import TYPICAL, T, channels_last
 from torch_vkops.dispatch import fallback, library
 
 CUDA = [torch.device("cuda", 0)] * torch.cuda.is_available()

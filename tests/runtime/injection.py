@@ -1,4 +1,4 @@
-"""A placeholder tensor for the Vulkan library that can fail, and small workloads that check their own results."""
+"""A mock of the Vulkan library that can fail, and small workloads that check their own results."""
 
 import contextlib
 import gc

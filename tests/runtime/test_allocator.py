@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Block
 
+pytestmark = pytest.mark.no_device
+
 MIB = 1 << 20
 
 

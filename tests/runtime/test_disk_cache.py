@@ -153,7 +153,7 @@ def test_data_that_the_driver_refuses_is_left_out(path):
 
 def test_the_drivers_cache_starts_again_when_it_is_too_large(path, monkeypatch):
     monkeypatch.setattr(disk, "MAX_BYTES", 31)
-    monkeypatch.setattr(pipelines, "_WEIGH_EVERY", 1)
+    monkeypatch.setattr(pipelines, "_SIZE_CHECK_EVERY", 1)
     new_cache = pipelines.Pipelines._new_cache
     with mock.patch.object(pipelines.Pipelines, "_new_cache", autospec=True, side_effect=new_cache) as caches:
         make_a_pipeline_and_save()

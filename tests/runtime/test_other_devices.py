@@ -1,4 +1,4 @@
-"""Drivers that we cannot run, acted by a placeholder tensor for the binding's library. No device is needed."""
+"""Drivers that we cannot run, simulated by a mock of the binding's library. No device is needed."""
 
 from dataclasses import dataclass, field
 
@@ -11,6 +11,8 @@ from torch_vkops.runtime import blocks, loader, physical
 from torch_vkops.runtime.adapters import choose
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.shaders import catalog, spirv
+
+pytestmark = pytest.mark.no_device
 
 MIB, GIB = 1 << 20, 1 << 30
 LOCAL, UNCACHED, CACHED, INCOHERENT, AMD_COHERENT = 0x1, 0x6, 0xE, 0xA, 0xC0

@@ -38,8 +38,8 @@ def holdings(library):
     context = runtime.context()
     context.synchronize()
     context.staging._idle.clear()
-    context.relieve()
-    context.relieve()  # the recordings that died with the first one's command buffers
+    context.free_memory()
+    context.free_memory()  # the recordings that died with the first one's command buffers
     return dict(+library.alive), context.allocator.allocated, context.allocator.reserved
 
 

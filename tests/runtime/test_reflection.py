@@ -9,6 +9,8 @@ from torch_vkops.shaders import catalog, spirv
 from torch_vkops.shaders.resources import resources
 from torch_vkops.shaders.spirv import Field
 
+pytestmark = pytest.mark.no_device
+
 FILES = sorted(path.name for path in catalog.FOLDER.glob("*.spv"))
 CAPABILITY, EXECUTION_MODE = 17, 16
 SHADER, PHYSICAL_ADDRESSES = 1, 5347

@@ -104,7 +104,7 @@ class _ExportMode(torch.overrides.TorchFunctionMode):
             self.queries.add(name)
         # Export really runs in-place arithmetic on tensors other than parameters and buffers, so it must be undone.
         if name in _IN_PLACE and not isinstance(args[0], tracing.FakeTensor) and id(args[0]) not in self.saved:
-            with tracing.unrecorded():
+            with tracing.without_tracing():
                 self.saved[id(args[0])] = args[0], args[0].detach().clone()
         if function is torch.Tensor.contiguous or (function is torch.Tensor.to and "memory_format" in (kwargs or {})):
             args = _MARKER_VIEW(args[0], [], []), *args[1:]
@@ -159,7 +159,7 @@ class _Probe(torch.nn.Module):
         seen.names = names
         for tensor, shape, strides in layouts:
             if tensor.shape != shape:  # reshaped in place. The graph has that, but export's input check would fail
-                with tracing.unrecorded():
+                with tracing.without_tracing():
                     tensor.resize_(extent(shape, strides)).as_strided_(shape, strides)
         if changed := given.changes():
             raise _refusal(f"this model changes {changed[0].slot.name}")
@@ -274,7 +274,7 @@ def export(model: Callable[..., Any], given: Any, with_offsets: bool = False) ->
         reachable = _snapshot(model, second.names or set())
         return [change for change in changes if reachable.covers(change.slot)]
 
-    with tracing.alone(), tracing.unrecorded():
+    with tracing.compile_lock(), tracing.without_tracing():
         try:
             exported = _export_once(model, given, with_offsets, first)
             if first.others:

@@ -34,7 +34,7 @@ class _RedirectToDevice(tracing.TorchDispatchMode):
         args = [redirect_to_device()(arg.forward) if isinstance(arg, GraphModule) else on_device(arg) for arg in args]
         kwargs = {name: on_device(item) for name, item in (kwargs or {}).items()}
         if is_foreign(function) and not tracing.has_own_kernel(function):
-            return fallback.because("it was written for CPU tensors", function, *args, **kwargs)
+            return fallback.run_with_reason("it was written for CPU tensors", function, *args, **kwargs)
         return function(*args, **kwargs)
 
 

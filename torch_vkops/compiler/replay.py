@@ -98,9 +98,9 @@ class Replay:
                 every[FAULT.slot], writes = report.address, [*results, report]
             if bound.observers:
                 for launch in itertools.chain(*self._levels):
-                    bound.announce(launch)
+                    bound.notify_observers(launch)
                     stream.extend([stream.BARRIER, (launch.launcher, launch.select(every))], reads, writes)
-                    bound.announce(None)
+                    bound.notify_observers(None)
             else:
                 commands = [
                     (part.launcher, part.select(every)) if type(part) is BoundLaunch else part for part in self._parts

@@ -147,7 +147,7 @@ class _GraphBuilder(TorchDispatchMode):
         if function is aten.lift_fresh.default:
             return args[0]
         if not self._entered:
-            with tracing.as_the_caller():
+            with tracing.caller_dispatch_state():
                 self._autocast = self._to_device and autocast.cpu_dtype() is not None
         if self._autocast and (dtypes := autocast.cast(function, args, kwargs)):
             return self._call_cast(function, iter(dtypes), args, kwargs)

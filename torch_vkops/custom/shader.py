@@ -62,7 +62,7 @@ class UserShader:
 
     def _read(self, code: bytes) -> None:
         """Validates the SPIR-V, and sets `buffers`, `values` and `constants` from its declarations."""
-        if not code.startswith(MAGIC) or len(code) % 4 or not spirv.is_whole(code):
+        if not code.startswith(MAGIC) or len(code) % 4 or not spirv.is_complete(code):
             raise ValueError("the shader is not whole SPIR-V. Give GLSL as a str.")
         if int.from_bytes(code[4:8], "little") > _MAX_VERSION:
             raise ValueError(f"the SPIR-V is newer than Vulkan 1.2 takes. Build it with `glslc {' '.join(FLAGS)}`.")

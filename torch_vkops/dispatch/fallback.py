@@ -124,11 +124,11 @@ def run(operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
             f"torch.distributed cannot send or receive a {DEVICE} tensor ({operator.name()}). "
             "Pass tensor.cpu(), and move the result back."
         )
-    return because(NO_SHADER, operator, *args, **kwargs)
+    return run_with_reason(NO_SHADER, operator, *args, **kwargs)
 
 
 @internals.untraced
-def because(reason: str, operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
+def run_with_reason(reason: str, operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs any operator on the CPU, and reports `reason`. The arguments that the operator writes are copied back."""
     schema = internals.schema(operator)
     named = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs

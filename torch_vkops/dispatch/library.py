@@ -112,7 +112,7 @@ class Operator:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
 
-    def check_anywhere(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def check_via_dispatcher(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Like `check`, but goes through the dispatcher, which first validates the types of a user's arguments."""
         self._on_one_device(args, kwargs)
         return self.overload(*(_on_meta(a) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)

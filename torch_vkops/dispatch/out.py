@@ -51,7 +51,7 @@ def in_dtype_of_out(functional: Callable[..., torch.Tensor]) -> Callable[..., to
     return lambda *args, out, dtype=None: write_out(out, functional(*args, dtype=dtype or out.dtype))
 
 
-def write_apart(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torch.Tensor:
+def write_out_no_overlap(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torch.Tensor:
     """Like `write_out`, but raises as PyTorch does if `out` overlaps itself or a tensor in `arguments`."""
     refuse_overlaps(out, arguments)
     if out.shape != result.shape:
@@ -60,14 +60,14 @@ def write_apart(out: torch.Tensor, result: torch.Tensor, arguments: Any) -> torc
     return write_out(out, result)
 
 
-def implements_out_apart(
-    operator: internals.Overload, functional: internals.Overload, may_be_first: bool = False
+def implements_out_no_overlap(
+    operator: internals.Overload, functional: internals.Overload, may_overlap_first: bool = False
 ) -> None:
-    """Registers a kernel for an `out=` overload that calls `functional` and then `write_apart`.
+    """Registers a kernel for an `out=` overload that calls `functional` and then `write_out_no_overlap`.
 
-    With `may_be_first`, `out` is allowed to overlap the first argument.
+    With `may_overlap_first`, `out` is allowed to overlap the first argument.
     """
 
     @implements(operator, cached=False)
     def kernel(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        return write_apart(out, functional(*args, **kwargs), args[1:] if may_be_first else args)
+        return write_out_no_overlap(out, functional(*args, **kwargs), args[1:] if may_overlap_first else args)

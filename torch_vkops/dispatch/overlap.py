@@ -41,7 +41,7 @@ def _may_overlap(target: torch.Tensor, source: torch.Tensor) -> bool:
     return True
 
 
-def apart(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+def clone_if_overlapping(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Returns `source`, or a clone if writing to `target` might change it. Raises if they certainly overlap."""
     return source.clone() if _may_overlap(target, source) else source
 

@@ -39,14 +39,14 @@ def implements(
                 return kernel(*args, **kwargs)
             except NoShader as reason:
                 why = str(reason)
-            return fallback.because(why, operator, *args, **kwargs)
+            return fallback.run_with_reason(why, operator, *args, **kwargs)
 
         wrapped = internals.untraced(or_on_cpu)
         fast = eager.cached(wrapped, internals.schema(operator).is_mutable) if cached else wrapped
 
         def unless_deterministic(*args: Any, **kwargs: Any) -> Any:
             if torch.are_deterministic_algorithms_enabled():
-                return fallback.because("its shader is not deterministic", operator, *args, **kwargs)
+                return fallback.run_with_reason("its shader is not deterministic", operator, *args, **kwargs)
             return fast(*args, **kwargs)
 
         _library.impl(operator, fast if deterministic else internals.untraced(unless_deterministic), KEY)
@@ -56,7 +56,7 @@ def implements(
     return register
 
 
-def implements_by_parts(operator: internals.Overload) -> Callable[[Function], Function]:
+def implements_composite(operator: internals.Overload) -> Callable[[Function], Function]:
     """Like `implements`, for a kernel that only calls other operators. The compiler traces and fuses those calls."""
 
     def register(kernel: Function) -> Function:
@@ -73,7 +73,7 @@ def implements_directly(operator: internals.Overload, kernel: Callable[..., Any]
 
 
 def overrides(operator: internals.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    """Like `implements_by_parts`, but also registers at the autograd key, before PyTorch can decompose `operator`.
+    """Like `implements_composite`, but also registers at the autograd key, before PyTorch can decompose `operator`.
 
     `stock` is PyTorch's own kernel. It gets the calls that need a gradient, that run under `FlopCounterMode`, or that
     are for another device type with the same autograd key. The default is the operator's composite kernel, which then

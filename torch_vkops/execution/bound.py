@@ -102,11 +102,11 @@ class BoundLaunch:
             launch.groups,
             launch.shader,
             launch.work,
-            divisible=not catalog.is_users(launch.shader),
+            divisible=not catalog.is_user_shader(launch.shader),
         )
 
 
-def announce(launch: BoundLaunch | None) -> None:
+def notify_observers(launch: BoundLaunch | None) -> None:
     """Calls each of the `observers`."""
     for observer in observers:
         observer(launch)
@@ -147,10 +147,10 @@ class BoundPlan:
         stream = context.stream
         for bound in self._bound_launches:
             if observers:
-                announce(bound)
+                notify_observers(bound)
             stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
             if observers:
-                announce(None)
+                notify_observers(None)
         if self._can_fail:
             context.faults.expect(report, [buffers[slot] for slot in self._written])
         stream.recorded(self._traffic, self._load)

@@ -23,7 +23,7 @@ from torch_vkops.torch_device import internals, module, placeholders, tensors
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
 # The cache's capacity, in units of about 4 KiB. An entry weighs 1 per launch, plus 1 per `_PARTS_A_WEIGHT` key items.
-_WEIGHT_KEPT = 16384
+_CAPACITY = 16384
 _PARTS_A_WEIGHT = 64
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
@@ -64,7 +64,7 @@ def _plan_and_cache(key: tuple[Any, ...], plan: Callable[[], _CachedCall | None]
     if _calls.get(any_value, False) is None:
         return None
     call = plan()
-    if _weight >= _WEIGHT_KEPT:
+    if _weight >= _CAPACITY:
         forget()
     _calls[key if call else any_value] = call
     _weight += max(1, call.bound.launches if call else 0) + len(key) // _PARTS_A_WEIGHT

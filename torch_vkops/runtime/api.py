@@ -38,7 +38,7 @@ def retrying(function: Callable[..., _Result], *arguments: Any) -> _Result:
         pass
     context = runtime.opened()
     if context:
-        context.relieve()
+        context.free_memory()
     try:
         return function(*arguments)
     except AllocationError as error:

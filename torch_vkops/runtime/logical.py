@@ -108,7 +108,7 @@ class Context:
         with self.lock:
             self._release()
 
-    def relieve(self) -> None:
+    def free_memory(self) -> None:
         """Frees as much memory as possible: unreachable tensors, packed copies, command buffers, free blocks."""
         with self.lock:
             if self._relieving:  # freeing may have to submit, and that may fail too

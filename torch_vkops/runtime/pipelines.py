@@ -21,7 +21,9 @@ from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
-_WEIGH_EVERY = 64  # pipelines created between checks of the cache's size, for which a driver may serialize all of it
+_SIZE_CHECK_EVERY = (
+    64  # pipelines created between checks of the cache's size, for which a driver may serialize all of it
+)
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
@@ -138,7 +140,7 @@ class Pipelines:
 
     def _create(self, recipe: Recipe) -> api.Handle:
         self._made += 1
-        if self._made % _WEIGH_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
+        if self._made % _SIZE_CHECK_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
             self._cache = self._new_cache(b"")
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(recipe.code), pCode=recipe.code)
         module = api.create("VkShaderModule", lib.vkCreateShaderModule, self._device, module_info)

@@ -31,7 +31,7 @@ def add(title: str, code: bytes) -> str:
     return name
 
 
-def is_users(name: str) -> bool:
+def is_user_shader(name: str) -> bool:
     """Whether the shader was registered with `add`."""
     return name in _added
 

@@ -61,7 +61,7 @@ def _string(words: array) -> str:
     return words.tobytes().split(b"\0")[0].decode()
 
 
-def is_whole(code: bytes) -> bool:
+def is_complete(code: bytes) -> bool:
     """Checks SPIR-V for truncation: it must end with a complete function, and define every function it calls."""
     found = [(opcode, operands) for _, opcode, operands in _instructions(array("I", code))]
     called = {operands[2] for opcode, operands in found if opcode == _CALL}

@@ -17,7 +17,7 @@ Receive = Callable[[], Any]  # raises EOFError once the child is dismissed
 _DYING_SECONDS = 5  # a process that is stuck in a driver may outlast its killing
 
 
-class Ended(Exception):
+class ChildExited(Exception):
     """The child has died or been killed. The text is the end of its output, and then a line that says which."""
 
 
@@ -61,12 +61,12 @@ class Child:
             message = self._messages.get(timeout=seconds)
         except queue.Empty:
             raise self._silent(seconds) from None
-        if message is Ended:
+        if message is ChildExited:
             self.join(seconds)
             raise self._ended("its process ended with status 0")
         return message
 
-    def dismiss(self, kill: bool = False) -> None:
+    def request_exit(self, kill: bool = False) -> None:
         """Lets it leave, without waiting."""
         if kill:
             self._process.kill()
@@ -74,8 +74,8 @@ class Child:
             self._process.stdin.close()
 
     def join(self, seconds: float | None = None) -> None:
-        """Waits until it has left, and so has saved its caches. Raises `Ended` unless it left cleanly."""
-        self.dismiss()
+        """Waits until it has left, and so has saved its caches. Raises `ChildExited` unless it left cleanly."""
+        self.request_exit()
         try:
             status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -86,7 +86,7 @@ class Child:
 
     def close(self) -> None:
         """Kills it, if it is still there."""
-        self.dismiss(kill=True)
+        self.request_exit(kill=True)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_DYING_SECONDS)
         self._log.close()
@@ -95,14 +95,14 @@ class Child:
         with self._process.stdout as pipe, contextlib.suppress(Exception):  # a dying child may leave half a message
             while True:
                 self._messages.put(pickle.load(pipe))
-        self._messages.put(Ended)
+        self._messages.put(ChildExited)
 
-    def _silent(self, seconds: float | None) -> Ended:
-        self.dismiss(kill=True)
+    def _silent(self, seconds: float | None) -> ChildExited:
+        self.request_exit(kill=True)
         return self._ended(f"its process gave no answer in {seconds:g} s, and was killed")
 
-    def _ended(self, how: str) -> Ended:
+    def _ended(self, how: str) -> ChildExited:
         if not self._log.closed:
             self._log.seek(0)
             how = f"{self._log.read()[-2000:].decode(errors='replace').strip()}\n{how}"
-        return Ended(how.strip())
+        return ChildExited(how.strip())

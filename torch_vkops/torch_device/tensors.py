@@ -58,11 +58,11 @@ def _size_offset() -> int:
 def move_storage(storage: Any, buffer: Buffer, nbytes: int) -> None:
     """Gives a storage, and so all its tensors, another buffer and size."""
     size = ctypes.c_int64.from_address(storage._cdata + _size_offset())
-    touch(storage)
+    notify_watchers(storage)
     storage.buffer, size.value = buffer, nbytes
 
 
-def touch(storage: Any) -> None:
+def notify_watchers(storage: Any) -> None:
     """Notifies the watchers of a storage's buffer (`Buffer.watch`), as a write would.
 
     Use it for changes that cannot be seen from a tensor's address.

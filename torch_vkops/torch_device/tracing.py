@@ -29,8 +29,8 @@ __all__ = [
 
 is_autocast_enabled = torch._C.is_autocast_enabled
 # Restores the caller's dispatch state inside a dispatch mode, where autocast otherwise appears to be off.
-as_the_caller = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-unrecorded = torch.utils._python_dispatch._disable_current_modes  # suspends the dispatch modes that trace operators
+caller_dispatch_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+without_tracing = torch.utils._python_dispatch._disable_current_modes  # suspends the tracing dispatch modes
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
 # These calls appear in Dynamo's graphs. The compiler's trace ignores them, as it ignores changes of grad mode.
@@ -40,7 +40,7 @@ INFERENCE_MODE_SWITCHES = (
 )
 
 
-def alone() -> Any:
+def compile_lock() -> Any:
     """Returns the lock that Dynamo holds while it traces.
 
     Hold it around `torch.export`, which also patches the whole process but takes no lock.

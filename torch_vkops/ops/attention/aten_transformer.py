@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vkops.dispatch.registry import implements_by_parts
+from torch_vkops.dispatch.registry import implements_composite
 
 aten = torch.ops.aten
 _KEY_PADDING = 1  # the `mask_type` of a (batch, keys) padding mask
 
 
-@implements_by_parts(aten._native_multi_head_attention.default)
+@implements_composite(aten._native_multi_head_attention.default)
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -46,7 +46,7 @@ def multi_head_attention(
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
-@implements_by_parts(aten._transformer_encoder_layer_fwd.default)
+@implements_composite(aten._transformer_encoder_layer_fwd.default)
 def encoder_layer(
     x: Tensor,
     width: int,

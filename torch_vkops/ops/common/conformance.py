@@ -28,7 +28,7 @@ class Case(NamedTuple):
     ours: Function
     pytorch: Function
     inputs: tuple[torch.Tensor, ...]
-    leans_on: str = ""  # the optional device feature that the case uses, by its name in `VKOPS_DISABLE`
+    feature: str = ""  # the optional device feature that the case uses, by its name in `VKOPS_DISABLE`
 
     @property
     def title(self) -> str:
@@ -61,7 +61,7 @@ class Case(NamedTuple):
         )
 
 
-class Maker:
+class CaseMaker:
     """Makes the cases of one dtype, with the same random inputs in every process."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -69,7 +69,7 @@ class Maker:
 
     @property
     def coopmat(self) -> str:
-        """The `leans_on` value for a case that uses cooperative matrices in 16-bit dtypes only."""
+        """The `feature` value for a case that uses cooperative matrices in 16-bit dtypes only."""
         return "coopmat" if self.dtype.itemsize == 2 else ""
 
     def random(self, *shape: int) -> torch.Tensor:
@@ -99,8 +99,8 @@ class Maker:
         ours: Function,
         *inputs: torch.Tensor | tuple[int, ...],
         pytorch: Function | None = None,
-        leans_on: str = "",
+        feature: str = "",
     ) -> Case:
         """Makes a case. An input that is given as a shape becomes a random tensor, and `pytorch` defaults to `ours`."""
         tensors = tuple(item if isinstance(item, torch.Tensor) else self.random(*item) for item in inputs)
-        return Case(name, self.dtype, ours, pytorch or ours, tensors, leans_on)
+        return Case(name, self.dtype, ours, pytorch or ours, tensors, feature)

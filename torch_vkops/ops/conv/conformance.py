@@ -3,11 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 
 
 def cases() -> list[Case]:
-    f32, f16 = Maker(torch.float32), Maker(torch.float16)
+    f32, f16 = CaseMaker(torch.float32), CaseMaker(torch.float16)
     depthwise = f16.nhwc_with_nan(), (16, 1, 3, 3)
     return [
         f32("conv_transpose2d", lambda x, w: F.conv_transpose2d(x, w, stride=2), (2, 4, 9, 7), (4, 3, 2, 2)),

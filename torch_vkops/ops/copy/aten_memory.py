@@ -80,7 +80,7 @@ def set_(
         longer = tensors.empty((needed,), (1,), torch.uint8)
         longer[: storage.nbytes()].copy_(longer.new_empty(0).set_(storage))
         tensors.move_storage(storage, tensors.locate(longer)[0], needed)
-    tensors.touch(tensor.untyped_storage())
+    tensors.notify_watchers(tensor.untyped_storage())
     tensors.set_storage(tensor, storage, offset, size, stride)
     return tensor
 
@@ -93,7 +93,7 @@ def _as_strided_(tensor: torch.Tensor, *layout: Any) -> torch.Tensor:
 
     Every other in-place operator that changes only a tensor's shape or strides calls this one.
     """
-    tensors.touch(tensor.untyped_storage())
+    tensors.notify_watchers(tensor.untyped_storage())
     _stock_as_strided_(tensor, *layout)
     return tensor
 

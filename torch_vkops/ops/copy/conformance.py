@@ -2,13 +2,16 @@
 
 import torch
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 
 
 def cases() -> list[Case]:
-    i8, large = Maker(torch.int8), torch.arange((10 << 20) + 3, dtype=torch.int32)  # more than the staging buffers hold
+    i8, large = (
+        CaseMaker(torch.int8),
+        torch.arange((10 << 20) + 3, dtype=torch.int32),
+    )  # more than the staging buffers hold
     return [
-        Maker(torch.int32)("a large transfer there and back", lambda x: x[1:], large, leans_on="unified_memory"),
-        i8("a transfer of a view", lambda x: x[1:, 3::2], (8, 41), leans_on="unified_memory"),
+        CaseMaker(torch.int32)("a large transfer there and back", lambda x: x[1:], large, feature="unified_memory"),
+        i8("a transfer of a view", lambda x: x[1:, 3::2], (8, 41), feature="unified_memory"),
         i8("fill of a view", lambda x: x[:, 1:-2].fill_(-3).as_strided((7, 13), (13, 1), 0), (7, 13)),
     ]

@@ -6,6 +6,7 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.registry import implements
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
@@ -26,3 +27,4 @@ def plan(planner: Planner, result: Operand, input: Operand, dims: Sequence[int])
 
 
 flip = Operator("_flip(Tensor input, int[] dims) -> Tensor", check, torch.flip, plan)
+implements(torch.ops.aten.flip.default)(flip)

@@ -1,11 +1,3 @@
 """Operators that move or generate data: concatenation, indexing, ranges, searching and triangles."""
 
-from torch_vkops.ops.data import (
-    aten_composed,
-    aten_creating,
-    aten_indexing,
-    aten_joining,
-    aten_scattering,
-    search,
-    triangle,
-)
+from torch_vkops.ops.data import arange, aten_composed, aten_indexing, aten_scattering, cat, search, triangle

@@ -1,15 +1,24 @@
-"""Plans evenly spaced values, for `arange` and `linspace`.
+"""`arange`, `linspace` and `eye`. PyTorch's factories allocate a tensor and call these `out=` forms.
 
-The shader computes them in 64-bit fixed point, so that a float is not rounded until the end.
+The shader computes evenly spaced values in 64-bit fixed point, so that a float is not rounded until the end.
 """
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
+import torch
+
+from torch_vkops.dispatch import checks
+from torch_vkops.dispatch.out import resize_out
+from torch_vkops.dispatch.registry import implements
+from torch_vkops.execution.planning import run_plan
 from torch_vkops.plan.operand import Operand
-from torch_vkops.plan.planner import NoShader, Planner
+from torch_vkops.plan.planner import NoShader, Planner, check_indexable
+from torch_vkops.torch_device import internals
 
+aten = torch.ops.aten
 _BITS = 62  # of a fixed-point magnitude
 _DOUBLE_NOISE = 2 ** (_BITS - 52)  # fixed-point units by which the arguments, which are doubles, may be off
 _FLOAT_BITS, _FLOAT_EXPONENTS = 24, range(-126, 127 - _BITS)
@@ -46,3 +55,66 @@ def plan_ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction
         exponent=exponent,
         noise=noise,
     )
+
+
+def _length(operator: internals.Overload, dtype: torch.dtype, *args: Any) -> int:
+    """Returns the length of a range, or raises PyTorch's error for bad arguments.
+
+    Given a meta tensor as `out`, the CPU kernel checks its arguments and resizes `out`, but computes nothing.
+    """
+    return internals.cpu_kernel(operator)(*args, out=torch.empty(0, dtype=dtype, device="meta")).numel()
+
+
+def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction, *exact: Fraction) -> torch.Tensor:
+    """Fills `out` with `length` evenly spaced values. As on the CPU, an `out` of that many elements keeps its shape."""
+    checks.needs_shader(out.dtype, integers=True)
+    check_indexable("the range", length)
+    if out.numel() != length:
+        resize_out(out, (length,))
+    if length:
+        dense = out if out.is_contiguous() else out.new_empty(out.shape)
+        run_plan(plan_ramp, dense, first, step, (first, *exact))
+        if dense is not out:
+            out.copy_(dense)
+    return out
+
+
+@implements(aten.arange.start_out, cached=False)
+def arange_out(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    length = _length(aten.arange.start_out, out.dtype, start, end, step)
+    first, step = (Fraction(value.real if out.is_floating_point() else int(value.real)) for value in (start, step))
+    return _write_ramp(out, length, first, step)
+
+
+@implements(aten.linspace.out, cached=False)
+def linspace_out(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
+    checks.needs_shader(out.dtype)
+    length = _length(aten.linspace.out, out.dtype, start, end, steps)
+    if not all(not isinstance(value, complex) and math.isfinite(value) for value in (start, end)):
+        raise NoShader("start or end is not a finite real number")
+    first, last = Fraction(start), Fraction(end)
+    return _write_ramp(out, length, first, (last - first) / max(steps - 1, 1), last)
+
+
+@implements(aten.eye.m_out, cached=False)
+def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
+    for name, size in (("n", n), ("m", m)):
+        if size < 0:
+            raise RuntimeError(f"eye: {name} must be greater or equal to 0, got {size}")
+    check_indexable(f"eye: a matrix of {n} by {m}", n * m)
+    out.resize_(n, m).zero_().diagonal().fill_(1)
+    return out
+
+
+implements(aten.eye.out, cached=False)(lambda n, *, out: eye_out(n, n, out=out))
+
+# PyTorch's factories make several calls into Python. Registering them caches each as a single call.
+for _operator in (
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+    aten.linspace.default,
+    aten.eye.default,
+    aten.eye.m,
+):
+    implements(_operator)(internals.cpu_kernel(_operator))

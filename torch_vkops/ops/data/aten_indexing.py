@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops.dispatch import checks
-from torch_vkops.dispatch.out import implements_out_apart
+from torch_vkops.dispatch.out import implements_out_no_overlap
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.ops.common.layout import Strided, result_order
 from torch_vkops.ops.data import gather as operators
@@ -65,7 +65,7 @@ def index(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.
     return operators.gather(view, given, True, result_order(operators.indexed_shape(view, given), layouts))
 
 
-implements_out_apart(aten.index_select.out, aten.index_select.default)
-implements_out_apart(aten.gather.out, aten.gather.default)
-implements_out_apart(aten.take.out, aten.take.default)
-implements_out_apart(aten.index.Tensor_out, aten.index.Tensor)
+implements_out_no_overlap(aten.index_select.out, aten.index_select.default)
+implements_out_no_overlap(aten.gather.out, aten.gather.default)
+implements_out_no_overlap(aten.take.out, aten.take.default)
+implements_out_no_overlap(aten.index.Tensor_out, aten.index.Tensor)

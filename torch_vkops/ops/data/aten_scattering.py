@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from torch_vkops.dispatch import checks
-from torch_vkops.dispatch.out import implements_out_apart
-from torch_vkops.dispatch.overlap import apart, refuse_expanded
+from torch_vkops.dispatch.out import implements_out_no_overlap
+from torch_vkops.dispatch.overlap import clone_if_overlapping, refuse_expanded
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.execution.planning import run_plan
 from torch_vkops.ops.common.layout import broadcast
@@ -29,7 +29,10 @@ def _write(
         raise RuntimeError(
             f"{operator}: shape mismatch: values of shape {tuple(values.shape)} cannot be broadcast to {shape}"
         )
-    indices, values = [apart(input, index) for index in selection.indices], apart(input, values)
+    indices, values = (
+        [clone_if_overlapping(input, index) for index in selection.indices],
+        clone_if_overlapping(input, values),
+    )
     if 0 not in shape:
         run_plan(gather.plan_scatter, selection.view, indices, wrap, values)
     return input
@@ -52,7 +55,7 @@ def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tens
     if index.numel() == 0:
         return input
     selections.check_index("scatter", input, index)
-    index, src = torch.atleast_1d(index, apart(input, src))
+    index, src = torch.atleast_1d(index, clone_if_overlapping(input, src))
     if index.dim() != src.dim() or any(size > most for size, most in zip(index.shape, src.shape, strict=True)):
         raise RuntimeError(
             "scatter: index must have as many dimensions as src and be no larger, "
@@ -126,4 +129,4 @@ for _functional, _in_place, _out in (
     (aten.index_copy.default, aten.index_copy_.default, aten.index_copy.out),
 ):
     implements(_functional, deterministic=_functional is aten.scatter.value)(_on_a_copy(_in_place))
-    implements_out_apart(_out, _functional, may_be_first=True)
+    implements_out_no_overlap(_out, _functional, may_overlap_first=True)

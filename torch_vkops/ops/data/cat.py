@@ -1,4 +1,4 @@
-"""The concatenation operator, which copies up to eight tensors in one launch."""
+"""`cat`, which copies up to eight tensors in one launch, and `stack`, `repeat` and `roll`, which are built on it."""
 
 import functools
 import itertools
@@ -10,11 +10,15 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.out import write_out_no_overlap
+from torch_vkops.dispatch.registry import implements
 from torch_vkops.ops.common import walk, window
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import Planner, check_representable, divisor, power_of_two
+from torch_vkops.torch_device import internals
 
+aten = torch.ops.aten
 _SOURCES, _STRIDED_SOURCES = 8, 4  # what fits in the push constants
 
 
@@ -120,3 +124,17 @@ def plan(planner: Planner, result: Operand, tensors: Sequence[Operand], dim: int
 
 
 cat = Operator("_cat(Tensor[] tensors, int dim=0) -> Tensor", check, torch.cat, plan)
+
+
+implements(aten.cat.default)(cat)
+
+# PyTorch builds these from views, `cat` and `copy_`. Registering its kernels caches each as a single call.
+for _operator in (aten.stack.default, aten.repeat.default, aten.roll.default):
+    implements(_operator)(internals.cpu_kernel(_operator))
+
+
+@implements(aten.cat.out, cached=False)
+def cat_out(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor) -> torch.Tensor:
+    if not torch.can_cast(dtype := cat.check(tensors, dim).dtype, out.dtype):
+        raise TypeError(f"cat: the tensors are {dtype}, which cannot be cast to out's {out.dtype}")
+    return write_out_no_overlap(out, torch.cat([tensor.to(out.dtype) for tensor in tensors], dim), tensors)

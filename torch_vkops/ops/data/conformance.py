@@ -2,16 +2,16 @@
 
 import torch
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 
 
 def cases() -> list[Case]:
-    f32, i32 = Maker(torch.float32), Maker(torch.int32)
+    f32, i32 = CaseMaker(torch.float32), CaseMaker(torch.int32)
     return [
         f32("bucketize", torch.bucketize, (1001,), f32.random(37).sort().values),
-        Maker(torch.float16)("cat", lambda x, y: torch.cat([x, y[:, 1:], x], 1), (5, 7), (5, 4)),
-        Maker(torch.int64)("arange", lambda x: torch.arange(2**40, 2**40 + 3003, 3, device=x.device), (1,)),
+        CaseMaker(torch.float16)("cat", lambda x, y: torch.cat([x, y[:, 1:], x], 1), (5, 7), (5, 4)),
+        CaseMaker(torch.int64)("arange", lambda x: torch.arange(2**40, 2**40 + 3003, 3, device=x.device), (1,)),
         i32("indexing", lambda x, i, j: x[i, j], (9, 7), i32.indices(9, 33), i32.indices(7, 33)),
         i32("scatter", lambda x, i, y: x.scatter(1, i, y), (9, 7), i32.indices(7, 9, 1), (9, 1)),
-        Maker(torch.int8)("tril", torch.tril, (9, 7)),
+        CaseMaker(torch.int8)("tril", torch.tril, (9, 7)),
     ]

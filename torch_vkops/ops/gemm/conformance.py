@@ -3,13 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
 
 def cases() -> list[Case]:
     return [
-        *(case("one row by a matrix", F.linear, (1, 300), (37, 300), (37,)) for case in map(Maker, FLOATS)),
-        Maker(torch.float32)("a matmul that is split along k", torch.mm, (3, 16500), (16500, 5)),
-        Maker(torch.float16)("linear", F.linear, (67, 72), (40, 72), (40,), leans_on="coopmat"),
+        *(case("one row by a matrix", F.linear, (1, 300), (37, 300), (37,)) for case in map(CaseMaker, FLOATS)),
+        CaseMaker(torch.float32)("a matmul that is split along k", torch.mm, (3, 16500), (16500, 5)),
+        CaseMaker(torch.float16)("linear", F.linear, (67, 72), (40, 72), (40,), feature="coopmat"),
     ]

@@ -130,7 +130,7 @@ def plan_tiled(
     shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
         shader, widest = _COOPERATIVE[result.dtype], 8
-        jobs = tiles.jobs_a_group(problem, tile, splits, limits, shape)
+        jobs = tiles.jobs_per_workgroup(problem, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "REPEAT": jobs > 1}

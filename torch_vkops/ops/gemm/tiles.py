@@ -127,7 +127,7 @@ def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
     return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), 65536 // (count * registers)))
 
 
-def jobs_a_group(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
+def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
     """Returns how many jobs (tiles, or their parts if k is split) one workgroup computes in turn.
 
     More than one job saves the cost of starting workgroups, which matters when k is short.

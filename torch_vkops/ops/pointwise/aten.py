@@ -8,7 +8,7 @@ import torch
 
 from torch_vkops.dispatch import fallback
 from torch_vkops.dispatch.out import implements_out, resize_out
-from torch_vkops.dispatch.overlap import apart, refuse_expanded
+from torch_vkops.dispatch.overlap import clone_if_overlapping, refuse_expanded
 from torch_vkops.dispatch.registry import implements, overrides
 from torch_vkops.execution import eager
 from torch_vkops.execution.bound import layout_at
@@ -37,7 +37,7 @@ def _safe_input(target: torch.Tensor, value: Any) -> Any:
     if not tensors.is_ours(value):
         return value
     same = tensors.locate(value) == tensors.locate(target) and layout_at(value, 0) == layout_at(target, 0)
-    return value if same else apart(target, value)
+    return value if same else clone_if_overlapping(target, value)
 
 
 def _for_writing(

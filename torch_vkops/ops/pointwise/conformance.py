@@ -3,12 +3,12 @@
 import torch
 import torch.nn.functional as F
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
 
 def cases() -> list[Case]:
-    f32, floats = Maker(torch.float32), list(map(Maker, FLOATS))
+    f32, floats = CaseMaker(torch.float32), list(map(CaseMaker, FLOATS))
     return [
         *(c("add of a view at an odd offset", lambda x, y: x[1:, 3::2] + y.t(), (8, 41), (19, 7)) for c in floats),
         *(c("relu of NaN and infinities", torch.relu, c.non_finite()) for c in floats),
@@ -16,7 +16,7 @@ def cases() -> list[Case]:
         f32("cosh", torch.cosh, (1001,)),
         f32("asinh", torch.asinh, (1001,)),
         f32("lerp of an expanded view", lambda x, y: x.lerp(y.expand(7, 33), 0.25), (7, 33), (33,)),
-        Maker(torch.bfloat16)("gelu", F.gelu, (1001,)),
-        Maker(torch.int64)("mul", torch.mul, (1001,), (1001,)),
-        Maker(torch.bool)("logical_xor", torch.logical_xor, (1001,), (1001,)),
+        CaseMaker(torch.bfloat16)("gelu", F.gelu, (1001,)),
+        CaseMaker(torch.int64)("mul", torch.mul, (1001,), (1001,)),
+        CaseMaker(torch.bool)("logical_xor", torch.logical_xor, (1001,), (1001,)),
     ]

@@ -3,14 +3,14 @@
 import torch
 import torch.nn.functional as F
 
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 
 
 def cases() -> list[Case]:
-    f32, f16 = Maker(torch.float32), Maker(torch.float16)
+    f32, f16 = CaseMaker(torch.float32), CaseMaker(torch.float16)
     return [
         f32("bilinear resizing", lambda x: F.interpolate(x, (13, 10), mode="bilinear"), (2, 4, 9, 7)),
         f32("adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, (4, 3)), (2, 4, 9, 7)),
         f16("max_pool2d of NaN, channels last", lambda x: F.max_pool2d(x, 3, 2, 1), f16.nhwc_with_nan()),
-        Maker(torch.bfloat16)("reflection padding", lambda x: F.pad(x, (2, 1, 0, 3), "reflect"), (2, 3, 9, 7)),
+        CaseMaker(torch.bfloat16)("reflection padding", lambda x: F.pad(x, (2, 1, 0, 3), "reflect"), (2, 3, 9, 7)),
     ]

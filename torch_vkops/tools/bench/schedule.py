@@ -63,7 +63,7 @@ def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Gener
         setup = Setup(stack, tune)
         begun = [trial.begin(trial, setup) for _, trial in together]
         for worker in setup.workers:
-            stack.callback(worker.dismiss)  # so that all are dismissed before any is waited for
+            stack.callback(worker.request_exit)  # so that all are dismissed before any is waited for
         say(f"{together[0][0]}: starting {len(setup.workers)} processes")
         results = [_guarded(trial, sides.reference, trial.workload) for _, trial in together]
         for ready, worker in enumerate(setup.workers):

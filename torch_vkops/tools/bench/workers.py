@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_vkops.tools.child import Child, Ended, Receive, Send
+from torch_vkops.tools.child import Child, ChildExited, Receive, Send
 
 Turn = Callable[[], torch.Tensor]  # blocks until nothing else is running, and returns the expected result
 _EXIT_SECONDS = 30
@@ -61,7 +61,7 @@ class Worker:
         """Blocks until the worker is ready for its turn, has finished or has failed."""
         try:
             self._outcome = self._child.receive()
-        except Ended as ended:
+        except ChildExited as ended:
             self._outcome = Outcome(failure=str(ended))
 
     def take_turn(self, expected: torch.Tensor) -> Outcome:
@@ -71,12 +71,12 @@ class Worker:
             self.wait()
         return self._outcome
 
-    def dismiss(self) -> None:
+    def request_exit(self) -> None:
         """Tells the worker to exit, without waiting for it. A worker that has not had its turn is killed."""
-        self._child.dismiss(kill=self._outcome is None)
+        self._child.request_exit(kill=self._outcome is None)
 
     def close(self) -> None:
         """Dismisses the worker and waits for it to exit, by which time it has saved its caches."""
-        self.dismiss()
-        with contextlib.closing(self._child), contextlib.suppress(Ended):
+        self.request_exit()
+        with contextlib.closing(self._child), contextlib.suppress(ChildExited):
             self._child.join(_EXIT_SECONDS)

@@ -55,7 +55,7 @@ def _print_device(adapter: Adapter) -> None:
 
 def _hint(failed: Sequence[Case], adapter: Adapter, prog: str) -> str:
     """Returns advice on which `VKOPS_DISABLE` settings might avoid the failures, the most specific first."""
-    suspects = sorted({case.leans_on for case in failed} & adapter.features)
+    suspects = sorted({case.feature for case in failed} & adapter.features)
     suspects += [_PORTABLE] * (not adapter.limits.portable)
     if not suspects:
         return "No feature that `VKOPS_DISABLE` can switch off is to blame. A newer driver may help."

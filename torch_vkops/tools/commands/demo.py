@@ -8,7 +8,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.execution import console
-from torch_vkops.ops.common.conformance import Maker
+from torch_vkops.ops.common.conformance import CaseMaker
 from torch_vkops.tools.conformance import cases
 from torch_vkops.torch_device import module
 from torch_vkops.torch_device.registration import DEVICE
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     adapter = runtime.adapter()
     print(f"{adapter.name}, {adapter.driver}\n", flush=True)
     rows, wrong = [], []
-    for case in cases.core(Maker(torch.float32), (4, 32, 56, 56), (512, 2048)):
+    for case in cases.core(CaseMaker(torch.float32), (4, 32, 56, 56), (512, 2048)):
         error, failure = case.compare()
         ours = _milliseconds(case.ours, *(tensor.to(DEVICE) for tensor in case.inputs))
         times = f"{ours:.3f}", f"{_milliseconds(case.pytorch, *case.inputs):.3f}"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch_vkops.functional as V
 from torch_vkops import ops
 from torch_vkops.compiler.frozen import compile
-from torch_vkops.ops.common.conformance import Case, Maker
+from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
 Shape = tuple[int, ...]
@@ -21,7 +21,7 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
     return weight.view(-1, 4, *weight.shape[2:]).permute(0, 2, 3, 1).contiguous()
 
 
-def core(case: Maker, image: Shape, rows: Shape) -> Iterator[Case]:
+def core(case: CaseMaker, image: Shape, rows: Shape) -> Iterator[Case]:
     """Yields a case for each function in `torch_vkops.functional`. `image` and `rows` are the inputs' shapes."""
     channels = image[1]
     weight, bias = case.random(channels, 1, 3, 3), (channels,)
@@ -36,7 +36,7 @@ def core(case: Maker, image: Shape, rows: Shape) -> Iterator[Case]:
         lambda x, w, b: V.conv2d(x, w, b, padding=1, activation="relu"),
         *(image, (channels, channels, 3, 3), bias),
         pytorch=lambda x, w, b: F.conv2d(x, w, b, padding=1).relu(),
-        leans_on=case.coopmat,
+        feature=case.coopmat,
     )
     yield case("prepack_depthwise_weight", V.prepack_depthwise_weight, weight, pytorch=_pack)
     yield case(
@@ -73,7 +73,7 @@ def every() -> list[Case]:
     network = (2, 8, 10, 6), (8, 8, 3, 3), (8,), (5, 8)
     return [
         *(case for name in families for case in importlib.import_module(f"{ops.__name__}.{name}.conformance").cases()),
-        *(case for dtype in FLOATS for case in core(Maker(dtype), (2, 12, 9, 7), (3, 1003))),
-        Maker(torch.int32)("a chain of dependent launches", _chain, (301, 301)),
-        Maker(torch.float32)("a compiled network", _compiled, *network, pytorch=_network),
+        *(case for dtype in FLOATS for case in core(CaseMaker(dtype), (2, 12, 9, 7), (3, 1003))),
+        CaseMaker(torch.int32)("a chain of dependent launches", _chain, (301, 301)),
+        CaseMaker(torch.float32)("a compiled network", _compiled, *network, pytorch=_network),
     ]

@@ -4,7 +4,7 @@ import traceback
 
 from torch_vkops import runtime
 from torch_vkops.errors import VulkanError
-from torch_vkops.tools.child import Child, Ended, Receive, Send
+from torch_vkops.tools.child import Child, ChildExited, Receive, Send
 from torch_vkops.tools.conformance import cases
 
 _SECONDS, _SLOW_SECONDS = 120, 900  # the time limit for one case, on a GPU and on a software driver
@@ -43,7 +43,7 @@ class Runner:
         child.send(title)
         try:
             failure, usable = child.receive(self._seconds)
-        except Ended as ended:
+        except ChildExited as ended:
             failure, usable = str(ended), False
         if not usable:
             self.close()
@@ -54,7 +54,7 @@ class Runner:
         try:
             if self._child:
                 self._child.join(self._seconds)
-        except Ended as ended:
+        except ChildExited as ended:
             return str(ended)
         return ""
 
@@ -67,6 +67,6 @@ class Runner:
         self._child = Child(_serve, VKOPS_FALLBACK="error")
         try:
             self._child.receive(self._seconds)
-        except Ended as ended:
+        except ChildExited as ended:
             raise CannotOpen(str(ended)) from None
         return self._child

@@ -53,7 +53,7 @@ def _keep_parameters_when_modules_move() -> None:
     def compatible(a: torch.Tensor, b: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
             if plain(a) and a.device == DEVICE:  # this call is the only sign of `a.data = b`
-                tensors.touch(a.untyped_storage())
+                tensors.notify_watchers(a.untyped_storage())
             return (plain(a) and plain(b)) or original(a, b)
 
     # The operator is composite, so it runs at an autograd key, and AutogradCPU and AutogradCUDA outrank AutogradOther.

@@ -1,0 +1,123 @@
+"""Samples for the dense, depthwise and transposed convolutions."""
+
+import torch
+import torch.nn.functional as F
+
+from ops.oracles import ORACLES
+from ops.samples import (
+    FIRST,
+    FP16,
+    FP32,
+    HUGE_DEPTH,
+    HUGE_IMAGE,
+    HUGE_PLANE,
+    LAST,
+    T,
+    channels_last,
+    large,
+    samples_of,
+    transposed,
+)
+
+conv = samples_of("conv2d")
+conv("typical", T(2, 16, 9, 10), T(24, 16, 3, 3), T(24), padding=1, activation="relu")
+conv("groups_of_4", T(2, 16, 9, 10), T(16, 4, 3, 3), T(16), padding=1, groups=4, activation="relu6")
+conv("groups_of_4_large", T(2, 32, 30, 29), T(32, 4, 3, 3), padding=1, groups=8, dtypes=FP16, layouts=LAST)
+conv("groups_3_to_2", T(2, 15, 9, 8), T(10, 3, 2, 3), T(10), stride=2, dilation=(2, 1), groups=5, layouts=LAST)
+conv("groups_2_to_1", T(1, 8, 12, 11), T(4, 2, 9, 9, view=transposed), padding=2, groups=4, layouts=LAST)
+conv("pointwise", T(2, 32, 4, 6), T(40, 32, 1, 1), T(40))
+conv("pointwise_7x7", T(2, 24, 7, 7), T(12, 24, 1, 1), activation="relu6")
+conv("pointwise_strided", T(1, 16, 9, 8), T(16, 16, 1, 1), stride=2, dtypes=FP16)
+conv("pointwise_padded", T(1, 8, 3, 4), T(8, 8, 1, 1), T(8), padding=2, dtypes=FP32)
+conv("stem", T(2, 3, 23, 21), T(16, 3, 7, 7), T(16), stride=2, padding=3)
+conv("12_outputs_7x7", T(1, 8, 9, 9), T(12, 8, 3, 3), activation="relu1")
+conv("one_pixel_out", T(3, 5, 3, 3), T(7, 5, 3, 3), T(7))
+conv("one_output_channel", T(2, 6, 5, 5), T(1, 6, 2, 2), T(1), dtypes=FP32)
+conv("anisotropic", T(2, 4, 13, 12), T(6, 4, 2, 3), stride=(3, 1), padding=(0, 4), dilation=(1, 2))
+conv("grouped", T(2, 12, 6, 7), T(15, 4, 3, 3), T(15), padding=1, groups=3)
+conv("grouped_odd", T(2, 6, 6, 7), T(4, 3, 3, 3), T(4), groups=2)
+conv("grouped_pointwise", T(2, 16, 4, 4), T(16, 8, 1, 1), groups=2)
+conv("deep", T(1, 256, 7, 7), T(16, 256, 3, 3), T(16), padding=1, activation="relu")
+conv("kernel_of_17", T(1, 4, 6, 20), T(4, 4, 2, 17), padding=(1, 5))
+conv("channel_slice", T(2, 10, 7, 9, view=lambda x: x[:, 3:8]), T(4, 5, 3, 3))
+conv("cropped", T(2, 8, 9, 9, view=lambda x: x[:, :, 1:-1, ::2]), T(4, 8, 3, 3), dtypes=FP32)
+conv("broadcast", T(1, 8, 7, 5, view=lambda x: x.expand(2, -1, -1, -1)), T(4, 8, 3, 3), dtypes=FP32)
+conv("strided_weight", T(1, 6, 10, 11), T(5, 6, 3, 3, 4, view=lambda w: w[..., 2]), T(10, view=lambda b: b[::2]))
+conv("channels_last_weight", T(2, 16, 9, 10), T(24, 16, 3, 3, view=channels_last), T(24), padding=1, activation="relu")
+conv("odd_offsets", T(2, 8, 4, 4, offset=1), T(8, 8, 1, 1, offset=3), T(8, offset=1))
+conv("depthwise", T(2, 8, 9, 10), T(8, 1, 3, 3), T(8), padding=1, groups=8)
+conv("depthwise_multiplier", T(2, 3, 6, 5), T(6, 1, 3, 3), T(6), groups=3, dtypes=FP32)
+conv("depthwise_1x1", T(1, 6, 5, 9), T(6, 1, 1, 1), T(6), groups=6, dtypes=FP32)
+conv("depthwise_1x7", T(1, 6, 5, 9), T(6, 1, 1, 7), T(6), groups=6, dtypes=FP32)
+for _stride, _dilation in ((2, 1), (1, 2), (2, 3)):
+    _window = {"stride": _stride, "padding": 2, "dilation": _dilation, "groups": 6}
+    conv(f"stride_{_stride}_dilation_{_dilation}", T(1, 6, 13, 11), T(6, 1, 3, 3), **_window, dtypes=FP32)
+conv("one_input_channel", T(2, 1, 9, 9), T(8, 1, 3, 3), T(8), dtypes=FP32)
+conv("empty_batch", T(0, 4, 5, 5), T(6, 4, 3, 3), T(6))
+
+fused = samples_of("_conv2d_fused")
+fused("typical", T(2, 8, 4, 6), T(16, 8, 3, 3), T(16), padding=1, activation="silu", residual=T(2, 16, 4, 6))
+fused("deep", T(1, 512, 3, 3), T(6, 512, 3, 3), T(6), padding=1, residual=T(1, 6, 3, 3, view=channels_last))
+fused("depthwise", T(2, 8, 4, 6), T(8, 1, 3, 3), padding=1, groups=8, activation="hardswish", dtypes=FP32)
+fused("depthwise_residual", T(2, 4, 4, 6), T(4, 1, 3, 3), groups=4, residual=T(2, 4, 2, 4, offset=1), dtypes=FP16)
+
+prepack = samples_of("prepack_depthwise_weight", FIRST)
+prepack("typical", T(6, 1, 3, 5))
+prepack("whole_blocks", T(8, 1, 3, 3))
+prepack("one_tap", T(1, 1, 1, 1))
+prepack("strided", T(11, 1, 3, 4, view=lambda w: w[1::2].mT))
+prepack("odd_offset", T(133, 1, 7, 7, offset=1))
+prepack("other_dtypes", T(5, 1, 2, 3), dtypes=(torch.float64, torch.int8, torch.bool))
+prepack("empty", T(0, 1, 3, 3))
+
+depthwise = samples_of("depthwise_conv2d")
+depthwise("typical", T(2, 16, 15, 9), T(4, 3, 3, 4), T(16), padding=1, activation="relu6")
+depthwise("stride_2", T(2, 8, 15, 14), T(2, 3, 3, 4), stride=2, padding=1, activation="relu")
+depthwise("5x5", T(1, 6, 9, 11), T(2, 5, 5, 4), T(6), padding=2, activation="relu1")
+depthwise("7x7", T(1, 8, 7, 7), T(2, 7, 7, 4), T(8), padding=3, dtypes=FP16)
+depthwise("13x13", T(1, 4, 9, 9), T(1, 13, 13, 4), padding=6, dtypes=FP32)
+depthwise("odd_channels", T(2, 5, 6, 7), T(2, 3, 3, 4), T(5))
+depthwise("multiplier_2", T(2, 3, 6, 7), T(2, 3, 3, 4), T(6), multiplier=2, dtypes=FP16)
+depthwise("multiplier_3", T(2, 3, 6, 7), T(3, 2, 2, 4), T(9), multiplier=3, dtypes=FP32)
+depthwise("multiplier_8", T(1, 2, 6, 7), T(4, 3, 3, 4), T(16), multiplier=8, dtypes=FP32)
+depthwise("anisotropic", T(1, 4, 14, 17), T(1, 2, 3, 4), stride=(1, 3), padding=(3, 0), dilation=(4, 2), dtypes=FP32)
+depthwise("all_padding", T(1, 4, 1, 1), T(1, 3, 3, 4), T(4), padding=4, dtypes=FP32)
+depthwise("odd_offsets", T(1, 8, 5, 5, offset=1), T(2, 3, 3, 4, offset=1), T(8, offset=1), dtypes=FP16)
+depthwise("views", T(2, 7, 6, 7, view=lambda x: x[:, 1:6]), T(2, 3, 3, 8, view=lambda w: w[..., ::2]), dtypes=FP32)
+depthwise("empty_batch", T(0, 4, 5, 5), T(1, 3, 3, 4))
+
+
+ORACLES["_conv_transpose2d"] = F.conv_transpose2d
+up = samples_of("_conv_transpose2d")
+up("typical", T(2, 16, 5, 6), T(16, 8, 2, 2), T(8), 2)
+up("four_kinds", T(2, 8, 5, 4), T(8, 8, 3, 3), T(8), 2, 1, 1, dtypes=FP32)
+up("two_kinds", T(2, 8, 5, 4), T(8, 8, 1, 3), None, (1, 2), dtypes=FP16, layouts=FIRST)
+up("overlapping", T(1, 6, 5, 4), T(6, 3, 4, 4), None, 2, 1, dtypes=FP32)
+up("stride_1", T(1, 8, 5, 4), T(8, 4, 3, 3), T(4), 1, 1, dtypes=FP32, layouts=LAST)
+up("gaps", T(2, 4, 3, 4), T(4, 3, 2, 1), T(6, offset=1), (3, 2), 0, (2, 1), 2, dtypes=FP32)
+up(
+    "dilated",
+    T(1, 4, 4, 5),
+    T(4, 5, 5, 3, view=transposed),
+    T(5),
+    (4, 3),
+    (7, 2),
+    (5, 0),
+    1,
+    (6, 2),
+    dtypes=FP32,
+    layouts=FIRST,
+)
+up("depthwise", T(2, 8, 5, 4), T(8, 1, 4, 4), T(8), 2, 1, groups=8, dtypes=FP32, layouts=LAST)
+up("empty_batch", T(0, 4, 3, 3), T(4, 2, 2, 2), dtypes=FP32)
+
+
+large("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1))
+large("conv2d", T(256, 3, 1024, 1024), T(4, 3, 3, 3))
+large("conv2d", T(1, 2048, 7, 7), T(2048, 2048, 3, 3))
+large("conv2d", HUGE_IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32)
+large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", HUGE_IMAGE)
+large("prepack_depthwise_weight", T(2**26, 1, 3, 3))
+large("depthwise_conv2d", HUGE_PLANE, T(1, 3, 3, 4))
+large("depthwise_conv2d", HUGE_DEPTH, T(2**20, 3, 3, 4))
+large("_conv_transpose2d", T(16, 32, 512, 1023), T(32, 32, 4, 4), T(32), 2, 1)

@@ -1,0 +1,142 @@
+"""The GEMM core, whatever the tuner may choose. Sizes are push constants, so several share each pipeline."""
+
+import contextlib
+import itertools
+import os
+
+import pytest
+import torch
+from support import FLOATS, in_smallest_parts, label, limits, plain_path, planning_with, random, shaders
+
+from ops.oracles import check
+from ops.samples import channels_last
+from torch_vkops.ops.common.activation import NAMES
+from torch_vkops.ops.gemm import gemm, tiles
+from torch_vkops.plan.planner import Planner
+
+COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_bf16"}
+FRAGMENTS = {torch.float16: limits().float16_fragment, torch.bfloat16: limits().bfloat16_fragment}
+
+
+def tile_params():
+    for dtype, fragment in {torch.float32: None, **{d: f for d, f in FRAGMENTS.items() if f}}.items():
+        for tile in tiles.available(limits(), fragment):
+            yield pytest.param(dtype, tile, id=f"{label(dtype)}-{'x'.join(map(str, tile))}")
+
+
+every_tile = pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
+
+
+def shader_for(dtype):
+    return COOPERATIVE[dtype] if FRAGMENTS.get(dtype) else "gemm_plain"
+
+
+@contextlib.contextmanager
+def forced(tile, splits, dtype):
+    with planning_with(tiles, "ranked", lambda *_: [(tile, splits)]), shaders() as ran:
+        yield
+    assert {name for name in ran if name.startswith("gem")} == {shader_for(dtype), *["gemm_reduce"] * (splits > 1)}
+
+
+def around(edge, step):
+    """Just below and above the second edge, so that whole tiles and a partial one meet."""
+    return 2 * edge - step, 2 * edge + step
+
+
+@every_tile
+def test_tile_at_its_edges_with_wide_loads_along_k(dtype, tile):
+    step = 16 // dtype.itemsize
+    with forced(tile, 1, dtype):
+        for m, n, k in itertools.product(around(tile.m, 1), around(tile.n, 1), around(tile.k, step)):
+            check("_matmul", random(m, k, dtype=dtype), random(n, k, dtype=dtype).T, random(n, dtype=dtype))
+
+
+@every_tile
+def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
+    step = 16 // dtype.itemsize
+    with forced(tile, 2, dtype):
+        for m, n, k in itertools.product(around(tile.m, step), around(tile.n, step), around(tile.k, 1)):
+            a, b = random(2, k, m, dtype=dtype).mT, random(2, k, n, dtype=dtype)
+            check("_matmul", a, b, random(n, dtype=dtype), random(2, m, n, dtype=dtype), activation="relu")
+
+
+@every_tile
+def test_tile_at_its_edges_in_a_channels_last_convolution(dtype, tile):
+    """Each step of k stays within one tap."""
+    with forced(tile, 1, dtype):
+        for pixels, outputs in itertools.product(around(tile.m, 1), around(tile.n, 8)):
+            x = channels_last(random(pixels, tile.k, 3, 3, dtype=dtype))
+            w, bias = random(outputs, tile.k, 3, 3, dtype=dtype), random(outputs, dtype=dtype)
+            check("conv2d", x, w, bias, stride=3, padding=1)
+
+
+@every_tile
+def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
+    """Steps of k cross taps, and the parts are unequal."""
+    channels = tile.k // 8 * 8 + 8
+    with forced(tile, 3, dtype):
+        for outputs, pixels in itertools.product(around(tile.m, 1), around(tile.n, 1)):
+            x, w = random(1, channels, 2, pixels, dtype=dtype), random(outputs, channels, 2, 3, dtype=dtype)
+            check("conv2d", x, w, random(outputs, dtype=dtype), padding=(0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [param for param in tile_params() if param.values[1].repeat])
+def test_a_workgroup_that_takes_several_jobs(dtype, tile):
+    problem = tiles.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=4 * limits().compute_units + 1)
+    assert tiles.jobs_per_workgroup(problem, tile, 1, limits(), FRAGMENTS[dtype]) > 1
+    a, b = (random(problem.batches, rows, problem.k, dtype=dtype) for rows in (problem.m, problem.n))
+    with forced(tile, 1, dtype):
+        check("_matmul", a, b.mT, random(problem.n, dtype=dtype))
+        with in_smallest_parts():
+            check("_matmul", a, b.mT, random(problem.n, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
+@pytest.mark.parametrize("along_k", [True, False], ids=["along_k", "across_k"])
+@pytest.mark.parametrize(("k", "n"), [(72, 136), (9001, 7)])
+def test_every_candidate_of_a_single_row_product(k, n, along_k, dtype):
+    b = random(n, k, dtype=dtype).T if along_k else random(k, n, dtype=dtype)
+    args = random(1, k, dtype=dtype), b, random(n, dtype=dtype)
+    tried, candidates = 0, 1
+
+    def choose(planner, options):
+        nonlocal candidates
+        candidates = len(options)
+        return options[tried]
+
+    while tried < candidates:
+        with planning_with(Planner, "choose", choose), shaders() as ran:
+            check("_matmul", *args)
+        assert "gemv" in ran
+        tried += 1
+    assert tried > 1
+
+
+@pytest.mark.parametrize("activation", NAMES)
+@pytest.mark.parametrize("splits", [1, 2])
+def test_every_activation_follows_bias_and_residual(activation, splits):
+    dtype = torch.float16
+    tile = min(tiles.available(limits(), gemm.fragment(limits(), dtype)))
+    x, w = random(2, tile.k, 4, 4, dtype=dtype), random(8, tile.k, 3, 3, dtype=dtype) / tile.k**0.5
+    bias, residual = random(8, dtype=dtype), random(2, 8, 2, 2, dtype=dtype)
+    with forced(tile, splits, dtype):
+        check("_conv2d_fused", channels_last(x), w, bias, activation=activation, residual=residual)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+def test_cooperative_matrices_multiply_wherever_the_device_has_them(dtype):
+    """Set TEST_EXPECT_COOPMAT=1 where losing the feature would otherwise go unnoticed."""
+    if os.environ.get("TEST_EXPECT_COOPMAT") == "1":
+        assert FRAGMENTS[torch.float16], "the device has no cooperative matrices"
+    x, w = random(2, 16, 9, 10, dtype=dtype), random(24, 16, 3, 3, dtype=dtype)
+    for name, args in (("conv2d", (x, w)), ("conv2d", (channels_last(x), w)), ("_matmul", (x[0, 0], x[0, 1].T))):
+        with shaders() as ran:
+            check(name, *args)
+        assert {"gemm_plain", *COOPERATIVE.values()} & set(ran) == {shader_for(dtype)}
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=label)
+def test_the_plain_multiply_takes_16_bit_types(dtype):
+    with plain_path(), shaders() as ran:
+        check("_matmul", random(40, 72, dtype=dtype), random(72, 24, dtype=dtype))
+    assert "gemm_plain" in ran
