@@ -1,6 +1,7 @@
 """Settings for every test. Nothing here opens a device."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -27,6 +28,12 @@ def pytest_configure(config):
     hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder, "hypothesis"))
     if hasattr(config, "workerinput"):  # pytest-xdist already has a process for each core
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Takes the millions of objects made so far out of the garbage collector's walks, which many tests ask for."""
+    gc.collect()
+    gc.freeze()
 
 
 def _is_property(node):
@@ -58,4 +65,4 @@ def seed(request):
 def _strict_and_seeded(monkeypatch):
     """A test that expects a CPU fallback has to allow it."""
     monkeypatch.setenv("VKOPS_FALLBACK", "error")
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)

@@ -66,6 +66,7 @@ def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
     assert status == 1 and "WRONG" in output and case["us"] is None and not case["peers_us"]
 
 
+@pytest.mark.exhaustive
 def test_bench_keeps_our_figure_when_a_peer_fails(bench, monkeypatch):
     monkeypatch.setattr(sides, "peer_eager", mock.Mock(side_effect=MemoryError("too large")))
     status, found, output = bench("models", "AlexNet batch 1 fp16 on the device")
@@ -89,6 +90,7 @@ def test_bench_runs_a_compiled_network_from_host_to_host(bench):
     assert ("ncnn" in case["ratios"]) == bool(importlib.util.find_spec("ncnn"))
 
 
+@pytest.mark.exhaustive
 def test_bench_starts_with_empty_caches_and_then_warm_ones(bench):
     status, found, _ = bench("start", "torch_vkops.compile")
     seconds = {case["tags"][0]: case["s"] for case in found["cases"]}
@@ -99,6 +101,7 @@ def test_bench_starts_with_empty_caches_and_then_warm_ones(bench):
     ]
 
 
+@pytest.mark.exhaustive
 def test_bench_counts_the_weights_in_every_peak(bench):
     status, found, _ = bench("memory", "ResNet-50")
     model, _ = networks.Workload("ResNet-50", 1, small=True).build()

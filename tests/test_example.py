@@ -12,6 +12,7 @@ GEMM_SHADERS = ("gemm_plain", "gemm_coopmat", "gemv")
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_pretrained_resnet50_gives_pytorchs_top_five():
     output = isolation.python(EXAMPLE, VKOPS_FALLBACK="error").stdout
     assert "cat" in output.splitlines()[1]

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from front_ends import both, dynamo, places
+from support import first_and_exhaustive
 from torch import nn
 
 _CALLS, _STEPS = 4, 9
@@ -159,7 +160,7 @@ def dynamo_takes(kind, calls):
 @pytest.mark.property
 @both
 @places
-@pytest.mark.parametrize("example", range(12))
+@pytest.mark.parametrize("example", first_and_exhaustive(range(12), 3))
 def test_a_drawn_module_is_as_in_eager_mode(example, compiler, device, seed):
     dice = random.Random(f"{seed} {example}")
     kind, calls = draw(dice)

@@ -69,7 +69,7 @@ def test_a_bad_schema_defines_nothing(schema, message):
         (lambda: glsl("y.at[i] = float(double(by) * x.at[i]);"), "64-bit floats"),
         (lambda: glsl("y.at[i] = x.at[i];", element="uint8_t"), "8-bit types"),
         (lambda: glsl("y.at[i] = x.at[i];", element="vec3"), "buffer x must hold one array"),
-        (lambda: glsl(pushed="In x; float by; Out y;"), "all buffers first.* y is not"),
+        (lambda: glsl(pushed="In x; float by; Out y;"), "all buffers first.* y breaks"),
         (lambda: glsl(pushed="In x; Out y; float by; mat2 turn;"), "push constant turn must be"),
         (lambda: glsl(pushed="In x; Out y; float by; int many[30];"), "take 144 bytes; the limit is 128"),
         (lambda: glsl().replace("count", "n"), "needs the push constant `uint count`"),

@@ -127,7 +127,7 @@ def test_mixed_devices_are_named_and_are_no_fallback(policy, monkeypatch):
             torch.igamma(x, torch.ones(3))
         with pytest.raises(RuntimeError, match=f"self is on cpu.*{DEVICE}"):
             torch.histogram(torch.ones(3), x)
-        with pytest.raises(RuntimeError, match=f"out is on cpu.*{DEVICE}"):
+        with pytest.raises(RuntimeError, match=f"self is on {DEVICE}, out is on cpu"):
             torch.i0(x[0], out=torch.tensor(0.0))
     assert not profile.fallbacks
 

@@ -19,7 +19,7 @@ FORMS = {
 }
 
 
-@pytest.fixture(scope="module", params=zoo.MODELS)
+@pytest.fixture(scope="module", params=zoo.names())
 def name(request):
     return request.param
 

@@ -8,7 +8,7 @@ from support import DEVICE
 FORMS = {"fp32": (torch.float32, torch.contiguous_format), "fp16": (torch.float16, torch.channels_last)}
 
 
-@pytest.fixture(scope="module", params=zoo.MODELS)
+@pytest.fixture(scope="module", params=zoo.names())
 def name(request):
     """Runs each model's tests together, while the zoo still holds it."""
     return request.param

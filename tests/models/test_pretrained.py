@@ -16,6 +16,7 @@ def embed(model, tokens):
 
 @pytest.mark.pretrained
 @torch.inference_mode()
+@pytest.mark.exhaustive
 def test_minilm_gives_the_cpus_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model = AutoModel.from_pretrained(name)

@@ -8,6 +8,7 @@ import os
 import handwritten
 import torch
 import transformers
+from support import first_and_exhaustive
 from torch import nn
 
 from torch_vkops.tools.bench import networks
@@ -176,3 +177,8 @@ def error(output, right):
 def assert_matches(name, output, dtype):
     assert [(t.shape, t.dtype) for t in tensors(output)] == [(t.shape, dtype) for t in expected(name)]
     assert error(output, expected(name)) <= TOLERANCE[dtype]
+
+
+def names():
+    """For parametrizing. All but a CNN and a transformer are exhaustive."""
+    return first_and_exhaustive(sorted(MODELS, key=lambda name: name not in ("resnet50", "bert")), 2)

@@ -16,7 +16,18 @@ class Excuse(NamedTuple):
         return re.search(self.pattern, difference)
 
 
+_FLOAT_ONLY = """mm bmm mv dot vdot matmul __rmatmul__ addmm addmm.decomposed addmv addbmm baddbmm einsum inner
+    tensordot linalg.multi_dot linspace linspace.tensor_overload nn.functional.linear nn.functional.bilinear
+    nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose1d nn.functional.conv_transpose2d
+    nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d nn.functional.local_response_norm"""
+
 EXCUSES = [
+    Excuse(
+        tuple(_FLOAT_ONLY.split()),
+        "fell back: its shaders do not compute in torch.int64",
+        "these shaders compute in floating point",
+        seen_in=torch.int64,
+    ),
     Excuse(
         ("to_sparse", "sparse.mm.reduce", "sparse.sampled_addmm"),
         "raised NotImplementedError.*(sparse_coo tensor|SparseCsr layout)",

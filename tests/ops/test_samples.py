@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_same_layout, call, cpu_and_device, moved
+from support import DEVICE, assert_same_layout, call, cpu_and_device, first_and_exhaustive, moved
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -11,14 +11,17 @@ from ops.samples import CASES, TYPICAL
 from torch_vkops.dispatch.library import OPERATORS
 
 typical = [case for cases in TYPICAL.values() for case in cases]
+others = [case for case in CASES if case.name != "typical"]
+split = [case for case in others if case.name.startswith(("deep", "long"))]
 
 
 def test_every_operator_has_samples_and_an_oracle():
     assert OPERATORS.keys() == TYPICAL.keys() == ORACLES.keys()
+    assert {case.name for case in typical} == {"typical"} and len(typical) + len(others) == len(CASES)
 
 
 @cpu_and_device
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", first_and_exhaustive(typical + others, len(typical)), ids=str)
 def test_matches_pytorch(case, device):
     args, kwargs = case.make()
     check(case.operator, *args, device=device, **kwargs)
@@ -57,7 +60,7 @@ def test_leaves_its_arguments_alone(case, device):
     torch.testing.assert_close(copies, args, rtol=0, atol=0, check_device=False)
 
 
-@pytest.mark.parametrize("case", typical + [case for case in CASES if case.name.startswith(("deep", "long"))], ids=str)
+@pytest.mark.parametrize("case", first_and_exhaustive(typical + split, len(typical)), ids=str)
 def test_gives_the_same_bits_on_every_run(case):
     args, kwargs = case.make()
     results = [call(getattr(torch.ops.vkops, case.operator), DEVICE, *args, **kwargs) for _ in range(4)]

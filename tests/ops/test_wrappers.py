@@ -24,7 +24,7 @@ SHADERS = {
     "prepack_depthwise_weight": "depthwise_pack",
     "depthwise_conv2d": "depthwise",
     "cumsum": "scan_",
-    "sum": "scan_",
+    "sum": "reduce",
 }
 X, W, PACKED, MATRIX = T(2, 4, 6, 7), T(4, 4, 3, 3), T(1, 3, 3, 4), T(5, 64)
 

@@ -90,6 +90,7 @@ def assert_sound(place):
 
 
 @each_workload
+@pytest.mark.exhaustive
 def test_ctrl_c_anywhere_leaves_everything_usable(work, name):  # noqa: F811
     run = getattr(work, name)
     assert run()
@@ -176,6 +177,7 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
         seen.append(total.add_(torch.ones(3, device=DEVICE)).tolist())
 
     def interrupted(*arguments):
+        monkeypatch.setattr(Capture, "add", add)  # the intruder plans its own calls
         if intruder == "signal":
             signal.raise_signal(signal.SIGINT)
         else:

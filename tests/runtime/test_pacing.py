@@ -219,6 +219,7 @@ def test_ctrl_c_ends_the_wait_for_room_and_loses_nothing(device, prepare):
     assert max(device.lengths) < 1.2 * pacing.SUBMIT_SECONDS
 
 
+@pytest.mark.exhaustive
 def test_every_shader_gives_the_same_in_parts():
     every, stream = cases.every(), runtime.context().stream
     with in_smallest_parts():

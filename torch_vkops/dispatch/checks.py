@@ -40,9 +40,7 @@ def same_device(operator: str, /, **named: Any) -> None:
     for name, value in named.items():
         listed = isinstance(value, list | tuple)
         items |= {f"{name}[{index}]": item for index, item in enumerate(value)} if listed else {name: value}
-    devices = {
-        name: item.device for name, item in items.items() if isinstance(getattr(item, "device", None), torch.device)
-    }
+    devices = {name: item.device for name, item in items.items() if isinstance(item, torch.Tensor)}
     if len(set(devices.values())) > 1:
         found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
         raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")

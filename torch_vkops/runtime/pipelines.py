@@ -21,9 +21,7 @@ from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
-_SIZE_CHECK_EVERY = (
-    64  # pipelines created between checks of the cache's size, for which a driver may serialize all of it
-)
+_SIZE_CHECK_EVERY = 64  # pipelines between checks of the cache's size, for which a driver may serialize all of it
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FLOATS, call, label, shaders
+from support import DEVICE, FLOATS, call, first_and_exhaustive, label, shaders
 
 import torch_vkops
 from ops.oracles import assert_right, check_function
@@ -41,7 +41,7 @@ def made(args, dtype=torch.float32):
     return [a.make(dtype) if isinstance(a, T) else a for a in args]
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+@pytest.mark.parametrize("dtype", first_and_exhaustive(FLOATS), ids=label)
 @pytest.mark.parametrize("name", MATMULS)
 def test_matmuls_read_their_operands_in_place(name, dtype):
     function, args, kwargs = MATMULS[name]

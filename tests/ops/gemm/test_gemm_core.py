@@ -52,6 +52,7 @@ def test_tile_at_its_edges_with_wide_loads_along_k(dtype, tile):
 
 
 @every_tile
+@pytest.mark.exhaustive
 def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
     step = 16 // dtype.itemsize
     with forced(tile, 2, dtype):
@@ -61,6 +62,7 @@ def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
 
 
 @every_tile
+@pytest.mark.exhaustive
 def test_tile_at_its_edges_in_a_channels_last_convolution(dtype, tile):
     """Each step of k stays within one tap."""
     with forced(tile, 1, dtype):
@@ -71,6 +73,7 @@ def test_tile_at_its_edges_in_a_channels_last_convolution(dtype, tile):
 
 
 @every_tile
+@pytest.mark.exhaustive
 def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
     """Steps of k cross taps, and the parts are unequal."""
     channels = tile.k // 8 * 8 + 8

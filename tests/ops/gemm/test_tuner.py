@@ -107,7 +107,7 @@ def test_choices_belong_to_one_build_of_the_shaders(timings, monkeypatch):
     multiply()
     timings.reset_mock()
     forget_plans()
-    monkeypatch.setattr(autotune.catalogue, "fingerprint", lambda: "another")
+    monkeypatch.setattr(autotune.catalog, "fingerprint", lambda: "another")
     multiply()
     assert timings.called
 

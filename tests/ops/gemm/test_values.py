@@ -19,6 +19,7 @@ def test_equal_terms_of_a_deep_fp32_matmul_do_not_drift(rows):
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.exhaustive
 def test_every_term_of_a_very_deep_matmul_counts(rows, dtype):
     depth = 1_200_000
     a, b = torch.full((rows, depth), 2.0**-8, dtype=dtype), torch.ones(2, depth, dtype=dtype)

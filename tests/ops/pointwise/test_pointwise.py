@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_same_layout, call, guarded, label, moved, random, shaders
+from support import DEVICE, assert_same_layout, call, first_and_exhaustive, guarded, label, moved, random, shaders
 
 import torch_vkops
 from torch_vkops.errors import FallbackError
@@ -91,7 +91,9 @@ def arguments_for(operator, dtype):
     return args, kwargs
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.uint8], ids=label)
+@pytest.mark.parametrize(
+    "dtype", first_and_exhaustive([torch.float32, torch.float16, torch.int64, torch.uint8]), ids=label
+)
 @pytest.mark.parametrize("operator", [o for o in FORMULAS if o is not aten.batch_norm.default], ids=str)
 def test_special_values(operator, dtype):
     args, kwargs = arguments_for(operator, dtype)
