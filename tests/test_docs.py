@@ -1,5 +1,6 @@
-"""The Python samples in the README and the docs run, on shaders, and the generated tables are fresh."""
+"""The samples in the README and the docs run on shaders, and what the docs list is what the project has."""
 
+import collections
 import json
 import re
 import runpy
@@ -33,3 +34,28 @@ def test_the_performance_page_is_the_stored_runs():
     generator = runpy.run_path(str(ROOT / "scripts" / "performance_tables.py"))
     run = json.loads(generator["RUN"].read_bytes())
     assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](run), "run scripts/performance_tables.py"
+
+
+def test_the_architecture_page_lists_the_package_and_each_family_has_its_folders():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+
+    def first_column(header):
+        rows = page.partition(f"\n| {header} |")[2].partition("\n\n")[0].splitlines()[2:]
+        return {name.rstrip("/") for row in rows for name in re.findall("`(.+?)`", row.split("|")[1])}
+
+    def listing(folder, pattern):
+        return {path.relative_to(ROOT / folder).parts[0] for path in (ROOT / folder).glob(pattern)}
+
+    assert first_column("folder or module") == listing("torch_vkops", "**/*.py")
+    for folder, pattern in [
+        ("torch_vkops/ops", "*/conformance.py"),
+        ("csrc_shaders", "*/*.comp"),
+        ("tests/ops", "*/samples.py"),
+    ]:
+        assert first_column("family") == listing(folder, pattern) - {"common"}, folder
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "torch_vkops").rglob("*.py"))
+    names = collections.Counter(name for text in sources for name in re.findall(r"(?m)^ *class _?(\w+)[(:]", text))
+    assert names and [name for name, count in names.items() if count > 1] == []

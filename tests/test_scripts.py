@@ -86,6 +86,12 @@ def test_the_shader_compiler_is_installed_if_it_can_be(machine):
     assert "shaderc" not in machine.run("test")[0]
 
 
+def test_only_all_adds_the_exhaustive_tests(machine):
+    (machine.root / "driver").touch()
+    assert machine.run("test", "-x")[0].endswith(" -m not large and not exhaustive -x\n")
+    assert machine.run("test", "--all", "-x")[0].endswith(" -m not large -x\n")
+
+
 def test_uv_installs_torch_first_when_a_build_is_named(machine):
     (machine.root / "driver").touch()
     machine.pretend("uv", "")

@@ -70,7 +70,7 @@ def test_a_compiled_model_is_refused_before_it_allocates_or_writes(frozen):
 
 def test_dense_tensors_past_the_limit_are_filled_and_copied_in_parts():
     x = torch.randn(3, 5, 7, 11).to(memory_format=torch.channels_last)
-    with planning_with(aten, "MAX_INDEX", 1000), planning_with(aten, "_PART", 512), guarded():
+    with planning_with(aten, "MAX_INDEX", 1000), planning_with(aten, "_PART_ELEMENTS", 512), guarded():
         on_device = x.to(DEVICE)
         with shaders() as ran:
             cast, filled = on_device.half(), torch.zeros(1200, device=DEVICE)[1:].fill_(2)
