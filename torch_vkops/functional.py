@@ -207,4 +207,5 @@ def sum(
     """Like `torch.sum`."""
     dim, keepdim = _either("dim", dim, "axis", axis), _either("keepdim", keepdim, "keepdims", keepdims)
     dims = dim if dim is None or isinstance(dim, Sequence) else [dim]
+    dims = dims and [index(item) if isinstance(item, torch.Tensor) else item for item in dims]
     return _reduce(sum_operator, input, dims, keepdim or False, dtype=dtype, out=out)

@@ -75,6 +75,13 @@ def test_dead_memory_is_joined_before_a_new_block_is_made(driver):
     assert len(driver.blocks) == 1
 
 
+def test_a_loop_over_small_buffers_of_many_sizes_ends_up_only_reusing_them(driver):
+    allocator, sizes = driver.allocator, range(MIB // 2, MIB, MIB // 32)
+    for size in sizes:
+        allocator.allocate(size)
+    assert all(allocator.reuse(size) for size in sizes) and allocator.reserved <= 16 * MIB
+
+
 def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
     low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
     address, low.span.used = low.address, 7

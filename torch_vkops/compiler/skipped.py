@@ -46,7 +46,7 @@ def watch(backend: Callable[..., Any]) -> None:
             return tracing.run_eagerly_this_time()
         breaks = tracing.graph_breaks()
         try:
-            with encoder.for_our_compiler(), tracing.guarding_hooks():
+            with encoder.for_our_compiler(), tracing.dynamo_settings():
                 compiled = original(*args, **kwargs)
         except tracing.unsupported() as error:
             if not given["one_graph"]:  # with fullgraph=True the caller gets the error instead

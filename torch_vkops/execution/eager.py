@@ -27,6 +27,7 @@ _CAPACITY = 16384
 _PARTS_A_WEIGHT = 64
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
+_TENSORS = {_Tensor, torch.nn.Parameter}
 _PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
 
 
@@ -41,6 +42,7 @@ class _CachedCall(NamedTuple):
     captured: capture.Captured
     container: type | None  # list or tuple, or None if the kernel returns a single tensor
     fresh: tuple[Any, ...]  # if the only result is a new tensor, the arguments of `tensors.wrap` after the buffer
+    in_place: bool  # whether the only result is the first argument
 
 
 _calls: dict[tuple[Any, ...], _CachedCall | None] = {}  # None where the kernel has to run each time
@@ -80,7 +82,7 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
     """
     for value in values:
         kind = type(value)
-        if kind is _Tensor or (kind not in _PLAIN and isinstance(value, _Tensor)):
+        if kind in _TENSORS or (kind not in _PLAIN and isinstance(value, _Tensor)):
             try:
                 buffer = value.untyped_storage().buffer
             except AttributeError:
@@ -89,8 +91,7 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
                 key += _HostValue, value.dtype, _HostValue(marshal.dumps(value.item(), 2))
                 continue
             buffers.append(buffer)
-            offset = value.storage_offset()
-            if offset:
+            if offset := value.storage_offset():
                 offset *= value.itemsize
                 addresses.append(buffer.address + offset)
                 key += value.shape, value.stride(), value.dtype, value.is_neg(), offset % VECTOR_BYTES
@@ -159,7 +160,8 @@ def _plan(
     fresh: tuple[Any, ...] = ()
     if container is None and captured.sizes and (output := captured.outputs[0]) and output.layout:
         fresh = (*captured.sizes, *output.layout, output.offset // output.layout[2].itemsize)
-    return _CachedCall(BoundPlan(captured.plan), captured, container, fresh)
+    in_place = container is None and bool(args) and captured.outputs == [capture.Output(0, None, 0)]
+    return _CachedCall(BoundPlan(captured.plan), captured, container, fresh, in_place)
 
 
 def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool = False) -> Callable[..., Any]:
@@ -196,15 +198,17 @@ def cached(kernel: Callable[..., Any], mutates: bool = False, at_autograd: bool 
             call = _plan_and_cache(key, functools.partial(_plan, kernel, args, kwargs, overlap))
         if call is None:
             return kernel(*args, **kwargs)
-        bound, captured, container, fresh = call
+        bound, captured, container, fresh, in_place = call
         context, first = runtime.context(), len(buffers)
         with context.lock:
             for nbytes in captured.sizes:
-                buffers.append(buffer := context.allocate(nbytes))
+                buffers.append(buffer := context.allocator.reuse(nbytes) or context.allocate(nbytes))
                 addresses.append(buffer.address)
             bound.run_locked(context, buffers, addresses)
         if fresh:
             return wrap(buffer, *fresh)
+        if in_place:
+            return args[0]
         results = captured.results((*args, *kwargs.values()), buffers[first:])
         return container(results) if container else results[0]
 

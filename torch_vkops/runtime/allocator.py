@@ -21,6 +21,7 @@ _SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do n
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
 _BLOCK_STEP = 2 << 20
+_WORTH_MERGING = 16 << 20  # with fewer bytes than this in freed spans, a new block is preferred to merging them
 _rank = operator.attrgetter("rank")
 _Result = TypeVar("_Result")
 
@@ -198,8 +199,10 @@ class Allocator:
         """Returns a buffer cut from the smallest free span that fits, or from a new block."""
         self._sort_freed()
         pool = self._small if size < _SMALL else self._large
-        if not pool or pool[-1][0] < size:  # merge only when needed, since it leaves nothing for `reuse`
-            self._collect()
+        if not pool or pool[-1][0] < size:  # noqa: SIM102
+            # Merging leaves nothing for `reuse`, and a loop would pay for that in every iteration.
+            if exact or sum([own * len(self._recent[own]) for own in list(self._recent)]) >= _WORTH_MERGING:
+                self._collect()
         index = bisect.bisect_left(pool, (size,))
         if index < len(pool):
             span = self._take_from_pool(pool[index][2])

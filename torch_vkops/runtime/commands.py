@@ -91,8 +91,8 @@ class Launcher:
 
 
 def loads_of(commands: Sequence[Command]) -> list[Load]:
-    """Returns each command's load, which is empty for barriers and copies."""
-    return [getattr(function, "load", ()) for function, _ in commands]
+    """Returns the loads of the commands that launch shaders."""
+    return [function.load for function, _ in commands if type(function) is Launcher or type(function) is Recording]
 
 
 def total(loads: Iterable[Load]) -> Load:

@@ -22,6 +22,7 @@ _CAUTIOUS_RATE = 2e10
 # Caps a learned cost, as a multiple of the initial one. A stall, such as a driver compiling late, looks like slow work.
 _MAX_COST_FACTOR = 64
 _MIN_SAMPLE_SECONDS = 0.005  # shorter times are mostly latency, and far below the limits
+_LIGHT_SECONDS = SUBMIT_SECONDS / 4  # an estimate below this holds nothing back, so it is not worth lowering
 
 
 def seconds_of(loads: Sequence[Load]) -> float:
@@ -72,17 +73,21 @@ class Pace:
         self.costs: defaultdict[str, Cost] = defaultdict(lambda: Cost(cautious))  # by shader
         # The last submit with a known finish time: its number, and the earliest and latest that time can be.
         self._known = 0, 0.0, 0.0
-        self._submits: dict[int, _Submit] = {}  # the submits after that one, by number
+        self._submits: list[_Submit] = []  # the submits after that one, as of the last submit
+        self.light = True  # whether those are few and short enough to leave room, even if none has finished
 
     def submitted(self, number: int, made: float, seconds: float, loads: Sequence[Load]) -> None:
-        """Starts tracking a submit."""
-        self._submits[number] = _Submit(number, made, seconds, loads)
+        """Starts tracking a submit. The bookkeeping is here and not in `finished`, since the device is now busy."""
+        known = self._known[0]
+        submits = self._submits = [s for s in self._submits if s.number > known]
+        submits.append(_Submit(number, made, seconds, loads))
+        self.light = len(submits) < _MAX_IN_FLIGHT and sum([s.seconds for s in submits]) < _LIGHT_SECONDS
 
     def must_wait_for(self, finished: int) -> int:
         """Returns the number of the submit to wait for before submitting more, or 0 if the queue has room."""
-        pending = [submit for submit in list(self._submits.values()) if submit.number > finished]
+        pending = [submit for submit in self._submits if submit.number > finished]
         full = len(pending) >= _MAX_IN_FLIGHT or sum([s.seconds for s in pending]) > QUEUE_SECONDS - SUBMIT_SECONDS
-        return pending[0].number if full else 0
+        return pending[0].number if pending and full else 0
 
     def finished(self, number: int, unfinished_at: float) -> None:
         """Updates the costs, given that the submits up to `number` have finished.
@@ -90,17 +95,16 @@ class Pace:
         They finished before now and, unless it is 0, after `unfinished_at`. A thread can be delayed anywhere, so these
         times are only used as bounds.
         """
-        submits, (known, earliest, latest), now = list(self._submits.values()), self._known, time.perf_counter()
-        if done := [submit for submit in submits if known < submit.number <= number]:
-            least, most = unfinished_at - max(latest, done[0].made), now - max(earliest, done[0].made)
-            if max(least, sum([submit.seconds for submit in done])) > _MIN_SAMPLE_SECONDS:
-                self._learn([load for submit in done for load in submit.loads], least, most)
-        idle = not submits or submits[-1].number <= number
-        if unfinished_at or idle or len(done) > _MAX_IN_FLIGHT:
+        submits, (known, earliest, latest), now = self._submits, self._known, time.perf_counter()
+        if not submits:
+            return
+        if not self.light or unfinished_at - submits[0].made > _MIN_SAMPLE_SECONDS:  # noqa: SIM102
+            if done := [submit for submit in submits if known < submit.number <= number]:
+                least, most = unfinished_at - max(latest, done[0].made), now - max(earliest, done[0].made)
+                if least > max(sum([submit.seconds for submit in done]), _MIN_SAMPLE_SECONDS) or not self.light:
+                    self._learn([load for submit in done for load in submit.loads], least, most)
+        if unfinished_at or submits[-1].number <= number or len(submits) > 2 * _MAX_IN_FLIGHT:
             self._known = number, unfinished_at or earliest, now
-            for submit in submits:
-                if submit.number <= number:
-                    self._submits.pop(submit.number, None)
 
     def _learn(self, loads: Sequence[Load], least: float, most: float) -> None:
         """Adjusts costs, given that `loads` took between `least` and `most` seconds in all.
@@ -108,6 +112,6 @@ class Pace:
         If the estimate was below `least`, all the costs rise by one factor. No shader can have taken more than `most`.
         """
         estimate = seconds_of(loads)
-        slower = max(least / estimate, 1) if estimate else 1
+        slower = max(least / estimate, 1) if estimate and least > _MIN_SAMPLE_SECONDS else 1
         for cost, work in total(loads):
             cost.seconds = min(cost.seconds * slower, most / work, self._cautious * _MAX_COST_FACTOR)

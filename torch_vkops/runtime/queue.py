@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import vulkan as vk
 from vulkan import ffi, lib
@@ -19,7 +20,6 @@ from torch_vkops.runtime.pacing import Pace
 
 _BATCHES_KEPT = 128
 _WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and `Pace` learns that a batch is still running
-_WAIT_INFO = lib.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO
 _LOST_COUNT = 2**64 - 1  # on device loss, some drivers return this semaphore value and report success
 
 
@@ -61,7 +61,7 @@ class Queue:
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
         semaphore_info = vk.VkSemaphoreCreateInfo(pNext=timeline)
         self._semaphore = api.create("VkSemaphore", lib.vkCreateSemaphore, device, semaphore_info)
-        self._semaphores = ffi.new("VkSemaphore*", self._semaphore)
+        self._no_wait = self._wait_info(0)
         self._signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=[0])
         self._submit = vk.VkSubmitInfo(
             pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
@@ -74,7 +74,7 @@ class Queue:
 
     def make_room(self) -> None:
         """Waits until the queue is short enough for another submit."""
-        if self.poll() < self.submitted:
+        if not self._pace.light and self.poll() < self.submitted:
             while number := self._pace.must_wait_for(self.finished):
                 self.wait(number)
 
@@ -108,7 +108,7 @@ class Queue:
                 break
             unfinished_at = now
             if now > deadline:
-                self._sleep(number, _WAIT_SLICE_NS)
+                self._sleep(self._wait_info(number), _WAIT_SLICE_NS)
         self._validate()
 
     def release(self) -> None:
@@ -123,12 +123,14 @@ class Queue:
 
     def _recorded(self, batch: Batch) -> _CommandBuffer:
         """Returns a command buffer that holds the batch's commands, from the cache or newly recorded."""
-        key = tuple(batch.commands) if batch.repeatable else ()
+        # Before Python 3.12, `tuple(commands)` would read freed memory if a finalizer submitted the batch meanwhile.
+        key = (*batch.commands,) if batch.repeatable else ()
         buffer = self._kept.pop(key, None)
         if buffer is None:
             buffer = self._idle()
             try:
-                commands.record(buffer.handle, batch.commands)
+                # The previous batch ended with a barrier, so this one need not begin with one.
+                commands.record(buffer.handle, itertools.dropwhile(commands.LAUNCH_BARRIER.__eq__, batch.commands))
             except BaseException:
                 self._free(buffer)
                 raise
@@ -152,10 +154,12 @@ class Queue:
     def _free(self, buffer: _CommandBuffer) -> None:
         lib.vkFreeCommandBuffers(self._device, self._pool, 1, [buffer.handle])
 
-    def _sleep(self, number: int, nanoseconds: int) -> None:
-        value = ffi.new("uint64_t*", number)
-        info = ffi.new("VkSemaphoreWaitInfo*", (_WAIT_INFO, ffi.NULL, 0, 1, self._semaphores, value))
-        api.check(lib.vkWaitSemaphores(self._device, info, nanoseconds), "vkWaitSemaphores", vital=True)
+    def _wait_info(self, number: int) -> Any:
+        return vk.VkSemaphoreWaitInfo(pSemaphores=[self._semaphore], pValues=[number])
+
+    def _sleep(self, info: Any, nanoseconds: int) -> None:
+        if (result := lib.vkWaitSemaphores(self._device, ffi.addressof(info), nanoseconds)) < 0:
+            api.check(result, "vkWaitSemaphores", vital=True)
 
     def poll(self, awaited: int = 0, unfinished_at: float = 0.0) -> int:
         """Asks the device for the number of the last finished batch, and returns it.
@@ -168,7 +172,7 @@ class Queue:
             api.check(result or vk.VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue", vital=True)
         finished = min(counter[0], self.submitted)
         if finished > self.finished:
-            self._sleep(finished, 0)  # a device reset signals every semaphore, and Mesa reports it only to a wait
+            self._sleep(self._no_wait, 0)  # a device reset signals every semaphore, and Mesa reports it only to a wait
             if finished > self.finished:
                 self.finished = finished
                 self._pace.finished(finished, unfinished_at if awaited <= finished else 0.0)

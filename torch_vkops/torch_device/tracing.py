@@ -1,8 +1,9 @@
 """Wraps the private tracing APIs of torch (Dynamo, export, fake tensors) that the compiler needs."""
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -110,9 +111,26 @@ def run_eagerly_this_time() -> Any:
     return dynamo_frames().ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
 
-def guarding_hooks() -> Any:
-    """Returns a context in which Dynamo guards on module hooks. By default it misses hooks that are added later."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+@contextlib.contextmanager
+def dynamo_settings() -> Iterator[None]:
+    """A context in which Dynamo guards on forward hooks. By default it misses hooks that are added later.
+
+    To keep calls short, a module's other tables of hooks get no guard, and loading the arguments no profiler range.
+    """
+    guards: Any = torch._dynamo.guards.GuardBuilder
+    guard_empty = guards.EMPTY_NN_MODULE_HOOKS_DICT
+
+    @functools.wraps(guard_empty)
+    def guard_forward(builder: Any, guard: Any) -> None:
+        if guard.name.endswith(("._forward_hooks", "._forward_pre_hooks")):
+            guard_empty(builder, guard)
+
+    try:
+        guards.EMPTY_NN_MODULE_HOOKS_DICT = guard_forward
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, record_runtime_overhead=False):
+            yield
+    finally:
+        guards.EMPTY_NN_MODULE_HOOKS_DICT = guard_empty
 
 
 def graph_breaks() -> Counter[str]:

@@ -56,7 +56,7 @@ def scrambled(x):
 
 
 add = samples_of("_attention", layouts=(False,))
-add("packed", *packed(2, 37, 3, 16))
+add("typical", *packed(2, 37, 3, 16))
 add("causal", *packed(1, 70, 2, 16), is_causal=True)
 add("causal_oblong", T(2, 35, 8), T(2, 19, 8), T(2, 19, 8), is_causal=True, scale=-0.5)
 add("odd", T(2, 2, 9, 7, offset=1), T(2, 2, 33, 7), T(2, 2, 33, 13), flags(9, 33, view=hiding_rows))
