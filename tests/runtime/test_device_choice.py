@@ -1,12 +1,14 @@
 """Which device a process uses."""
 
 import os
+from types import SimpleNamespace
 
 import isolation
 import pytest
 
 from torch_vkops import NoDeviceError, runtime
 from torch_vkops.runtime.adapters import Adapter, choose, why_chosen
+from torch_vkops.runtime.physical import best_family
 
 ADAPTERS = [
     Adapter(0, "llvmpipe (LLVM 15)", "software", "", (1, 3, 0)),
@@ -79,6 +81,21 @@ def test_a_named_device_outranks_the_rank(by_rank):
 def test_a_malformed_rank_counts_as_none(by_rank, rank):
     assert by_rank(rank) == 3
     assert "LOCAL_RANK" not in why_chosen(ADAPTERS, "")
+
+
+@pytest.mark.parametrize(
+    ("families", "best"),
+    [
+        ([(7, 64)], 0),
+        ([(7, 64), (4, 64), (6, 64)], 2),
+        ([(7, 64), (6, 0)], 0),
+        ([(7, 0), (6, 0)], 1),
+        ([(5, 64)], None),
+    ],
+)
+def test_a_compute_only_queue_is_preferred_unless_it_costs_the_timestamps(families, best):
+    """The flags are 1 for graphics, 2 for compute and 4 for transfer."""
+    assert best_family([SimpleNamespace(queueFlags=flags, timestampValidBits=bits) for flags, bits in families]) == best
 
 
 def test_no_devices():

@@ -22,7 +22,7 @@ _CAUTIOUS_RATE = 2e10
 # Caps a learned cost, as a multiple of the initial one. A stall, such as a driver compiling late, looks like slow work.
 _MAX_COST_FACTOR = 64
 _MIN_SAMPLE_SECONDS = 0.005  # shorter times are mostly latency, and far below the limits
-_LIGHT_SECONDS = SUBMIT_SECONDS / 4  # an estimate below this holds nothing back, so it is not worth lowering
+_LIGHT_SECONDS = 0.1  # an estimate below this splits nothing and makes nobody wait, so it is not worth lowering
 
 
 def seconds_of(loads: Sequence[Load]) -> float:

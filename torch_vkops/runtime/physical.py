@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +41,21 @@ class _Features:
         self.head = api.chain(self.core, self.v11, self.v12, *optional)
 
 
+def best_family(families: Sequence[Any]) -> int | None:
+    """Returns the index of the compute queue family to use: if possible one with timestamps, then one without graphics.
+
+    On NVIDIA's driver, a compute-only queue gives a multiprocessor twice the shared memory.
+    """
+    ranks = {
+        index: (not family.timestampValidBits, family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
+        for index, family in enumerate(families)
+        if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+    }
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
 class PhysicalDevice:
-    """Wraps a VkPhysicalDevice. `family` is the compute queue family to use, preferably one with timestamps."""
+    """Wraps a VkPhysicalDevice. `family` is the queue family to use, or None if none can run compute shaders."""
 
     def __init__(self, instance: api.Handle, handle: api.Handle) -> None:
         self._instance, self.handle = instance, handle
@@ -52,8 +66,7 @@ class PhysicalDevice:
         self._name = api.text(self.properties.deviceName)
         self._kind = _KINDS.get(self.properties.deviceType, "other")
         families = api.listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
-        computing = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
-        self.family = min(computing, key=lambda i: not families[i].timestampValidBits, default=None)
+        self.family = best_family(families)
         self.timestamp_bits = 0 if self.family is None else families[self.family].timestampValidBits
 
     @functools.cached_property
