@@ -176,6 +176,10 @@ def changes(step):
             self.count, self.seen, self.position, self.last = 0, [], Position(), None
             self.dice, self.tally, self.ticket = np.random.default_rng(), np.zeros(1), itertools.count()
             self.register_buffer("cache", torch.zeros(1))
+            self.turns, self.numbers = itertools.cycle([1, 1]), (n for n in itertools.repeat(1, 99))
+            self.table, self.raw, self.jobs = np.zeros(1 << 18), bytearray(), queue.SimpleQueue()
+            self.marked, self.noise = torch.zeros(1), torch.Generator()
+            list(itertools.islice(self.turns, 3))
 
         def forward(self, x):
             step(self, x)
@@ -202,6 +206,13 @@ STEPS = {
     r"model\.dice": lambda model, x: model.dice.random(),
     r"model\.tally": lambda model, x: model.tally.__iadd__(1),
     r"model\.ticket": lambda model, x: next(model.ticket),
+    r"model\.turns": lambda model, x: next(model.turns),
+    r"model\.numbers": lambda model, x: next(model.numbers),
+    r"model\.table": lambda model, x: model.table[-1:].__iadd__(1),
+    r"model\.raw": lambda model, x: model.raw.append(1),
+    r"model\.jobs": lambda model, x: model.jobs.put(1),
+    r"model\.marked\.uses": lambda model, x: setattr(model.marked, "uses", getattr(model.marked, "uses", 0) + 1),
+    "its own Generator": lambda model, x: x.add_(torch.rand(1, generator=model.noise)),
 }
 
 
@@ -257,6 +268,79 @@ def test_compiling_leaves_state_as_it_was(reach, device):
     model.plain = torch.zeros(2, device=device)
     compiled = torch_vkops.compile(model if reach == "itself" else model.forward, (x,))
     assert (model.h.tolist(), model.plain.tolist(), compiled(x).tolist()) == ([0, 0], [0, 0], [2, 2])
+
+
+UPDATES = {
+    "out": lambda t: torch.mul(t, 3, out=t),
+    "alias": lambda t: t.multiply_(3),
+    "overload": lambda t: torch.ops.aten.mul_.Tensor(t, 3),
+    "operator": lambda t: t.__imul__(3),
+}
+
+
+@places
+@pytest.mark.parametrize("update", UPDATES)
+def test_compiling_does_not_update_a_tensor_attribute(update, device):
+    model, x = nn.Module(), torch.ones(2, device=device)
+    model.scale = torch.ones(2, device=device)
+    compiled = torch_vkops.compile(lambda x: UPDATES[update](model.scale) * x, (x,))
+    assert (model.scale.tolist(), compiled(x).tolist(), compiled(x).tolist()) == ([1, 1], [3, 3], [9, 9])
+
+
+def test_an_iterator_that_a_call_leaves_alone_is_no_state(threads):
+    model = nn.Linear(2, 2)
+    model.batches, model.turns = (n for n in range(9)), itertools.cycle([1, 2])
+    assert_close(torch_vkops.compile(model, (x := torch.ones(2),))(x), model(x))
+    assert (next(model.batches), next(model.turns)) == (0, 1)
+
+
+@places
+@pytest.mark.parametrize("order", [("write", "read"), ("read", "write"), ("replace", "read"), ("read", "replace")])
+def test_what_one_compiled_function_stores_reaches_another(order, device):
+    class Cache(Total):
+        def write(self, x):
+            return self.h.copy_(x) + 1
+
+        def replace(self, x):
+            self.h = x * 1
+            return x + 1
+
+        def read(self, x):
+            return x + self.h * 2
+
+    model, x = Cache().to(device), torch.ones(2, device=device)
+    compiled = {name: torch_vkops.compile(getattr(model, name), (x,)) for name in order}
+    read, store = compiled.pop("read"), compiled.popitem()[1]
+    for value in (3, 5):
+        store(x * value)
+        assert read(x).tolist() == [1 + 2 * value] * 2
+
+
+@both
+@pytest.mark.parametrize("same_at_first", [True, False])
+def test_a_model_may_ask_whether_two_inputs_are_one_tensor(same_at_first, compiler):
+    def function(query, key):
+        return query * 2 if query is key else query - key
+
+    x, y = torch.ones(2), torch.full((2,), 5.0)
+    compiled = compiler(function, (x, x if same_at_first else y))
+    for inputs in ((x, x), (x, y), (y, y)):
+        assert_close(compiled(*inputs), function(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile:UserWarning")
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+def test_torch_compile_follows_global_hooks(kind):
+    def hook(factor):
+        return lambda module, *given: given[0][0] * factor if isinstance(module, nn.ReLU) else None
+
+    register, x = getattr(nn.modules.module, f"register_module_{kind}_hook"), torch.ones(1)
+    compiled = dynamo(nn.Sequential(nn.ReLU()), (x,))
+    assert compiled(x).item() == 1
+    for factor in (2, 3):
+        with register(hook(factor)):
+            assert compiled(x).item() == factor
+    assert compiled(x).item() == 1
 
 
 def test_state_in_a_list_or_a_helper_object_can_be_replaced_with_it():

@@ -82,6 +82,12 @@ def test_a_loop_over_small_buffers_of_many_sizes_ends_up_only_reusing_them(drive
     assert all(allocator.reuse(size) for size in sizes) and allocator.reserved <= 16 * MIB
 
 
+def test_a_little_dead_memory_does_not_keep_a_large_block_from_being_used(driver):
+    for size in (1024 * MIB, 2 * MIB, 1024 * MIB):
+        driver.allocator.allocate(size)
+    assert driver.allocator.reserved == 1024 * MIB
+
+
 def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
     low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
     address, low.span.used = low.address, 7

@@ -1,5 +1,6 @@
 """Ctrl-C, signal handlers and finalizers, at every place where they can strike."""
 
+import faulthandler
 import functools
 import gc
 import itertools
@@ -197,6 +198,22 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
         signal.signal(signal.SIGINT, handler)
     gc.collect()
     assert seen == [[1, 1, 1]] and total.tolist() == [1, 1, 1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="faulthandler.register needs POSIX signals")
+def test_planning_keeps_a_native_signal_handler(tmp_path):
+    seen = []
+    handler = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+    with open(tmp_path / "stack", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            forget_plans()
+            assert (torch.ones(3, device=DEVICE) * 2).tolist() == [2, 2, 2]
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, handler)
+    assert seen == [1] and "test_planning_keeps" in (tmp_path / "stack").read_text()
 
 
 def test_a_finalizer_may_run_a_model_that_is_garbage_too(work):  # noqa: F811

@@ -197,6 +197,17 @@ def test_a_small_model_on_a_fast_device_is_one_submit(device):
     assert runtime.context().stream.submits == submits + 1 and torch.equal(result.cpu(), expected)
 
 
+def test_parts_that_finish_at_once_still_lower_the_estimate(device):
+    x = whole(1024, 32).to(DEVICE)
+    compiled = torch_vkops.compile(Chain(4).to(DEVICE), (x,))
+    device.slow_down(lambda: compiled(x), 3e-4)
+    runtime.context()._queue.release()  # so that each part needs a new command buffer, and polls for one
+    compiled(x).cpu()
+    device.lengths = []
+    result = compiled(x)
+    assert len(device.lengths) == 1 and torch.equal(result.cpu(), Chain(4)(x.cpu()))
+
+
 def test_timing_is_bounded_too(device):
     run, _ = huge_convolution()
     device.slow_down(run, 2)

@@ -1,8 +1,10 @@
-"""Captures a model with `torch.export`, and rejects models that change Python state that a graph cannot hold."""
+"""Traces a model with `torch.export`, and rejects models that change Python state that a graph cannot hold."""
 
 import contextlib
+import functools
 import itertools
 import random
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +24,7 @@ from torch_vkops.torch_device.patches import encoder
 
 ADVICE = 'use torch.compile(model, backend="vkops")'
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
-_IN_PLACE = {"add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_IN_PLACE = re.compile(r"__i\w+__|\w*[^_]_(\.\w+)?")  # such as __iadd__, add_ and add_.Tensor
 _DATA: Any = torch.Tensor.data
 # Calls that export would leave out of the graph, and the operators to record in their place.
 _AS_OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -103,9 +105,10 @@ class _ExportMode(torch.overrides.TorchFunctionMode):
         if name in _LAYOUT_QUERIES:
             self.queries.add(name)
         # Export really runs in-place arithmetic on tensors other than parameters and buffers, so it must be undone.
-        if name in _IN_PLACE and not isinstance(args[0], tracing.FakeTensor) and id(args[0]) not in self.saved:
-            with tracing.without_tracing():
-                self.saved[id(args[0])] = args[0], args[0].detach().clone()
+        for item in internals.leaves([(kwargs or {}).get("out"), args[:1] if _IN_PLACE.fullmatch(name) else ()]):
+            if isinstance(item, torch.Tensor) and not isinstance(item, tracing.FakeTensor):
+                with tracing.without_tracing():
+                    self.saved.setdefault(id(item), (item, item.detach().clone()))
         if function is torch.Tensor.contiguous or (function is torch.Tensor.to and "memory_format" in (kwargs or {})):
             args = _MARKER_VIEW(args[0], [], []), *args[1:]
         return _AS_OPERATORS.get(function, function)(*args, **kwargs or {})
@@ -188,7 +191,7 @@ def _snapshot(model: Callable[..., Any], names: set[str] | None = None) -> Snaps
 
 
 def _empty_like(tensor: torch.Tensor, with_offset: bool) -> torch.Tensor:
-    """Returns a new tensor with the same layout. Export would merge the inputs if a tensor were passed twice."""
+    """Returns a new tensor with the same layout."""
     offset = int(tensor.storage_offset()) if with_offset else 0
     memory = torch.empty(offset + extent(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=tensor.device)
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
@@ -201,8 +204,8 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
     attributes = [(module, dict(vars(module))) for module in probe.modules()]
     try:
         with torch.inference_mode(inference), torch.no_grad(), encoder.for_our_compiler():
-            examples = internals.map_tensors(lambda tensor: _empty_like(tensor, with_offsets), given)
-            return torch.export.export(probe, *examples, strict=False)
+            example_of = functools.cache(lambda tensor: _empty_like(tensor, with_offsets))  # keeps `a is b` true
+            return torch.export.export(probe, *internals.map_tensors(example_of, given), strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
         raise RuntimeError(
             "what this model does depends on the values in a tensor, so torch.export cannot trace it. "
@@ -213,9 +216,10 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
             raise
         raise _refusal("this model reshapes a tensor in place, or assigns its data, that is no buffer of it") from error
     finally:
-        for tensor, before in probe.seen.mode.saved.values():
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(before)
+        for tensor, before in reversed(probe.seen.mode.saved.values()):  # they may be views of each other
+            if not torch.equal(tensor, before):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(before)
         # Export resets the modules' attributes, but leaves copies of their lists and dicts. Put the originals back,
         # and then redo the changes to plain attributes that the reset discarded.
         for module, contents in attributes:
@@ -238,6 +242,8 @@ def _export_once(model: Callable[..., Any], given: Any, with_offsets: bool, seen
     weights, constants = exported.state_dict, exported.constants
     specs = [spec for spec in exported.graph_signature.input_specs if spec.target is not None]
     state = [weights[spec.target] if spec.target in weights else constants[spec.target] for spec in specs]
+    if strange := [item for item in state if not isinstance(item, torch.Tensor)]:
+        raise _refusal(f"this model passes an operator its own {type(strange[0]).__name__}")
     lifted = [spec.kind == torch.export.graph_signature.InputKind.CONSTANT_TENSOR for spec in specs]
     slots = [next(iter(before.slots[id(tensor)]), None) for tensor in state]
     read = [slot for slot, node in zip(slots, exported.graph.nodes, strict=False) if slot and node.users]

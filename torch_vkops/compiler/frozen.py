@@ -15,6 +15,12 @@ from torch_vkops.dispatch import library
 from torch_vkops.torch_device import internals, tracing
 
 
+def _repeats(inputs: Sequence[Any]) -> tuple[int, ...]:
+    """Returns the position at which each tensor first occurs, or () if none occurs twice."""
+    ids = [id(item) for item in inputs if isinstance(item, torch.Tensor)]
+    return tuple(map(ids.index, ids)) if len(set(ids)) < len(ids) else ()
+
+
 class _Frozen:
     """The callable that `torch_vkops.compile` returns. It checks each call's inputs and runs a `FrozenGraph`."""
 
@@ -25,18 +31,18 @@ class _Frozen:
         self._expected, self._keywords = list(map(signature, inputs)), list(kwargs)
         self._flat = not kwargs and all(isinstance(item, torch.Tensor) for item in args)
         self._settings, self._warn = settings, executable.gradient_warning()
-        exported = export(model, (args, kwargs))
+        exported = export(model, internals.map_tensors(torch.Tensor.detach, (args, kwargs)))  # no two are one tensor
         self._results, self._single = exported.results, exported.results.is_leaf()
         self._modes, self._shared = Modes(exported.modules), Shared({}, set())
         self._graph = FrozenGraph(exported, inputs, settings, self._shared)
-        # Hold a module weakly, since it is exported again only after it changes. A model that queries layouts is
-        # held strongly, because each new layout of its inputs needs a new export.
-        weak = isinstance(model, torch.nn.Module) and not exported.queries
+        # Hold a module weakly, since it is exported again only after it changes. Hold it strongly if it queries layouts
+        # or is given one tensor twice, because those need further exports.
+        weak = isinstance(model, torch.nn.Module) and not exported.queries and not _repeats(inputs)
         self._model: Callable[[], Any] = weakref.ref(model) if weak else lambda: model
         self._first = exported._replace(state=[], slots=[], modules={})
         self._first_inputs = trace.describe(inputs)
         self._autocast = autocast.cpu_dtype()
-        self._graphs = {self._key(inputs, with_offsets=False): self._graph}
+        self._graphs = {(*self._key(inputs, with_offsets=False), ()): self._graph}
         if self._graph.is_pure:
             self._graph(inputs)  # records the replay now, so that the first real call is fast
 
@@ -53,7 +59,7 @@ class _Frozen:
         if kwargs or not self._flat or list(map(signature, args)) != self._expected:
             inputs = self._flatten(args, kwargs)
         library.refuse_derivatives("a compiled model", inputs)
-        if self._first.queries or autocast.cpu_dtype() != self._autocast:
+        if self._first.queries or autocast.cpu_dtype() != self._autocast or (len(inputs) > 1 and _repeats(inputs)):
             self._modes.check(self._verify)
             results = self._graph_for(inputs)(inputs)
         elif self._graph.is_pure:  # with no side effects, the device can start before the check, which may only raise
@@ -73,10 +79,11 @@ class _Frozen:
     def _graph_for(self, inputs: Sequence[Any]) -> FrozenGraph:
         """Returns the graph for the inputs' layouts and the current autocast dtype, exporting it if necessary.
 
-        Python code can branch on strides and on the dtypes that autocast produces, so one export may not fit all.
+        Python code can branch on strides, on the dtypes that autocast produces, and on whether two inputs are the same
+        tensor, so one export may not fit all.
         """
         with_offsets = "storage_offset" in self._first.queries
-        found = self._graphs.get(key := self._key(inputs, with_offsets))
+        found = self._graphs.get(key := (*self._key(inputs, with_offsets), _repeats(inputs)))
         if found is None:
             if (model := self._model()) is None:
                 return self._graph
@@ -91,7 +98,7 @@ class _Frozen:
         """Exports the model again after the described `change`, and raises unless the graph is the same."""
         inputs = [item.empty() if isinstance(item, trace.Example) else item for item in self._first_inputs]
         refusal = RuntimeError(
-            f"{change} since torch_vkops.compile captured the model, and that changes what it does. "
+            f"{change} since torch_vkops.compile traced the model, and that changes what it does. "
             f"Compile it again, or {ADVICE}, which follows such changes."
         )
         if (model := self._model()) is None:

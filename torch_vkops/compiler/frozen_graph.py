@@ -20,6 +20,8 @@ from torch_vkops.torch_device import internals, tensors
 from torch_vkops.torch_device.registration import DEVICE
 
 LAYOUTS_KEPT = 4
+_graphs: "weakref.WeakSet[FrozenGraph]" = weakref.WeakSet()
+_graphs_lock = threading.RLock()
 
 
 def signature(item: Any) -> Any:
@@ -65,7 +67,7 @@ class FrozenGraph:
     """Runs an exported graph. It compiles once for each set of strides, which decide what is a copy and what a view.
 
     State that a call writes or replaces, and buffers that it returns, are *live*: each call reads them from the model.
-    All other state is *frozen*: the graph keeps its own copies.
+    So is state that another `FrozenGraph` writes or replaces. All the rest is *frozen*: the graph keeps its own copies.
     """
 
     def __init__(self, exported: Exported, inputs: Sequence[Any], settings: Settings, shared: Shared) -> None:
@@ -90,6 +92,18 @@ class FrozenGraph:
         # These two are always replaced together, since the variants take the live state in the order of `live`.
         self._current = live, {self._key([*(slot.get() for slot in live.values()), *inputs]): variant}
         self.is_pure = traced.is_pure and not self._assigned
+        self._changed = [*self._assigned, *(slot for index, slot in live.items() if index in traced.written)]
+        with _graphs_lock:
+            others = list(_graphs)
+            _graphs.add(self)
+        for other in others:
+            other._follow(self._changed)
+            self._follow(other._changed)
+
+    def _follow(self, slots: Sequence[Slot]) -> None:
+        """Makes live any frozen weights that share memory with the tensors in `slots`."""
+        found = [(item, slot) for slot in slots if isinstance(item := slot.now().get(), torch.Tensor)]
+        self._unfreeze([item for item, _ in found], found)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         live, variants = self._current
@@ -115,8 +129,11 @@ class FrozenGraph:
         strides = [item.stride() for item in given if isinstance(item, torch.Tensor)]
         return *strides, self._on_cpu and autocast.cpu_dtype(), library.redefinitions
 
-    def _unfreeze(self, written: Sequence[torch.Tensor]) -> bool:
-        """Makes live any frozen weights that share memory with `written`, and returns whether there were any."""
+    def _unfreeze(self, written: Sequence[torch.Tensor], slots: Sequence[tuple[torch.Tensor, Slot]] = ()) -> bool:
+        """Makes live any frozen weights that share memory with `written`, and returns whether there were any.
+
+        A weight that is one of the tensors in `slots` is from then on read from that tensor's slot.
+        """
         if all(self._regions.find(tensor) is None for tensor in written):
             return False
         with self._lock:
@@ -126,7 +143,8 @@ class FrozenGraph:
                     shape, strides, dtype, device, _ = self._examples[index]
                     weight = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
                     if targets.find(weight) is not None:
-                        unfrozen[index] = _detached_slot(weight)
+                        own = (slot for item, slot in slots if item.dtype == dtype and weight.is_set_to(item))
+                        unfrozen[index] = next(own, None) or _detached_slot(weight)
             if unfrozen:
                 self._current = live | unfrozen, {}
                 self._unfrozen.update(self._keys[index] for index in unfrozen)

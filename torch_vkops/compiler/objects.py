@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import abc
+import array
 import contextlib
+import ctypes
 import functools
+import gc
+import io
 import itertools
 import logging
 import os
 import pickle
+import queue
 import random
 import sys
 import sysconfig
 import types
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,15 +33,43 @@ _NO_STATE = (*_VALUES, types.ModuleType, logging.Filterer)
 _PACKAGES = tuple(os.path.join(folder, "") for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 _LIBRARIES = ("<frozen", *_PACKAGES, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _TABLES = ("_parameters", "_buffers", "_modules")  # `nn.Module` exposes the items of these dicts as attributes
-_LARGEST_ARRAY = 1 << 20  # in bytes. Larger NumPy arrays are taken to be data rather than state, and not compared
+_LARGEST_COPY = 1 << 20  # in bytes. A larger NumPy array is compared by checksums, so a change to it cannot be undone
+
+
+class _NativeIterator(abc.ABC):  # noqa: B024
+    """Matches generators and the iterators that are written in C, other than files."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        native = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
+        return native and not issubclass(kind, io.IOBase)
+
+
+def _native_state(item: Any) -> tuple[Any, ...]:
+    """Returns the state of an object that shows Python none: its C fields, and the objects that it refers to."""
+    frame, header = getattr(item, "gi_frame", None), object.__basicsize__
+    fields = ctypes.string_at(id(item) + header, type(item).__basicsize__ - header)
+    return fields, frame and frame.f_lasti, *gc.get_referents(item, frame)
+
+
+def _array_state(values: Any) -> Any:
+    """Returns an array's bytes, or their checksums. A mapped file counts as data, and is not read."""
+    if values.nbytes <= _LARGEST_COPY:
+        return values.tobytes()
+    parts = np.nditer(values, ["external_loop", "buffered", "refs_ok"], buffersize=1 << 16)
+    return None if isinstance(values, np.memmap) else [zlib.crc32(part.tobytes()) for part in parts]  # type: ignore[attr-defined]
+
+
 # The types that are compared as a whole rather than key by key, each with a function that reads its state.
 _STATE_READERS: dict[Any, Any] = {
     list | set | deque: tuple,
-    np.ndarray: lambda array: array.tobytes() if array.nbytes <= _LARGEST_ARRAY else None,
+    bytearray | array.array: bytes,
+    np.ndarray: _array_state,
     random.Random: lambda generator: None if isinstance(generator, random.SystemRandom) else generator.getstate(),
     np.random.RandomState: lambda generator: pickle.dumps(generator.get_state(legacy=False)),
     np.random.Generator: lambda generator: repr(generator.bit_generator.state),
-    itertools.count: repr,
+    queue.SimpleQueue: queue.SimpleQueue.qsize,
+    _NativeIterator: _native_state,
 }
 
 
@@ -63,12 +98,12 @@ class Slot(NamedTuple):
         return _contents(self.owner).get(self.key)
 
     def put(self, item: Any) -> None:
-        """Stores `item` in the slot, or deletes the key if `item` is `_ABSENT`. Generators and counters are skipped."""
+        """Stores `item` in the slot, or deletes the key if `item` is `_ABSENT`. It cannot rewind an iterator."""
         owner, key = self.owner, self.key
         if key is None and not isinstance(owner, dict):
-            if isinstance(owner, np.ndarray):
+            if isinstance(owner, np.ndarray) and isinstance(item, bytes):
                 owner[...] = np.frombuffer(item, owner.dtype).reshape(owner.shape)
-            elif isinstance(owner, list | set | deque):
+            elif isinstance(owner, list | set | deque | bytearray):
                 owner.clear()
                 (owner.update if isinstance(owner, set) else owner.extend)(item)
         elif isinstance(owner, dict):
@@ -171,6 +206,9 @@ class Snapshot:
                 self.tensors.append(item)
                 if slot and not any(map(slot.matches, self.slots[id(item)])):
                     self.slots[id(item)].append(slot)
+                if type(item) in (torch.Tensor, torch.nn.Parameter) and id(item) not in seen:
+                    seen[id(item)] = item
+                    pending += self._watch(Slot(f"{found.name}.", vars(item), None), self._names)
             elif id(item) not in seen and not issubclass(type(item), _NO_STATE):
                 seen[id(item)] = item
                 pending += self._visit(*found)
@@ -186,6 +224,8 @@ class Snapshot:
                     yield _Found(f"{name}[{index}]", part, Slot(f"{name}[{index}]", item, index, slot))
         elif issubclass(kind, set | frozenset):
             yield from (_Found(f"an item of {name}", part) for part in tuple(item))
+        elif issubclass(kind, _NativeIterator):
+            yield from (_Found(name, part) for part in _native_state(item) if issubclass(type(part), _NativeIterator))
         elif issubclass(kind, dict):
             yield from self._watch(Slot(name + ("." if name.endswith(_TABLES) else "["), item, None, slot))
         elif kind is types.FunctionType:

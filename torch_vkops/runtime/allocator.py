@@ -21,7 +21,7 @@ _SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do n
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
 _BLOCK_STEP = 2 << 20
-_WORTH_MERGING = 16 << 20  # with fewer bytes than this in freed spans, a new block is preferred to merging them
+_WORTH_MERGING = 16 << 20  # if a request and the freed spans total less, it gets a new block and they stay unmerged
 _rank = operator.attrgetter("rank")
 _Result = TypeVar("_Result")
 
@@ -201,7 +201,7 @@ class Allocator:
         pool = self._small if size < _SMALL else self._large
         if not pool or pool[-1][0] < size:  # noqa: SIM102
             # Merging leaves nothing for `reuse`, and a loop would pay for that in every iteration.
-            if exact or sum([own * len(self._recent[own]) for own in list(self._recent)]) >= _WORTH_MERGING:
+            if exact or size + sum([own * len(self._recent[own]) for own in list(self._recent)]) >= _WORTH_MERGING:
                 self._collect()
         index = bisect.bisect_left(pool, (size,))
         if index < len(pool):

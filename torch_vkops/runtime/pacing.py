@@ -22,7 +22,6 @@ _CAUTIOUS_RATE = 2e10
 # Caps a learned cost, as a multiple of the initial one. A stall, such as a driver compiling late, looks like slow work.
 _MAX_COST_FACTOR = 64
 _MIN_SAMPLE_SECONDS = 0.005  # shorter times are mostly latency, and far below the limits
-_LIGHT_SECONDS = 0.1  # an estimate below this splits nothing and makes nobody wait, so it is not worth lowering
 
 
 def seconds_of(loads: Sequence[Load]) -> float:
@@ -74,14 +73,17 @@ class Pace:
         # The last submit with a known finish time: its number, and the earliest and latest that time can be.
         self._known = 0, 0.0, 0.0
         self._submits: list[_Submit] = []  # the submits after that one, as of the last submit
-        self.light = True  # whether those are few and short enough to leave room, even if none has finished
+        self.light = True  # whether those are so few and short that there is room, and no cost is worth lowering
 
-    def submitted(self, number: int, made: float, seconds: float, loads: Sequence[Load]) -> None:
-        """Starts tracking a submit. The bookkeeping is here and not in `finished`, since the device is now busy."""
+    def submitted(self, number: int, made: float, seconds: float, loads: Sequence[Load], whole: bool) -> None:
+        """Starts tracking a submit. Unless it is `whole`, it may be part of a batch that a high estimate has cut.
+
+        The bookkeeping is here and not in `finished`, since the device is now busy.
+        """
         known = self._known[0]
         submits = self._submits = [s for s in self._submits if s.number > known]
         submits.append(_Submit(number, made, seconds, loads))
-        self.light = len(submits) < _MAX_IN_FLIGHT and sum([s.seconds for s in submits]) < _LIGHT_SECONDS
+        self.light = whole and len(submits) < _MAX_IN_FLIGHT and sum([s.seconds for s in submits]) < SUBMIT_SECONDS
 
     def must_wait_for(self, finished: int) -> int:
         """Returns the number of the submit to wait for before submitting more, or 0 if the queue has room."""

@@ -93,7 +93,7 @@ class Queue:
         batch.commands.clear()  # if this call interrupted another `submit`, that one must stop recording them
         if batch.number > self.submitted:
             self.submitted = batch.number
-            self._pace.submitted(batch.number, batch.made, batch.seconds, batch.loads)
+            self._pace.submitted(batch.number, batch.made, batch.seconds, batch.loads, whole=batch.repeatable)
         if self.synchronous:
             self.wait(batch.number)
 

@@ -4,7 +4,9 @@ During a capture, new tensors are placeholder tensors, which have a layout but n
 instead of run. See execution/capture.py.
 """
 
+import ctypes
 import gc
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from torch_vkops.runtime import shutdown
 
 _Result = TypeVar("_Result")
 _SIGNALS = [int(number) for number in signal.Signals]
+_sigaction: Any = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 _lock = threading.RLock()  # gc.disable() affects all threads, so only one may capture at a time
 
 
@@ -50,6 +53,13 @@ def with_capture(capture: Any, function: Callable[..., _Result], *args: Any) -> 
         state.capture = outer
 
 
+def _set_handler(number: int, handler: Any) -> None:
+    """Replaces a signal's Python handler. Unlike `signal.signal`, it keeps native handlers and flags (SA_RESTART)."""
+    _sigaction(number, None, action := ctypes.create_string_buffer(256))
+    signal.signal(number, handler)
+    _sigaction(number, action, None)
+
+
 def capturing(capture: Any, function: Callable[..., _Result], *args: Any) -> _Result:
     """Like `with_capture`, but keeps finalizers and signal handlers out of the capture.
 
@@ -65,13 +75,13 @@ def capturing(capture: Any, function: Callable[..., _Result], *args: Any) -> _Re
         try:
             gc.disable()
             for number, handler in outside.items():
-                signal.signal(number, handler)
+                _set_handler(number, handler)
             return with_capture(capture, function, *args)
         finally:
             restore_collector()
             for number, handler in handlers.items():
                 if signal.getsignal(number) is outside[number]:
-                    signal.signal(number, handler)
+                    _set_handler(number, handler)
 
 
 def needs_host(reason: str) -> None:

@@ -113,17 +113,22 @@ def run_eagerly_this_time() -> Any:
 
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
-    """A context in which Dynamo guards on forward hooks. By default it misses hooks that are added later.
+    """A context in which Dynamo guards on forward hooks, global ones too. By default it misses later additions.
 
     To keep calls short, a module's other tables of hooks get no guard, and loading the arguments no profiler range.
     """
     guards: Any = torch._dynamo.guards.GuardBuilder
-    guard_empty = guards.EMPTY_NN_MODULE_HOOKS_DICT
+    guard_empty, builders = guards.EMPTY_NN_MODULE_HOOKS_DICT, set()
+    names = (f"torch.nn.modules.module._global_forward_{kind}" for kind in ("pre_hooks", "hooks"))
+    same_counts = [f"len({name}) == {len(table)}" for name, table in zip(names, global_hooks(), strict=True)]
 
     @functools.wraps(guard_empty)
     def guard_forward(builder: Any, guard: Any) -> None:
         if guard.name.endswith(("._forward_hooks", "._forward_pre_hooks")):
             guard_empty(builder, guard)
+        if builder not in builders:
+            builders.add(builder)
+            builder.add_python_lambda_leaf_guard_to_root(same_counts, same_counts)
 
     try:
         guards.EMPTY_NN_MODULE_HOOKS_DICT = guard_forward
