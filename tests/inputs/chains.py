@@ -4,7 +4,7 @@ import copy
 import math
 
 import torch
-from calls import ENTRIES, FAMILIES
+from calls import ENTRIES, GROUPS
 from comparison import on_cpu
 from compilers import Slot, perform
 from draws import Draw, call
@@ -91,7 +91,7 @@ class Chain(Draw):
     def _extend(self):
         if self.random() < 0.25:
             return self._add(_view(self, self.input(1)), False)
-        entry = self.choice(_COMMON if self.flag() else self.choice(list(FAMILIES.values())))
+        entry = self.choice(_COMMON if self.flag() else self.choice(list(GROUPS.values())))
         step = entry.build(self)
         results = on_cpu(step)
         if not results or not 0 < results[0].numel() < 5000 or not (results[0].float().abs() < 1e3).all():

@@ -13,7 +13,7 @@ def _dynamo(model, _):
     return torch.compile(model, backend="vkops", fullgraph=True, dynamic=False)
 
 
-COMPILERS = {"dynamo": _dynamo, "frozen": torch_vkops.compile}
+FRONT_ENDS = {"dynamo": _dynamo, "frozen": torch_vkops.compile}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,4 +42,4 @@ def run_together(front_end, calls):
         return [perform(steps[i], tensors) for i, tensors in enumerate(groups)]
 
     with torch.no_grad(), guarded():
-        return (together if front_end == "eager" else COMPILERS[front_end](together, groups))(*groups)
+        return (together if front_end == "eager" else FRONT_ENDS[front_end](together, groups))(*groups)

@@ -42,16 +42,16 @@ class Entry(NamedTuple):
         return draw, self.build(draw)
 
 
-FAMILIES: dict[str, list[Entry]] = {}
+GROUPS: dict[str, list[Entry]] = {}
 
 
-def add(family, dtypes, terms=None, most=math.inf, any_nonfinite=False, /, **builders):
+def add(group, dtypes, terms=None, most=math.inf, any_nonfinite=False, /, **builders):
     entries = [Entry(name, build, dtypes, terms, most, any_nonfinite) for name, build in builders.items()]
-    FAMILIES.setdefault(family, []).extend(entries)
+    GROUPS.setdefault(group, []).extend(entries)
 
 
-def mark(family, **quirks):
-    entries = FAMILIES[family]
+def mark(group, **quirks):
+    entries = GROUPS[group]
     assert quirks.keys() <= {entry.name for entry in entries}
     entries[:] = [entry._replace(quirks=quirks.get(entry.name, entry.quirks)) for entry in entries]
 

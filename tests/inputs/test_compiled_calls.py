@@ -8,13 +8,13 @@ import torch
 from calls import in_groups
 from chains import Chain
 from comparison import assert_right, naming, on_cpu
-from compilers import COMPILERS, run_together
+from compilers import FRONT_ENDS, run_together
 from draws import NUMBERS
 from support import DEVICE, first_and_exhaustive, guarded, moved
 
 pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-compilers = pytest.mark.parametrize("compiler", COMPILERS)
+compilers = pytest.mark.parametrize("compiler", FRONT_ENDS)
 
 
 @compilers
@@ -39,7 +39,7 @@ def test_chains(number, compiler, seed):
     with naming(chain), torch.no_grad():
         tolerances, model = chain.tolerances(), chain.on(DEVICE)
         expected = model(*moved(chain.inputs))
-        compiled = COMPILERS[compiler](model, moved(chain.inputs))
+        compiled = FRONT_ENDS[compiler](model, moved(chain.inputs))
         for _ in ("recorded", "replayed"):
             inputs = moved(chain.inputs)
             with guarded():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import FAMILIES, in_groups
+from calls import GROUPS, in_groups
 from comparison import REFUSED, assert_right, naming, on_cpu
 from draws import NUMBERS, Call
 from support import DEVICE, guarded, moved
@@ -35,6 +35,24 @@ def check(entry, call):
             torch.testing.assert_close(after.cpu(), before, rtol=0, atol=0, equal_nan=True, msg="an input was changed")
 
 
+def draw_until(entry, seed, wanted, shapes=None):
+    """Returns the first draw and call for which `wanted(call)` holds, so that no seed leaves an entry untested."""
+    for attempt in (seed, *(f"{seed} {again}" for again in range(300))):
+        draw, call = entry.draw(attempt, shapes)
+        if wanted(call):
+            return draw, call
+    return pytest.fail(f"no draw of {entry.name} suits this test")
+
+
+def with_several_tensors(entries):
+    return [entry for entry in entries if any(len(entry.draw(fixed, "small")[1].tensors) > 1 for fixed in range(12))]
+
+
+def can_mix(call):
+    """Whether the call has tensors that could differ. A tensor with no dimensions is treated as a number."""
+    return len(call.tensors) > 1 and all(t.dim() for t in call.tensors)
+
+
 @in_groups
 def test_views_and_numbers(entries, seed):
     for entry in entries:
@@ -44,12 +62,14 @@ def test_views_and_numbers(entries, seed):
 
 @in_groups
 def test_empty_tensors(entries, seed):
+    def is_empty(call):
+        return not all(t.numel() for t in call.tensors)
+
     for entry in entries:
-        call = entry.draw(seed, "empty")[1]
-        if Quirk.REFUSES_EMPTY_SINCE_2_14 in entry.quirks and on_cpu(call) is None:
-            continue
-        if not all(t.numel() for t in call.tensors):
-            check(entry, call)
+        if entry.name != "pixel_unshuffle":  # the CPU gives its empty result the wrong shape
+            call = draw_until(entry, seed, is_empty, "empty")[1]
+            if Quirk.REFUSES_EMPTY_SINCE_2_14 not in entry.quirks or on_cpu(call) is not None:
+                check(entry, call)
 
 
 def _bytes(tensor):
@@ -69,12 +89,7 @@ def _can_write(entry, call, in_place):
 
 def check_write(entry, in_place, seed):
     """The target is a view, and may share memory with an input. Inputs count as read before anything is written."""
-    for attempt in (seed, *(f"{seed} {again}" for again in range(300))):
-        draw, call = entry.draw(attempt)
-        if _can_write(entry, call, in_place):
-            break
-    else:
-        pytest.fail(f"no draw of {entry.name} can be written {'in place' if in_place else 'to out'}")
+    draw, call = draw_until(entry, seed, lambda call: _can_write(entry, call, in_place))
     like = call.args[0] if in_place else on_cpu(call)[0]
     target = draw.laid_out(like, expand=False)
     inputs = call.tensors
@@ -124,13 +139,9 @@ def test_targets_may_be_views_and_overlap_inputs(entries, seed):
 
 @in_groups
 def test_mixed_devices_are_both_named(entries, seed):
-    for entry in entries:
-        call = entry.draw(seed, "small")[1]
+    for entry in with_several_tensors(entry for entry in entries if Quirk.ANY_DEVICES not in entry.quirks):
+        call = draw_until(entry, seed, lambda call: can_mix(call) and on_cpu(call) is not None, "small")[1]
         tensors = call.tensors
-        if len(tensors) < 2 or not all(t.dim() for t in tensors) or on_cpu(call) is None:
-            continue
-        if Quirk.ANY_DEVICES in entry.quirks:
-            continue
         for odd in range(1 if Quirk.INDICES_MAY_BE_ON_THE_CPU in entry.quirks else len(tensors)):
             with naming(entry.name, odd, call), pytest.raises(RuntimeError, match=f"(?s)(?=.*cpu)(?=.*{DEVICE.type})"):
                 call.given(t if i == odd else moved(t) for i, t in enumerate(tensors)).run()
@@ -138,17 +149,25 @@ def test_mixed_devices_are_both_named(entries, seed):
 
 @in_groups
 def test_mixed_dtypes_are_promoted_or_refused_as_on_the_cpu(entries, seed):
-    for entry in entries:
-        draw, call = entry.draw(seed)
+    for entry in with_several_tensors(entry for entry in entries if torch.float32 in entry.dtypes):
         first = 1 if Quirk.ADDEND_OF_ANY_DTYPE in entry.quirks else 0
-        odd = draw.choice(call.tensors[first : 2 if Quirk.BIAS_OF_ANY_DTYPE in entry.quirks else None])
-        if len(call.tensors) > 1 and odd.is_floating_point() and all(t.dim() for t in call.tensors):
-            other = torch.float16 if odd.dtype == torch.float32 else torch.float32
-            check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
+        checked = slice(first, 2 if Quirk.BIAS_OF_ANY_DTYPE in entry.quirks else None)
+
+        def floats(call, checked=checked):
+            return [t for t in call.tensors[checked] if t.is_floating_point()]
+
+        draw, call = draw_until(entry, seed, lambda call, floats=floats: can_mix(call) and floats(call))
+        odd = draw.choice(floats(call))
+        other = torch.float16 if odd.dtype == torch.float32 else torch.float32
+        check(entry, call.given(t.to(other) if t is odd else t for t in call.tensors))
 
 
 def test_a_repeated_dimension_is_refused(seed):
-    for entry in FAMILIES["reductions"] + FAMILIES["statistics"] + FAMILIES["data"]:
-        call = entry.draw(seed, "small")[1]
-        if isinstance(dims := call.args[-1], list) and isinstance(dims[0], int):
+    def lists_dims(call):
+        return isinstance(dims := call.args[-1], list) and isinstance(dims[0], int)
+
+    for entry in GROUPS["reductions"] + GROUPS["statistics"] + GROUPS["data"]:
+        if any(lists_dims(entry.draw(fixed, "small")[1]) for fixed in range(12)):
+            call = draw_until(entry, seed, lists_dims, "small")[1]
+            dims = call.args[-1]
             check(entry, call._replace(args=(*call.args[:-1], [*dims, dims[0] - call.tensors[0].dim()])))

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparison import assert_right, naming, on_cpu
-from compilers import COMPILERS, run_together
+from compilers import FRONT_ENDS, run_together
 from draws import call
 from support import DEVICE, FLOATS, moved, random
 from table import Entry, itself, magnitudes
 
 nan, inf = math.nan, math.inf
-front_ends = pytest.mark.parametrize("front_end", ["eager", *COMPILERS])
+front_ends = pytest.mark.parametrize("front_end", ["eager", *FRONT_ENDS])
 
 
 def activated(x, weight, activation):
@@ -90,7 +90,7 @@ def test_literal_values(front_end):
             torch.testing.assert_close(result.cpu()[part], value, rtol=rtol, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("front_end", COMPILERS)
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_more_workgroups_than_one_axis_of_the_grid_holds(front_end):
     x, weight = random(1, 1, 4200, 4200), torch.tensor([2.0, -0.5]).view(2, 1, 1, 1)
     (result,) = run_together(front_end, [call(F.conv2d, x, weight)])
@@ -110,4 +110,4 @@ def test_more_workgroups_than_one_axis_of_the_grid_holds(front_end):
 def test_refusals_name_the_cause(function, weight, message, front_end):
     args = moved(random(1, 3, 5, 5)), weight(random(4, 3, 3, 3))
     with pytest.raises(RuntimeError, match=f"(?s){message}"), torch.no_grad():
-        (function if front_end == "eager" else COMPILERS[front_end](function, args))(*args)
+        (function if front_end == "eager" else FRONT_ENDS[front_end](function, args))(*args)
