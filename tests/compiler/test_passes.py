@@ -76,7 +76,7 @@ ACTIVATIONS = [F.relu, F.relu6, F.hardtanh, F.silu, F.gelu, nn.GELU("tanh"), F.h
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_fuse_into_products(activation):
+def test_activations_fuse_into_matmuls(activation):
     model = Module(lambda self, x: activation(self.linear(x) + x), linear=nn.Linear(8, 8))
     assert others(launches(model, torch.randn(2, 3, 8) * 3)) == []
 
@@ -112,7 +112,7 @@ def test_what_must_not_fuse_stays_right(function, monkeypatch):
     assert "lrn" not in launches(Module(function, conv=conv(), norm=nn.BatchNorm2d(8)), image())
 
 
-def test_a_product_is_not_moved_past_a_write_to_its_residual():
+def test_a_matmul_is_not_moved_past_a_write_to_its_residual():
     def forward(self, x):
         y = self.linear(x) + (residual := x * 2)
         residual[0].add_(1)

@@ -28,7 +28,7 @@ def profile(monkeypatch):
     return recorded
 
 
-def test_kernels_are_listed_in_order_and_fallbacks_counted(profile):
+def test_launches_are_listed_in_order_and_fallbacks_counted(profile):
     assert names(profile) == ["fill", "copy", "copy"]
     assert profile.fallbacks == {"aten::lgamma": 2}
 
@@ -49,13 +49,13 @@ def test_table(profile):
 
 
 def test_the_table_gives_each_shader_its_rates():
-    product = TimedLaunch("product", 10.0, 0.0, nbytes=4_000_000, flops=3_000_000_000)
+    matmul = TimedLaunch("matmul", 10.0, 0.0, nbytes=4_000_000, flops=3_000_000_000)
     table = Profile(
-        [product, product, TimedLaunch("copy", 60.0, 0.0, 75_000), TimedLaunch("instant", 0.0, 0.0, 4)]
+        [matmul, matmul, TimedLaunch("copy", 60.0, 0.0, 75_000), TimedLaunch("instant", 0.0, 0.0, 4)]
     ).table()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]] == [
         ["copy", "1", "60.0", "75.0%", "1.25", ""],
-        ["product", "2", "20.0", "25.0%", "400", "300"],
+        ["matmul", "2", "20.0", "25.0%", "400", "300"],
         ["instant", "1", "0.0", "0.0%", "", ""],
     ]
 
@@ -112,7 +112,7 @@ def test_chrome_trace(profile, tmp_path):
     assert [e["dur"] for e in events] == pytest.approx([k.device_us for k in profile.kernels], abs=4e-3)
 
 
-def test_kernels_that_follow_at_once_do_not_overlap_in_whole_nanoseconds(tmp_path):
+def test_launches_that_follow_at_once_do_not_overlap_in_whole_nanoseconds(tmp_path):
     moments = itertools.pairwise(tick * 0.0520833 for tick in range(0, 7000, 7))
     Profile([TimedLaunch("k", end - start, start) for start, end in moments]).export_chrome_trace(
         tmp_path / "trace.json"

@@ -1,4 +1,4 @@
-"""The `VKOPS_*` settings, the PrivateUse1 device device, and machines with no device."""
+"""The `VKOPS_*` settings, the PrivateUse1 device, and machines with no device."""
 
 import multiprocessing
 import os

@@ -54,7 +54,7 @@ SATURATING = {
     "shift": lambda x, n: torch.stack([x.long() << n, x.long() >> n]),
     "empty_sums": lambda x, n: torch.stack([x.new_empty(0, n).sum(), x.new_empty(n, 0).prod()]),
     "empty_rows": lambda x, n: x.new_empty(n, 0)[index(x)],
-    "empty_product": lambda x, n: hollow(x, n, 2, 0) @ hollow(x, n, 0, 3),
+    "empty_matmul": lambda x, n: hollow(x, n, 2, 0) @ hollow(x, n, 0, 3),
     "empty_cropped": lambda x, n: F.pad(x.new_empty(0, n), (0, 2 - n, 1, 1), value=3.0),
     "empty_joined": lambda x, n: torch.cat([x[0, 0], hollow(x, n, 0, 6), x[0, 1]]),
     "no_keys": lambda x, n: F.scaled_dot_product_attention(x[0], hollow(x, n, 2, 0, 6), hollow(x, n, 2, 0, 3)),

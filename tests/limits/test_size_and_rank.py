@@ -48,7 +48,7 @@ def test_padding_takes_nothing_from_the_largest_depthwise_input():
     assert plan("conv2d", meta(MAX_INDEX // 64, 4, 4, 4), meta(4, 1, 17, 17), None, [1], [8], [1], 4).launches
 
 
-def test_the_parts_of_a_large_product_take_less_memory_than_its_operands():
+def test_the_parts_of_a_large_matmul_take_less_memory_than_its_operands():
     made = plan("_matmul", meta(46000, 46000), meta(46000, 46000))
     assert sum(temporary.nbytes for temporary in made.temporaries) < made.traffic
 

@@ -54,7 +54,7 @@ def test_norms_need_no_fallback_with_gradients_on(norm, dtype):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_flop_counter_mode_counts_products_convolutions_and_attention(mode):
+def test_flop_counter_mode_counts_matmuls_convolutions_and_attention(mode):
     x, w = torch.ones(1, 2, 8, 8, device=DEVICE), torch.ones(2, 2, 1, 1, device=DEVICE)
     for function, flops in (
         (lambda: F.linear(x, x[0, 0]), 2 * 16 * 8 * 8),

@@ -35,12 +35,12 @@ def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
 
 
 def same_device(operator: str, /, **named: Any) -> None:
-    """Raises unless all the tensors among the arguments, including those in lists, are on the same device."""
+    """Raises unless all the arguments that have a device, including those in lists, have the same one."""
     items: dict[str, Any] = {}
     for name, value in named.items():
         listed = isinstance(value, list | tuple)
         items |= {f"{name}[{index}]": item for index, item in enumerate(value)} if listed else {name: value}
-    devices = {name: item.device for name, item in items.items() if isinstance(item, torch.Tensor)}
+    devices = {name: item.device for name, item in items.items() if hasattr(item, "device")}
     if len(set(devices.values())) > 1:
         found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
         raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")

@@ -1,7 +1,4 @@
-"""Retries a CPU fallback in a wider dtype when the CPU kernel lacks a dtype that the CUDA kernel supports.
-
-Programs written for a GPU rely on such dtypes, fp16 above all.
-"""
+"""Computes on the CPU in a wider dtype, for references and for fallbacks whose CPU kernel lacks a dtype."""
 
 import re
 from collections.abc import Callable, Collection
@@ -20,11 +17,16 @@ _ALSO_ON_CUDA = {
 }
 
 
+def widened(tensor: Any) -> Any:
+    """Casts 16-bit floats to fp32, so that a CPU reference rounds once, as the shaders do. It passes None through."""
+    return tensor.float() if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
 def call(name: str, run: Callable[[dict[str, Any]], Any], given: dict[str, Any], written: Collection[str]) -> Any:
     """Returns `run(given)`, retrying in a wider dtype if the CPU kernel of operator `name` rejects the dtype.
 
-    `given` holds the arguments by name, and `written` names the ones that the operator writes. The written arguments
-    and the results end up in the original dtype.
+    Programs written for CUDA rely on such dtypes, fp16 above all. `given` holds the arguments by name, and `written`
+    names the ones that the operator writes. The written arguments and the results end up in the original dtype.
     """
     try:
         return run(given)
@@ -37,14 +39,14 @@ def call(name: str, run: Callable[[dict[str, Any]], Any], given: dict[str, Any],
     wide = wider[narrow]
     copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def widened(item: Any) -> Any:
+    def converted(item: Any) -> Any:
         if isinstance(item, list):
-            return list(map(widened, item))
+            return list(map(converted, item))
         if isinstance(item, torch.Tensor) and item.dtype == narrow:
             return copies.setdefault(id(item), (item, item.to(wide)))[1]
         return wide if item is narrow else item
 
-    result = run({key: widened(item) for key, item in given.items()})
+    result = run({key: converted(item) for key, item in given.items()})
     originals = {id(item): item for item in internals.leaves([given[key] for key in written if key in given])}
     for key in originals.keys() & copies.keys():
         original, copy = copies[key]

@@ -97,7 +97,7 @@ def test_a_workgroup_that_takes_several_jobs(dtype, tile):
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
 @pytest.mark.parametrize("along_k", [True, False], ids=["along_k", "across_k"])
 @pytest.mark.parametrize(("k", "n"), [(72, 136), (9001, 7)])
-def test_every_candidate_of_a_single_row_product(k, n, along_k, dtype):
+def test_every_candidate_of_a_single_row_matmul(k, n, along_k, dtype):
     b = random(n, k, dtype=dtype).T if along_k else random(k, n, dtype=dtype)
     args = random(1, k, dtype=dtype), b, random(n, dtype=dtype)
     tried, candidates = 0, 1

@@ -13,8 +13,8 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.attention import tiles
-from torch_vkops.ops.common.activation import widened
 from torch_vkops.ops.common.layout import broadcast
 from torch_vkops.ops.common.walk import Dim, used_strides
 from torch_vkops.plan.operand import Operand

@@ -41,8 +41,3 @@ def reference(name: str, sums: torch.Tensor) -> torch.Tensor:
 def constants(name: str) -> dict[str, bool]:
     """Returns the specialization constants that turn an activation on."""
     return {} if name == "none" else {name.upper(): True}
-
-
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Casts 16-bit floats to fp32, so that a CPU reference rounds once, as the shaders do."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

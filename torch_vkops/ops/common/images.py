@@ -17,10 +17,12 @@ def check_dtype(operator: str, dtype: torch.dtype, integers: Sequence[torch.dtyp
 
 
 def memory_format(input: torch.Tensor) -> torch.memory_format:
-    """Returns the memory format that PyTorch suggests for a result computed from `input`."""
-    if input.dim() == 4 and is_channels_last(input):
-        return torch.channels_last
-    return torch.channels_last_3d if input.dim() == 5 and is_channels_last(input) else torch.contiguous_format
+    """Returns the memory format that PyTorch suggests for a result computed from `input`.
+
+    This asks ATen. The Python function in `torch._prims_common` would import SymPy, which delays the first call.
+    """
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return formats[input.dim()] if input.dim() in formats and is_channels_last(input) else torch.contiguous_format
 
 
 def result(input: torch.Tensor, sides: Sequence[int]) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.window import CHANNELS_LAST, Window
@@ -71,8 +72,7 @@ def reference(
     activation: str,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    wide = activations.widened
-    sums = F.conv2d(wide(input), wide(weight), bias if bias is None else wide(bias), stride, padding, dilation, groups)
+    sums = F.conv2d(widened(input), widened(weight), widened(bias), stride, padding, dilation, groups)
     return activations.reference(activation, sums if residual is None else sums + residual)
 
 

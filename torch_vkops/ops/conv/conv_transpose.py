@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.window import CHANNELS_LAST
 from torch_vkops.ops.conv import conv2d
@@ -72,8 +72,7 @@ def check(
 
 
 def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    wide = activation.widened
-    return F.conv_transpose2d(wide(input), wide(weight), bias if bias is None else wide(bias), *options)
+    return F.conv_transpose2d(widened(input), widened(weight), widened(bias), *options)
 
 
 class _Phases(NamedTuple):

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.walk import used_strides
@@ -90,24 +91,12 @@ def check(
     return windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
 
 
-def reference(
-    input: torch.Tensor,
-    packed_weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    multiplier: int,
-    activation: str,
-) -> torch.Tensor:
-    channels = input.shape[1]
-    if channels == 0:
-        return check(input, packed_weight, bias, stride, padding, dilation, multiplier, activation)
-    weight = packed_weight.permute(0, 3, 1, 2).flatten(0, 1)[: channels * multiplier, None]
-    wide = activations.widened
-    sums = F.conv2d(
-        wide(input), wide(weight), bias if bias is None else wide(bias), stride, padding, dilation, channels
-    )
+def reference(input: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    stride, padding, dilation, multiplier, activation = options
+    if (channels := input.shape[1]) == 0:
+        return check(input, packed, bias, *options)
+    weight = packed.permute(0, 3, 1, 2).flatten(0, 1)[: channels * multiplier, None]
+    sums = F.conv2d(widened(input), widened(weight), widened(bias), stride, padding, dilation, channels)
     return activations.reference(activation, sums)
 
 
@@ -199,20 +188,10 @@ def plan_packed(
     )
 
 
-def plan(
-    planner: Planner,
-    result: Operand,
-    input: Operand,
-    packed_weight: Operand,
-    bias: Operand | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    multiplier: int,
-    activation: str,
-) -> None:
-    window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
-    plan_packed(planner, result, input, packed_weight, bias, window, activation)
+def plan(planner: Planner, result: Operand, input: Operand, packed: Operand, bias: Operand | None, *rest: Any) -> None:
+    stride, padding, dilation, _, activation = rest
+    window = windows.window(_NAME, packed.shape[1:3], stride, padding, dilation)
+    plan_packed(planner, result, input, packed, bias, window, activation)
 
 
 prepack_depthwise_weight = Operator(

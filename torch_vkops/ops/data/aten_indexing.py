@@ -15,13 +15,7 @@ aten = torch.ops.aten
 
 
 @implements(aten.embedding.default)
-def embedding(
-    weight: torch.Tensor,
-    indices: torch.Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> torch.Tensor:
+def embedding(weight: torch.Tensor, indices: torch.Tensor, *_: int, **_for_backward: int) -> torch.Tensor:
     if weight.dim() != 2:
         raise RuntimeError(f"embedding: 'weight' must be 2-D, but has shape {tuple(weight.shape)}")
     selections.check_index("embedding", weight, indices)

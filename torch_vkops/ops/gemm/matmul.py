@@ -7,6 +7,7 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
@@ -51,7 +52,7 @@ def reference(
     activation: str,
 ) -> torch.Tensor:
     scale = float if a.is_floating_point() or a.is_complex() else int
-    sums = activations.widened(a) @ activations.widened(b) * scale(alpha)
+    sums = widened(a) @ widened(b) * scale(alpha)
     for term in (bias, residual):
         if term is not None:
             sums = sums.add(term, alpha=scale(beta))

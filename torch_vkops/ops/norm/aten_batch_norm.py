@@ -23,8 +23,6 @@ _without_training = aten._native_batch_norm_legit_no_training.default
 
 def _per_channel(name: str, values: TensorLike, input: Expression) -> Term:
     """Checks a vector with one value per channel, and returns its term, shaped to broadcast against `input`."""
-    if values.device != input.device:
-        raise RuntimeError(f"batch_norm: input is on {input.device}, but {name} is on {values.device}")
     if values.shape != input.shape[1:2]:
         raise RuntimeError(f"batch_norm: {name} should contain {input.shape[1]} elements, but has shape {values.shape}")
     return Expression.of(values).viewed(lambda t: t.view(t.shape[0], *[1] * (len(input.shape) - 2))).term
@@ -58,6 +56,7 @@ def formula(
     if len(x.shape) < 2:
         raise IndexError(f"batch_norm: input must have at least 2 dimensions, but has shape {x.shape}")
     given = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    checks.same_device("batch_norm", input=x, **given)
     terms = {name: _per_channel(name, values, x) for name, values in given.items() if values is not None}
     dry_run(aten.batch_norm.default, x, *given.values(), False, 0.0, eps, False)
     scale = unrounded("rsqrt", unrounded("add", terms["running_var"], float(eps)))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, divisor
@@ -41,7 +41,7 @@ def reference(input: torch.Tensor, size: int, alpha: float, beta: float, k: floa
         return torch.empty_like(input)
     if input.dtype == torch.int64:  # PyTorch truncates the mean of the squares
         return F.local_response_norm(input.contiguous(), size, alpha, beta, k)
-    x = activation.widened(input)
+    x = widened(input)
     before, after = _reach(size, x.shape[1])
     squares = F.pad(x.square().movedim(1, -1), (before, after)).unfold(-1, before + 1 + after, 1).sum(-1)
     return x / (k + alpha / size * squares.movedim(-1, 1)) ** beta

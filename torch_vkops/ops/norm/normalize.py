@@ -6,7 +6,7 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.ops.reduce.passes import Reduction, State
@@ -56,7 +56,7 @@ def reference(
     saved: torch.dtype | None,
 ) -> Results:
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
-    x = activation.widened(input).reshape(batch, groups, channels // groups * pixels)
+    x = widened(input).reshape(batch, groups, channels // groups * pixels)
     means = x.sum(-1, keepdim=True) / max(x.shape[-1], 1)
     if centred:
         x = x - means

@@ -7,7 +7,7 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand
@@ -27,7 +27,7 @@ def check(input: torch.Tensor, dim: int, kind: str, dtype: torch.dtype | None) -
 
 
 def reference(input: torch.Tensor, dim: int, kind: str, dtype: torch.dtype | None) -> torch.Tensor:
-    x = activation.widened(input.to(dtype or input.dtype))
+    x = widened(input.to(dtype or input.dtype))
     result = x.log_softmax(dim) if kind == "log_softmax" else x.softmax(dim)
     return result.masked_fill(x.isneginf().all(dim, keepdim=True), 0) if kind == "safe_softmax" else result
 

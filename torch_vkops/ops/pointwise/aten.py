@@ -45,8 +45,7 @@ def _for_writing(
 ) -> Expression:
     """Checks that `target` can be written, and builds the formula's expression from inputs that are safe to read."""
     name = internals.schema(operator).name
-    if target.device != (device := device_of(name, (target, *args))):
-        raise RuntimeError(f"{name}: the result is on {target.device}, but an input is on {device}")
+    device_of(name, (target, *args), result=target)
     if name == "aten::masked_fill_" and 0 in target.squeeze().stride() and target.numel():
         raise NoShader("it writes to an expanded tensor")  # PyTorch allows that for this operator only
     if target.numel():

@@ -30,11 +30,11 @@ def overloads(names: str) -> list[internals.Overload]:
     return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts]
 
 
-def device_of(name: str, values: Sequence[Any]) -> torch.device:
-    """Returns the device of the tensors among `values`, and raises if they differ. 0-dim CPU tensors go with any."""
+def device_of(name: str, values: Sequence[Any], result: torch.Tensor | None = None) -> torch.device:
+    """Returns the one device of `result` and the tensors in `values`, or raises. 0-dim CPU values go with any."""
     tensors = [value for value in values if isinstance(value, torch.Tensor | Expression)]
     placed = [tensor for tensor in tensors if tensor.shape or tensor.device.type != "cpu"]
-    checks.same_device(name, input=placed)
+    checks.same_device(name, input=placed, result=result)
     return (placed or tensors)[0].device
 
 

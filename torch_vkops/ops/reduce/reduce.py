@@ -9,7 +9,7 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.reduce import passes
 from torch_vkops.ops.reduce.passes import Reduction, State
@@ -83,7 +83,7 @@ def reference(
 ) -> Any:
     kept = [d for d in range(input.dim()) if d not in dims]
     shape = _result(_KINDS, input, kind, dims, keepdim, dtype).shape
-    terms = input if kind in _COUNTS else activation.widened(input.to(dtype))
+    terms = input if kind in _COUNTS else widened(input.to(dtype))
     rows = terms.permute((*kept, *dims)).reshape(*shape, math.prod(input.shape[d] for d in dims))
     result = _REFERENCES[kind](rows, parameter) if kind in _REFERENCES else getattr(torch, kind)(rows, -1)
     return tuple(result) if kind in _PAIRS else result

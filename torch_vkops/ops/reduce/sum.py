@@ -1,12 +1,13 @@
 """The `sum` operator, over any set of dimensions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import reduce
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
@@ -28,17 +29,10 @@ def check(input: torch.Tensor, dim: Sequence[int] | None, keepdim: bool, dtype: 
 
 
 def reference(input: torch.Tensor, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None) -> torch.Tensor:
-    return activation.widened(input.to(checks.sum_dtype(input, dtype))).sum(list(dim or ()), keepdim)
+    return widened(input.to(checks.sum_dtype(input, dtype))).sum(list(dim or ()), keepdim)
 
 
-def plan(
-    planner: Planner,
-    result: Operand,
-    input: Operand,
-    dim: Sequence[int] | None,
-    keepdim: bool,
-    dtype: torch.dtype | None,
-) -> None:
+def plan(planner: Planner, result: Operand, input: Operand, dim: Sequence[int] | None, keepdim: bool, _: Any) -> None:
     rank = len(input.shape)
     reduce.plan(planner, result, input, "sum", sorted(_reduced(dim, rank)) if rank else [], keepdim, result.dtype, 0)
 

@@ -6,7 +6,7 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.out import in_dtype_of_out
 from torch_vkops.dispatch.registry import implements
-from torch_vkops.ops.common import activation
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import Planner, ceil_div, power_of_two
@@ -21,7 +21,7 @@ def check(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch.Ten
 
 
 def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch.Tensor:
-    return activation.widened(input.to(checks.sum_dtype(input, dtype))).cumsum(dim)
+    return widened(input.to(checks.sum_dtype(input, dtype))).cumsum(dim)
 
 
 def _plan_scan(planner: Planner, target: Operand, source: Operand, shape: tiling.Shape) -> None:

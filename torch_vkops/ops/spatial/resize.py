@@ -10,7 +10,8 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.ops.common import activation, images
+from torch_vkops.dispatch.widening import widened
+from torch_vkops.ops.common import images
 from torch_vkops.ops.common.window import CHANNELS_LAST
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, divisor
@@ -53,7 +54,7 @@ def reference(
     input: torch.Tensor, size: Sequence[int], mode: str, align_corners: bool, scales: Sequence[float] | None
 ) -> torch.Tensor:
     taps, operators = MODES[mode]
-    input = activation.widened(input) if input.is_floating_point() else input
+    input = widened(input)
     return operators[len(size)].default(input, size, *[align_corners] * (taps > 1), *scales or ())
 
 
