@@ -102,7 +102,10 @@ def guarded():
         buffers.append((buffer, nbytes))
         return buffer
 
-    with mock.patch.object(context, "allocate", allocate_guarded):
+    with (
+        mock.patch.object(context, "allocate", allocate_guarded),
+        mock.patch.object(context.allocator, "reuse", lambda _: None),  # which cached eager calls try first
+    ):
         yield
     for buffer, nbytes in buffers:
         for side, start in (("before", -_GUARD), ("after", nbytes)):

@@ -40,5 +40,6 @@ def test_guards_notice_one_stray_byte(offset, side):
 
 
 def test_guarded_memory_starts_as_nan():
+    torch.zeros(5, device=DEVICE)  # leaves a freed buffer of the same size
     with guarded():
         assert torch.empty(5, device=DEVICE).cpu().isnan().all()

@@ -35,12 +35,12 @@ def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:
 
 
 def same_device(operator: str, /, **named: Any) -> None:
-    """Raises unless all the arguments that have a device, including those in lists, have the same one."""
+    """Raises unless all tensors and pointwise expressions among the arguments, lists included, share one device."""
     items: dict[str, Any] = {}
     for name, value in named.items():
         listed = isinstance(value, list | tuple)
         items |= {f"{name}[{index}]": item for index, item in enumerate(value)} if listed else {name: value}
-    devices = {name: item.device for name, item in items.items() if hasattr(item, "device")}
+    devices = {name: item.device for name, item in items.items() if type(getattr(item, "dtype", None)) is torch.dtype}
     if len(set(devices.values())) > 1:
         found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
         raise RuntimeError(f"{operator} expected all tensors on one device, but {found}")

@@ -84,7 +84,7 @@ def test_bad_statistics_are_refused():
     x, (mean, variance, *_) = moved(random(2, 40, 3)), moved(statistics())
     with pytest.raises(RuntimeError, match="running_var should contain 40"):
         F.batch_norm(x, mean, variance[:1])
-    with pytest.raises(RuntimeError, match=f"{DEVICE}, but running_mean is on cpu"):
+    with pytest.raises(RuntimeError, match=f"input is on {DEVICE}, running_mean is on cpu"):
         F.batch_norm(x, mean.cpu(), variance)
     with pytest.raises(RuntimeError, match="must be defined"):
         F.batch_norm(x, None, None)
