@@ -34,6 +34,7 @@ def pytest_collection_finish():
     """Takes the millions of objects made so far out of the garbage collector's walks, which many tests ask for."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _is_property(node):

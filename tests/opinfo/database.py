@@ -4,9 +4,12 @@ import hypothesis
 import torch
 
 with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+    from torch.testing._internal.opinfo import core
 hypothesis.settings.load_profile("vkops")
+# It searches the stack for one of PyTorch's own test cases, for each list of samples, which takes a tenth of a second.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 ENTRIES = {entry.full_name: entry for entry in op_db}
 
@@ -16,4 +19,4 @@ def supporting(dtype):
 
 
 def is_pointwise(entry):
-    return isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo)
+    return isinstance(entry, core.UnaryUfuncInfo | core.BinaryUfuncInfo)
