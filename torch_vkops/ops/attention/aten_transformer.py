@@ -3,6 +3,8 @@
 The modules call these operators for CPU tensors, so they appear in the graph when a CPU model is compiled.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,37 +49,20 @@ def multi_head_attention(
 
 
 @implements_composite(aten._transformer_encoder_layer_fwd.default)
-def encoder_layer(
-    x: Tensor,
-    width: int,
-    heads: int,
-    qkv_weight: Tensor,
-    qkv_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    use_gelu: bool,
-    norm_first: bool,
-    eps: float,
-    first_gain: Tensor,
-    first_shift: Tensor,
-    second_gain: Tensor,
-    second_shift: Tensor,
-    up_weight: Tensor,
-    up_bias: Tensor,
-    down_weight: Tensor,
-    down_bias: Tensor,
-    mask: Tensor | None = None,
-    mask_type: int | None = None,
-) -> Tensor:
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """Computes `nn.TransformerEncoderLayer`. Its two norms and two linear layers are each a weight and a bias."""
+    qkv_weight, qkv_bias, out_weight, out_bias, use_gelu, norm_first, eps = rest[:7]
+    first_norm, second_norm, up, down = (rest[at : at + 2] for at in range(7, 15, 2))
+    mask, mask_type, *_ = *rest[15:], None, None
+
     def attend(x: Tensor) -> Tensor:
         weights = qkv_weight, qkv_bias, out_weight, out_bias
         return multi_head_attention(x, x, x, width, heads, *weights, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        hidden = F.linear(x, up_weight, up_bias)
-        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), down_weight, down_bias)
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
 
-    for block, gain, shift in ((attend, first_gain, first_shift), (feed_forward, second_gain, second_shift)):
+    for block, (gain, shift) in ((attend, first_norm), (feed_forward, second_norm)):
         if norm_first:
             x = x + block(F.layer_norm(x, (width,), gain, shift, eps))
         else:

@@ -6,6 +6,7 @@ Depthwise convolutions, and channels_last ones with narrow groups, use the depth
 import functools
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,19 +62,10 @@ def check(
     return result
 
 
-def reference(
-    input: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    activation: str,
-    residual: torch.Tensor | None = None,
-) -> torch.Tensor:
+def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    stride, padding, dilation, groups, activation, *fused = options  # only `_conv2d_fused` has a residual
     sums = F.conv2d(widened(input), widened(weight), widened(bias), stride, padding, dilation, groups)
-    return activations.reference(activation, sums if residual is None else sums + residual)
+    return activations.reference(activation, sums + fused[0] if fused and fused[0] is not None else sums)
 
 
 def _by_group(tensor: Operand, dim: int, groups: int) -> Operand:

@@ -45,19 +45,12 @@ def _check_layout(size: Sequence[int], stride: Sequence[int]) -> None:
 
 
 @implements(aten.empty_strided.default)
-def empty_strided(
-    size: Sequence[int],
-    stride: Sequence[int],
-    dtype: torch.dtype | None = None,
-    layout: torch.layout | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-) -> torch.Tensor:
-    check_device(device)
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> torch.Tensor:
+    check_device(options.get("device"))
     _check_layout(size, stride)
-    if pin_memory:
+    if options.get("pin_memory"):
         raise RuntimeError("pin_memory is only supported for CPU tensors")
-    return tensors.empty(size, stride, dtype or torch.get_default_dtype())
+    return tensors.empty(size, stride, options.get("dtype") or torch.get_default_dtype())
 
 
 @implements(aten.empty.memory_format)
