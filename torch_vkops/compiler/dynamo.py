@@ -77,9 +77,10 @@ class _Compiled:
     """
 
     def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
-        self._source, self._settings = source, settings
-        self._floats = _unwrap_floats(source)
-        nodes = list(source.graph.nodes)
+        self._source, self._settings, self._floats = source, settings, _unwrap_floats(source)
+        for node in (nodes := list(source.graph.nodes)):
+            if str(node.target) == "aten.shallow_copy_data_":  # torch 2.14's `x.data = y`, which passes do not know
+                node.target = torch.Tensor.set_
         self._on_cpu = executable.is_on_cpu(internals.leaves([node.meta.get("example_value") for node in nodes]))
         state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
         self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
