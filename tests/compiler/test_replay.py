@@ -54,6 +54,16 @@ def test_a_recording_holds_whole_levels_between_barriers(compiler):
     assert sequences and all(sequence[0] is None and sequence[-1] is None for sequence in sequences)
 
 
+def test_the_primary_command_buffer_has_barriers_around_a_recording():
+    """Without them, compiled models give wrong values on NVIDIA's compute-only queue."""
+    recording = commands.Recording([])
+    recording.buffer = None
+    with mock.patch.object(commands, "lib") as library:
+        recording(None)
+    names = [name for name, *_ in library.method_calls]
+    assert names == ["vkCmdPipelineBarrier", "vkCmdExecuteCommands", "vkCmdPipelineBarrier"]
+
+
 @both
 @pytest.mark.parametrize("inner", [64, 1024])
 def test_a_slow_launch_on_an_input_is_awaited_beside_a_quick_one(compiler, inner):

@@ -104,6 +104,8 @@ class _ExportMode(torch.overrides.TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _LAYOUT_QUERIES:
             self.queries.add(name)
+        if isinstance((kwargs or {}).get("generator"), torch.Generator):
+            raise _refusal("this model passes an operator its own Generator")
         # Export really runs in-place arithmetic on tensors other than parameters and buffers, so it must be undone.
         for item in internals.leaves([(kwargs or {}).get("out"), args[:1] if _IN_PLACE.fullmatch(name) else ()]):
             if isinstance(item, torch.Tensor) and not isinstance(item, tracing.FakeTensor):
@@ -242,8 +244,6 @@ def _export_once(model: Callable[..., Any], given: Any, with_offsets: bool, seen
     weights, constants = exported.state_dict, exported.constants
     specs = [spec for spec in exported.graph_signature.input_specs if spec.target is not None]
     state = [weights[spec.target] if spec.target in weights else constants[spec.target] for spec in specs]
-    if strange := [item for item in state if not isinstance(item, torch.Tensor)]:
-        raise _refusal(f"this model passes an operator its own {type(strange[0]).__name__}")
     lifted = [spec.kind == torch.export.graph_signature.InputKind.CONSTANT_TENSOR for spec in specs]
     slots = [next(iter(before.slots[id(tensor)]), None) for tensor in state]
     read = [slot for slot, node in zip(slots, exported.graph.nodes, strict=False) if slot and node.users]

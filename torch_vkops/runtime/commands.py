@@ -116,7 +116,8 @@ class Recording:
         self.commands, self.load = commands, total(loads_of(commands))
 
     def __call__(self, primary: api.Handle) -> None:
-        LAUNCH_BARRIER[0](primary)  # on NVIDIA's driver, barriers inside a secondary do not order it with the primary
+        """Runs the recording between two barriers. On NVIDIA's compute-only queue, those inside it are not enough."""
+        LAUNCH_BARRIER[0](primary)
         lib.vkCmdExecuteCommands(primary, 1, [self.buffer])
         LAUNCH_BARRIER[0](primary)
 

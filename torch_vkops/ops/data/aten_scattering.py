@@ -100,11 +100,7 @@ def index_fill_(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) 
 @implements(aten.index_put_.default, deterministic=False)
 @implements(aten._index_put_impl_.default, deterministic=False)
 def index_put_(
-    input: torch.Tensor,
-    indices: Sequence[torch.Tensor | None],
-    values: torch.Tensor,
-    accumulate: bool = False,
-    unsafe: bool = False,
+    input: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False, *_: int
 ) -> torch.Tensor:
     if accumulate:
         raise NoShader("no shader accumulates through indices")

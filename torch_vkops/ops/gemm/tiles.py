@@ -120,7 +120,7 @@ def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
     """Estimates how many workgroups a compute unit runs at once, from their shared memory and registers.
 
-    On NVIDIA, the shared memory limit of one workgroup applies to all the workgroups of a compute unit together.
+    Vulkan reports only one workgroup's limit on shared memory, so this takes that as the whole compute unit's.
     """
     count = threads(tile, limits, fragment)
     registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
