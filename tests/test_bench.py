@@ -58,6 +58,7 @@ def test_bench_gives_a_wrong_operator_no_time(bench, monkeypatch):
     assert not any(figure["met"] for figure in found["summary"])
 
 
+@pytest.mark.exhaustive
 def test_bench_gives_a_wrong_network_no_time(bench, monkeypatch):
     reference = sides.reference
     monkeypatch.setattr(sides, "reference", lambda workload: reference(workload) * 1.05)

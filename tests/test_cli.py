@@ -42,6 +42,7 @@ def test_demo_runs_all_six_operators(capsys):
         assert float(error) < 1e-5 and float(ours) > 0 and float(theirs) >= 0 and result == "ok"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("spoil", [0.0, float("nan")])
 def test_demo_fails_on_one_wrong_element(spoil, capsys, monkeypatch):
     def wrong(x, dim):

@@ -5,6 +5,7 @@ import warnings
 
 import bystander
 import isolation
+import pytest
 import torch
 from device_checks import DEVICE
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,6 +16,7 @@ def report_of(function):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.exhaustive
 def test_other_devices_behave_as_before_the_import():
     """It is one test, because each parallel worker that got a part would start both processes."""
     first, last = report_of(bystander.import_first), report_of(bystander.import_last)

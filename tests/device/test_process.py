@@ -324,6 +324,7 @@ def test_ctrl_c_ends_any_wait_and_a_lost_device_fails_every_later_call():
     assert done.stderr == ""
 
 
+@pytest.mark.exhaustive
 def test_exit_with_packed_weights_a_compiled_model_unfinished_work_and_busy_threads():
     script = """
 import atexit, itertools, threading, torch

@@ -100,6 +100,7 @@ class Block(torch.nn.Module):
         return y.softmax(1).tanh() + y
 
 
+@pytest.mark.exhaustive
 def test_ten_times_the_layers_take_ten_times_the_compiling_and_the_same_arena():
     x, costs = torch.randn(2, 4, 64, 64).to(DEVICE), []
     for layers in (3, 3, 30):  # the first warms the caches

@@ -142,6 +142,7 @@ def assert_all_fit(name, calls, limits):
             raise AssertionError(f"{case} on {limits}: {error!r}") from error
 
 
+@pytest.mark.exhaustive
 @devices
 @pytest.mark.parametrize("name", {case.operator: None for case in CASES})
 def test_plans_fit_the_device_and_the_shaders(name, limits):

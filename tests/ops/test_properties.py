@@ -58,6 +58,7 @@ def convolutions(draw, dtypes, channels_last, depthwise=False):
 layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "channels_last"])
 
 
+@pytest.mark.exhaustive
 @paths
 @layouts
 @few
@@ -76,6 +77,7 @@ def test_depthwise_conv2d(channels_last, data):
     check("conv2d", *args, **options)
 
 
+@pytest.mark.exhaustive
 @paths
 @few
 @given(data=st.data())

@@ -41,6 +41,7 @@ def test_fake_kernel_predicts_the_result(name):
             assert_same_layout(predicted, actual)
 
 
+@pytest.mark.exhaustive
 @cpu_and_device
 @pytest.mark.parametrize("case", [case for case in typical if case.dtype == torch.float32], ids=str)
 def test_opcheck(case, device, monkeypatch):

@@ -117,6 +117,7 @@ def test_ctrl_c_anywhere_in_recording_a_model_or_timing():
                 assert loads.intact() and (loads.dynamo() if run != timed else timed()), place
 
 
+@pytest.mark.exhaustive
 @each_workload
 def test_operators_may_run_in_the_middle_of_others(work, name):  # noqa: F811
     run, other, results, turns = getattr(work, name), Workloads(), [], itertools.cycle([False, True])

@@ -165,6 +165,7 @@ def test_submits_and_the_queue_are_bounded_from_the_first_call(device, prepare):
     assert len(device.lengths) < 150, "the cautious rate has been kept"
 
 
+@pytest.mark.exhaustive
 @every_kind
 def test_a_device_that_slows_down_is_followed(device, prepare):
     run, expected = prepare()
