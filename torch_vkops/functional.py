@@ -22,49 +22,84 @@ from torch_vkops.ops.conv.conv2d import conv2d as conv2d_operator
 from torch_vkops.ops.norm.local_response_norm import local_response_norm as lrn_operator
 from torch_vkops.ops.reduce.sum import sum as sum_operator
 from torch_vkops.ops.scan.cumsum import cumsum as cumsum_operator
-from torch_vkops.torch_device import internals
+from torch_vkops.torch_device import internals, transfer
 from torch_vkops.torch_device.registration import DEVICE
 
 __all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
 
 _Size = int | Sequence[int]
+_CHECKS_KEPT = 1024
+_checks: dict[tuple[Any, ...], torch.Tensor] = {}  # the cache of `_checked`, which is cleared when it is full
 
 
-def _without_gradient(value: Any) -> Any:
-    """Detaches a tensor that needs a gradient, with a warning. Raises for forward-mode AD and `torch.func`."""
-    refuse_derivatives("torch_vkops.functional", [value])
-    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _without_gradient(values: Sequence[Any]) -> Sequence[Any]:
+    """Detaches the tensors that need a gradient, with a warning. Raises for forward-mode AD and `torch.func`."""
+    refuse_derivatives("torch_vkops.functional", values)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(values)):
         warn_no_gradient()
-        return value.detach()
-    return value
+        return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+    return values
+
+
+def _checked(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Checks a call and returns its result as a meta tensor. Calls on ordinary CPU tensors are checked only once.
+
+    The cache keys other arguments by their `repr`, since 1, 1.0 and True are equal but are not equally valid.
+    """
+    if not transfer.are_ordinary(_tensors(args)):
+        return operator.check_via_dispatcher(*args, **kwargs)
+    described = [(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in args]
+    result = _checks.get(key := (operator, repr(kwargs), *described))
+    if result is None:
+        if len(_checks) >= _CHECKS_KEPT:
+            _checks.clear()
+        result = _checks[key] = operator.check_via_dispatcher(*args, **kwargs)
+    return result
 
 
 def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Calls an operator directly, or through `_round_trip` if its input is not on the Vulkan or meta device."""
     if not isinstance(args[0], torch.Tensor) or args[0].device == DEVICE or args[0].is_meta:
         return operator.overload(*args, **kwargs)
-    return _round_trip(operator, *args, **kwargs)
+    return _round_trip(operator, args, kwargs)
 
 
 @internals.untraced
-def _round_trip(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _round_trip(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
     """Uploads the tensors, runs the operator, and returns the result on the input's device."""
     internals.break_graph()
     if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
         return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph to the device
-    home, args = args[0].device, tuple(map(_without_gradient, args))
-    layout = operator.check_via_dispatcher(*args, **kwargs)
+    home, args = args[0].device, _without_gradient(args)
+    layout = _checked(operator, *args, **kwargs)
+    together = transfer.can_upload_together(_tensors(args)) and runtime.is_available()
+    result = (_on_uploaded if together else _on_moved)(operator, args, kwargs)
+    if result.stride() == layout.stride():
+        return transfer.to_host(result) if together else result.to(home)
+    # Uploading makes a view dense, which can change the result's memory format. Restore the one that PyTorch gives.
+    return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
+
+
+def _on_uploaded(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Queues one upload of all the tensors, and then the operator. Reading the result submits both."""
+    copies = iter(transfer.upload_together(_tensors(args)))
+    with internals.below_autograd():
+        return operator.overload(*[next(copies) if isinstance(a, torch.Tensor) else a for a in args], **kwargs)
+
+
+def _on_moved(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Moves each tensor with `to` and runs the operator. With no Vulkan device it runs on the CPU, and reports that."""
     try:
         runtime.adapter()
         device = DEVICE
     except NoDeviceError as reason:
         fallback.report_no_device(f"vkops::{operator.name}", str(reason))
         device = torch.device("cpu")
-    result = operator.overload(*(a.to(device) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
-    if result.stride() == layout.stride():
-        return result.to(home)
-    # Uploading makes a view dense, which can change the result's memory format. Restore the one that PyTorch gives.
-    return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
+    return operator.overload(*(a.to(device) if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
 
 
 def _pair(value: _Size) -> list[int]:
@@ -89,7 +124,7 @@ def _convolve(
     for name, tensor in (("input", input), ("weight", weight)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{operator.name}: {name} must be a tensor, but got {type(tensor).__name__}")
-    input = _without_gradient(input)
+    (input,) = _without_gradient((input,))
     unbatched = input.dim() == 3
     if unbatched:
         input = input.unsqueeze(0)
@@ -104,9 +139,7 @@ def _convolve(
         padding, extra = [max(size - 1, 0) // 2 for size in span], [1 - size % 2 for size in span]
         if any(extra):  # as in PyTorch, the extra row and column go at the end
             if not torch.compiler.is_compiling():  # the check's meta tensors would end up in the graph
-                operator.check_via_dispatcher(
-                    input, weight, bias, stride, [size // 2 for size in span], dilation, *more
-                )
+                _checked(operator, input, weight, bias, stride, [size // 2 for size in span], dilation, *more)
             input = F.pad(input, (0, extra[1], 0, extra[0]))
     elif isinstance(padding, str):
         raise RuntimeError(f"{operator.name}: padding must be 'same', 'valid' or integers, but got {padding!r}")

@@ -1,10 +1,15 @@
 """Copies bytes between the host and device buffers: directly on unified memory, otherwise through staging buffers."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
-from torch_vkops.runtime.stream import CommandStream
+
+if TYPE_CHECKING:  # importing it needs a Vulkan loader
+    from torch_vkops.runtime.stream import CommandStream
 
 # Large transfers go in chunks, so that the host fills or drains one while the device copies another.
 CHUNK = 8 << 20
@@ -57,8 +62,11 @@ class Staging:
         self._stream, self._allocate = stream, allocate
         self._idle: list[_Ring] = []  # a failed transfer does not put its ring back, so that ring is freed
 
-    def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor) -> None:
-        """Writes the bytes that `fill` supplies to `target`. The device may still be copying on return."""
+    def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor, early: bool = True) -> None:
+        """Writes the bytes that `fill` supplies to `target`. The device may still be copying on return.
+
+        With `early`, each large chunk is submitted at once. Without it, the copies stay in the open batch.
+        """
         stream = self._stream
         if target.block.mapped is not None:
             stream.wait(target.used)
@@ -74,7 +82,7 @@ class Staging:
             fill(mapped(chunk, at, size), start)
             with stream.lock:
                 stream.copy(chunk, at, target, offset + start, size)
-                if size >= CHUNK // 8:
+                if early and size >= CHUNK // 8:
                     stream.start()
                 else:
                     stream.recorded(size)
