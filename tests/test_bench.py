@@ -17,7 +17,7 @@ import torch_vkops.functional as V
 from torch_vkops import runtime
 from torch_vkops.execution import planning
 from torch_vkops.tools import cli
-from torch_vkops.tools.bench import measure, networks, report, schedule, sides, workers
+from torch_vkops.tools.bench import measure, networks, report, schedule, sides, timing, workers
 from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.suites import SUITES
 
@@ -42,6 +42,31 @@ def test_bench_times_an_operator_with_and_without_tuning(bench):
     assert status == 0 and case["name"] in output and figure["least"] == 0.4
     assert figure["value"] == pytest.approx(case["peers_us"]["eager"] / case["us"])
     assert figure["untuned"] == pytest.approx(case["peers_us"]["eager"] / case["untuned_us"])
+
+
+@pytest.mark.parametrize("what", ["new scalar", "new size"])
+def test_bench_never_repeats_a_call_that_has_to_be_new(bench, monkeypatch, what):
+    calls, add = [], torch.add
+
+    def noting(x, y):
+        calls.append((x.shape, y if what == "new scalar" else None))
+        return add(x, y)
+
+    monkeypatch.setattr(torch, "add", noting)
+    monkeypatch.setattr(timing, "_FRESH_BURST", 2)
+    status, found, _ = bench("host", what)
+    (case,), (figure,) = found["cases"], found["summary"]
+    assert status == 0 and figure["least"] == 0.2 and figure["value"] == case["peers_us"]["eager"] / case["us"]
+    assert len(set(calls)) == len(calls) - 1 > 30  # only the check is made twice, by the reference and by us
+
+
+def test_bench_keeps_batch_1_apart_in_dropin(bench, monkeypatch):
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    assert [sum(tag in c.tags for c in SUITES["dropin"].cases(1)) for tag in ("large batches", "batch 1")] == [6, 5]
+    status, found, _ = bench("dropin", "LRN 1x96")
+    (case,), (figure,) = found["cases"], found["summary"]
+    assert status == 0 and figure["tag"] == "batch 1"
+    assert figure["value"] == pytest.approx(case["peers_us"]["torch"] / case["us"])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the peer is CUDA")
@@ -136,7 +161,7 @@ def test_a_trial_that_fails_in_a_shared_round_leaves_the_other_suites(monkeypatc
     assert found == [("one", "a", None), ("one", "b", None), ("two", "c", 5.0)]
 
 
-@pytest.mark.parametrize(("room", "sizes"), [(16, [9, 14]), (8, [8, 1, 8, 6]), (1, [1] * 23)])
+@pytest.mark.parametrize(("room", "sizes"), [(16, [9, 14, 12]), (8, [8, 1, 8, 6, 8, 4]), (1, [1] * 35)])
 def test_trials_get_ready_in_few_rounds(room, sizes):
     trials = {name: [c for c in suite.cases(1) if isinstance(c, schedule.Trial)] for name, suite in SUITES.items()}
     assert list(map(len, schedule.rounds(trials, room))) == sizes
@@ -163,14 +188,17 @@ def stored(peer="CUDA on a card", names=SUITES):
         made.compare([11.0, 10.0])
         return made
 
-    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:6]}
+    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:7]}
     rows |= {
         "eager": [row("AlexNet batch 1 fp16 on the device", ["CNNs"], ["eager"])],
         "start": [row("ResNet-50: first result", ["first result, empty caches"], [])],
         "memory": [row("ResNet-50", ["torch.compile"], ["eager"])],
         "models": [row("AlexNet on the device, torch_vkops.compile", ["CNNs, torch_vkops.compile"], ["eager"])],
+        "work": [row(f"Swin-T, {tag}", [tag], ["eager"]) for tag in ("eager", "torch.compile")],
+        "lengths": [row(f"BERT: {age}", [f"eager, {age} lengths"], ["eager"]) for age in ("new", "seen")],
+        "decode": [row("Llama: new", ["eager, new lengths"], ["eager"])],
     }
-    rows["models"][0].ratios["fastest"] = 2.0
+    rows["models"][0].ratios["fastest"] = rows["work"][1].ratios["fastest"] = 2.0
     suites = {name: report.record(SUITES[name], rows[name], 1.0) for name in names}
     run = {"device": "Card $9$", "driver": "Driver 7", "torch": "2.11", "peer": peer, "copy_gb_per_s": 1000.0}
     return run | {"suites": suites}
@@ -178,7 +206,7 @@ def stored(peer="CUDA on a card", names=SUITES):
 
 @needs_matplotlib
 @pytest.mark.parametrize(
-    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 15), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
+    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 23), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
 )
 def test_the_plot_shows_wins_and_losses(peer, names, bars):
     picture = importlib.import_module("torch_vkops.tools.bench.plot").draw(stored(peer, names))
@@ -232,6 +260,8 @@ def test_the_performance_page_gets_every_case_and_keeps_its_prose():
     generator = runpy.run_path(str(isolation.TESTS.parent / "scripts" / "performance_tables.py"))
     run = stored() | {"version": "9.9", "date": "2030-01-02", "cores": 3, "judged": True}
     page = generator["page"](run)
-    assert page.count("| 10.0 (11.0) |") == sum(len(s["cases"]) for s in run["suites"].values() if s["unit"] != "s")
+    assert page.count("| 10.0 (11.0) |") + page.count("| 10.00 (11.00) |") == sum(
+        len(s["cases"]) for s in run["suites"].values()
+    )
     assert "least ratio to PyTorch CUDA | 2.00 (1.82) | 5: MISSED |" in page
     assert "2030-01-02" in page and "## Method" in page

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,9 @@ class BenchCase:
     flops: int = 0
     host_to_host: bool = False  # whether to time from CPU inputs to a CPU result
     burst: bool = False  # whether to time host overhead, over many calls, instead of device time
+    alternate: bool = False  # whether the sides of a `host_to_host` case take turns, as short calls need
+    # Maps a call's number and the inputs to that call's arguments, if no two calls of a `burst` may have the same.
+    fresh: Callable[..., tuple[Any, ...]] | None = None
     # Maps the inputs to the `Operator` that `ours` calls and its arguments, so that pipelines can be created early.
     ends_in: Callable[..., tuple[Operator, tuple[Any, ...]]] | None = None
 
@@ -91,6 +94,7 @@ DEPTHWISE = [
         *((14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1), (28, 240, 5, 1), (56, 96, 7, 1)),
     )
 ]
+ONE_IMAGE = [Layer(56, 64, 64, 3), Layer(28, 128, 512, 1), Layer(14, 256, 256, 3), Layer(7, 512, 512, 3)]
 _IN_PLACE: dict[str, Function] = {"none": lambda y: y, "relu": torch.relu_, "relu6": lambda y: F.relu6(y, inplace=True)}
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16"}
 
@@ -179,11 +183,18 @@ def depthwise(shrink: int) -> Iterator[BenchCase]:
         yield _convolution(layer, max(1, 128 // shrink), torch.float16, "relu6")
 
 
+def _from_host(layers: list[Layer], batch: int, lrn_batch: int) -> Iterator[BenchCase]:
+    yield _lrn((lrn_batch, 96, 55, 55), torch.float32, channels_last=False, host_to_host=True)
+    for layer in layers:
+        yield _convolution(layer, batch, torch.float32, "none", host_to_host=True)
+
+
 def dropin(shrink: int) -> Iterator[BenchCase]:
     """Yields the cases that call the wrappers on CPU tensors, so that their times include upload and download."""
-    yield _lrn(_shrunk((128, 96, 55, 55), shrink), torch.float32, channels_last=False, host_to_host=True)
-    for layer in ALEXNET:
-        yield _convolution(layer, max(1, 64 // shrink), torch.float32, "none", host_to_host=True)
+    for case in _from_host(ALEXNET, max(1, 64 // shrink), lrn_batch=max(2, 128 // shrink)):
+        yield replace(case, tags=frozenset({"large batches"}))
+    for case in _from_host(ONE_IMAGE, 1, lrn_batch=1):
+        yield replace(case, tags=frozenset({"batch 1"}), alternate=True)
 
 
 def conv(shrink: int) -> Iterator[BenchCase]:
@@ -233,3 +244,19 @@ def small_operators() -> Iterator[BenchCase]:
     for name, (function, shapes) in functions.items():
         title, tags = f"host time of {name} {_size(image)} fp16", frozenset({f"small {name}"})
         yield BenchCase(title, shapes, torch.float16, function, function, {"eager": function}, tags, True, burst=True)
+
+
+def host(shrink: int) -> Iterator[BenchCase]:
+    """Yields a small add whose plan is cached, and adds that have a scalar or a size that no earlier call had."""
+    image = (1, 8, 8, 8)
+    calls: dict[str, tuple[tuple[Shape, ...], Callable[..., tuple[Any, ...]] | None]] = {
+        "cached": ((image, image), None),
+        "new scalar": ((image,), lambda number, x: (x, 0.5 + number / 1024)),
+        "new size": (((2**14,), (2**14,)), lambda number, x, y: (x[: 512 + number], y[: 512 + number])),
+    }
+    for tag, (shapes, fresh) in calls.items():
+        name = f"small add fp16, {tag}"
+        peers: dict[str, Function] = {"eager": torch.add}
+        yield BenchCase(
+            name, shapes, torch.float16, torch.add, torch.add, peers, frozenset({tag}), True, burst=True, fresh=fresh
+        )

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from torch_vkops import runtime
 from torch_vkops.execution.bound import recipes
 from torch_vkops.tools.bench import timing
-from torch_vkops.tools.bench.cases import BenchCase
+from torch_vkops.tools.bench.cases import BenchCase, Function
 from torch_vkops.torch_device import module
 from torch_vkops.torch_device.registration import DEVICE
 
@@ -55,9 +57,9 @@ def tuning(on: bool) -> Iterator[None]:
         module.benchmark = before
 
 
-def cudnn(benchmark: bool) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that sets `cudnn.benchmark`, and turns TF32 off in cuDNN."""
-    return torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
+def cudnn(benchmark: bool, tf32: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that sets `cudnn.benchmark` and `cudnn.allow_tf32`."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=tf32)
 
 
 def copy_bandwidth(shrink: int) -> float:
@@ -92,34 +94,62 @@ def error(result: torch.Tensor, expected: torch.Tensor) -> float:
     return ((result.to(expected.device) - expected).norm() / expected.norm()).item()
 
 
+def _arguments(case: BenchCase, number: int, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+    """Returns the arguments of the case's call with this number."""
+    return case.fresh(number, *tensors) if case.fresh else tensors
+
+
+def _bursts_us(
+    case: BenchCase, ours: list[torch.Tensor], theirs: list[torch.Tensor], numbers: Iterator[int]
+) -> list[float]:
+    """Returns the host time of one call: ours, and then each peer's. Each call that is made takes one of `numbers`."""
+
+    def call(function: Function, tensors: list[torch.Tensor]) -> timing.Body:
+        return functools.partial(function, *_arguments(case, next(numbers), tensors))
+
+    sides = [(case.ours, ours), *((function, theirs) for function in case.peers.values())]
+    if case.fresh:
+        return timing.fresh_bursts_us(*((functools.partial(call, f, t), t[0].device) for f, t in sides))
+    return timing.bursts_us(*((call(f, t), t[0].device) for f, t in sides))
+
+
+def _round_trips(case: BenchCase, tensors: list[torch.Tensor]) -> dict[str, timing.Body]:
+    """Returns the peers of a `host_to_host` case: a round trip through the peer device, and the CPU beside CUDA."""
+    peer = timing.peer_device()
+    found: dict[str, timing.Body] = {"torch": lambda: case.reference(*(t.to(peer) for t in tensors)).cpu()}
+    return found if peer.type == "cpu" else found | {"cpu": lambda: case.reference(*tensors)}
+
+
 def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
     """Checks and times a case, and returns its row. `bandwidth` comes from `copy_bandwidth`."""
     theirs = inputs(case, timing.peer_device())
     with cudnn(benchmark=False):  # the reference runs only once, so tuning it would waste time
-        expected = case.reference(*(t.double() if case.dtype == torch.float32 else t.float() for t in theirs))
+        wider = torch.float64 if case.dtype == torch.float32 else torch.float32
+        expected = case.reference(*_arguments(case, 0, [t.to(wider) for t in theirs]))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
-    row, peer = Row(case.name, sorted(case.tags), error=0.0), timing.peer_device()
-    times = []
+    row, numbers, times = Row(case.name, sorted(case.tags), error=0.0), itertools.count(1), []
     for tuned in (False, True) if tune else (False,):
         with tuning(tuned):
-            result = case.ours(*ours)
+            call = functools.partial(case.ours, *_arguments(case, 0, ours))
+            result = call()
             row.error = max(error(result, expected), row.error)  # `max` keeps a NaN only if it comes first
             if not row.error <= _TOLERANCE[case.dtype]:
                 return row
-            call = functools.partial(case.ours, *ours)
             if case.burst:
-                peers = ((functools.partial(function, *theirs), peer) for function in case.peers.values())
-                us, *others = timing.bursts_us((call, DEVICE), *peers)
+                us, *others = _bursts_us(case, ours, theirs, numbers)
                 row.peers = dict(zip(case.peers, others, strict=True))
+            elif case.alternate:
+                peers = _round_trips(case, ours)
+                cpu = torch.device("cpu")
+                us, *others = timing.latencies_us((call, cpu), *((body, cpu) for body in peers.values()))
+                row.peers = dict(zip(peers, others, strict=True))
             else:
                 us = clock(call)
             times.append(us)
-    if case.host_to_host:
-        row.peers["torch"] = clock(lambda: case.reference(*(t.to(peer) for t in ours)).cpu())
-        if peer.type != "cpu":
-            row.peers["cpu"] = clock(lambda: case.reference(*ours))
-    elif not case.burst:
+    if case.host_to_host and not case.alternate:
+        row.peers = {name: clock(body) for name, body in _round_trips(case, ours).items()}
+    elif not (case.host_to_host or case.burst):
         row.peers = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
         row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
         row.tflops = case.flops / us / 1e6 or None

@@ -4,11 +4,14 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from torch_vkops.tools.bench import library_models
+from torch_vkops.torch_device import internals
 
 _CLASSES = 1000
 
@@ -161,19 +164,33 @@ class Workload(NamedTuple):
     batch: int
     small: bool
     dtype: torch.dtype = torch.float16
+    tf32: bool = False  # whether cuDNN may use TF32, and our compiled model has the matmul precision "high"
+    turns: int = 1  # how many times each side is timed, with the other cases of its round in between
 
-    def build(self) -> tuple[nn.Module, torch.Tensor]:
-        """Returns a new copy of the model and a batch of images, both in fp32 on the CPU."""
+    @property
+    def tolerance(self) -> float:
+        """The largest `measure.error` that passes."""
+        return 1e-4 if self.dtype == torch.float32 and not self.tf32 else 2e-2
+
+    def build(self) -> library_models.Built:
+        """Returns a new copy of the model and its argument, such as a batch of images, both in fp32 on the CPU."""
+        if self.network in library_models.MODELS:
+            torch.manual_seed(0)
+            model, argument = library_models.MODELS[self.network].build(self.batch, self.small)
+            return model.eval().requires_grad_(False), argument
         side, generator = _side(self.small), torch.Generator().manual_seed(1)
         images = torch.randn(self.batch, 3, side, side, generator=generator)
         images += torch.randn(self.batch, 3, 1, 1, generator=generator)  # pure noise gives every image similar scores
         return copy.deepcopy(_seeded(self.network, self.small)), images / 2
 
 
-def place(
-    model: nn.Module, images: torch.Tensor, device: torch.device, dtype: torch.dtype
-) -> tuple[nn.Module, torch.Tensor]:
-    """Moves `model` (in place) and `images` to `device` and `dtype`. For fp16 it also makes them channels-last."""
+def place(model: nn.Module, argument: Any, device: torch.device, dtype: torch.dtype) -> library_models.Built:
+    """Moves `model` (in place) and its argument to `device` and `dtype`. For fp16 it also makes them channels-last."""
     layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+        return (tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor).to(device)
+
     model.to(dtype=dtype, memory_format=layout).to(device)  # type: ignore[call-overload]
-    return model, images.to(dtype, memory_format=layout).to(device)
+    return model, internals.map_tensors(moved, argument)

@@ -40,6 +40,14 @@ def _bars_of(suite: str, row: Row) -> list[tuple[str, str, str]]:
             return [(_MODELS, "CNNs, eager", "eager")]
         case "eager":
             return [(_OPERATORS, "host time of small operators", "eager")]
+        case "work":
+            return [(_MODELS, f"library models, {tag}", "eager" if tag == "eager" else "fastest")]
+        case "lengths" | "decode":
+            return [(_MODELS, f"{suite}, {tag.partition(',')[0]}", "eager")] if tag.endswith("new lengths") else []
+        case "host":
+            return [(_OPERATORS, f"host time of add, {tag}", "eager")]
+        case "dropin" if tag == "batch 1":
+            return [(_OPERATORS, "CPU tensors, batch 1", "torch")]
         case "memory":
             return [(_MODELS, "peak memory, theirs over ours", "eager")]
         case "conv":

@@ -10,7 +10,7 @@ from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.suites import SUITES, Suite, Target
 
 Record = dict[str, Any]
-_MODELS_FIRST = dict.fromkeys(("models", "eager", "start", "memory", *SUITES))
+_MODELS_FIRST = dict.fromkeys(("models", "work", "lengths", "decode", "eager", "start", "memory", *SUITES))
 _ON_CUDA = {"bare": "bare cuDNN", "fastest": "the fastest CUDA path", "eager": "CUDA eager", "inductor": "Inductor"}
 
 
@@ -81,7 +81,7 @@ def peer_name(report: Record, suite: str, column: str) -> str:
 
 def cells(row: Row, unit: str) -> dict[str, str]:
     """Returns the row's formatted cells, by column title."""
-    digits = 2 if unit == "s" else 1
+    digits = 2 if unit in ("s", "ms") else 1
     missing = "FAILED" if "ours" in row.failures else f"WRONG by {row.error:.1e}"
     found = {"case": row.name, unit: missing if row.value is None else f"{row.value:.{digits}f}"}
     if row.untuned:
@@ -123,15 +123,16 @@ def summary(report: Record, name: str) -> list[dict[str, str]]:
     suite, lines = report["suites"][name], []
     for figure in suite["summary"]:
         column, tag, most = figure["column"], figure["tag"], "most" in figure
-        what = {"copy": "share of copy", "value": "seconds"}.get(column, f"ratio to {peer_name(report, name, column)}")
-        number = ("{:.1%}" if column == "copy" else "{:#.3g}").format
+        unit = "milliseconds" if suite["unit"] == "ms" else "seconds"
+        what = {"copy": "share of copy", "value": unit}.get(column, f"ratio to {peer_name(report, name, column)}")
+        number = {"share of copy": "{:.1%}", "milliseconds": "{:.0f}"}.get(what, "{:#.3g}").format
         line = {"figure": f"{tag}{tag and ': '}{figure['statistic']} {what}"}
         line["result"] = "none" if figure["value"] is None else number(figure["value"])
         if "untuned" in figure:
             line["untuned"] = number(figure["untuned"])
         if report.get("judged"):
             bound = figure["most" if most else "least"]
-            line["target"] = "at most " * most + (f"{bound:.0%}" if column == "copy" else f"{bound:g}")
+            line["target"] = "at most " * most + (f"{bound:.0%}" if column == "copy" else f"{round(bound, 2):g}")
             line["verdict"] = {True: "met", False: "MISSED", None: "not judged, as a part failed"}[figure["met"]]
         lines.append(line)
     return lines

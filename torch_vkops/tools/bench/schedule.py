@@ -1,10 +1,11 @@
 """Orders the cases of a benchmark run, and keeps a failure in one case from stopping the others.
 
 Trials run in *rounds*. All the trials of a round start their processes and compile in parallel, and are then timed one
-at a time.
+at a time. Trials that have several turns go first, and alternate.
 """
 
 import contextlib
+import itertools
 import os
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from torch_vkops.tools.bench import measure, sides
 from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.trials import Setup, Trial
+from torch_vkops.tools.bench.workers import Worker
 
 T = TypeVar("T")
 Say = Callable[[str], None]  # shows a status message
@@ -56,19 +58,38 @@ def _release_resources() -> None:
         torch.cuda.empty_cache()
 
 
+def _expected(trial: Trial) -> torch.Tensor:
+    return torch.empty(0) if trial.self_checked else sides.reference(trial.workload)
+
+
+def _alternate(workers: Sequence[tuple[Worker, torch.Tensor]], say: Say) -> None:
+    """Gives each worker a turn with its expected result, again and again until all have finished."""
+    for number in itertools.count(1):
+        if not (workers := [(worker, expected) for worker, expected in workers if not worker.finished]):
+            return
+        for index, (worker, expected) in enumerate(workers, 1):
+            say(f"turn {number} of process {index} of {len(workers)}")
+            worker.step(expected)
+
+
 def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Generator[list[Row], None, None]:
     """Runs one round of (suite, trial) pairs, and yields each trial's rows. Timing starts when all are ready."""
     _release_resources()
     with contextlib.ExitStack() as stack:
         setup = Setup(stack, tune)
-        begun = [trial.begin(trial, setup) for _, trial in together]
+        begun, spread = [], []
+        for index, (_, trial) in enumerate(together):
+            first = len(setup.workers)
+            begun.append(trial.begin(trial, setup))
+            spread += [(worker, index) for worker in setup.workers[first:] if trial.spread]
         for worker in setup.workers:
             stack.callback(worker.request_exit)  # so that all are dismissed before any is waited for
         say(f"{together[0][0]}: starting {len(setup.workers)} processes")
-        results = [_guarded(trial, sides.reference, trial.workload) for _, trial in together]
+        results = [_guarded(trial, _expected, trial) for _, trial in together]
         for ready, worker in enumerate(setup.workers):
             say(f"{together[0][0]}: {ready} of {len(setup.workers)} processes are ready")
             worker.wait()
+        _alternate([(w, result) for w, index in spread if not isinstance(result := results[index], list)], say)
         for (suite, trial), rows, expected in zip(together, begun, results, strict=True):
             say(f"{suite}: {trial.name}")
             yield expected if isinstance(expected, list) else _guarded(trial, list, rows(expected))
@@ -94,7 +115,14 @@ def run(
         if operators := [case for case in cases if isinstance(case, BenchCase)]:
             for rows in _operators(suite, operators, bandwidth, tune, say):
                 yield suite, rows
-    trials = {suite: [case for case in cases if isinstance(case, Trial)] for suite, cases in suites.items()}
+    trials: dict[str, list[Trial]] = {suite: [] for suite in suites}
+    for suite, cases in suites.items():
+        for trial in (case for case in cases if isinstance(case, Trial)):
+            if trial.lacks_library():
+                why = f"it needs {trial.library}: pip install {trial.library}"
+                yield suite, [Row(trial.name, [], 0.0, failures={"ours": why})]
+            else:
+                trials[suite].append(trial)
     room = max(1, min(os.cpu_count() or 1, runtime.adapter().total_memory // _TRIAL_BYTES))
     for together in rounds(trials, room):
         with contextlib.closing(_round(together, tune, say)) as results:

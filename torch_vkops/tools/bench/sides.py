@@ -6,6 +6,7 @@ returns the expected result. It checks its own result against that before it rep
 
 import functools
 import gc
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,6 @@ from torch_vkops.torch_device.registration import DEVICE
 
 Call = Callable[[], torch.Tensor]
 _CPU = torch.device("cpu")
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}  # the largest `measure.error` that passes
 
 # Each takes a model, its images and (if it compiles) a mode, and returns the callable to run.
 FRONT_ENDS: dict[str, Any] = {
@@ -38,7 +38,7 @@ def checked(
 ) -> Outcome:
     """Returns an outcome with the error of `result`, and with `figures()` only if that error is within tolerance."""
     error = measure.error(result, expected)
-    return Outcome(figures() if error <= _TOLERANCE[workload.dtype] else (), error)
+    return Outcome(figures() if error <= workload.tolerance else (), error)
 
 
 def timed(calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, workload: Workload) -> Outcome:
@@ -49,6 +49,18 @@ def timed(calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, wo
     results = torch.stack([call().cpu().float().reshape(expected.shape) for call, _ in calls])
     worst = results[(results - expected).flatten(1).norm(dim=1).argmax()]
     return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls)))
+
+
+def _in_turns(once: Callable[[], Outcome], workload: Workload, turn: Turn) -> Outcome:
+    """Measures `once` in the current turn, and in each further turn of the workload. The figures are the medians."""
+    outcomes = [once()]
+    while outcomes[-1].figures and len(outcomes) < workload.turns:
+        turn()
+        outcomes.append(once())
+    if not outcomes[-1].figures:
+        return outcomes[-1]
+    figures = zip(*(outcome.figures for outcome in outcomes), strict=True)
+    return Outcome(tuple(map(statistics.median, figures)), max(outcome.error for outcome in outcomes))
 
 
 def _modes(tune: bool) -> tuple[str | None, ...]:
@@ -70,13 +82,16 @@ def both_eager(workload: Workload, turn: Turn) -> Outcome:
     model, images = place(*workload.build(), DEVICE, workload.dtype)
     model(images).cpu()
     peer_model, theirs = _on_peer(workload)
-    calls = [(functools.partial(model, images), DEVICE), (functools.partial(peer_model, theirs), theirs.device)]
-    with measure.cudnn(benchmark=True):
-        return timed(calls, turn(), workload)
+    calls = [(functools.partial(model, images), DEVICE), (functools.partial(peer_model, theirs), timing.peer_device())]
+    expected = turn()
+    with measure.cudnn(benchmark=True, tf32=workload.tf32):
+        return _in_turns(lambda: timed(calls, expected, workload), workload, turn)
 
 
 def compiled(workload: Workload, front_ends: Sequence[str], tune: bool, turn: Turn) -> Outcome:
     """Times the model under each front end: untuned, and then tuned if `tune`. Tuning happens before the turn."""
+    if workload.tf32:
+        torch.set_float32_matmul_precision("high")
     model, images = place(*workload.build(), DEVICE, workload.dtype)
     calls: list[Call] = []
     for front_end in front_ends:
@@ -84,9 +99,14 @@ def compiled(workload: Workload, front_ends: Sequence[str], tune: bool, turn: Tu
             calls.append(functools.partial(FRONT_ENDS[front_end](model, images, mode), images))
             calls[-1]().cpu()
     expected = turn()
-    outcomes = [timed([(call, DEVICE)], expected, workload) for call in calls]
-    wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
-    return wrong or _with_counts(Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes)), calls)
+
+    def once() -> Outcome:
+        outcomes = [timed([(call, DEVICE)], expected, workload) for call in calls]
+        wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
+        return wrong or Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes))
+
+    outcome = _in_turns(once, workload, turn)
+    return _with_counts(outcome, calls) if outcome.figures else outcome
 
 
 class _InFloat32(nn.Module):
@@ -108,7 +128,7 @@ def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     return _with_counts(timed([(call, _CPU) for call in calls], turn(), workload), calls)
 
 
-def _on_peer(workload: Workload) -> tuple[nn.Module, torch.Tensor]:
+def _on_peer(workload: Workload) -> tuple[nn.Module, Any]:
     """Builds the workload on the peer device. The CPU gets fp32, since its fp16 is slow and lacks LRN."""
     device = timing.peer_device()
     return place(*workload.build(), device, workload.dtype if device.type == "cuda" else torch.float32)
@@ -124,14 +144,14 @@ def reference(workload: Workload) -> torch.Tensor:
 def peer_eager(workload: Workload, turn: Turn) -> Outcome:
     model, images = _on_peer(workload)
     with measure.cudnn(benchmark=True):
-        return timed([(functools.partial(model, images), images.device)], turn(), workload)
+        return timed([(functools.partial(model, images), timing.peer_device())], turn(), workload)
 
 
 def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
     """Times the replay of a CUDA graph, without copying the input in or the result out."""
     model, images = _on_peer(workload)
     expected, graph = turn(), torch.cuda.CUDAGraph()
-    with measure.cudnn(benchmark=True):
+    with measure.cudnn(benchmark=True, tf32=workload.tf32):
         model(images)  # cuDNN cannot time its algorithms during a capture
         with torch.cuda.graph(graph):
             result = model(images)
@@ -140,7 +160,7 @@ def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
         graph.replay()
         return result
 
-    return timed([(replay, images.device)], expected, workload)
+    return _in_turns(lambda: timed([(replay, timing.peer_device())], expected, workload), workload, turn)
 
 
 def inductor(workload: Workload, turn: Turn) -> Outcome:
@@ -149,11 +169,11 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
     It needs its own process, with TORCHINDUCTOR_FREEZING=1. Triton and cuDNN autotune during the first run, which needs
     an idle GPU, so it waits for its turn between compiling and running.
     """
-    turn = functools.cache(turn)
+    first_turn = functools.cache(turn)
 
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
         compiled = internals.inductor(graph, inputs, {"triton.cudagraphs": True})
-        turn()
+        first_turn()
         return compiled
 
     torch.backends.cudnn.benchmark = True
@@ -161,7 +181,7 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
     call = functools.partial(torch.compile(model, backend=backend, dynamic=False, fullgraph=True), images)
     for _ in range(3):  # one call each to warm up, record the CUDA graph, and replay it
         call()
-    return timed([(call, images.device)], turn(), workload)
+    return _in_turns(lambda: timed([(call, timing.peer_device())], first_turn(), workload), workload, turn)
 
 
 def first_result(workload: Workload, front_end: str, turn: Turn) -> Outcome:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from torch_vkops.tools.bench import cases, trials
+from torch_vkops.tools.bench import cases, library_trials, trials
 
 
 class Target(NamedTuple):
@@ -29,7 +29,9 @@ SUITES = {
         cases.scan, (Target("mean", "copy", 0.75), Target("least", "copy", 0.5), Target("mean", "torch", 1.3))
     ),
     "depthwise": Suite(cases.depthwise, (Target("mean", "bare", 1.0),)),
-    "dropin": Suite(cases.dropin, (Target("mean", "torch", 1.0),)),
+    "dropin": Suite(
+        cases.dropin, (Target("mean", "torch", 1.0, "large batches"), Target("mean", "torch", 1.0, "batch 1"))
+    ),
     "conv": Suite(
         cases.conv,
         (
@@ -48,6 +50,14 @@ SUITES = {
             Target("least", "torch", 0.9, "one row"),
         ),
     ),
+    "host": Suite(
+        cases.host,
+        (
+            Target("least", "eager", 1 / 1.3, "cached"),
+            Target("least", "eager", 1 / 5, "new scalar"),
+            Target("least", "eager", 1 / 5, "new size"),
+        ),
+    ),
     "eager": Suite(
         lambda shrink: [*cases.small_operators(), *trials.eager(shrink)],
         (Target("mean", "eager", 0.8, "CNNs"), Target("least", "eager", 1 / 2.5, "small add")),
@@ -61,7 +71,7 @@ SUITES = {
         "s",
     ),
     "memory": Suite(trials.memory, (Target("least", "eager", 1.0),), "MiB"),
-    # `models` needs a round to itself. It comes last so that `eager`, `start` and `memory` can share one.
+    # `models` needs a round to itself. The three suites before it can share one, and so can the three after it.
     "models": Suite(
         trials.models,
         (
@@ -71,4 +81,23 @@ SUITES = {
             Target("mean", "fastest", 0.6, "ViT, torch_vkops.compile"),
         ),
     ),
+    "work": Suite(
+        library_trials.work,
+        (
+            Target("mean", "eager", 0.95, "eager"),
+            Target("mean", "fastest", 1.1, "torch.compile"),
+            Target("least", "fastest", 0.7, "torch.compile"),
+            Target("most", "value", 10_000, library_trials.FIRST_RESULT),
+        ),
+        "ms",
+    ),
+    "lengths": Suite(
+        library_trials.lengths,
+        (
+            Target("least", "eager", 0.7, "eager, new lengths"),
+            Target("least", "eager", 1.3, "torch.compile, new lengths"),
+        ),
+        "ms",
+    ),
+    "decode": Suite(library_trials.decode, (Target("least", "eager", 0.65, "eager, new lengths"),), "ms"),
 }

@@ -4,19 +4,21 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from torch_vkops import runtime
 from torch_vkops.torch_device import module
 
+T = TypeVar("T")
 Body = Callable[[], object]
 
 _ROUNDS = 7
 _ROUND_US = 4000  # a round repeats the body for about this long, but at most `_MOST_REPEATS` times
 _MOST_REPEATS = 20
 _WARM_SECONDS, _TURN_SECONDS = 0.1, 0.04
-_BURST = 1000
+_BURST, _FRESH_BURST = 1000, 100
 
 
 def peer_device() -> torch.device:
@@ -47,6 +49,16 @@ def wall_us(body: Body) -> float:
 
 def _synchronizer(device: torch.device) -> Body:
     return {"cpu": lambda: None, "cuda": torch.cuda.synchronize}.get(device.type, module.synchronize)
+
+
+def once_us(body: Callable[[], T], device: torch.device) -> tuple[float, T]:
+    """Returns the wall time of one synchronised call on an idle device, and its result."""
+    synchronize = _synchronizer(device)
+    synchronize()
+    start = time.perf_counter()
+    result = body()
+    synchronize()
+    return (time.perf_counter() - start) * 1e6, result
 
 
 def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
@@ -81,6 +93,20 @@ def bursts_us(*sides: tuple[Body, torch.device]) -> list[float]:
             body()
 
     return [us / _BURST for us in latencies_us(*((functools.partial(burst, body), device) for body, device in sides))]
+
+
+def fresh_bursts_us(*sides: tuple[Callable[[], Body], torch.device]) -> list[float]:
+    """Like `bursts_us` for calls that must not be repeated. Each side's function makes them, outside the timing."""
+
+    def burst(bodies: list[Body]) -> None:
+        for body in bodies:
+            body()
+
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(1 + _ROUNDS):
+        for found, (make, device) in zip(times, sides, strict=True):
+            found.append(once_us(functools.partial(burst, [make() for _ in range(_FRESH_BURST)]), device)[0])
+    return [statistics.median(found[1:]) / _FRESH_BURST for found in times]
 
 
 def vulkan_us(body: Body) -> float:

@@ -17,7 +17,7 @@ from torch_vkops.torch_device.registration import DEVICE
 
 _COMPILERS = ("torch_vkops.compile", "torch.compile")
 _CACHES = ("VKOPS_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-_INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 
 class Setup:
@@ -34,6 +34,10 @@ class Setup:
         self.workers.append(worker)
         return worker
 
+    def empty_caches(self) -> dict[str, str]:
+        """Returns settings that point our caches, the driver's and Inductor's at a new folder."""
+        return dict.fromkeys(_CACHES, self.stack.enter_context(tempfile.TemporaryDirectory()))
+
 
 # Runs a trial's measurements, given the expected result. It is called once every worker is ready.
 Rows = Callable[[torch.Tensor], Iterator[Row]]
@@ -45,9 +49,15 @@ class Trial(NamedTuple):
     name: str
     workload: Workload
     begin: Callable[["Trial", Setup], Rows]
+    library: str = ""  # an optional module that it needs
+    spread: bool = False  # whether its workers have several turns, which alternate with those of other such trials
+    self_checked: bool = False  # whether its sides check their own results, and need no expected one
+
+    def lacks_library(self) -> bool:
+        return bool(self.library) and not importlib.util.find_spec(self.library)
 
 
-def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:
+def row_of(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:
     """Builds a row from the sides' outcomes. `figures` selects our untuned figure, followed by any tuned one."""
     row = Row(name, [tag], ours.error)
     for peer, outcome in peers.items():
@@ -64,13 +74,24 @@ def _row(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures:
     return row
 
 
+def with_fastest(row: Row) -> Row:
+    """Adds the ratio to the fastest peer to `row`, and returns it."""
+    if row.value and row.peers:
+        row.ratios["fastest"] = min(row.peers.values()) / row.value
+    return row
+
+
+def eager_row(name: str, tag: str, both: Outcome) -> Row:
+    """Builds a row from an outcome that has our figure and then the eager peer's."""
+    return row_of(name, tag, both, {"eager": Outcome(both.figures[1:])} if both.figures else {}, slice(1))
+
+
 def _eager(trial: Trial, setup: Setup) -> Rows:
     """Begins a trial of our eager mode against the peer's, both in one process."""
     worker = setup.spawn(partial(sides.both_eager, trial.workload), OMP_NUM_THREADS="1")
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
-        both = worker.take_turn(expected)
-        yield _row(trial.name, "CNNs", both, {"eager": Outcome(both.figures[1:])} if both.figures else {}, slice(1))
+        yield eager_row(trial.name, "CNNs", worker.take_turn(expected))
 
     return rows
 
@@ -78,7 +99,7 @@ def _eager(trial: Trial, setup: Setup) -> Rows:
 def _on_device(trial: Trial, setup: Setup) -> Rows:
     """Begins a trial of both front ends against the peer's eager mode and, on CUDA, a CUDA graph and Inductor."""
     workload, cuda = trial.workload, torch.cuda.is_available()
-    inductor = setup.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **_INDUCTOR) if cuda else None
+    inductor = setup.spawn(partial(sides.inductor, workload), OMP_NUM_THREADS="1", **INDUCTOR) if cuda else None
     worker = setup.spawn(partial(sides.compiled, workload, _COMPILERS, setup.tune), OMP_NUM_THREADS="1")
     family, each = "CNNs" if workload.network in CONVOLUTIONAL else "ViT", 1 + setup.tune
 
@@ -90,10 +111,7 @@ def _on_device(trial: Trial, setup: Setup) -> Rows:
         ours = worker.take_turn(expected)
         for index, front_end in enumerate(_COMPILERS):
             figures = slice(index * each, (index + 1) * each)
-            row = _row(f"{trial.name}, {front_end}", f"{family}, {front_end}", ours, peers, figures)
-            if row.value and row.peers:
-                row.ratios["fastest"] = min(row.peers.values()) / row.value
-            yield row
+            yield with_fastest(row_of(f"{trial.name}, {front_end}", f"{family}, {front_end}", ours, peers, figures))
 
     return rows
 
@@ -111,14 +129,14 @@ def _host_to_host(trial: Trial, setup: Setup) -> Rows:
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         theirs = {name: worker.take_turn(expected) for name, worker in peers.items()}
-        yield _row(trial.name, "host to host", ours.take_turn(expected), theirs)
+        yield row_of(trial.name, "host to host", ours.take_turn(expected), theirs)
 
     return rows
 
 
 def _start(front_end: str, trial: Trial, setup: Setup) -> Rows:
     """Begins a trial of start-up time: one process starts with empty caches, and a second reuses those caches."""
-    caches = dict.fromkeys(_CACHES, setup.stack.enter_context(tempfile.TemporaryDirectory()))
+    caches = setup.empty_caches()
     side = partial(sides.first_result, trial.workload, front_end)
     workers = {state: setup.spawn(side, **caches) for state in ("empty", "warm")}
 
@@ -128,7 +146,7 @@ def _start(front_end: str, trial: Trial, setup: Setup) -> Rows:
             worker.close()
             for figure, what in enumerate(("first result", "pipelines")):
                 tag = f"{what}, {state} caches"
-                yield _row(f"{trial.name}: {tag}", tag, outcome, {}, slice(figure, figure + 1))
+                yield row_of(f"{trial.name}: {tag}", tag, outcome, {}, slice(figure, figure + 1))
 
     return rows
 
@@ -142,12 +160,12 @@ def _memory(trial: Trial, setup: Setup) -> Rows:
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         peers = {"eager": eager.take_turn(expected)}
         for front_end, worker in ours.items():
-            yield _row(f"{trial.name}, {front_end}", front_end, worker.take_turn(expected), peers)
+            yield row_of(f"{trial.name}, {front_end}", front_end, worker.take_turn(expected), peers)
 
     return rows
 
 
-def _name(workload: Workload) -> str:
+def name_of(workload: Workload) -> str:
     return f"{workload.network} batch {workload.batch} fp{torch.finfo(workload.dtype).bits}"
 
 
@@ -160,7 +178,7 @@ def _both_batches(networks: Iterable[str], begin: Callable[[Trial, Setup], Rows]
     for network in networks:
         large = _large(network, shrink)
         for workload in dict.fromkeys((large._replace(batch=1), large)):
-            yield Trial(f"{_name(workload)} on the device", workload, begin)
+            yield Trial(f"{name_of(workload)} on the device", workload, begin)
 
 
 def eager(shrink: int) -> Iterator[Trial]:
@@ -172,15 +190,15 @@ def models(shrink: int) -> Iterator[Trial]:
     for network in CONVOLUTIONAL:
         for dtype in (torch.float16, torch.float32):
             workload = Workload(network, 1, shrink > 1, dtype)
-            yield Trial(f"{_name(workload)} host to host", workload, _host_to_host)
+            yield Trial(f"{name_of(workload)} host to host", workload, _host_to_host)
 
 
 def start(shrink: int) -> Iterator[Trial]:
     workload = _large("ResNet-50", shrink)
     for front_end in _COMPILERS:
-        yield Trial(f"{_name(workload)}, {front_end}", workload, partial(_start, front_end))
+        yield Trial(f"{name_of(workload)}, {front_end}", workload, partial(_start, front_end))
 
 
 def memory(shrink: int) -> Iterator[Trial]:
     workload = _large("ResNet-50", shrink)
-    yield Trial(_name(workload), workload, _memory)
+    yield Trial(name_of(workload), workload, _memory)

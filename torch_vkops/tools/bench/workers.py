@@ -64,11 +64,19 @@ class Worker:
         except ChildExited as ended:
             self._outcome = Outcome(failure=str(ended))
 
+    @property
+    def finished(self) -> bool:
+        return self._outcome is not None
+
+    def step(self, expected: torch.Tensor) -> None:
+        """Lets an unfinished worker measure until it waits for another turn, or finishes. Call `wait` first."""
+        self._child.send(expected)
+        self.wait()
+
     def take_turn(self, expected: torch.Tensor) -> Outcome:
-        """Lets the worker take its measurements, and returns the outcome. Call `wait` first."""
+        """Lets the worker take all its remaining measurements, and returns the outcome. Call `wait` first."""
         while self._outcome is None:
-            self._child.send(expected)
-            self.wait()
+            self.step(expected)
         return self._outcome
 
     def request_exit(self) -> None:

@@ -17,8 +17,10 @@ from torch_vkops import runtime
 from torch_vkops.execution.console import ProgressBar
 from torch_vkops.tools.bench import measure, schedule, timing
 from torch_vkops.tools.bench import report as reports
+from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.tools.bench.report import Record
 from torch_vkops.tools.bench.suites import SUITES
+from torch_vkops.tools.bench.trials import Trial
 
 _QUICK_SHRINK = 128  # --quick divides batch sizes by this
 _NO_MATPLOTLIB = "A plot needs matplotlib: pip install matplotlib"
@@ -127,9 +129,11 @@ def _new_report(arguments: argparse.Namespace, bandwidth: float) -> Record:
     }
 
 
-def _measure(arguments: argparse.Namespace, path: Path) -> Record:
-    """Runs the chosen cases and returns the report. The JSON is rewritten after each case, to survive a crash."""
-    shrink = _QUICK_SHRINK if arguments.quick else 1
+def _chosen(arguments: argparse.Namespace, shrink: int) -> dict[str, list[BenchCase | Trial]]:
+    """Returns the cases to run, by suite, and says which libraries they lack.
+
+    A suite that lacks one is left out, unless the user has named it. Then the cases that need the library will fail.
+    """
     suites = {
         name: cases
         for name in arguments.suites or SUITES
@@ -137,6 +141,21 @@ def _measure(arguments: argparse.Namespace, path: Path) -> Record:
     }
     if not suites:
         raise SystemExit(f"no case has {arguments.match!r} in its name")
+    for name, cases in list(suites.items()):
+        if missing := sorted({case.library for case in cases if isinstance(case, Trial) and case.lacks_library()}):
+            effect = "has cases that will fail" if arguments.suites else "is left out"
+            print(f"The suite {name} {effect}, since it needs: pip install {' '.join(missing)}", flush=True)
+            if not arguments.suites:
+                del suites[name]
+    if not suites:
+        raise SystemExit("no suite is left to run")
+    return suites
+
+
+def _measure(arguments: argparse.Namespace, path: Path) -> Record:
+    """Runs the chosen cases and returns the report. The JSON is rewritten after each case, to survive a crash."""
+    shrink = _QUICK_SHRINK if arguments.quick else 1
+    suites = _chosen(arguments, shrink)
     _check_writable("--json", path)
     torch.manual_seed(0)
     bandwidth = measure.copy_bandwidth(shrink)
