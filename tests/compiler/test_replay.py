@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from front_ends import assert_close, both, dynamo, places, randomised
+from front_ends import assert_close, both, places, randomised
 from isolation import call, python
 from support import DEVICE
 from torch import nn
@@ -18,7 +18,6 @@ from torch import nn
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
-from torch_vkops.compiler.dynamo import SHAPES_KEPT
 from torch_vkops.execution import autotune
 from torch_vkops.runtime import commands
 
@@ -140,19 +139,6 @@ def test_live_temporaries_never_overlap(most_bytes):
         assert all(offset + spans[slot].nbytes <= size <= most_bytes for slot, offset in offsets.items())
         for a, b in itertools.permutations((spans[slot] for slot in offsets), 2):
             assert a.last < b.first or b.last < a.first or not 0 <= offsets[b.slot] - offsets[a.slot] < a.nbytes
-
-
-def test_old_shapes_are_evicted():
-    def replays():
-        gc.collect()
-        return [type(item).__name__ for item in gc.get_objects()].count("Replay")
-
-    model = layers(3)
-    compiled, before = dynamo(model, (), dynamic=True), replays()
-    for rows in (*range(2, SHAPES_KEPT + 6), 2):
-        x = torch.randn(rows, 16)
-        assert_close(compiled(x), model(x))
-    assert replays() - before == SHAPES_KEPT
 
 
 @both

@@ -106,7 +106,7 @@ def soak():
     vulkan.lib = census = Census(vulkan.lib)
     from torch_vkops.runtime import pipelines, queue  # they must see the census
 
-    eager._CAPACITY, dynamo.SHAPES_KEPT, queue._BATCHES_KEPT, bound._PACKED_KEPT = 256, 2, 8, 64
+    eager._CAPACITY, dynamo.TRACES_KEPT, queue._BATCHES_KEPT, bound._PACKED_KEPT = 256, 2, 8, 64
     trace._FAKE_RESULTS_KEPT = 64
     pipelines._KEPT = pipelines._KEPT_IN_SOFTWARE = 64
     found = list(samples(census, channels=48))

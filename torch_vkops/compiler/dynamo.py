@@ -1,6 +1,7 @@
 """The front end for `torch.compile(model, backend="vkops")`. `backend` is an entry point in pyproject.toml."""
 
 import functools
+import itertools
 import operator
 import threading
 from collections import OrderedDict
@@ -13,11 +14,12 @@ from torch.fx import GraphModule
 from torch_vkops import runtime
 from torch_vkops.compiler import executable, skipped, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
+from torch_vkops.compiler.symbols import DynamicInputs, numbers_of
 from torch_vkops.dispatch import library
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.torch_device import internals, tracing
 
-SHAPES_KEPT = 8  # traces that each Dynamo graph keeps, one for each set of input layouts
+TRACES_KEPT = 8  # for each Dynamo graph
 STATES_KEPT = 8  # sets of module buffers that are kept for one set of parameters
 _Addresses = tuple[int, ...]
 _address_of = torch.Tensor.data_ptr
@@ -59,7 +61,7 @@ class _BoundCall(NamedTuple):
     stable: Callable[[Sequence[Any]], Sequence[Any]]  # selects the weights in `variant.stable` from the arguments
     state: weights.Weights  # watches the stable weights
     addresses: _Addresses  # the addresses of the stable weights
-    others: list[int]  # the indices of the inputs that are not weights, or that are written
+    others: list[int]  # the indices of the static inputs that are not weights, or that are written
     layouts: tuple[Any, ...]  # the layouts of `others`
 
     def matches(self, args: Sequence[Any]) -> bool:
@@ -71,9 +73,9 @@ class _BoundCall(NamedTuple):
 class _Compiled:
     """The callable that the backend returns for one Dynamo graph.
 
-    It traces the graph once for each set of input layouts, and binds each trace to each set of weights, since Dynamo
-    uses one graph for all modules of the same class. It also checks the weights' layouts, because some releases of
-    Dynamo miss changes to them.
+    It traces the graph once, with the sizes that Dynamo left symbolic, and again only if a guard of that trace fails.
+    It binds each trace to each set of weights, since Dynamo uses one graph for all modules of the same class. It also
+    checks the weights' layouts, because some releases of Dynamo miss changes to them.
     """
 
     def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
@@ -83,9 +85,13 @@ class _Compiled:
                 node.target = torch.Tensor.set_
         self._on_cpu = executable.is_on_cpu(internals.leaves([node.meta.get("example_value") for node in nodes]))
         state = [tracing.is_module_state(*pair) for pair in zip(nodes, examples, strict=False)]
-        self._weights = [index for index, is_state in enumerate(state) if is_state and index not in self._floats]
+        fakes = [float if i in self._floats else nodes[i].meta.get("example_value") for i in range(len(examples))]
+        self._dynamic = DynamicInputs(fakes)
+        self._static = [index for index in range(len(examples)) if index - len(examples) not in self._dynamic.indices]
+        self._weights = [index for index in self._static if state[index]]
         self._grad_mode = [node.args[0] for node in nodes if node.target is tracing.SET_GRAD_ENABLED][-1:]
-        self._variants: OrderedDict[Any, tuple[Executable, dict[_Addresses, _BoundCall]]] = OrderedDict()
+        self._variants: OrderedDict[int, tuple[Any, Executable, dict[_Addresses, _BoundCall]]] = OrderedDict()
+        self._serial = itertools.count()
         self._states: dict[_Addresses, weights.Weights] = {}
         self._last: _BoundCall | None = None
         self._lock = threading.RLock()
@@ -99,28 +105,32 @@ class _Compiled:
         if self._floats:
             args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
         library.refuse_derivatives("a compiled model", args)
-        call = self._last
-        if call is None or not call.matches(args):
-            call = self._last = self._bind(args, self._weights)
+        call, numbers = self._last, numbers_of(self._dynamic.indices, args) if self._dynamic.indices else ()
+        if call is None or not call.matches(args) or (numbers and not call.variant.accepts(numbers)):
+            call = self._last = self._bind(args, numbers, self._weights)
         # If the call writes to a weight through another input that aliases it, treat all weights as ordinary inputs.
         if call.variant.written and any(call.state.regions.find(args[i]) is not None for i in call.variant.written):
-            call = self._bind(args, ())
-        results = call.function(*[args[index] for index in call.variant.varying])
+            call = self._bind(args, numbers, ())
+        results = call.function(*[args[index] for index in call.variant.varying], *numbers)
         for enabled in self._grad_mode:
             torch.set_grad_enabled(bool(enabled))
         return results
 
-    def _bind(self, args: Sequence[Any], weight_indices: Sequence[int]) -> _BoundCall:
-        """Returns the binding for `args`. It traces if their layouts are new, and refolds if weights have changed."""
+    def _bind(self, args: Sequence[Any], numbers: Sequence[Any], weight_indices: Sequence[int]) -> _BoundCall:
+        """Returns the binding for `args`. It traces if no trace accepts them, and refolds if weights have changed."""
         layouts = _layouts(range(len(args)), args)
         with self._lock:
-            if (key := (layouts, len(weight_indices))) not in self._variants:
-                made = Executable(self._source, trace.describe(args), weight_indices, self._on_cpu, self._settings)
-                self._variants[key] = made, {}
-                if len(self._variants) > SHAPES_KEPT:
+            static = [layouts[index] for index in self._static], len(weight_indices)
+            fitting = (key for key, (own, made, _) in self._variants.items() if own == static and made.accepts(numbers))
+            if (key := next(fitting, None)) is None:
+                examples, names = trace.describe(args), self._dynamic.names(args)
+                made = Executable(self._source, examples, weight_indices, self._on_cpu, self._settings, names)
+                self._dynamic.learn(made.fixed)
+                self._variants[key := next(self._serial)] = static, made, {}
+                if len(self._variants) > TRACES_KEPT:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
-            variant, bound = self._variants[key]
+            _, variant, bound = self._variants[key]
             pick = _picker(variant.stable)
             addresses, own = tuple(map(_address_of, pick(args))), pick(layouts)
             state = self._states.get(addresses)
@@ -132,7 +142,7 @@ class _Compiled:
             call = bound.get(addresses)
             if call is None:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
-                others = sorted({*range(len(args))}.difference(weight_indices).union(variant.written))
+                others = [index for index in self._static if index not in weight_indices or index in variant.written]
                 call = _BoundCall(variant, function, pick, state, addresses, others, _layouts(others, args))
                 bound[addresses] = call
             return call
@@ -152,7 +162,7 @@ class _Compiled:
         """Drops the bindings to the weights at `addresses`. It takes no lock, as the garbage collector may call it."""
         self._last = None
         self._states.pop(addresses, None)
-        for _, bound in list(self._variants.values()):
+        for _, _, bound in list(self._variants.values()):
             bound.pop(addresses, None)
 
 

@@ -14,8 +14,9 @@ from torch_vkops import runtime
 from torch_vkops.compiler import constants, host, passes, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.passes import batch_norm
-from torch_vkops.compiler.segment import Segment, interpret
-from torch_vkops.compiler.trace import trace
+from torch_vkops.compiler.segment import DynamicSegment, Segment, interpret, listeners
+from torch_vkops.compiler.symbols import Names, Symbols
+from torch_vkops.compiler.trace import NeedsSizes, trace
 from torch_vkops.dispatch import fallback
 from torch_vkops.errors import warn
 from torch_vkops.execution import bound, capture
@@ -25,7 +26,6 @@ from torch_vkops.torch_device.registration import DEVICE
 
 _AUTOTUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _MODES = (None, "default", "reduce-overhead", *_AUTOTUNING_MODES)
-listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
 
 class Settings(NamedTuple):
@@ -75,7 +75,7 @@ def without_device(source: GraphModule, reason: str) -> Callable[..., Sequence[A
 
 
 class Executable:
-    """A graph that is traced and optimised for one set of input layouts. `bind` supplies its weights.
+    """A graph that is traced and optimised once, for all the inputs that it `accepts`. `bind` supplies its weights.
 
     Four attributes list inputs by index: `varying` must be passed on each call, `written` may be written by a call,
     `returned` may share memory with a result, and `stable` are the weights that must not change during a call.
@@ -88,22 +88,32 @@ class Executable:
         weights: Sequence[int],
         on_cpu: bool,
         settings: Settings,
+        names: Names,
         unfolded: frozenset[str] = frozenset(),
     ) -> None:
         """Traces `source` and runs the passes.
 
-        `examples` come from `trace.describe`, `weights` are the indices of the inputs that are weights, and `unfolded`
-        names the fp16 batch norms that must not be folded.
+        `examples` come from `trace.describe`, `weights` are the indices of the inputs that are weights, `names` tells
+        which numbers are symbolic, and `unfolded` names the fp16 batch norms that must not be folded.
         """
-        self._graph = graph = trace(source, examples, weights, to_device=on_cpu)
+        try:
+            graph = trace(source, symbols := Symbols(examples, names), weights, to_device=on_cpu)
+        except NeedsSizes as reason:
+            graph = trace(source, symbols := Symbols(examples, names, enabled=False), weights, to_device=on_cpu)
+            graph.notes.append(f"{reason}, so each size is traced")
+        self._graph = graph
         graph.may_fold = lambda name: name not in unfolded
         self._recompiled = functools.lru_cache(2)(
-            lambda more: Executable(source, examples, weights, on_cpu, settings, unfolded | more)
+            lambda more: Executable(source, examples, weights, on_cpu, settings, names, unfolded | more)
         )
         self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
         passes.run(graph, settings.skip)
         self._stages: list[stages.Stage] | None = None
-        inputs = graph.inputs
+        self.accepts = symbols.program.checker()  # whether the graph is valid for a call's `symbols.numbers_of`
+        self.fixed, self._dynamic, self._number_count = symbols.fixed(), symbols.is_dynamic(), len(symbols.numbers)
+        sizes = {size: node for size, node in graph.sizes.items() if node.users}
+        self._sizes = symbols.program.evaluator(list(sizes))
+        inputs = graph.inputs[: len(examples)]
         used = [index for index, node in enumerate(inputs) if node.users]
         mutated, exposed = graph.mutated(), graph.exposed()
         self.input_count = len(inputs)
@@ -111,7 +121,7 @@ class Executable:
         self.stable = [index for index in used if inputs[index] in graph.weights and index not in self.written]
         self._frozen = [index for index in used if inputs[index] in graph.constants]
         self.varying = [index for index in used if inputs[index] not in graph.constants]
-        self._inputs = [inputs[index] for index in self.varying]
+        self._inputs = [inputs[index] for index in self.varying] + list(sizes.values())
         self._results: tuple[Any, ...] = tuple(graph.output.args[0])  # type: ignore[arg-type]
         self._sharing = host.Sharing(*map(self._varying_in, (mutated | exposed, graph.viewed_raw(), mutated)))
 
@@ -125,7 +135,7 @@ class Executable:
         return self._stages is not None and not self.written and all(stage.replayed for stage in self._stages)
 
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
-        """Computes the constants, and returns a function from the varying inputs to the results.
+        """Computes the constants, and returns a function from the varying inputs, and then the numbers, to the results.
 
         `weight(index)` returns the input with that index, on the device. If a folded batch norm turns out not to fit in
         fp16, the graph is compiled again without that fold.
@@ -139,7 +149,11 @@ class Executable:
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
         run = self._chain([self._stage_function(stage, fixed) for stage in self._stages])
-        return (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
+        call = (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
+        if not self._number_count:
+            return call
+        sizes, first = self._sizes, -self._number_count
+        return lambda *given: call(*given[:first], *sizes(given[first:]))
 
     def _constants(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> dict[Node, Any]:
         """Computes the constants, and waits for any index error among them.
@@ -168,7 +182,7 @@ class Executable:
             return None
         collected = capture.Capture((), (), tuned=False)
         try:
-            given = self._graph, lambda index: value(inputs[index]).placeholder_tensor(), constants.Store()
+            given = self._graph, lambda index: self._graph.example_of(inputs[index]), constants.Store()
             fixed = placeholders.capturing(collected, constants.compute, *given)
         except NeedsHost:
             return None
@@ -185,8 +199,10 @@ class Executable:
 
         last = stage.nodes[-1]
         dead = [node for node in stage.inputs if all(user <= last for user in node.users)]
-        function = Segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned) if stage.replayed else eagerly
-        return function, stage.inputs, stage.outputs, dead
+        if not stage.replayed:
+            return eagerly, stage.inputs, stage.outputs, dead
+        segment = DynamicSegment if self._dynamic else Segment
+        return segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned), stage.inputs, stage.outputs, dead
 
     def _chain(self, functions: Sequence[tuple[Any, ...]]) -> Callable[..., Sequence[Any]]:
         """Joins the stages into one function. Most graphs have one stage, and get a fast path that skips `_run`."""

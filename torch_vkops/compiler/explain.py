@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops.compiler import executable
+from torch_vkops.compiler import segment
 from torch_vkops.execution import bound, console
 from torch_vkops.profiler import profile
 
@@ -25,13 +25,13 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     with torch.no_grad():
         compiled(*args, **kwargs)
         bound.observers.append(observe)
-        executable.listeners.append(listen)
+        segment.listeners.append(listen)
         try:
             with profile() as measured:
                 compiled(*args, **kwargs)
         finally:
             bound.observers.remove(observe)
-            executable.listeners.remove(listen)
+            segment.listeners.remove(listen)
     timed = measured.kernels
     rows = [(label or "(eager)", t.name, f"{t.device_us:.1f}") for label, t in zip(labels, timed, strict=False)]
     print(console.table(("computes", "shader", "device us"), rows))

@@ -6,7 +6,7 @@ import itertools
 import random
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch_vkops import runtime
 from torch_vkops.compiler import objects
 from torch_vkops.compiler.graph import arguments
 from torch_vkops.compiler.objects import Change, Slot, Snapshot
+from torch_vkops.compiler.sizes import Numbers, SizeProgram
 from torch_vkops.plan.operand import extent
 from torch_vkops.torch_device import internals, tracing
 from torch_vkops.torch_device.patches import encoder
@@ -38,6 +39,15 @@ _AS_OPERATORS: dict[Any, Callable[..., Any]] = {
 _MARKER_VIEW = torch.ops.aten.movedim.intlist
 
 
+class Inputs(NamedTuple):
+    """The example inputs of an export."""
+
+    leaves: Sequence[Any]
+    structure: Any  # the pytree spec of (args, kwargs)
+    dynamic_shapes: tuple[Any, ...] | None  # an entry for each leaf, as `torch.export` takes it
+    with_offsets: bool = False  # whether tensors keep their storage offsets
+
+
 class Exported(NamedTuple):
     """A model's exported graph and its state.
 
@@ -54,6 +64,22 @@ class Exported(NamedTuple):
     results: Any  # the pytree spec of the results
     modules: dict[torch.nn.Module, str]  # every module that the model can reach, with its name
     queries: set[str]  # the `_LAYOUT_QUERIES` that the model called. If any, the graph is valid for one layout only
+    is_dynamic: bool
+
+    def fake_inputs(self) -> list[Any]:
+        """Returns the fake value of each input, in which dynamic sizes are symbolic."""
+        return [node.meta.get("val") for node in self.graph.graph.find_nodes(op="placeholder")[len(self.state) :]]
+
+    def size_checker(self) -> Callable[[Sequence[Any]], bool]:
+        """Returns a function that tells whether the model's Python code would take the same path for other inputs."""
+        fakes = self.fake_inputs()
+        indices = [index for index, fake in enumerate(fakes) if isinstance(fake, torch.Tensor | torch.SymInt | int)]
+
+        def sizes(items: Sequence[Any]) -> Numbers:
+            return [size for index in indices for size in getattr(items[index], "shape", (items[index],))]
+
+        holds = SizeProgram(sizes(fakes)).checker()
+        return lambda inputs: holds(sizes(inputs))
 
     def same_graph(self, other: "Exported") -> bool:
         """Returns whether two exports have the same operations and equal constant tensors."""
@@ -143,13 +169,17 @@ class _Observations:
 
 
 class _Probe(torch.nn.Module):
-    """Wraps a model for export, and records what a call changes. Newly assigned tensors become extra results."""
+    """Wraps a model for export, and records what a call changes. Newly assigned tensors become extra results.
 
-    def __init__(self, model: Callable[..., Any], seen: _Observations) -> None:
+    It takes the flattened inputs, whose pytree spec is `structure`.
+    """
+
+    def __init__(self, model: Callable[..., Any], seen: _Observations, structure: Any) -> None:
         super().__init__()
-        self.model, self.seen = model, seen
+        self.model, self.seen, self.structure = model, seen, structure
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *inputs: Any) -> Any:
+        args, kwargs = tracing.tree_unflatten(inputs, self.structure)
         seen, model = self.seen, _snapshot(self.model)
         given = Snapshot({f"argument {index}": item for index, item in enumerate(args)} | kwargs)
         layouts = [(tensor, tensor.shape, tensor.stride()) for tensor in given.tensors]
@@ -199,15 +229,17 @@ def _empty_like(tensor: torch.Tensor, with_offset: bool) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
+def _run_export(probe: _Probe, given: Inputs) -> Any:
     """Calls `torch.export.export` on `probe`, and then undoes export's side effects on the model."""
     # Parameters that were created in inference mode can only be exported in inference mode.
     inference = any(weight.is_inference() for weight in probe.parameters())
     attributes = [(module, dict(vars(module))) for module in probe.modules()]
     try:
         with torch.inference_mode(inference), torch.no_grad(), encoder.for_our_compiler():
-            example_of = functools.cache(lambda tensor: _empty_like(tensor, with_offsets))  # keeps `a is b` true
-            return torch.export.export(probe, *internals.map_tensors(example_of, given), strict=False)
+            example_of = functools.cache(lambda tensor: _empty_like(tensor, given.with_offsets))  # keeps `a is b` true
+            examples = tuple(internals.map_tensors(example_of, list(given.leaves)))
+            shapes = (given.dynamic_shapes,) if given.dynamic_shapes else None
+            return torch.export.export(probe, examples, dynamic_shapes=shapes, strict=False)
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
         raise RuntimeError(
             "what this model does depends on the values in a tensor, so torch.export cannot trace it. "
@@ -232,15 +264,15 @@ def _run_export(probe: _Probe, given: Any, with_offsets: bool) -> Any:
                 slot.put(new)
 
 
-def _export_once(model: Callable[..., Any], given: Any, with_offsets: bool, seen: _Observations) -> Exported:
+def _export_once(model: Callable[..., Any], given: Inputs, seen: _Observations) -> Exported:
     """Exports the model, finds where it keeps each tensor of its state, and records its changes in `seen`."""
     before = _snapshot(model)
-    exported = _run_export(_Probe(model, seen), given, with_offsets)
+    exported = _run_export(_Probe(model, seen, given.structure), given)
     assigned = [change.slot for change in seen.assigned]
     if tied := [slot for slot in assigned if len(before.slots[id(slot.get())]) > 1]:
         for slot in tied:  # the assignment unties this slot from the others, so it needs its own graph input
             slot.put(slot.get().detach())
-        return _export_once(model, given, with_offsets, seen)
+        return _export_once(model, given, seen)
     weights, constants = exported.state_dict, exported.constants
     specs = [spec for spec in exported.graph_signature.input_specs if spec.target is not None]
     state = [weights[spec.target] if spec.target in weights else constants[spec.target] for spec in specs]
@@ -260,14 +292,14 @@ def _export_once(model: Callable[..., Any], given: Any, with_offsets: bool, seen
         exported.call_spec.out_spec.child(0),
         before.modules,
         seen.mode.queries,
+        given.dynamic_shapes is not None,
     )
 
 
-def export(model: Callable[..., Any], given: Any, with_offsets: bool = False) -> Exported:
-    """Exports `model` for the inputs `given`, which are (args, kwargs). Raises if a call changes Python state.
+def export(model: Callable[..., Any], given: Inputs) -> Exported:
+    """Exports `model` for the inputs `given`. Raises if a call changes Python state.
 
     A first call is allowed to initialise state, provided that a second call changes nothing and gives the same graph.
-    With `with_offsets`, the example inputs keep their storage offsets.
     """
     runtime.opened()  # raises in a forked child, where the lock may never be released
     alone = threading.active_count() == 1
@@ -282,9 +314,9 @@ def export(model: Callable[..., Any], given: Any, with_offsets: bool = False) ->
 
     with tracing.compile_lock(), tracing.without_tracing():
         try:
-            exported = _export_once(model, given, with_offsets, first)
+            exported = _export_once(model, given, first)
             if first.others:
-                same = exported.same_graph(_export_once(model, given, with_offsets, second))
+                same = exported.same_graph(_export_once(model, given, second))
                 if changed := by_model(second.others) or (not same and (by_model(first.others) or first.others)):
                     raise _refusal(f"a call of this model changes {changed[0].slot.name}")
             return exported

@@ -14,6 +14,8 @@ from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.export import ADVICE, Exported
 from torch_vkops.compiler.objects import Slot
+from torch_vkops.compiler.sizes import Numbers
+from torch_vkops.compiler.symbols import DynamicInputs, Symbols, numbers_of
 from torch_vkops.dispatch import library
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.torch_device import internals, tensors
@@ -35,24 +37,25 @@ def signature_text(item: Any) -> str:
     return repr(item[1]) if isinstance(item[1], int | float | str | None) else f"an object of type {item[0].__name__}"
 
 
-def check_input(item: Any, expected: Any, what: str) -> None:
-    """Raises unless `item`, which the message calls `what`, has the `expected` signature."""
-    if (found := signature(item)) != expected:
-        raise RuntimeError(
-            f"this model was compiled for {signature_text(expected)} as {what}, but got {signature_text(found)}. "
-            f"Compile it again for that, or {ADVICE}, which takes any shape."
-        )
+def wrong_input(item: Any, expected: Any, what: str) -> RuntimeError:
+    """Returns the error for an `item`, which the message calls `what`, that lacks the `expected` signature."""
+    return RuntimeError(
+        f"this model was compiled for {signature_text(expected)} as {what}, but got {signature_text(signature(item))}. "
+        f"Compile it again for that, or {ADVICE}, which takes any shape."
+    )
 
 
-def with_entry(kept: dict[Any, Any], key: Any, item: Any) -> dict[Any, Any]:
-    """Returns a copy of the cache `kept` with one more entry, without the oldest ones beyond `LAYOUTS_KEPT`."""
-    return dict(list(kept.items())[1 - LAYOUTS_KEPT :]) | {key: item}
+def with_entry(kept: list[Any], entry: Any) -> list[Any]:
+    """Returns a copy of the cache `kept` with a new first entry, without the oldest ones beyond `LAYOUTS_KEPT`."""
+    return [entry, *kept][:LAYOUTS_KEPT]
 
 
 class _Variant(NamedTuple):
-    """A graph compiled for one set of strides."""
+    """A graph compiled for one set of strides or, if it is dynamic, for all the sizes and strides that it accepts."""
 
-    function: Callable[[Sequence[Any]], Sequence[Any]]  # takes the live state followed by the inputs
+    key: tuple[Any, ...]
+    accepts: Callable[[Numbers], bool]
+    function: Callable[[Sequence[Any], Numbers], Sequence[Any]]  # takes the live state followed by the inputs
     written: list[int]  # the indices of the arguments that `function` writes
 
 
@@ -61,6 +64,13 @@ class Shared(NamedTuple):
 
     copies: dict[str | int, torch.Tensor]  # the frozen copy of each weight
     unfrozen: set[str | int]  # the weights that a call has written through an input that aliases them
+
+
+def _find(variants: Sequence[_Variant], key: tuple[Any, ...], numbers: Numbers) -> _Variant | None:
+    for variant in variants:
+        if variant.key == key and (not numbers or variant.accepts(numbers)):
+            return variant
+    return None
 
 
 class FrozenGraph:
@@ -79,6 +89,8 @@ class FrozenGraph:
         used = [index for index in range(len(state)) if nodes[index].users]
         replaced = {i for i in used if (slot := exported.slots[i]) and any(map(slot.matches, self._assigned))}
         replaced |= {index for index in used if self._keys[index] in shared.unfrozen}
+        self._dynamic = DynamicInputs(exported.fake_inputs() if exported.is_dynamic else (), any_strides=True)
+        self._input_count = len(inputs) if self._dynamic.indices else 0  # of the inputs that `_key` leaves out
         traced = self._trace(self._examples + trace.describe(inputs, len(state)), set(used) - replaced)
         returned = {index for index in traced.returned if index in used and not isinstance(state[index], Parameter)}
         mutable = {*replaced, *traced.written, *returned}
@@ -87,10 +99,11 @@ class FrozenGraph:
         self._regions = Regions(originals.values())
         self._places = {i: (weakref.ref(t.untyped_storage()), t.storage_offset()) for i, t in originals.items()}
         self._copies = {index: shared.copies[key] for index in originals if (key := self._keys[index]) in shared.copies}
-        variant = self._bind(traced, list(live), originals)
+        layouts = self._key([*(slot.get() for slot in live.values()), *inputs])
+        variant = self._bind(traced, layouts, list(live), originals)
         shared.copies.update({self._keys[index]: copy for index, copy in self._copies.items()})
         # These two are always replaced together, since the variants take the live state in the order of `live`.
-        self._current = live, {self._key([*(slot.get() for slot in live.values()), *inputs]): variant}
+        self._current = live, [variant]
         self.is_pure = traced.is_pure and not self._assigned
         self._changed = [*self._assigned, *(slot for index, slot in live.items() if index in traced.written)]
         with _graphs_lock:
@@ -108,10 +121,11 @@ class FrozenGraph:
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         live, variants = self._current
         given = [*map(self._fetch, live.items()), *inputs] if live else inputs
-        function, written = variants.get(key := self._key(given)) or self._add_variant(key, live, given)
+        key, numbers = self._key(given), numbers_of(self._dynamic.indices, given)
+        _, _, function, written = _find(variants, key, numbers) or self._add_variant(key, numbers, live, given)
         if written and self._unfreeze([given[index] for index in written]):
             return self(inputs)
-        results = function(given)
+        results = function(given, numbers)
         if not self._assigned:
             return results
         count = len(results) - len(self._assigned)
@@ -122,11 +136,12 @@ class FrozenGraph:
     def _fetch(self, live: tuple[int, Slot]) -> torch.Tensor:
         """Reads one live tensor from the model, and raises if its shape, dtype or device has changed."""
         (shape, _, dtype, device, _), item = self._examples[live[0]], live[1].now().get()
-        check_input(item, (torch.Size(shape), dtype, device), live[1].name)
+        if signature(item) != (expected := (torch.Size(shape), dtype, device)):
+            raise wrong_input(item, expected, live[1].name)
         return item
 
     def _key(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        strides = [item.stride() for item in given if isinstance(item, torch.Tensor)]
+        strides = [item.stride() for item in given[: len(given) - self._input_count] if isinstance(item, torch.Tensor)]
         return *strides, self._on_cpu and autocast.cpu_dtype(), library.redefinitions
 
     def _unfreeze(self, written: Sequence[torch.Tensor], slots: Sequence[tuple[torch.Tensor, Slot]] = ()) -> bool:
@@ -146,22 +161,24 @@ class FrozenGraph:
                         own = (slot for item, slot in slots if item.dtype == dtype and weight.is_set_to(item))
                         unfrozen[index] = next(own, None) or _detached_slot(weight)
             if unfrozen:
-                self._current = live | unfrozen, {}
+                self._current = live | unfrozen, []
                 self._unfrozen.update(self._keys[index] for index in unfrozen)
             return bool(unfrozen)
 
-    def _add_variant(self, key: tuple[Any, ...], live: dict[int, Slot], given: Sequence[Any]) -> _Variant:
+    def _add_variant(
+        self, key: tuple[Any, ...], numbers: Numbers, live: dict[int, Slot], given: Sequence[Any]
+    ) -> _Variant:
         """Compiles the graph for the strides of `given`, and caches the result under `key`."""
         runtime.opened()  # raises in a forked child, where the lock may never be released
         with self._lock:
-            if self._current[0] is live and key in self._current[1]:
-                return self._current[1][key]
+            if self._current[0] is live and (found := _find(self._current[1], key, numbers)):
+                return found
             layouts = trace.describe(given, len(self._examples))
             state = dict(enumerate(self._examples)) | dict(zip(live, layouts, strict=False))
             traced = self._trace([*state.values(), *layouts[len(live) :]], self._copies.keys() - live.keys())
-            variant = self._bind(traced, list(live), {})
+            variant = self._bind(traced, key, list(live), {})
             if self._current[0] is live:
-                self._current = live, with_entry(self._current[1], key, variant)
+                self._current = live, with_entry(self._current[1], variant)
             return variant
 
     def _trace(self, examples: Sequence[Any], weights: set[int]) -> "Executable | _WithoutDevice":
@@ -169,10 +186,17 @@ class FrozenGraph:
             runtime.adapter()
         except NoDeviceError as error:
             return _WithoutDevice(self._graph, examples, sorted(weights), str(error))
-        return Executable(self._graph, examples, sorted(weights), self._on_cpu, self._settings)
+        names = self._dynamic.names(examples)
+        made = Executable(self._graph, examples, sorted(weights), self._on_cpu, self._settings, names)
+        self._dynamic.learn(made.fixed)
+        return made
 
     def _bind(
-        self, traced: "Executable | _WithoutDevice", live: list[int], originals: dict[int, torch.Tensor]
+        self,
+        traced: "Executable | _WithoutDevice",
+        key: tuple[Any, ...],
+        live: list[int],
+        originals: dict[int, torch.Tensor],
     ) -> _Variant:
         """Binds `traced` to the frozen weights, and copies any of `originals` that has no frozen copy yet.
 
@@ -199,7 +223,9 @@ class FrozenGraph:
                 self._copies[index] = originals[index].detach().to("cpu", copy=True)
         picks = [kept[index] if index in kept else order.index(index) for index in traced.varying]
         return _Variant(
-            lambda given: function(*[given[pick] if type(pick) is int else pick for pick in picks]),
+            key,
+            traced.accepts,
+            lambda given, numbers: function(*[given[pick] if type(pick) is int else pick for pick in picks], *numbers),
             [order.index(index) for index in traced.written if index in order],
         )
 
@@ -216,10 +242,13 @@ class _WithoutDevice:
 
     def __init__(self, graph: Any, examples: Sequence[Any], weights: Sequence[int], reason: str) -> None:
         self._run, self.input_count = executable.without_device(graph, reason), len(examples)
-        traced = trace.trace(graph, examples, weights, to_device=False)
+        traced = trace.trace(graph, Symbols(examples, {}), weights, to_device=False)
         self.written, self.returned = traced.inputs_in(traced.mutated()), traced.inputs_in(traced.returned())
         nodes = list(graph.graph.nodes)
         self.varying = [index for index in range(len(examples)) if nodes[index].users]
 
+    def accepts(self, numbers: Numbers) -> bool:
+        return True
+
     def bind(self, weight: object, store: object) -> Callable[..., Sequence[Any]]:
-        return lambda *given: self._run(*map(dict(zip(self.varying, given, strict=True)).get, range(self.input_count)))
+        return lambda *given: self._run(*map(dict(zip(self.varying, given, strict=False)).get, range(self.input_count)))

@@ -1,11 +1,15 @@
-"""The compiler's IR: a `torch.fx` graph of ATen operators and our own, specialised to one set of input shapes.
+"""The compiler's IR: a `torch.fx` graph of ATen operators and our own.
 
 The graph is not functionalized, so it contains views and in-place operators. Each value has a `memory`, a token that it
 shares with its views, and passes use those tokens to check that a rewrite is safe.
+
+In a dynamic graph a size may be a SymPy expression. Two of those compare equal only if they are equal on every call, so
+a pass that needs equal sizes adds no guard. An operator takes such a size from an extra input, given by `Graph.size`.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,11 +21,11 @@ from torch.fx import Node
 from torch_vkops.dispatch.library import DEFINED, TORCH_NAMESPACES
 from torch_vkops.execution import capture
 from torch_vkops.execution.bound import Layout
-from torch_vkops.plan.operand import dense_strides
 from torch_vkops.torch_device import internals
 from torch_vkops.torch_device.tracing import OpOverload
 
 aten = torch.ops.aten
+Size = Any  # an int, or an expression
 # Operators that return the same elements in the same order, in another shape.
 RESHAPES = {aten.reshape.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
 _CASTING_VIEWS = {aten.view.dtype, aten.view_as_complex.default, aten.view_as_real.default}
@@ -31,18 +35,16 @@ _CASTING_VIEWS = {aten.view.dtype, aten.view_as_complex.default, aten.view_as_re
 class Value:
     """The metadata that a node's tensor has in eager mode. After the passes, its actual strides may differ."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
     dtype: torch.dtype
     on_device: bool
     memory: object = field(default_factory=object)
 
-    def placeholder_tensor(self) -> torch.Tensor:
-        return capture.placeholder_tensor(Layout(self.shape, self.strides, self.dtype))
-
-    def resized(self, shape: Sequence[int]) -> Value:
+    def resized(self, shape: Sequence[Size]) -> Value:
         """Returns the metadata of a new contiguous tensor with this shape, and the same dtype and device."""
-        return replace(self, shape=tuple(shape), strides=dense_strides(shape), memory=object())
+        strides = tuple(math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return replace(self, shape=tuple(shape), strides=strides, memory=object())
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,11 @@ def value(node: Any) -> Value:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and "value" in node.meta
+
+
+def is_size(node: Any) -> bool:
+    """Returns whether `node` is an input that holds a size, a stride or a scalar of a dynamic graph."""
+    return isinstance(node, Node) and "size" in node.meta
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -119,6 +126,8 @@ class Graph:
         # Constant nodes with no users, each with the name of a folded batch norm. `batch_norm.fits` reads their values.
         self.fp16_checks: dict[Node, str] = {}
         self.may_fold: Callable[[str], bool] = lambda name: True  # whether the named fp16 batch norm may be folded
+        self.sizes: dict[Size, Node] = {}  # the extra input for each expression
+        self.example: Callable[[Size], Any] = lambda size: size  # the value of a size for the example inputs
 
     @property
     def nodes(self) -> list[Node]:
@@ -143,6 +152,23 @@ class Graph:
         if like:
             node.meta["value"] = like
         return node
+
+    def size(self, size: Size) -> Any:
+        """Returns the argument that passes `size` to an operator: the number itself, or the input for an expression."""
+        if isinstance(size, int | float):
+            return size
+        if size not in self.sizes:
+            with self.fx.inserting_after(self.inputs[-1]):
+                self.sizes[size] = self.fx.placeholder("size")
+            self.sizes[size].meta["size"] = size
+        return self.sizes[size]
+
+    def example_of(self, node: Node) -> Any:
+        """Returns a placeholder tensor, or a number, like the value that `node` has for the example inputs."""
+        if is_size(node):
+            return self.example(node.meta["size"])
+        shape, strides = (tuple(map(self.example, sizes)) for sizes in (value(node).shape, value(node).strides))
+        return capture.placeholder_tensor(Layout(shape, strides, value(node).dtype))
 
     def replace(self, old: Node, new: Node, *fused: Node) -> None:
         """Replaces all uses of `old` with `new`, which inherits its `Value` and is titled after the `fused` nodes."""

@@ -29,7 +29,7 @@ import torch
 
 _ABSENT = object()
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
-_NO_STATE = (*_VALUES, types.ModuleType, logging.Filterer)
+_NO_STATE = (*_VALUES, types.ModuleType, logging.Filterer, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PACKAGES = tuple(os.path.join(folder, "") for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 _LIBRARIES = ("<frozen", *_PACKAGES, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _TABLES = ("_parameters", "_buffers", "_modules")  # `nn.Module` exposes the items of these dicts as attributes

@@ -30,9 +30,12 @@ def _arena(nbytes: int, taken: Sequence[Buffer]) -> Buffer:
 
 
 class Replay:
-    """A recorded plan. The plan's operands are `constants`, followed by `varying` more that each call supplies."""
+    """A recorded plan. The plan's operands are `constants`, followed by `varying` more that each call supplies.
 
-    def __init__(self, plan: Plan, constants: Sequence[tuple[Buffer, int]], varying: int) -> None:
+    With `rounded`, an arena's size is a power of two, so that the replays for neighbouring sizes share one.
+    """
+
+    def __init__(self, plan: Plan, constants: Sequence[tuple[Buffer, int]], varying: int, rounded: bool) -> None:
         context = runtime.context()
         limits, operands = context.limits, len(constants) + varying
         context.pipelines.prepare(bound.recipes(plan, limits))
@@ -56,7 +59,8 @@ class Replay:
                     self._addresses[slot] = self._held[-1].address
             lifetimes = schedule.lifetimes(plan, order, operands, limits)
             for arena in schedule.arenas(lifetimes, context.adapter.max_allocation):
-                self._held.append(_arena(arena.nbytes, self._held))
+                nbytes = 1 << (arena.nbytes - 1).bit_length() if rounded else arena.nbytes
+                self._held.append(_arena(min(nbytes, max(arena.nbytes, context.adapter.max_allocation)), self._held))
                 for slot, offset in arena.offsets.items():
                     self._addresses[slot] = self._held[-1].address + offset
             self._parts = self._record({*range(len(constants), operands), FAULT.slot})

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops import runtime
-from torch_vkops.compiler.graph import title
+from torch_vkops.compiler.graph import is_size, title
+from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
+from torch_vkops.compiler.straight_line import straight_line
 from torch_vkops.execution import capture, eager
 from torch_vkops.runtime.allocator import Buffer
-from torch_vkops.torch_device import placeholders, tensors
+from torch_vkops.torch_device import internals, placeholders, tensors
 
 _LAYOUTS_KEPT = 4
+listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
 
 def evaluate(node: Node, values: dict[Node, Any]) -> Any:
@@ -44,10 +47,12 @@ class _Recorded(NamedTuple):
 
 
 class Segment:
-    """A function from the tensors of `inputs` to those of `outputs`. It records a replay for each input layout.
+    """A function from the values of `inputs` to those of `outputs`. It records a replay for each input layout.
 
     It runs the nodes eagerly instead if they cannot be recorded, or if inputs share a buffer and one is written.
     """
+
+    _rounded = False  # whether to round the arena's size up
 
     def __init__(
         self,
@@ -61,10 +66,11 @@ class Segment:
         self._constants = {
             source: constants[source] for n in nodes for source in n.all_input_nodes if source in constants
         }
-        self._recorded: dict[tuple[Any, ...], _Recorded | None] = {}
+        self._tensor_count = sum(not is_size(node) for node in inputs)
+        self._recorded: Any = {}  # a `_Recorded` for each key, or None if it cannot be recorded
         self._lock = threading.RLock()
 
-    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         parts: list[Any] = []
         buffers: list[Buffer] = []
         addresses: list[int] = []
@@ -73,12 +79,10 @@ class Segment:
         if recorded is False:
             runtime.context()  # raises in a forked child, where the lock may never be released
             with self._lock, torch.no_grad():
-                recorded = self._recorded[key] if key in self._recorded else self._record(inputs)
-                self._recorded = dict(list(self._recorded.items())[1 - _LAYOUTS_KEPT :]) | {key: recorded}
+                recorded = self._missed(key, inputs)
         if recorded is None or (recorded.writes_inputs and len(set(buffers)) < len(buffers)):
-            with torch.no_grad():
-                values = self._constants | dict(zip(self._inputs, inputs, strict=True))
-                return interpret(self._nodes, values, self._outputs)
+            return self._eagerly(inputs)
+        inputs = inputs[: self._tensor_count]
         for nbytes in recorded.captured.sizes:
             buffers.append(buffer := tensors.allocate(nbytes))
             addresses.append(buffer.address)
@@ -87,10 +91,21 @@ class Segment:
             torch.autograd.graph.increment_version([inputs[i] for i in recorded.replay.written if i < len(inputs)])
         return recorded.captured.results(inputs, buffers[len(inputs) :])
 
-    def _record(self, inputs: Sequence[torch.Tensor]) -> _Recorded | None:
+    def _missed(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recorded | None:
+        """Returns the replay for a key that had none, or None to run this call eagerly."""
+        recorded = self._recorded[key] if key in self._recorded else self._record(inputs)
+        self._recorded = dict(list(self._recorded.items())[1 - _LAYOUTS_KEPT :]) | {key: recorded}
+        return recorded
+
+    def _eagerly(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return interpret(self._nodes, self._constants | dict(zip(self._inputs, inputs, strict=True)), self._outputs)
+
+    def _record(self, inputs: Sequence[Any]) -> _Recorded | None:
         """Captures the nodes and records their replay. Returns None if they need the host for these inputs."""
         constants = {node: tensor for node, tensor in self._constants.items() if tensors.is_ours(tensor)}
-        real = constants | dict(zip(self._inputs, inputs, strict=True))
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        real = constants | {node: values[node] for node in self._inputs[: self._tensor_count]}
         if any(tensor.is_neg() or tensor.is_complex() for tensor in real.values()):
             return None  # a placeholder tensor cannot be a lazily negated or conjugated view
         placeholder_of = {node: capture.placeholder_for(tensor) for node, tensor in real.items()}
@@ -98,12 +113,42 @@ class Segment:
         fixed = {tensors.locate(tensor)[0] for tensor in given[: len(constants)]}
 
         def call() -> list[torch.Tensor]:
-            outputs = interpret(self._nodes, self._constants | placeholder_of, self._outputs)
+            outputs = interpret(self._nodes, values | placeholder_of, self._outputs)
             # Copy any result that is a view of a constant, since the caller may write to it.
             return [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]
 
         captured = capture.capture(call, given[len(constants) :], given, len(constants), self._tuned)
         if captured is None:
             return None
-        replay = Replay(captured.plan, list(map(tensors.locate, constants.values())), len(inputs) + len(captured.sizes))
-        return _Recorded(replay, captured, any(index < len(inputs) for index in replay.written))
+        places, count = list(map(tensors.locate, constants.values())), self._tensor_count
+        replay = Replay(captured.plan, places, count + len(captured.sizes), self._rounded)
+        return _Recorded(replay, captured, any(index < count for index in replay.written))
+
+
+class DynamicSegment(Segment):
+    """A segment of a dynamic graph. It runs its fused operators eagerly, and records only the sizes that repeat."""
+
+    _rounded = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._recorded = Recordings()
+        self._function = straight_line(self._nodes, self._inputs, self._outputs, self._constants)
+        self._fixed = {tensors.locate(tensor)[0] for tensor in self._constants.values() if tensors.is_ours(tensor)}
+
+    def _missed(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recorded | None:
+        if (recorded := self._recorded.get(key, False)) is not False:
+            return recorded
+        if not self._recorded.wants(key) and not listeners:  # only a replay knows what each launch computes
+            return None
+        self._recorded.add(key, recorded := self._record(inputs))
+        return recorded
+
+    def _eagerly(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Runs the operators. As from a replay, new results are detached, and none is a view of a constant."""
+        with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
+            results = self._function(*inputs)
+            for index, result in enumerate(results):
+                if tensors.is_ours(result) and not any(result is item for item in inputs):
+                    results[index] = result.clone() if tensors.locate(result)[0] in self._fixed else result.detach()
+        return results

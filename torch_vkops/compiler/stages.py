@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import Graph, Untraced, changes_metadata, is_foreign, is_tensor, reads_raw_memory, value
+from torch_vkops.compiler.graph import (
+    Graph,
+    Untraced,
+    changes_metadata,
+    is_foreign,
+    is_size,
+    is_tensor,
+    reads_raw_memory,
+    value,
+)
 from torch_vkops.compiler.segment import evaluate
 from torch_vkops.execution import capture
 from torch_vkops.torch_device import placeholders
@@ -18,7 +27,7 @@ class Stage(NamedTuple):
     """Consecutive nodes that are either replayed together or all run eagerly."""
 
     nodes: list[Node]
-    inputs: list[Node]  # not including constants
+    inputs: list[Node]  # not including constants. Tensors come before sizes
     outputs: list[Node]
     replayed: bool
 
@@ -48,10 +57,9 @@ def _reason_to_run_eagerly(node: Node, values: dict[Node, Any], given: set[objec
 
 def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) -> set[Node]:
     """Returns the nodes that must run eagerly, which it finds by trying each node on placeholder tensors."""
-    values = {
-        node: value(node).placeholder_tensor() for node in graph.inputs if is_tensor(node) and value(node).on_device
-    }
+    values = {node: graph.example_of(node) for node in graph.inputs if is_tensor(node) and value(node).on_device}
     given = {value(node).memory for node in values}
+    values |= {node: graph.example_of(node) for node in graph.sizes.values()}
     values |= {
         node: capture.placeholder_for(item) if is_tensor(node) and value(node).on_device else item
         for node, item in constants.items()
@@ -66,7 +74,7 @@ def _eager_nodes(graph: Graph, nodes: list[Node], constants: dict[Node, Any]) ->
             found.add(node)
             lazy = values.pop(node, None) is not None
             if is_tensor(node) and value(node).on_device and not lazy:
-                values[node] = value(node).placeholder_tensor()
+                values[node] = graph.example_of(node)
                 given.add(value(node).memory)
     return found
 
@@ -80,6 +88,7 @@ def split(graph: Graph, constants: dict[Node, Any], dry_run: capture.Capture) ->
         members = dict.fromkeys(group)
         sources = dict.fromkeys(source for node in members for source in node.all_input_nodes)
         inputs = [source for source in sources if source not in members and source not in graph.constants]
+        inputs.sort(key=is_size)
         outputs = [node for node in members if any(user not in members for user in node.users)]
         stages.append(Stage(list(members), inputs, outputs, replayed))
     return stages

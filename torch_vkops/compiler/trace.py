@@ -5,6 +5,7 @@ of one data-dependent node.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -19,13 +20,16 @@ from torch.fx.node import map_aggregate
 
 from torch_vkops.compiler import autocast
 from torch_vkops.compiler.aliasing import Regions
-from torch_vkops.compiler.graph import Graph, Untraced, Value, name_of
+from torch_vkops.compiler.graph import Graph, Untraced, Value, is_tensor, name_of, value
 from torch_vkops.compiler.host import on_device
+from torch_vkops.compiler.symbols import Symbols
 from torch_vkops.dispatch.library import no_derivative
 from torch_vkops.dispatch.registry import OVERRIDES
-from torch_vkops.torch_device import internals, tensors, tracing
+from torch_vkops.torch_device import internals, symbolic, tensors, tracing
 from torch_vkops.torch_device.registration import DEVICE
+from torch_vkops.torch_device.symbolic import SYMBOLIC
 from torch_vkops.torch_device.tracing import (
+    VALUE_DEPENDENT,
     FakeTensor,
     FakeTensorMode,
     HigherOrderOperator,
@@ -39,6 +43,10 @@ _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 _DERIVATIVES = {"_make_dual", "make_dual", "_grad_increment_nesting", "_jvp_increment_nesting", "grad", "backward"}
 _FAKE_RESULTS_KEPT = 8192
+
+
+class NeedsSizes(Exception):
+    """Raised by a symbolic trace for a graph that only a trace with constant sizes can handle."""
 
 
 class Example(NamedTuple):
@@ -65,13 +73,21 @@ def describe(items: Sequence[Any], first_memory: int = 0) -> list[Any]:
     ]
 
 
+@dataclasses.dataclass(eq=False)
+class _Symbolic:
+    """Holds a symbolic number in a node's arguments until the trace ends, since later guards may simplify it."""
+
+    number: Any
+
+
 class _GraphBuilder(TorchDispatchMode):
     """A dispatch mode that adds each operator call on fake tensors to a `Graph`, decomposed as on our device."""
 
-    def __init__(self, graph: Graph, to_device: bool) -> None:
+    def __init__(self, graph: Graph, to_device: bool, environment: Any) -> None:
         super().__init__()
         self._graph, self._to_device = graph, to_device
-        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=environment)
+        self._dispatcher: Any = symbolic.python_dispatcher if environment else contextlib.nullcontext
         # `nodes` and `_memories` are keyed by id, so they also hold the tensor or storage to keep its id in use.
         self.nodes: dict[int, tuple[Node, torch.Tensor]] = {}  # the node that computes each fake tensor
         self._entered: list[Any] = []  # the operators that are being decomposed
@@ -115,6 +131,8 @@ class _GraphBuilder(TorchDispatchMode):
         return self.fake(example, self._graph.fx.call_function(aten.clone.default, (node,)))
 
     def node_of(self, item: Any) -> Any:
+        if isinstance(item, SYMBOLIC):
+            return _Symbolic(item)
         return self.nodes[id(item)][0] if isinstance(item, torch.Tensor) else item
 
     def _decomposition(self, function: Any, args: Sequence[Any]) -> Any:
@@ -155,7 +173,8 @@ class _GraphBuilder(TorchDispatchMode):
             with self._inside(function):
                 return parts(*args, **kwargs)
         outs = [(item, item.shape) for item in internals.leaves(kwargs) if isinstance(item, torch.Tensor)]
-        result = function(*args, **kwargs)
+        with self._dispatcher():
+            result = function(*args, **kwargs)
         resizes = any(item.shape != shape for item, shape in outs)
         # The fake kernel makes a resized `out` contiguous, whereas the real one follows the strides of the inputs.
         if resizes and torch.Tag.pointwise in function.tags and len(outs) == 1:
@@ -203,9 +222,10 @@ class _Tracer(Interpreter):
     The interpreter's values are fake tensors or, for results that are unknown until run time, nodes of the new graph.
     """
 
-    def __init__(self, source: GraphModule, graph: Graph, to_device: bool) -> None:
+    def __init__(self, source: GraphModule, graph: Graph, to_device: bool, symbols: Symbols) -> None:
         super().__init__(source)
-        self._graph, self.builder = graph, _GraphBuilder(graph, to_device)
+        self._graph, self._symbols, self.extra_traceback = graph, symbols, False
+        self.builder = _GraphBuilder(graph, to_device, symbols.environment)
 
     def as_nodes(self, values: Any) -> Any:
         """Returns the nested `values` with each tensor replaced by its node in the new graph."""
@@ -225,9 +245,15 @@ class _Tracer(Interpreter):
             try:
                 # Below autograd, composite operators reach the builder before PyTorch decomposes them.
                 with self.builder.fakes, self.builder, internals.below_autograd():
-                    return super().run_node(source)
+                    result = super().run_node(source)
+                if isinstance(result, torch.SymFloat) and not any(isinstance(item, torch.Tensor) for item in found):
+                    return self._symbols.computed_by(source.target, given[0])  # type: ignore[arg-type]
+                return result
             except Exception as error:  # if the model itself is at fault, the eager run raises the error again
                 reason = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+                never_traced = isinstance(error, VALUE_DEPENDENT) or isinstance(source.target, HigherOrderOperator)
+                if self._symbols.environment and not never_traced:
+                    raise NeedsSizes(f"{name_of(source.target)}: with symbolic sizes {reason}") from error
             for node in reversed(self._graph.nodes[size:]):
                 self._graph.fx.erase_node(node)
                 self._graph.constants.discard(node)
@@ -242,8 +268,29 @@ def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: An
     return getattr(interpreter, kind)(target, args, kwargs)
 
 
-def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], to_device: bool) -> Graph:
-    """Traces `source` for `examples`, which come from `describe`. Inputs that are numbers become constants.
+def _use_expressions(graph: Graph, symbols: Symbols) -> None:
+    """Replaces the symbolic numbers in a graph: by expressions in each `Value`, and by extra inputs in arguments."""
+
+    def expression(item: Any) -> Any:
+        if isinstance(item, torch.SymBool):
+            return bool(item)  # adds a guard
+        return symbolic.expression(item) if symbolic.is_variable(item) else symbolic.example(item)
+
+    def argument(item: Any) -> Any:
+        return graph.size(expression(item.number)) if isinstance(item, _Symbolic) else item
+
+    for node in graph.nodes:
+        node.args, node.kwargs = map_aggregate(node.args, argument), map_aggregate(node.kwargs, argument)
+        if is_tensor(node):
+            shape, strides = (tuple(map(expression, sizes)) for sizes in (value(node).shape, value(node).strides))
+            node.meta["value"] = dataclasses.replace(value(node), shape=shape, strides=strides)
+    program, numbers = symbols.program, symbols.numbers
+    evaluated = functools.cache(lambda size: program.evaluator([size])(numbers)[0])
+    graph.example = lambda size: size if isinstance(size, int) else evaluated(size)
+
+
+def trace(source: GraphModule, symbols: Symbols, weights: Sequence[int], to_device: bool) -> Graph:
+    """Traces `source` for the examples of `symbols`. Numbers that are not symbolic become constants.
 
     `weights` are the indices of the inputs that are weights. With `to_device`, CPU tensors are traced as if they were
     on our device.
@@ -253,7 +300,7 @@ def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], 
     if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch's cache grows with each new shape, without limit
         FakeTensorMode.cache_clear()
     graph = Graph()
-    tracer = _Tracer(source, graph, to_device)
+    tracer, examples = _Tracer(source, graph, to_device, symbols), symbols.examples
     inputs = [graph.fx.placeholder(f"input_{index}") for index in range(len(examples))]
     graph.weights = {inputs[index] for index in weights}
     with torch.inference_mode(False), torch.no_grad():
@@ -263,4 +310,6 @@ def trace(source: GraphModule, examples: Sequence[Any], weights: Sequence[int], 
         ]
         graph.fx.output(tuple(tracer.as_nodes(tracer.run(*fakes, enable_io_processing=False))))
     graph.prune()
+    if symbols.environment:
+        _use_expressions(graph, symbols)
     return graph

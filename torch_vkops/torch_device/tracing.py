@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import compute_elementwise_output_strides as pointwise_strides
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
@@ -32,6 +37,7 @@ is_autocast_enabled = torch._C.is_autocast_enabled
 # Restores the caller's dispatch state inside a dispatch mode, where autocast otherwise appears to be off.
 caller_dispatch_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 without_tracing = torch.utils._python_dispatch._disable_current_modes  # suspends the tracing dispatch modes
+VALUE_DEPENDENT = DataDependentOutputException, DynamicOutputShapeException  # what fake tensors cannot compute
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
 # These calls appear in Dynamo's graphs. The compiler's trace ignores them, as it ignores changes of grad mode.

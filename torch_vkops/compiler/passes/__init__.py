@@ -26,6 +26,8 @@ def run(graph: Graph, skip: Collection[str] = ()) -> None:
         if name not in skip:
             function(graph)
             graph.prune()
+    if graph.sizes:  # in a replay, views cost nothing
+        simplify.merge_reshapes(graph)
     layout.restore(graph)
     if "constants" not in skip:
         graph.constants |= graph.foldable()  # computed and packed once for each state of the weights

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, only_user, title, touches, value
+from torch_vkops.compiler.graph import RESHAPES, Graph, Size, arguments, is_tensor, only_user, title, touches, value
 from torch_vkops.ops.common.activation import SPELLINGS
 from torch_vkops.ops.conv.conv2d import fused
 from torch_vkops.ops.gemm.matmul import matmul
@@ -29,12 +29,12 @@ def _gemm_before(node: Any) -> tuple[Node | None, bool]:
     return node, alone and only_user(node) is not None
 
 
-def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[int, ...]) -> Node:
+def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[Size, ...]) -> Node:
     """Returns `node` if it has this shape, and otherwise a reshape of it, inserted before `before`."""
     if value(node).shape == shape:
         return node
     like = replace(value(node).resized(shape), memory=value(node).memory)
-    return graph.add(before, aten.reshape.default, node, shape, like=like)
+    return graph.add(before, aten.reshape.default, node, tuple(map(graph.size, shape)), like=like)
 
 
 def _is_bias(gemm: Node, output: Node, term: Node) -> bool:

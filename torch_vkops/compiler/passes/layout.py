@@ -40,6 +40,6 @@ def restore(graph: Graph) -> None:
             pending.remove(own.memory)
             if node.op != "placeholder":
                 users = list(node.users)
-                restored = graph.add(node.next, restride, node, own.strides, like=own)
+                restored = graph.add(node.next, restride, node, tuple(map(graph.size, own.strides)), like=own)
                 for user in users:
                     user.replace_input_with(node, restored)

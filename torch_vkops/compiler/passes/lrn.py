@@ -33,7 +33,7 @@ def _window(mean: Node, x: Node) -> int | None:
     given = arguments(pool)
     padded, (size, *others) = given["self"], given["kernel_size"]
     plain = set(others) == set(given["stride"]) == {1} and not any(given["padding"]) and not given["divisor_override"]
-    if not plain or padded.target is not aten.constant_pad_nd.default:
+    if not plain or not isinstance(size, int) or padded.target is not aten.constant_pad_nd.default:
         return None
     squares, pads, fill = arguments(padded).values()
     wanted = [0, 0] * len(others) + [size // 2, (size - 1) // 2]

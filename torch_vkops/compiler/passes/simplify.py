@@ -6,7 +6,18 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops.compiler.graph import Graph, arguments, is_tensor, memories_of, only_user, touches, value, written
+from torch_vkops.compiler.graph import (
+    RESHAPES,
+    Graph,
+    arguments,
+    is_size,
+    is_tensor,
+    memories_of,
+    only_user,
+    touches,
+    value,
+    written,
+)
 from torch_vkops.ops.conv.conv2d import conv2d, fused
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.plan.operand import FLOATS
@@ -70,13 +81,16 @@ def _functional(target: Any) -> Any:
     return None
 
 
-def _keeps_dtype(node: Node, functional: Any) -> bool:
+def _keeps_dtype(graph: Graph, node: Node, functional: Any) -> bool:
     """Returns whether `functional` gives the dtype of the in-place `node`, unlike `x.eq_(y)` or `half.add_(float)`."""
 
-    def on_meta(item: Node) -> torch.Tensor:
-        return torch.empty(value(item).shape, dtype=value(item).dtype, device="meta")
+    def on_meta(item: Node) -> Any:
+        if is_size(item):
+            return graph.example_of(item)
+        return torch.empty(tuple(map(graph.example, value(item).shape)), dtype=value(item).dtype, device="meta")
 
-    if all(value(item).dtype == value(node).dtype for item in node.all_input_nodes) and functional in _SAME_DTYPE:
+    dtypes = {value(item).dtype for item in (node, *node.all_input_nodes) if not is_size(item)}
+    if len(dtypes) == 1 and functional in _SAME_DTYPE:
         return True
     try:
         return functional(*map_arg(node.args, on_meta), **map_arg(node.kwargs, on_meta)).dtype == value(node).dtype
@@ -99,7 +113,7 @@ def remove_in_place(graph: Graph) -> None:
         earlier = [view for view in views if position[view] < position[node]]
         if any(position[user] > position[node] for view in earlier for user in view.users):
             graph.note(node, "it writes to a tensor that is also used through another view")
-        elif (functional := _functional(node.target)) and _keeps_dtype(node, functional):
+        elif (functional := _functional(node.target)) and _keeps_dtype(graph, node, functional):
             node.target, memory = functional, object()
             sharing[memory] = views[len(earlier) :]
             for view in sharing[memory]:
@@ -114,3 +128,19 @@ def remove_copies(graph: Graph) -> None:
         same = value(source).dtype == value(node).dtype and value(source).on_device and value(node).on_device
         if same and not touches(mutated, node, source) and not touches(exposed, node):
             node.replace_all_uses_with(source)
+
+
+def merge_reshapes(graph: Graph) -> None:
+    """Makes one reshape of each run of them, and drops those that change nothing. Each costs an eager call time."""
+    observed = graph.mutated() | graph.exposed()
+    for node in graph.calls(aten.reshape.default, aten.expand.default):
+        source = node.all_input_nodes[0]
+        if touches(observed, node):
+            continue
+        while node.target is aten.reshape.default and source.target in RESHAPES:
+            source = source.all_input_nodes[0]
+        if is_tensor(source) and value(source).shape == value(node).shape:
+            node.replace_all_uses_with(source)
+        else:
+            node.update_arg(0, source)
+    graph.prune()
