@@ -207,6 +207,19 @@ def test_a_reshape_is_a_view_for_some_sizes_and_a_copy_for_others(compiler):
 
 
 @both
+@places
+def test_a_model_may_ask_for_strides_and_offsets(compiler, device):
+    def function(x):
+        return x.as_strided((2, 2), x.stride(), x.storage_offset() + 1) * 2
+
+    memory = torch.arange(40.0)
+    compiled = compiler(function, (to(device, memory)[4:16].view(3, 4),), [{1: Dim.AUTO}])
+    for start, columns in ((4, 4), (8, 5), (6, 5)):
+        ours, theirs = (each[start : start + 3 * columns].view(3, -1) for each in (to(device, memory), memory))
+        assert_close(compiled(ours), function(theirs))
+
+
+@both
 def test_fusion_and_folding_are_those_of_a_static_graph(compiler, capsys):
     model = randomised(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU6()))
     ours = copy.deepcopy(model).to(DEVICE)
@@ -294,6 +307,19 @@ def test_sizes_outside_the_declared_ranges_are_refused():
             call(*sizes)
     with pytest.raises(RuntimeError, match=r"compiled for \(4, 2\).*but got \(4, 3\)"):
         call(4, 4, 9, columns=3)
+
+
+def test_a_frozen_model_may_not_store_a_dynamic_size():
+    class Model(nn.Module):
+        first = None
+
+        def forward(self, x):
+            self.first = self.first or x.shape
+            return x + self.first[0]
+
+    with pytest.raises(RuntimeError, match=r"stores a dynamic size in model\.first"):
+        frozen(model := Model(), (torch.ones(3),), [[Dim.AUTO]])
+    assert model.first is None
 
 
 def test_the_forms_of_dynamic_shapes():

@@ -22,6 +22,7 @@ from torch_vkops.compiler.sizes import Numbers, SizeProgram
 from torch_vkops.plan.operand import extent
 from torch_vkops.torch_device import internals, tracing
 from torch_vkops.torch_device.patches import encoder
+from torch_vkops.torch_device.symbolic import SYMBOLIC
 
 ADVICE = 'use torch.compile(model, backend="vkops")'
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
@@ -158,6 +159,11 @@ def _holds_fake_tensor(item: Any) -> bool:
     return any(isinstance(found, tracing.FakeTensor) for found in Snapshot({"": item}).tensors)
 
 
+def _holds_dynamic_size(item: Any) -> bool:
+    parts = (part for leaf in internals.leaves(item) for part in (leaf if isinstance(leaf, torch.Size) else (leaf,)))
+    return any(isinstance(part, SYMBOLIC) for part in parts)
+
+
 @dataclass
 class _Observations:
     """What one export saw the model do."""
@@ -189,7 +195,8 @@ class _Probe(torch.nn.Module):
         finally:
             traced: list[Change] = []
             for change in model.changes():
-                (traced if _holds_fake_tensor(change.new) else seen.others).append(change)
+                is_traced = _holds_fake_tensor(change.new) or _holds_dynamic_size(change.new)
+                (traced if is_traced else seen.others).append(change)
             objects.undo(traced)
         seen.names = names
         for tensor, shape, strides in layouts:
@@ -205,6 +212,8 @@ class _Probe(torch.nn.Module):
             for changes in (seen.others, traced)
         )
         for slot, old, new in seen.assigned:
+            if _holds_dynamic_size(new):
+                raise _refusal(f"this model stores a dynamic size in {slot.name}")
             if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
                 raise _refusal(
                     f"this model puts a new tensor in {slot.name}",

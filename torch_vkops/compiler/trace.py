@@ -42,6 +42,7 @@ _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 _DERIVATIVES = {"_make_dual", "make_dual", "_grad_increment_nesting", "_jvp_increment_nesting", "grad", "backward"}
+_OFFSET_QUERIES = {"storage_offset", "sym_storage_offset"}  # both front ends leave these only in dynamic graphs
 _FAKE_RESULTS_KEPT = 8192
 
 
@@ -240,7 +241,9 @@ class _Tracer(Interpreter):
         found: list[Any] = []
         map_aggregate(given, found.append)
         reason = "it uses a result that is unknown until run time"
-        if not any(isinstance(item, Node) for item in found):
+        if source.users and name_of(source.target) in _OFFSET_QUERIES:
+            reason = "a storage offset is unknown until run time"
+        elif not any(isinstance(item, Node) for item in found):
             size, nodes = len(self._graph.fx.nodes), dict(self.builder.nodes)
             try:
                 # Below autograd, composite operators reach the builder before PyTorch decomposes them.
