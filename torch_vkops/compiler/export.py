@@ -255,6 +255,8 @@ def _run_export(probe: _Probe, given: Inputs) -> Any:
             'Use torch.compile(model, backend="vkops"), which can.'
         ) from error
     except AssertionError as error:
+        if given.dynamic_shapes and "sources must not be empty" in str(error):
+            raise _refusal("this model reshapes an input with dynamic sizes in place") from error
         if "metadata mutating ops on non-Fake" not in str(error):
             raise
         raise _refusal("this model reshapes a tensor in place, or assigns its data, that is no buffer of it") from error
