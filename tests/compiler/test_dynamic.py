@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.compiler import executable, recordings, segment
-from torch_vkops.compiler.recordings import RECORDED_AT, SIZES_KEPT
+from torch_vkops.compiler.recordings import RECORDED_AT, SIZES_KEPT, Recordings
 
 
 def with_dynamo(model, args, dynamic_shapes):
@@ -108,18 +108,29 @@ def test_only_sizes_that_repeat_are_recorded_and_few_are_kept(replays, monkeypat
 
     model = nn.Sequential(*(nn.Softmax(1) for _ in range(3)))
     compiled, before, memory = dynamo(model, (), dynamic=True), alive(), allocated()
-    sizes = range(100, 100 + SIZES_KEPT + 3)
+    monkeypatch.setattr(recordings, "SIZES_KEPT", kept := 4)
+    sizes = range(100, 100 + kept + 3)
     for rows in sizes:
         call(rows, 1)
     assert replays.count == 0
     for rows in sizes:
         call(rows, RECORDED_AT)
-    assert replays.count == SIZES_KEPT  # recent recordings are not displaced
+    assert replays.count == kept  # recent recordings are not displaced
     monkeypatch.setattr(recordings, "_IDLE_LOOKUPS", 0)
     for rows in sizes[-3:]:
         call(rows, RECORDED_AT)
-    assert (replays.count, alive() - before) == (SIZES_KEPT + 3, SIZES_KEPT)
+    assert (replays.count, alive() - before) == (kept + 3, kept)
     assert allocated() - memory <= 2 * 128 * 16 * 4  # one arena, for two temporaries of the next power of two
+
+
+@pytest.mark.parametrize(("sizes", "most"), [(1, 1), (20, 20), (60, SIZES_KEPT), (250, 10)])
+def test_random_traffic_does_not_keep_recording(sizes, most):
+    kept, dice, recorded = Recordings(), random.Random(0), 0
+    for size in dice.choices(range(sizes), k=5000):
+        if not kept.get(size, False) and kept.wants(size):
+            kept.add(size, True)
+            recorded += 1
+    assert recorded == most or (sizes == 250 and recorded < most)
 
 
 @both

@@ -9,10 +9,12 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
-SIZES_KEPT = 8
-RECORDED_AT = 4  # a size is recorded on this call, counted among the last `_WINDOW` calls that had no recording
-_WINDOW = 32
-_IDLE_LOOKUPS = 512
+SIZES_KEPT = 32
+# A size is recorded once it has made this many of the last `_RECENT` calls that had no recording,
+RECORDED_AT, _RECENT = 4, 32
+# or this many of the last `_REMEMBERED`, as when a model takes turns among dozens of sizes.
+_EVENTUALLY_AT, _REMEMBERED = 16, 1024
+_IDLE_LOOKUPS = 2048
 
 
 class Recordings:
@@ -21,7 +23,7 @@ class Recordings:
     def __init__(self) -> None:
         self._kept: dict[Hashable, list[Any]] = {}  # each recording, and the number of the call that last used it
         self._calls = itertools.count()
-        self._missed: collections.deque[int] = collections.deque(maxlen=_WINDOW)  # hashes of keys
+        self._missed: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # hashes, latest first
 
     def get(self, key: Hashable, default: Any) -> Any:
         """Returns the recording for `key`, or `default`."""
@@ -33,8 +35,9 @@ class Recordings:
 
     def wants(self, key: Hashable) -> bool:
         """Counts a call that had no recording, and returns whether to record it."""
-        self._missed.append(found := hash(key))
-        if self._missed.count(found) < RECORDED_AT:
+        self._missed.appendleft(found := hash(key))
+        recently = list(itertools.islice(self._missed, _RECENT)).count(found)
+        if recently < RECORDED_AT and self._missed.count(found) < _EVENTUALLY_AT:
             return False
         return len(self._kept) < SIZES_KEPT or self._kept[self._oldest()][1] + _IDLE_LOOKUPS < next(self._calls)
 
