@@ -7,20 +7,20 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, planning_with
 
-from torch_vkops.execution import eager
+from torch_vkops.execution import calls, eager
 from torch_vkops.ops.pointwise import formulas
 
 
 def test_a_second_call_does_not_plan():
-    def calls(x):
+    def steps(x):
         x[:2] *= 2
         return x.mul_(x).add(1).sum(0)
 
     x = torch.ones(4, 3, device=DEVICE)
-    calls(x)
+    steps(x)
     x.fill_(1)
     with mock.patch("torch_vkops.execution.planning.plans") as plans:
-        result = calls(x)
+        result = steps(x)
     assert result.tolist() == [14] * 3
     assert not plans.called
 
@@ -50,7 +50,7 @@ def test_a_number_in_a_cpu_tensor_is_planned_once_for_each_value(function):
     for value in (2.0, 0.0, -0.0, 3.0, 2.0):
         expected = function(theirs, number.fill_(value))
         function(ours, number)
-        with mock.patch.object(eager, "_plan") as plan, mock.patch.object(formulas, "dry_run") as dry_run:
+        with mock.patch.object(calls, "capture_call") as plan, mock.patch.object(formulas, "dry_run") as dry_run:
             result = function(ours, number.clone())
         assert not plan.called and not dry_run.called
         assert result.cpu().numpy().tobytes() == expected.numpy().tobytes()
@@ -66,7 +66,7 @@ def test_a_cpu_number_keeps_its_dtype_and_is_no_target():
 
 def test_uploads_of_new_numbers_are_not_planned():
     torch.tensor(0.25).to(DEVICE)
-    with mock.patch.object(eager, "_plan") as plan:
+    with mock.patch.object(calls, "capture_call") as plan:
         uploaded = torch.tensor(0.75).to(DEVICE)
     assert uploaded.item() == 0.75 and not plan.called
 
@@ -76,7 +76,7 @@ def test_long_signatures_count_for_more():
     with planning_with(eager, "_CAPACITY", 100):
         for count in range(180, 200):
             assert torch.stack(rows[:count]).shape == (count, 4)
-            assert sum(len(key) > 180 for key in eager._calls) < 6
+            assert sum(len(key) > 180 for key in (*eager._calls, *eager._older)) < 12
 
 
 def test_overlap_is_part_of_a_signature():

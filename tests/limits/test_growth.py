@@ -15,6 +15,7 @@ from support import DEVICE
 import torch_vkops
 from torch_vkops.compiler import schedule
 from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.ops.gemm import tiles
 from torch_vkops.runtime.adapters import Limits
 
 DEVICES = {
@@ -63,6 +64,7 @@ class Cost(NamedTuple):
 def cost(job, limits, dtype, axis, factor):
     operator = OPERATORS[job.operator]
     arguments = operator._complete(job.arguments("meta", dtype, axis, factor), {})
+    tiles._estimates.cache_clear()
     with counting_lines() as lines:
         (plan,) = operator.plans(arguments, limits)
     invocations = sum(math.prod(launch.groups) * dict(launch.constants)["THREADS"] for launch in plan.launches)

@@ -10,7 +10,7 @@ from vulkan import ffi, lib
 
 import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.execution import bound
+from torch_vkops.execution import bound, calls
 from torch_vkops.runtime import pipelines, queue
 
 _MOST = 4
@@ -59,6 +59,17 @@ def test_a_working_set_that_fits_is_not_made_again(destroyed):
             function(x)
         counts.append(runtime.context().pipelines._made)
     assert counts[-1] == counts[-2]
+
+
+def test_an_eviction_drops_only_the_calls_that_used_those_pipelines(destroyed):
+    x = torch.ones(64).to(DEVICE)
+    for function in _FUNCTIONS[: _MOST + 1]:
+        function(x)
+    with mock.patch.object(calls, "capture_call", wraps=calls.capture_call) as capture:
+        _FUNCTIONS[_MOST - 1](x)
+        assert not capture.called
+        _FUNCTIONS[0](x)
+        assert capture.called
 
 
 def test_none_is_destroyed_before_its_batch_has_run(destroyed, monkeypatch):

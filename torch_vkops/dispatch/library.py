@@ -14,7 +14,7 @@ from torch_vkops.execution import eager, planning
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Plan, Planner
 from torch_vkops.runtime.adapters import Limits
-from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device import internals, symbolic_tensor, tensors
 from torch_vkops.torch_device.registration import DEVICE, KEY
 
 TORCH_NAMESPACES = ("aten", "prim", "prims")
@@ -49,6 +49,8 @@ def refuse_derivatives(what: str, arguments: Sequence[Any]) -> None:
 def _on_meta(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_on_meta(item) for item in value]
+    if isinstance(value, symbolic_tensor.SymbolicTensor):
+        return value.new_empty_strided(value.shape, value.stride(), device="meta")
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
     return value
@@ -98,7 +100,7 @@ class Operator:
         self._names = [parameter.name for parameter in parameters]
         self._defaults = [parameter.default_value for parameter in parameters]
         for key, kernel in (
-            (KEY, eager.cached(internals.untraced(self._on_vulkan))),
+            (KEY, eager.cached(internals.untraced(self._on_vulkan), traceable=namespace == "vkops")),
             ("CPU", self._on_cpu),
             ("CompositeExplicitAutograd", self._on_other_device),
             ("Autograd", self._without_autograd),
@@ -108,6 +110,7 @@ class Operator:
         DEFINED.add(self.overload)
         if namespace == "vkops":
             OPERATORS[self.name] = self
+            symbolic_tensor.KERNELS[self.overload] = self._on_vulkan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)

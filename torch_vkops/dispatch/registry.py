@@ -14,7 +14,7 @@ import torch
 from torch_vkops.dispatch import fallback
 from torch_vkops.execution import eager
 from torch_vkops.plan.planner import NoShader
-from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device import internals, symbolic_tensor, tensors
 from torch_vkops.torch_device.internals import Function
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY
 
@@ -51,6 +51,8 @@ def implements(
 
         _library.impl(operator, fast if deterministic else internals.untraced(unless_deterministic), KEY)
         KERNELS[operator] = kernel
+        if deterministic:
+            symbolic_tensor.KERNELS[operator] = kernel
         return kernel
 
     return register

@@ -7,7 +7,7 @@ import functools
 import operator
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from torch_vkops import runtime
 from torch_vkops.plan.operand import VECTOR_BYTES, Operand
 from torch_vkops.plan.planner import FAULT, Launch, Plan, Pointer, Temporary
+from torch_vkops.plan.symbols import computed
 from torch_vkops.runtime.adapters import Limits, Recipe
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.shaders import catalog
@@ -63,6 +64,39 @@ def recipes(plan: Plan, limits: Limits) -> Iterator[Recipe]:
             yield from recipes(temporary.packing, limits)
 
 
+_as_float32 = computed(lambda value: ctypes.c_float(value).value)  # unlike `struct`, this overflows to inf
+
+
+def _launch_numbers(launch: Launch, limits: Limits) -> tuple[Any, ...]:
+    """Returns the arguments of `BoundLaunch._bind`: all that a new size or scalar can change in a launch."""
+    arguments = dict(launch.arguments)
+    offsets: list[int] = []
+    values: list[Any] = []
+    for name, field in catalog.shader(launch.shader, limits).interface.fields.items():
+        value = arguments[name]
+        if field.format == "Q":
+            offsets.append(value.offset)
+        else:
+            values += value if isinstance(value, tuple) else [_as_float32(value) if field.format == "f" else value]
+    return launch.groups, tuple(offsets), tuple(values), launch.nbytes, launch.flops, launch.work
+
+
+def plan_numbers(plan: Plan, limits: Limits) -> tuple[Any, ...]:
+    """Returns the argument of `BoundPlan.rebound`: all that a new size or scalar can change in a plan."""
+    launches = [_launch_numbers(launch, limits) for launch in plan.launches]
+    return launches, [temporary.nbytes for temporary in plan.temporaries], plan.traffic
+
+
+def plan_form(plan: Plan) -> tuple[Any, ...]:
+    """Returns the rest of a plan. Plans of one form use the same pipelines on the same slots."""
+
+    def form(value: Any) -> Any:
+        return (value.slot,) if isinstance(value, Pointer) else len(value) if isinstance(value, tuple) else None
+
+    launches = ((x.shader, x.constants, *((name, form(value)) for name, value in x.arguments)) for x in plan.launches)
+    return *launches, *((temporary.source, temporary.packing) for temporary in plan.temporaries)
+
+
 class BoundLaunch:
     """A launch with its pipeline and push constants ready, except for the buffer addresses.
 
@@ -71,39 +105,52 @@ class BoundLaunch:
     the last buffer) if the launch can report an error.
     """
 
+    __slots__ = ("_shared", "flops", "label", "launcher", "name", "nbytes", "reads", "select", "writes")
+
     def __init__(self, launch: Launch, limits: Limits) -> None:
-        interface = catalog.shader(launch.shader, limits).interface
+        interface, context = catalog.shader(launch.shader, limits).interface, runtime.context()
         arguments = dict(launch.arguments)
         if arguments.keys() != interface.fields.keys():
             raise TypeError(f"{launch.shader} and its launch disagree on {arguments.keys() ^ interface.fields.keys()}")
         self.name, self.label = catalog.title(launch.shader), launch.label
-        self.nbytes, self.flops = launch.nbytes, launch.flops
         self.reads, self.writes = map(tuple, catalog.accesses(launch, limits))
         if any(isinstance(value, Pointer) and value == FAULT for value in arguments.values()):
             self.writes += (FAULT.slot,)
-        pointers: list[Pointer] = []
-        block = bytearray(interface.push_bytes)
+        slots: list[int] = []
+        formats, end = "<", 0
         for name, field in interface.fields.items():
             value: Any = arguments[name]
             if field.format == "Q":
-                assert field.offset == 8 * len(pointers), f"{launch.shader} must declare {name} before any value"
-                pointers.append(value)
-            elif field.format == "f":
-                struct.pack_into("<f", block, field.offset, ctypes.c_float(value).value)  # overflows to inf
+                assert field.offset == 8 * len(slots), f"{launch.shader} must declare {name} before any value"
+                slots.append(value.slot)
+                end += 8
             else:
-                values = value if isinstance(value, tuple) else (value,)
-                struct.pack_into("<" + field.format[: len(values)], block, field.offset, *values)
-        slots, offsets = zip(*pointers, strict=True)
-        rest, pack = bytes(block[8 * len(slots) :]), struct.Struct(f"<{len(slots)}Q").pack
+                formats += f"{field.offset - end}x{field.format[: len(value) if isinstance(value, tuple) else 1]}"
+                end = 8 * len(slots) + struct.calcsize(formats)
         self.select = operator.itemgetter(*slots, slots[0])  # the extra item makes it always return a tuple
-        self.launcher = runtime.context().launcher(
-            recipe(launch, limits),
-            lambda bases: pack(*map(operator.add, bases, offsets)) + rest,
-            launch.groups,
-            launch.shader,
-            launch.work,
-            divisible=not catalog.is_user_shader(launch.shader),
+        self._shared = (
+            context.launchers(recipe(launch, limits), launch.shader, not catalog.is_user_shader(launch.shader)),
+            struct.Struct(f"<{len(slots)}Q").pack,
+            struct.Struct(f"{formats}{interface.push_bytes - end}x").pack,
         )
+        self._bind(*_launch_numbers(launch, limits))
+
+    def rebound(self, numbers: tuple[Any, ...]) -> BoundLaunch:
+        """Returns a launch of the same form with other numbers."""
+        other = BoundLaunch.__new__(BoundLaunch)
+        other.name, other.label, other._shared = self.name, self.label, self._shared
+        other.reads, other.writes, other.select = self.reads, self.writes, self.select
+        other._bind(*numbers)
+        return other
+
+    def _bind(self, groups: Any, offsets: Any, values: Any, nbytes: int, flops: int, work: int) -> None:
+        new_launcher, pack_addresses, pack_values = self._shared
+        self.nbytes, self.flops, rest = nbytes, flops, pack_values(*values)
+
+        def pack(addresses: tuple[int, ...]) -> bytes:
+            return pack_addresses(*map(operator.add, addresses, offsets)) + rest
+
+        self.launcher = new_launcher(pack, groups, work)
 
 
 def notify_observers(launch: BoundLaunch | None) -> None:
@@ -115,15 +162,42 @@ def notify_observers(launch: BoundLaunch | None) -> None:
 class BoundPlan:
     """A plan with its pipelines created, ready to run on any buffers that have the planned layouts."""
 
+    __slots__ = (
+        "__weakref__",
+        "_can_fail",
+        "_load",
+        "_packings",
+        "_sizes",
+        "_traffic",
+        "_written",
+        "launches",
+    )
+
     def __init__(self, plan: Plan) -> None:
         context = runtime.context()
         context.pipelines.prepare(recipes(plan, context.limits))
-        self._bound_launches = [BoundLaunch(launch, context.limits) for launch in plan.launches]
-        self._temporaries = [(t, t.packing and shared_binding(t.packing)) for t in plan.temporaries]
-        self._traffic, self.launches = plan.traffic, len(plan.launches)
-        self._load = sum((bound.launcher.load for bound in self._bound_launches), ())
-        written = {slot for bound in self._bound_launches for slot in bound.writes}
+        self.launches = [BoundLaunch(launch, context.limits) for launch in plan.launches]
+        self._packings = [(t, shared_binding(t.packing)) if t.packing else None for t in plan.temporaries]
+        self._sizes, self._traffic = [temporary.nbytes for temporary in plan.temporaries], plan.traffic
+        self._load = tuple(bound.launcher.load[0] for bound in self.launches)
+        written = {slot for bound in self.launches for slot in bound.writes}
         self._can_fail, self._written = FAULT.slot in written, written - {FAULT.slot}
+
+    def rebound(self, numbers: tuple[Any, ...]) -> BoundPlan:
+        """Returns a plan of the same form, given its `plan_numbers`."""
+        other = BoundPlan.__new__(BoundPlan)
+        launches, other._sizes, other._traffic = numbers
+        other.launches = list(map(BoundLaunch.rebound, self.launches, launches))
+        other._load = ()
+        for bound in other.launches:
+            other._load += bound.launcher.load
+        other._packings, other._can_fail, other._written = self._packings, self._can_fail, self._written
+        return other
+
+    def uses(self, pipelines: Collection[Any]) -> bool:
+        """Whether the plan keeps any of `pipelines` alive."""
+        own = any(bound.launcher.pipeline in pipelines for bound in self.launches)
+        return own or any(packing[1].uses(pipelines) for packing in self._packings if packing)
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
         """Queues the plan's launches. `places` has the buffer and byte offset of each operand."""
@@ -137,15 +211,15 @@ class BoundPlan:
 
     def run_locked(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
         """Like `launch`, for a caller that already holds the context's lock."""
-        for temporary, packing in self._temporaries:
-            buffer = packed(temporary, packing, buffers, addresses) if packing else tensors.allocate(temporary.nbytes)
-            buffers.append(buffer)
-            addresses.append(buffer.address)
+        if self._sizes:
+            for nbytes, packing in zip(self._sizes, self._packings, strict=True):
+                buffers.append(buffer := packed(*packing, buffers, addresses) if packing else tensors.allocate(nbytes))
+                addresses.append(buffer.address)
         if self._can_fail:
             buffers.append(report := context.faults.blank())
         addresses += context.zeros.address, report.address if self._can_fail else 0  # slots -2 and -1: ZEROS and FAULT
         stream = context.stream
-        for bound in self._bound_launches:
+        for bound in self.launches:
             if observers:
                 notify_observers(bound)
             stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
@@ -165,8 +239,13 @@ def shared_binding(plan: Plan) -> BoundPlan:
 
     Packed copies are keyed by the bound plan that packs them, so plans for different batch or image sizes share a copy.
     """
-    runtime.context().pipelines.holders.add(shared_binding.cache_clear)
+    runtime.context().pipelines.holders.add(_release_bindings)
     return _alive.get(plan) or _alive.setdefault(plan, BoundPlan(plan))
+
+
+def _release_bindings(evicted: Collection[Any]) -> None:
+    """Lets go of the shared bindings. Those still in use elsewhere are found again through `_alive`."""
+    shared_binding.cache_clear()
 
 
 def packed(temporary: Temporary, packing: BoundPlan, buffers: Sequence[Buffer], addresses: Sequence[int]) -> Buffer:

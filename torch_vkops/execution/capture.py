@@ -38,11 +38,11 @@ class Capture:
     """Collects the plans that captured code runs, and joins them into one.
 
     `given` are the places of the caller's tensors. `lasting` are the places that persist between calls, so that their
-    packed copies can be cached. `tuned` turns autotuning on.
+    packed copies can be cached. `tuned` turns autotuning on. With `symbolic`, new tensors are symbolic tensors.
     """
 
-    def __init__(self, given: Sequence[Place], lasting: Sequence[Place], tuned: bool) -> None:
-        self._limits, self._given, self.tuned = runtime.context().limits, list(given), tuned
+    def __init__(self, given: Sequence[Place], lasting: Sequence[Place], tuned: bool, symbolic: bool = False) -> None:
+        self._limits, self._given, self.tuned, self.symbolic = runtime.context().limits, list(given), tuned, symbolic
         self._unwritten = {placeholder for placeholder, _ in lasting}
         self._launches: list[tuple[Launch, list[Place]]] = []
         self._packed: dict[tuple[Place, Plan], PlaceholderBuffer] = {}
@@ -115,20 +115,32 @@ class Captured(NamedTuple):
 
     def results(self, arguments: Sequence[Any], new: Sequence[Buffer]) -> list[Any]:
         """Builds one call's result tensors from its real arguments and its newly allocated buffers."""
-        owners, results = [*arguments, *map(tensors.new_storage, new, self.sizes)], []
-        for output in self.outputs:
-            owner: Any = output and owners[output.owner]
-            if output and output.layout:
-                (shape, strides, dtype), offset = output.layout, output.offset
-                if output.owner < len(arguments):
-                    owner, offset = owner.untyped_storage(), offset + owner.storage_offset() * owner.itemsize
-                owner = tensors.view_of(owner, shape, strides, dtype, offset // dtype.itemsize)
-            results.append(owner)
-        return results
+        return results(self.outputs, self.sizes, arguments, new)
+
+
+def results(
+    outputs: Sequence[Output | None], sizes: Sequence[int], arguments: Sequence[Any], new: Sequence[Buffer]
+) -> list[Any]:
+    """Builds the tensors that `outputs` describe. `sizes` are those of the `new` buffers."""
+    owners, built = [*arguments, *map(tensors.new_storage, new, sizes)], []
+    for output in outputs:
+        owner: Any = output and owners[output.owner]
+        if output and output.layout:
+            (shape, strides, dtype), offset = output.layout, output.offset
+            if output.owner < len(arguments):
+                owner, offset = owner.untyped_storage(), offset + owner.storage_offset() * owner.itemsize
+            owner = tensors.view_of(owner, shape, strides, dtype, offset // dtype.itemsize)
+        built.append(owner)
+    return built
 
 
 def capture(
-    function: Callable[[], Sequence[Any]], arguments: Sequence[Any], given: Sequence[Any], lasting: int, tuned: bool
+    function: Callable[[], Sequence[Any]],
+    arguments: Sequence[Any],
+    given: Sequence[Any],
+    lasting: int,
+    tuned: bool,
+    symbolic: bool = False,
 ) -> Captured | None:
     """Captures `function`, which uses the placeholder tensors `given` and returns tensors.
 
@@ -136,15 +148,15 @@ def capture(
     Returns None if the function needs the host, or if a result cannot be described by an `Output`.
     """
     places = [tensors.locate(tensor) for tensor in given]
-    collected = Capture(places, places[:lasting], tuned)
+    collected = Capture(places, places[:lasting], tuned, symbolic)
     try:
-        results = placeholders.capturing(collected, function)
+        returned = placeholders.capturing(collected, function)
     except placeholders.NeedsHost:
         return None
     owners: list[Any] = [tensors.locate(item)[0] if tensors.is_ours(item) else None for item in arguments]
     itself, starts = {id(item): index for index, item in enumerate(arguments)}, dict(places)
     outputs: list[Output | None] = []
-    for tensor in results:
+    for tensor in returned:
         if tensor is None or id(tensor) in itself:
             outputs.append(None if tensor is None else Output(itself[id(tensor)], None, 0))
             continue

@@ -1,7 +1,7 @@
 """Calls an operator's plan function on tensors, and runs or captures the resulting plan."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,7 +19,7 @@ def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]
     converted = []
     for value in arguments:
         if isinstance(value, torch.Tensor):
-            operand = layout_at(value, int(value.storage_offset()) * value.itemsize).operand(len(found))
+            operand = layout_at(value, cast(int, value.storage_offset()) * value.itemsize).operand(len(found))
             found.append((value, operand))
             value = operand
         converted.append(_operands(value, found) if isinstance(value, list | tuple) else value)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from torch_vkops.plan.symbols import gcd
+
 MAX_INDEX = 2**31 - 1  # shaders index elements with 32-bit signed integers
 VECTOR_BYTES = 16  # the widest load or store in a shader
 
@@ -96,4 +98,4 @@ class Operand:
     def vector(self, *counts: int, most: int = VECTOR_BYTES) -> int:
         """Returns the widest aligned vector access, in elements, that divides `most` and each of `counts`."""
         start = (self.misalignment + self.offset) // self.itemsize
-        return math.gcd(VECTOR_BYTES // self.itemsize, most, start, *counts)
+        return gcd(VECTOR_BYTES // self.itemsize, most, start, *counts)

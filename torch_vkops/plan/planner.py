@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from torch_vkops.plan.operand import MAX_INDEX, Operand, dense_strides, extent
+from torch_vkops.plan.symbols import decided, pinned, tape_of
 from torch_vkops.runtime.adapters import Limits
 
 T = TypeVar("T")
@@ -118,6 +119,11 @@ def _distinct_bytes(operand: Operand) -> int:
     return min(operand.numel, extent(operand.shape, operand.strides)) * operand.itemsize
 
 
+@decided
+def _first(ranked: Callable[..., Sequence[T]], *arguments: Any) -> T:
+    return ranked(*arguments)[0]
+
+
 class Planner:
     """Collects the launches and temporaries of one plan. `choice` is the index of the option that `choose` returns."""
 
@@ -135,11 +141,14 @@ class Planner:
                 f"a view of shape {operand.shape} and strides {operand.strides}", extent(operand.shape, operand.strides)
             )
 
-    def choose(self, options: Sequence[T]) -> T:
-        """Picks one of the autotuning candidates: the first, unless autotuning asks for another.
+    def choose(self, ranked: Callable[..., Sequence[T]], *arguments: Any) -> T:
+        """Picks one of the candidates that the pure function `ranked` lists: the first, unless autotuning asks.
 
         A plan may call this at most once.
         """
+        if tape_of(arguments):  # a template holds for as long as the first stays the same
+            return _first(ranked, *arguments)
+        options = ranked(*arguments)
         self.candidates = len(options)
         return options[self._choice]
 
@@ -155,6 +164,7 @@ class Planner:
 
         The copy is cached, and is only packed again after the weight has been written.
         """
+        weight, shape = Operand(*pinned(list(vars(weight).values()))), pinned(shape)  # the cache's key has no symbols
         if weight.slot in self._packings:  # a packed copy cannot cache copies, so chain both steps from the original
             original, first_shape, first = self._packings[weight.slot]
 
@@ -192,14 +202,15 @@ class Planner:
         few of them.
         """
         rows = ceil_div(groups, self.limits.max_groups)
-        operands = {value for value in arguments.values() if isinstance(value, Operand)}
+        given = [value for value in arguments.values() if isinstance(value, Operand)]
+        operands = [operand for index, operand in enumerate(given) if operand not in given[:index]]
         accessed = accessed or nbytes or sum(operand.numel * operand.itemsize for operand in operands)
         if nbytes is None:
             nbytes = sum(map(_distinct_bytes, operands))
         pushed = tuple((name, _argument(value)) for name, value in arguments.items())
         grid = ceil_div(groups, rows), rows
         work = max(1, flops + _WORK_OF_A_BYTE * accessed)
-        self._launches.append(Launch(shader, grid, tuple(constants.items()), pushed, "", nbytes, flops, work))
+        self._launches.append(Launch(shader, grid, pinned(tuple(constants.items())), pushed, "", nbytes, flops, work))
 
     def launch(self, shader: str, groups: int, **named: Any) -> None:
         """Like `add`, with everything passed by keyword.

@@ -77,18 +77,14 @@ class Context:
                 return buffer
             return api.retrying(self._allocate_exact, self.allocator, nbytes)
 
-    def launcher(
-        self,
-        recipe: Recipe,
-        pack: Callable[[tuple[int, ...]], bytes],
-        groups: tuple[int, int],
-        shader: str,
-        work: int,
-        divisible: bool,
-    ) -> Launcher:
-        """Builds a `Launcher` with the pipeline for `recipe`, and a load of `work` at the cost of `shader`."""
-        pipeline, load = api.retrying(self.pipelines.get, recipe), ((self.pace.costs[shader], work),)
-        return Launcher(pipeline, self.pipelines.layout, pack, groups, load, divisible)
+    def launchers(self, recipe: Recipe, shader: str, divisible: bool) -> Callable[..., Launcher]:
+        """Returns a function that makes a `Launcher` for `recipe`, from its `pack`, its `groups` and its work."""
+        pipeline, layout, cost = (
+            api.retrying(self.pipelines.get, recipe),
+            self.pipelines.layout,
+            self.pace.costs[shader],
+        )
+        return lambda pack, groups, work: Launcher(pipeline, layout, pack, groups, ((cost, work),), divisible)
 
     def usage(self) -> str:
         """Describes the memory in use, for out-of-memory errors."""

@@ -45,7 +45,7 @@ class Pipelines:
         self._made = 0
         self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
         self._cache, self._stored_bytes = self._load()
-        self.holders: set[Callable[[], None]] = set()  # callbacks that clear other caches which keep pipelines alive
+        self.holders: set[Callable[[set[api.Handle]], None]] = set()  # each tells another cache what has been evicted
         self.seconds = 0.0  # total time spent in `prepare`
 
     def get(self, recipe: Recipe) -> api.Handle:
@@ -90,14 +90,15 @@ class Pipelines:
     def _make_room(self, wanted: set[Recipe]) -> None:
         """Evicts old pipelines if `wanted` would exceed the limit, and destroys those no longer in use.
 
-        It evicts down to half the limit, because each eviction also clears the caches in `holders`.
+        It evicts down to half the limit, because the caches in `holders` are searched at each eviction.
         """
         kept = list(self._kept)
         if len(wanted.union(kept)) > self._most:
-            for recipe in [recipe for recipe in kept if recipe not in wanted][: max(0, len(kept) - self._most // 2)]:
-                self._kept.pop(recipe, None)
+            oldest = [recipe for recipe in kept if recipe not in wanted][: max(0, len(kept) - self._most // 2)]
+            evicted = {self._kept.pop(recipe, None) for recipe in oldest}
             for forget in list(self.holders):
-                forget()
+                forget(evicted)
+            evicted.clear()
         with contextlib.suppress(IndexError):
             while self._stream.has_finished((dead := self._dead.popleft())[0]):
                 dead[1](self._device, dead[2], ffi.NULL)

@@ -93,7 +93,7 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a `__torch_dispatch__` subclass, such as a fake tensor, and so has no Vulkan buffer."""
-    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python) and not hasattr(type(tensor), "is_symbolic")
 
 
 def differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

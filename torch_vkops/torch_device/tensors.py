@@ -12,7 +12,7 @@ from torch_vkops import runtime
 from torch_vkops.plan.operand import extent
 from torch_vkops.plan.planner import check_representable
 from torch_vkops.runtime.allocator import Buffer
-from torch_vkops.torch_device import internals, placeholders
+from torch_vkops.torch_device import internals, placeholders, symbolic_tensor
 from torch_vkops.torch_device.registration import DEVICE, ON_PRIVATEUSE1
 
 _C: Any = torch._C
@@ -111,6 +111,8 @@ def view_of(
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if (capture := placeholders.state.capture) is not None and capture.symbolic:
+        return symbolic_tensor.empty(shape, strides, dtype)
     nbytes = extent(shape, strides) * dtype.itemsize
     check_representable("a size in bytes of", [nbytes])
     return wrap(allocate(nbytes), nbytes, shape, strides, dtype)

@@ -102,8 +102,9 @@ def test_every_candidate_of_a_single_row_matmul(k, n, along_k, dtype):
     args = random(1, k, dtype=dtype), b, random(n, dtype=dtype)
     tried, candidates = 0, 1
 
-    def choose(planner, options):
+    def choose(planner, ranked, *sizes):
         nonlocal candidates
+        options = ranked(*sizes)
         candidates = len(options)
         return options[tried]
 

@@ -86,7 +86,7 @@ def test_nearest_takes_the_pixels_that_the_cpu_takes(mode):
 @pytest.mark.parametrize("candidate", [0, -1, -2])
 def test_each_height_of_strip_pools_alike(candidate, layout):
     x = layout(spoiled(random(2, 8, 13, 12)))
-    with planning_with(Planner, "choose", lambda _, options: options[candidate]):
+    with planning_with(Planner, "choose", lambda _, ranked, *sizes: ranked(*sizes)[candidate]):
         check_function(F.max_pool2d, F.max_pool2d, x, 3, 2, 1, judge=assert_equal)
         check_function(F.avg_pool2d, F.avg_pool2d, x, 3, 2, 1, True, False)
 

@@ -124,7 +124,8 @@ def _batch_dims(operands: Sequence[Operand]) -> list[Dim]:
     dims: list[Dim] = []
     for dim in range(-3, -len(operands[-1].shape) - 1, -1):
         own = [(x.shape[dim], x.strides[dim]) if len(x.shape) >= -dim else (1, 0) for x in operands]
-        for fine, coarse in itertools.pairwise(sorted({1, *(size for size, _ in own)}, reverse=True)):
+        distinct = [size for size, _ in itertools.groupby(sorted([1, *(size for size, _ in own)], reverse=True))]
+        for fine, coarse in itertools.pairwise(distinct):
             if fine % coarse:
                 raise NoShader("the key's number of heads must be a multiple of the value's, or the reverse")
             strides = tuple(size // fine * stride for size, stride in own)
@@ -183,7 +184,7 @@ def plan(
     problem = tiles.AttentionSizes(
         math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0
     )
-    tiling = planner.choose(tiles.ranked(problem, planner.limits))
+    tiling = planner.choose(tiles.ranked, problem, planner.limits)
     if tiling.splits > _MAX_SPLITS:
         raise NoShader(f"{keys:,} keys are too many for its shaders on this device")
     matrix = mask.view((1, 1, *mask.shape), (0, 0, *mask.strides)) if mask else result.view((1, 1))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.ops.common.window import CHANNELS_LAST, is_channels_last
+from torch_vkops.ops.common.window import CHANNELS_LAST, empty, is_channels_last
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import Planner, check_representable
@@ -17,19 +17,16 @@ def check_dtype(operator: str, dtype: torch.dtype, integers: Sequence[torch.dtyp
 
 
 def memory_format(input: torch.Tensor) -> torch.memory_format:
-    """Returns the memory format that PyTorch suggests for a result computed from `input`.
-
-    This asks ATen. The Python function in `torch._prims_common` would import SymPy, which delays the first call.
-    """
+    """Returns the memory format that PyTorch suggests for a result computed from `input`."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return formats[input.dim()] if input.dim() in formats and is_channels_last(input) else torch.contiguous_format
+    return formats[input.dim()] if is_channels_last(input) else torch.contiguous_format
 
 
 def result(input: torch.Tensor, sides: Sequence[int]) -> torch.Tensor:
     """Returns an empty tensor like `input`, with `sides` as the sizes of its last dimensions."""
     shape = (*input.shape[: input.dim() - len(sides)], *sides)
     check_representable("a result of shape", shape)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format(input))
+    return empty(input, shape, is_channels_last(input))
 
 
 def dense(planner: Planner, result: Operand, input: Operand) -> tuple[Operand, int]:

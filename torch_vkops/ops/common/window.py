@@ -1,5 +1,6 @@
 """The window of a convolution or pooling, and the argument checks that convolutions share."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,10 +63,35 @@ def check_rank(operator: str, rank: int = 4, **tensors: torch.Tensor) -> None:
             raise RuntimeError(f"{operator}: {name} must have {rank} dimensions, but has shape {tuple(tensor.shape)}")
 
 
+def channels_last_order(rank: int) -> tuple[int, ...]:
+    """Returns the dimensions of a channels-last tensor, from outermost to innermost."""
+    return 0, *range(2, rank), 1
+
+
+def suggests_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether PyTorch takes a layout for channels-last: its dimensions nest in that order, and not by accident."""
+    if len(shape) not in (4, 5) or strides[1] == 0 or any(size == 0 for size in shape):
+        return False
+    span = 0
+    for dim in reversed(channels_last_order(len(shape))):
+        if strides[dim] < span or (dim == 0 and span == strides[1]):  # the second is a shape (N, 1, 1, 1)
+            return False
+        span = strides[dim] * shape[dim]
+    return True
+
+
 def is_channels_last(tensor: torch.Tensor) -> bool:
     """Whether PyTorch suggests channels_last for a tensor of rank 4, or channels_last_3d for one of rank 5."""
-    memory_format = torch.channels_last_3d if tensor.dim() == 5 else torch.channels_last
-    return torch.ops.aten.is_strides_like_format.default(tensor, memory_format)
+    return suggests_last(tensor.shape, tensor.stride())
+
+
+def empty(input: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
+    """Returns an empty tensor with the dtype and device of `input`."""
+    if not channels_last:
+        return input.new_empty(shape)
+    order = channels_last_order(len(shape))  # unlike in `dense_strides`, PyTorch lets a size of 0 give strides of 0
+    strides = [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+    return input.new_empty_strided(shape, strides)
 
 
 def result(
@@ -86,7 +112,6 @@ def result(
     if input.numel() == 0 and input.shape[0] != 0 and input.shape[1] != 0:
         raise RuntimeError(f"{operator}: only input's batch or channels may be empty, but it is {tuple(input.shape)}")
     image = [(padded[i] - window.span[i]) // window.stride[i] + 1 for i in range(2)]
-    layout = torch.channels_last if channels_last and input.numel() != 0 else torch.contiguous_format
     shape = (input.shape[0], channels if input.shape[1] != 0 else 0, *image)  # PyTorch's rule for no input channels
     check_representable(f"{operator}: with this padding, a result of shape", shape)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+    return empty(input, shape, channels_last and input.numel() != 0)

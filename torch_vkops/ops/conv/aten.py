@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from torch_vkops.dispatch.registry import implements, implements_directly, overr
 from torch_vkops.ops.common.window import is_channels_last
 from torch_vkops.ops.conv.conv2d import conv2d
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
+from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
@@ -48,8 +50,13 @@ def convolution(
     return fallback.run(aten.convolution.default, *arguments)
 
 
-# Overriding conv2d, which would call `convolution`, is faster because it has fewer arguments to convert to Python.
-overrides(aten.conv2d.default)(internals.composite_kernel(aten.conv2d.default))
+@overrides(aten.conv2d.default)
+def _conv2d(input: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
+    """Takes the usual case of `conv2d`, which has fewer arguments to convert to Python than `convolution`."""
+    if input.dim() != 4 or weight.dim() != 4 or input.is_complex():
+        raise NoShader("PyTorch's kernel reshapes, splits or refuses these tensors")
+    return conv2d.overload(input, weight, *options)
+
 
 # PyTorch's default kernels for these two end in an error, so the general fallback would never see them.
 implements(aten.convolution_overrideable.default)(convolution)

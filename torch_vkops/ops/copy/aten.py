@@ -131,14 +131,22 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
-# PyTorch's kernels for these two make several calls into Python. Registering them caches each as a single call.
-implements(aten.clone.default)(internals.generic_kernel(aten.clone.default))
+# PyTorch's kernels for these two make several calls into Python, and cannot be traced. Ours are cached as one call.
+@implements(aten.clone.default)
+def clone(tensor: torch.Tensor, memory_format: torch.memory_format | None = None) -> torch.Tensor:
+    return torch.empty_like(tensor, memory_format=memory_format or torch.preserve_format).copy_(tensor)
+
+
 _stock_to_copy = internals.generic_kernel(aten._to_copy.default)
 
 
 @implements(aten._to_copy.default)
 def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
-    """Runs PyTorch's kernel without `non_blocking`, which would ask the PrivateUse1 device for pinned memory."""
+    """Leaves transfers to PyTorch, without `non_blocking`, which would ask the PrivateUse1 device for pinned memory."""
+    plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
+    if plain and options.get("device") in (None, tensor.device):
+        memory_format = options.get("memory_format") or torch.preserve_format
+        return torch.empty_like(tensor, dtype=options.get("dtype"), memory_format=memory_format).copy_(tensor)
     return _stock_to_copy(tensor, **options)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch_vkops.ops.common import walk
 from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, opaque_code
 from torch_vkops.plan.planner import NoShader, Planner, divisor
+from torch_vkops.plan.symbols import computed, gcd
 
 _MAX_RANK = 6  # what fits in the push constants
 _TAIL_WORTH_A_LAUNCH = 1 << 16  # above this many elements, vector accesses are worth a second launch for the tail
@@ -86,7 +87,7 @@ def _plan_piece(planner: Planner, target: Operand, source: Operand, dims: list[_
     if fastest and abs(fastest.source) < abs(step) and not valid and len(dims) < _MAX_RANK:
         # A transpose. To coalesce both sides, a few invocations write a run of the target, and the next ones move along
         # the source's fastest dimension.
-        first, run = dims[0], math.gcd(dims[0].size, 4)
+        first, run = dims[0], gcd(dims[0].size, 4)
         dims.remove(fastest)
         dims[:1] = [
             first._replace(size=run),
@@ -126,6 +127,7 @@ def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
     _plan_piece(planner, target, source, [_CopyDim(target.shape[-1], 1, step), *outer], source.shape[-1])
 
 
+@computed
 def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:
     """Returns the bytes of `value` in `dtype`, or raises, as the CPU does when it fills `count` elements.
 
@@ -134,6 +136,7 @@ def element_of(value: Any, dtype: torch.dtype, count: int = 2) -> bytes:
     return bytes(torch.empty(min(count, 2), dtype=dtype, device="cpu").fill_(value)[:1].view(torch.uint8).tolist())
 
 
+@computed
 def pattern(element: bytes) -> tuple[int, ...]:
     """Returns the four 32-bit words of a vector that repeats `element`."""
     return struct.unpack("<4I", element * (VECTOR_BYTES // len(element)))

@@ -1,8 +1,9 @@
-"""`arange`, `linspace` and `eye`. PyTorch's factories allocate a tensor and call these `out=` forms.
+"""`arange`, `linspace` and `eye`. Each factory allocates a tensor and calls its `out=` form.
 
 The shader computes evenly spaced values in 64-bit fixed point, so that a float is not rounded until the end.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -14,8 +15,10 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import resize_out
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.execution.planning import run_plan
+from torch_vkops.ops.copy.aten_memory import empty
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, check_indexable
+from torch_vkops.plan.symbols import computed
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
@@ -24,25 +27,37 @@ _DOUBLE_NOISE = 2 ** (_BITS - 52)  # fixed-point units by which the arguments, w
 _FLOAT_BITS, _FLOAT_EXPONENTS = 24, range(-126, 127 - _BITS)
 
 
+@computed
 def _words(value: Fraction) -> tuple[int, int]:
     """Rounds to a 64-bit two's complement integer, and returns its (low, high) words."""
     high, low = divmod(round(value) % 2**64, 2**32)
     return low, high
 
 
-def plan_ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction, exact: Sequence[Fraction]) -> None:
-    """Plans `result[i] = first + i * step`, for a contiguous result that is not empty.
+@computed
+def _in_fixed_point(first: Fraction, last: Fraction, step: Fraction, noise: int, *exact: Fraction) -> tuple[Any, ...]:
+    """Returns `first`, `last` and `step` in units of a power of two, and its exponent.
 
-    `exact` lists the end points that must keep their precision. If one is too small for the fixed point, this raises
+    `exact` lists the end points that must keep their precision. If one is too small for that unit, this raises
     `NoShader`.
     """
-    last, exponent, noise = first + step * (result.numel - 1), 0, max(result.numel, _DOUBLE_NOISE)
+    exponent = math.frexp(max(abs(first), abs(last)))[1] - _BITS
+    unit = Fraction(2) ** exponent
+    if exponent not in _FLOAT_EXPONENTS or any(0 < abs(end) / unit < max(noise, 2**_FLOAT_BITS) for end in exact):
+        raise NoShader("its values are too small, too large or too far apart for 64-bit fixed point")
+    return first / unit, last / unit, step / unit, exponent
+
+
+@computed
+def _last(first: Fraction, step: Fraction, length: int) -> Fraction:
+    return first + step * (length - 1)
+
+
+def plan_ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction, exact: Sequence[Fraction]) -> None:
+    """Plans `result[i] = first + i * step`, for a contiguous result that is not empty."""
+    last, exponent, noise = _last(first, step, result.numel), 0, max(result.numel, _DOUBLE_NOISE)
     if result.dtype.is_floating_point:
-        exponent = math.frexp(max(abs(first), abs(last)))[1] - _BITS
-        unit = Fraction(2) ** exponent
-        if exponent not in _FLOAT_EXPONENTS or any(0 < abs(end) / unit < max(noise, 2**_FLOAT_BITS) for end in exact):
-            raise NoShader("its values are too small, too large or too far apart for 64-bit fixed point")
-        first, last, step = first / unit, last / unit, step / unit
+        first, last, step, exponent = _in_fixed_point(first, last, step, noise, *exact)
     planner.launch_each(
         "ramp",
         result.numel,
@@ -57,6 +72,7 @@ def plan_ramp(planner: Planner, result: Operand, first: Fraction, step: Fraction
     )
 
 
+@computed
 def _length(operator: internals.Overload, dtype: torch.dtype, *args: Any) -> int:
     """Returns the length of a range, or raises PyTorch's error for bad arguments.
 
@@ -79,11 +95,30 @@ def _write_ramp(out: torch.Tensor, length: int, first: Fraction, step: Fraction,
     return out
 
 
+@computed
+def _exactly(value: Any, floating: bool) -> Any:
+    """Returns a scalar as a number whose arithmetic does not round. Unless `floating`, it is truncated."""
+    return Fraction(value.real) if floating else int(value.real)
+
+
 @implements(aten.arange.start_out, cached=False)
 def arange_out(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
     length = _length(aten.arange.start_out, out.dtype, start, end, step)
-    first, step = (Fraction(value.real if out.is_floating_point() else int(value.real)) for value in (start, step))
-    return _write_ramp(out, length, first, step)
+    return _write_ramp(out, length, *(_exactly(value, out.is_floating_point()) for value in (start, step)))
+
+
+@implements(aten.arange.start_step)
+def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> torch.Tensor:
+    if options.get("dtype") is None:
+        integers = all(isinstance(value, int) for value in (start, end, step))
+        options["dtype"] = torch.int64 if integers else torch.get_default_dtype()
+    length = _length(aten.arange.start_out, options["dtype"], start, end, step)
+    check_indexable("the range", length)
+    return aten.arange.start_out(start, end, step, out=empty((length,), **options))
+
+
+implements(aten.arange.start)(arange)
+implements(aten.arange.default)(functools.partial(arange, 0))
 
 
 @implements(aten.linspace.out, cached=False)
@@ -109,12 +144,5 @@ def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
 implements(aten.eye.out, cached=False)(lambda n, *, out: eye_out(n, n, out=out))
 
 # PyTorch's factories make several calls into Python. Registering them caches each as a single call.
-for _operator in (
-    aten.arange.default,
-    aten.arange.start,
-    aten.arange.start_step,
-    aten.linspace.default,
-    aten.eye.default,
-    aten.eye.m,
-):
+for _operator in (aten.linspace.default, aten.eye.default, aten.eye.m):
     implements(_operator)(internals.cpu_kernel(_operator))

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch_vkops.ops.common import walk, window
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import Planner, check_representable, divisor, power_of_two
+from torch_vkops.plan.symbols import gcd
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
@@ -59,8 +59,8 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
             )
     shape = [*first[:dim], sum(other[dim] for other in shapes), *first[dim + 1 :]]
     check_representable("cat: a result of shape", shape)
-    last = all(tensor.dim() in (4, 5) and window.is_channels_last(tensor) for tensor in tensors)
-    strides = dense_strides(shape, (0, *range(2, rank), 1) if last else None)
+    last = all(window.is_channels_last(tensor) for tensor in tensors)
+    strides = dense_strides(shape, window.channels_last_order(rank) if last else None)
     return tensors[0].new_empty_strided(shape, strides, dtype=dtype)
 
 
@@ -83,7 +83,7 @@ def _plan_group(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
     """Adds one launch that copies consecutive pieces. `total` is the number of elements in the whole result."""
     target = pieces[0].target
     rows = target.numel // pieces[0].width
-    unit = math.gcd(target.vector(total // rows), *(p.source.vector(p.width, p.stride) for p in pieces))
+    unit = gcd(target.vector(total // rows), *(p.source.vector(p.width, p.stride) for p in pieces))
     ends = list(itertools.accumulate(piece.width // unit for piece in pieces))
     columns = ends[-1]
     ends += [columns] * (_SOURCES - len(ends))

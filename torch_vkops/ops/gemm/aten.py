@@ -34,7 +34,7 @@ def _add_matmul(
     residual = None
     if input.shape != b.shape[-1:]:
         bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
-        if input.numel() == input.shape[-1:].numel() == b.shape[-1]:
+        if input.numel() == math.prod(input.shape[-1:]) == b.shape[-1]:
             bias, residual = input.view(-1), None
     matmul.check(a, b, bias, residual)  # a term scaled by 0 is ignored, NaN included, but is still checked
     if beta == 0:

@@ -123,7 +123,7 @@ def plan_tiled(
     """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype."""
     limits = planner.limits
     shape = fragment(limits, result.dtype)
-    tile, splits = planner.choose(tiles.ranked(problem, limits, shape))
+    tile, splits = planner.choose(tiles.ranked, problem, limits, shape)
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = result.dtype == torch.float32 and problem.k > _CHAIN * splits
@@ -182,12 +182,12 @@ class _GemvConfig(NamedTuple):
     splits: int  # workgroups that k is split among
 
 
-def _gemv_configs(planner: Planner, sums: int, depth: int, along: bool) -> list[_GemvConfig]:
+def _gemv_configs(limits: Limits, threads: int, sums: int, depth: int, along: bool) -> list[_GemvConfig]:
     """Returns the autotuning candidates for `sums` vectors of results that each take `depth` loads.
 
     The first, which is the default, has just enough invocations to keep the device busy.
     """
-    threads, busy = planner.threads, planner.limits.compute_units * 1024
+    busy = limits.compute_units * 1024
     most = min(power_of_two(ceil_div(depth, 4)), threads if along else threads // min(8, power_of_two(sums)))
     first = min(most, max(32 if along else 1, power_of_two(ceil_div(busy, sums))))
     configs = []
@@ -197,7 +197,7 @@ def _gemv_configs(planner: Planner, sums: int, depth: int, along: bool) -> list[
             least = ceil_div(steps, 256)
             splits = max(least, min(steps // 4, busy // (sums * lanes), 32))
             configs += [_GemvConfig(threads, lanes, loads, count) for count in dict.fromkeys((splits, least))]
-    if not along and depth >= 1024 and planner.limits.max_invocations >= 1024 and planner.limits.shared_bytes >= 32768:
+    if not along and depth >= 1024 and limits.max_invocations >= 1024 and limits.shared_bytes >= 32768:
         configs.append(_GemvConfig(1024, 128, 8, ceil_div(depth, 1024 * 256)))  # saves the launch that adds splits
     return configs
 
@@ -207,7 +207,7 @@ def plan_gemv(planner: Planner, result: Operand, a: Factor, b: Factor, problem: 
     along = b.kind == Kind.ALONG_K
     vector = min(a.vector, b.vector) if along else b.vector
     columns, depth = (problem.n, problem.k // vector) if along else (problem.n // vector, problem.k)
-    config = planner.choose(_gemv_configs(planner, columns * problem.batches, depth, along))
+    config = planner.choose(_gemv_configs, planner.limits, planner.threads, columns * problem.batches, depth, along)
 
     def add_launch(**arguments: Any) -> None:
         planner.launch(

@@ -3,10 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from torch_vkops.plan.planner import ceil_div
+from torch_vkops.plan.planner import ceil_div, round_up
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _MAX_CANDIDATES = 16
+_ESTIMATES_KEPT = 1024
 _MAX_K = 16384  # terms of a sum that one workgroup should add; a longer k is split
 _MAX_PARTIALS = 1 << 28  # partial sums in scratch memory, which would otherwise grow as m * n * k
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -151,19 +152,21 @@ def _work(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: F
         waves * steps,  # waiting at each step
         waves,  # starting workgroups
         splits > 1,  # the launch that adds the partial sums
-        (splits > 1) * splits * problem.m * problem.n * problem.batches / limits.compute_units / 1e3,  # reading them
     )
 
 
 # Microseconds per unit of each term of `_work`, fitted to timings of every tile on an H200. Only the ratios matter.
-_COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6, 0.16)
-_PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
+_COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6)
+_PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3)
+_COOPERATIVE_READ, _PLAIN_READ = 0.16, 0.15  # the same, per thousand partial sums that a compute unit reads back
 
 
-def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
-    """Returns the autotuning candidates as (tile, number of parts to split k into), the fastest estimate first."""
-    costs, results = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS, problem.m * problem.n * problem.batches
-    least = min(ceil_div(problem.k, _MAX_K), max(_MAX_PARTIALS // results, 1))
+@functools.lru_cache(_ESTIMATES_KEPT)
+def _estimates(
+    problem: Problem, least: int, limits: Limits, fragment: Fragment | None
+) -> dict[tuple[Tile, int], float]:
+    """Returns the time of `_work` for each tile, and each number of parts, from `least`, to split k into."""
+    costs = _COOPERATIVE_COSTS if fragment else _PLAIN_COSTS
     estimates = {}
     for tile in available(limits, fragment):
         if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
@@ -173,4 +176,16 @@ def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[
             splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
             work = _work(problem, tile, splits, limits, fragment)
             estimates[tile, splits] = sum(cost * amount for cost, amount in zip(costs, work, strict=True))
-    return sorted(estimates, key=estimates.__getitem__)[:_MAX_CANDIDATES]
+    return estimates
+
+
+def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[tuple[Tile, int]]:
+    """Returns the autotuning candidates as (tile, number of parts to split k into), the fastest estimate first."""
+    results = problem.m * problem.n * problem.batches
+    least = min(ceil_div(problem.k, _MAX_K), max(_MAX_PARTIALS // results, 1))
+    # `_work` counts whole tiles, and this unit divides their sides, so nearby sizes can share their estimates.
+    m, n, k = (round_up(size, min(fragment) if fragment else 16) for size in problem[:3])
+    estimates = _estimates(Problem(m, n, k, problem.batches), least, limits, fragment).items()
+    read = (_COOPERATIVE_READ if fragment else _PLAIN_READ) * results / limits.compute_units / 1e3
+    timed = sorted(estimates, key=lambda item: item[1] + (item[0][1] > 1) * item[0][1] * read)
+    return [candidate for candidate, _ in timed[:_MAX_CANDIDATES]]

@@ -9,10 +9,11 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.registry import implements, overrides
-from torch_vkops.ops.common import images
+from torch_vkops.ops.common import window
 from torch_vkops.ops.pointwise.expression import Expression, Term, apply, evaluate
 from torch_vkops.ops.pointwise.formulas import FORMULAS, dry_run, unrounded
 from torch_vkops.ops.reduce.reduce import reduce_pair
+from torch_vkops.plan.operand import dense_strides, is_dense
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
@@ -30,10 +31,12 @@ def _per_channel(name: str, values: TensorLike, input: Expression) -> Term:
 
 def _result_strides(input: Expression) -> tuple[int, ...]:
     """Returns the strides that PyTorch's CPU batch norm gives its result."""
-    like = torch.empty_strided(input.shape, input.strides, device="meta")
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    chosen = next((f for f in formats if like.is_contiguous(memory_format=f)), images.memory_format(like))
-    return torch.empty(input.shape, device="meta", memory_format=chosen).stride()
+    shape, strides = input.layout
+    last = window.channels_last_order(len(shape))
+    if len(shape) not in (4, 5) or 0 in shape or is_dense(shape, strides):
+        return dense_strides(shape)
+    channels_last = is_dense(shape, strides, last) or window.suggests_last(shape, strides)
+    return dense_strides(shape, last if channels_last else None)
 
 
 def formula(
@@ -91,7 +94,7 @@ def _with_batch_statistics(
     """
     checks.needs_shader(input.dtype)
     checks.same_device("batch_norm", input=input, weight=weight, bias=bias)
-    saved = dry_run(aten.native_batch_norm.default, input, weight, bias, None, None, True, 0.0, eps)[0][1].dtype
+    saved = dry_run(aten.native_batch_norm.default, input, weight, bias, None, None, True, 0.0, eps)[0][1]
     variance, mean = reduce_pair(input, "var", [0, *range(2, input.dim())], False, torch.float32, 0.0)
     weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
     result = evaluate(formula(input, weight, bias, mean, variance, False, 0.0, eps))

@@ -12,6 +12,7 @@ from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner, divisor
+from torch_vkops.plan.symbols import gcd
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -104,7 +105,7 @@ def plan(
         shape, vector = (batch * groups, members * pixels, 1), source.vector(pixels if planar else members)
         source, dims = source.view(shape), [1]
     if not planar:
-        vector = math.gcd(vector, *(operand.vector() for operand in (weight, bias) if operand))
+        vector = gcd(vector, *(operand.vector() for operand in (weight, bias) if operand))
     tiled = tiling.for_normalization(planner, shape, vector, may_hold=not interleaved)
     statistics = None
     if not tiled.whole:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch_vkops.ops.common.layout import Strided
 from torch_vkops.ops.pointwise import bytecode
 from torch_vkops.ops.pointwise.pointwise import pointwise
 from torch_vkops.plan.planner import NoShader
+from torch_vkops.plan.symbols import computed
 from torch_vkops.torch_device import internals
 
 
@@ -77,18 +79,29 @@ def apply(operation: str, dtype: torch.dtype, *operands: Term | float) -> Term:
 
     They must be floating or integer, as `operation` expects. A Python float counts as fp32, and an int as int64.
     """
-    kinds = {float: torch.float32, int: torch.int64}
-    return Term(dtype, operation, tuple(o if isinstance(o, Term) else Term(kinds[type(o)], leaf=o) for o in operands))
+    terms = (
+        o if isinstance(o, Term) else Term(torch.float32 if isinstance(o, float) else torch.int64, leaf=o)
+        for o in operands
+    )
+    return Term(dtype, operation, tuple(terms))
+
+
+@computed
+def _converted(value: float, dtype: torch.dtype) -> float:
+    """Returns a number as `dtype` would store it."""
+    if dtype == torch.float32 and (isinstance(value, float) or abs(value) < 2**53):  # the usual case, without torch
+        return ctypes.c_float(value).value
+    exact = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
+    with on_host():
+        number = torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
+    return number if dtype.is_floating_point else int(number)
 
 
 def cast(value: Term | float, dtype: torch.dtype) -> Term:
     """Returns a term for `value` in `dtype`. A number is converted at once, on the CPU."""
     needs_bytecode_dtype(dtype)
     if not isinstance(value, Term):
-        exact = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
-        with on_host():
-            number = torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
-        return Term(dtype, leaf=number if dtype.is_floating_point else int(number))
+        return Term(dtype, leaf=_converted(value, dtype))
     if value.dtype == dtype:
         return value
     if value.dtype.is_floating_point == dtype.is_floating_point:

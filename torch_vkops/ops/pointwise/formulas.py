@@ -17,11 +17,14 @@ from torch_vkops.ops.common import layout
 from torch_vkops.ops.pointwise.expression import Expression, Term, apply, cast, needs_bytecode_dtype, on_host
 from torch_vkops.plan.operand import dense_strides
 from torch_vkops.plan.planner import NoShader
+from torch_vkops.plan.symbols import Symbol, decided, example
 from torch_vkops.torch_device import internals
 from torch_vkops.torch_device.internals import Function
+from torch_vkops.torch_device.symbolic_tensor import SymbolicTensor
 
 FORMULAS: dict[internals.Overload, Callable[..., Expression]] = {}
 Value = Term | float  # a 0-dim CPU tensor among tensors of another device counts as a number
+_TAKE_ANY_NUMBER = {"add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"}  # as either operand
 
 
 def overloads(names: str) -> list[internals.Overload]:
@@ -61,13 +64,33 @@ def _has_number_for_tensor(operator: internals.Overload, args: Sequence[Any]) ->
     return any(isinstance(p.type, torch.TensorType) and isinstance(value, int | float) for p, value in pairs)
 
 
-def dry_run(operator: internals.Overload, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-    """Runs `operator` on the CPU with at most one element in each tensor. Returns the result and the small `args`."""
-    device = device_of(internals.schema(operator).name, (*args, *kwargs.values()))
+def _stand_in(value: Any) -> Any:
+    """Replaces a symbolic scalar whose value a dry run would not look at, so that a template need not repeat it."""
+    if isinstance(value, SymbolicTensor) and value.is_cpu and not value.shape:
+        return torch.ones((), dtype=value.dtype, device="cpu")
+    return example(value) if type(value) is Symbol and (isinstance(value, float) or abs(value) < 2**63) else value
+
+
+@decided
+def _dtypes_of(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> list[torch.dtype]:
+    with on_host():
+        return [result.dtype for result in internals.leaves(function(*args, **kwargs))]
+
+
+def dry_run(operator: internals.Overload, *args: Any, **kwargs: Any) -> tuple[list[torch.dtype], list[Any]]:
+    """Runs `operator` on the CPU with at most one element in each tensor.
+
+    Returns the dtypes of the results, and the small `args`.
+    """
+    name = internals.schema(operator).name
+    device = device_of(name, (*args, *kwargs.values()))
+    if name.removeprefix("aten::").removesuffix("_") in _TAKE_ANY_NUMBER and not kwargs.get("rounding_mode"):
+        args = *map(_stand_in, args[:2]), *args[2:]
     with on_host():
         small = [_miniature(value, device) for value in args]
         named = {name: _miniature(value, device) for name, value in kwargs.items()}
-        return (operator.overloadpacket if _has_number_for_tensor(operator, args) else operator)(*small, **named), small
+    function = operator.overloadpacket if _has_number_for_tensor(operator, args) else operator
+    return _dtypes_of(function, small, named), example(small)
 
 
 def _express(
@@ -96,14 +119,14 @@ def _express(
         with on_host():
             return expression.term if value.device == device else expression.term.leaf.item()
 
-    result, small = dry_run(operator, *args, **kwargs)
+    (result_dtype,), small = dry_run(operator, *args, **kwargs)
     with on_host():
-        dtype = torch.result_type(*small[:2]) if compares else result.dtype
+        dtype = torch.result_type(*small[:2]) if compares else result_dtype
     needs_bytecode_dtype(dtype)
     term = build(dtype, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
     shape = layout.broadcast(name, [shape for shape, _ in layouts])
     order = None if contiguous else layout.result_order(shape, layouts)
-    return Expression(cast(term, result.dtype), shape, dense_strides(shape, order), device)
+    return Expression(cast(term, result_dtype), shape, dense_strides(shape, order), device)
 
 
 def formula(names: str, compares: bool = False, contiguous: bool = False) -> Callable[[Function], Function]:

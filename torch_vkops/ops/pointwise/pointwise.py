@@ -1,7 +1,6 @@
 """The operator that runs bytecode over tensors that broadcast. ops/pointwise/expression.py generates the bytecode."""
 
 import ctypes
-import math
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch_vkops.ops.pointwise import bytecode
 from torch_vkops.ops.pointwise.bytecode import DTYPES, MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, NUMBERS, Step
 from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, dense_strides
 from torch_vkops.plan.planner import FAULT, Planner, ceil_div, divisor
+from torch_vkops.plan.symbols import computed, gcd
 
 _WORDS = 15  # 32-bit words of push constants, for sizes, strides and scalars
 _MAX_RANK = 6
@@ -57,7 +57,7 @@ class _Iteration(NamedTuple):
     @property
     def patterns(self) -> list[tuple[int, ...]]:
         """The distinct tuples of strides. Operands with equal strides share push constants."""
-        return list(dict.fromkeys(strides for strides in self.strides if strides))
+        return [strides for k, strides in enumerate(self.strides) if strides and strides not in self.strides[:k]]
 
     @property
     def words(self) -> list[int]:
@@ -93,7 +93,7 @@ def _vector(operands: Sequence[Operand], walk: _Iteration) -> int:
     large = (o for o, strides in zip(operands, walk.strides, strict=True) if strides is None or 0 not in strides)
     vector = VECTOR_BYTES // max(operand.itemsize for operand in large)
     if target.numel < _TAIL_WORTH_A_LAUNCH:
-        vector = math.gcd(vector, target.numel)
+        vector = gcd(vector, target.numel)
     vector = min(vector, 1 << (row + 1).bit_length() - 1)  # a vector may span at most two rows
     while vector > 1 and _width(target, walk.strides[0], row, vector) < vector:
         vector //= 2
@@ -108,6 +108,7 @@ def _step_constant(step: Step, registers: Sequence[int]) -> int:
     return sum(field << 6 * i for i, field in enumerate(fields))
 
 
+@computed
 def _words_of(scalar: Any) -> tuple[int, ...]:
     """Returns the bits of a scalar: one word for a float, as fp32, and (low, high) for an integer."""
     if isinstance(scalar, float):

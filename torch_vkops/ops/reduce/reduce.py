@@ -102,7 +102,7 @@ def _reduction(kind: str, parameter: float, count: int) -> Reduction:
         return reduction._replace(power=parameter)
     if reduction.state == State.MOMENTS:
         return reduction._replace(denominator=max(count - parameter, 0.0) if count else 0.0)
-    return reduction._replace(denominator=float(count))
+    return reduction._replace(denominator=1.0 * count)
 
 
 def plan(

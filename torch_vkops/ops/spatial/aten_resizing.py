@@ -11,8 +11,10 @@ from torch_vkops.ops.common import images
 from torch_vkops.ops.spatial.resize import MODES, resize
 from torch_vkops.plan.operand import MAX_INDEX
 from torch_vkops.plan.planner import NoShader
+from torch_vkops.plan.symbols import computed
 
 aten = torch.ops.aten
+_truncated = computed(torch.sym_int)
 
 
 def _register(packet: Any, mode: str, sides: int) -> None:
@@ -32,7 +34,7 @@ def _register(packet: Any, mode: str, sides: int) -> None:
             raise NoShader("its arguments are invalid, and PyTorch's kernel raises the error")
         if any(isinstance(scale, float) and not abs(scale) <= MAX_INDEX for scale in scales or ()):
             raise RuntimeError(f"interpolate: scale_factor must be at most {MAX_INDEX:,}, but is {tuple(scales)}")
-        size = size or [torch.sym_int(side * scale) for side, scale in zip(input.shape[2:], scales, strict=True)]
+        size = size or [_truncated(side * scale) for side, scale in zip(input.shape[2:], scales, strict=True)]
         return resize(input, size, mode, interpolates and rest[0], scales)
 
     implements_out(packet.out, packet.default)

@@ -17,14 +17,18 @@ def _busy(planner: Planner) -> int:
     return planner.limits.compute_units * 1024
 
 
+def _row_counts(most: int, load: int) -> list[int]:
+    """Ranks the rows per invocation. `load` is how many times over the device is busy at one row each."""
+    return sorted((rows for rows in (4, 2, 1) if rows <= most), key=lambda rows: rows > 1 and load < 2 * rows)
+
+
 def _plan_small(planner: Planner, result: Operand, input: Operand, window: Window, **named: Any) -> None:
     """Plans pool_small.comp. The autotuner chooses how many rows of the result an invocation computes."""
     source, inner = images.dense(planner, result, input)
     vector, (height, width) = source.vector(inner), result.shape[-2:]
     items = result.numel // vector
     most = 1 if window.dilation[0] > 1 or window.stride[0] > window.size[0] else 2 if vector >= 4 else 4
-    options = [rows for rows in (4, 2, 1) if rows <= min(most, height)]
-    rows = planner.choose(sorted(options, key=lambda rows: rows > 1 and items < 2 * rows * _busy(planner)))
+    rows = planner.choose(_row_counts, min(most, height), items // _busy(planner))
     strips = ceil_div(height, rows)
     planner.launch_each(
         "pool_small",

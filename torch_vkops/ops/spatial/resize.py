@@ -15,6 +15,7 @@ from torch_vkops.ops.common import images
 from torch_vkops.ops.common.window import CHANNELS_LAST
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, divisor
+from torch_vkops.plan.symbols import computed
 
 aten = torch.ops.aten
 
@@ -58,6 +59,7 @@ def reference(
     return operators[len(size)].default(input, size, *[align_corners] * (taps > 1), *scales or ())
 
 
+@computed
 def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
     """Returns the distance in the input between adjacent pixels of the result, rounded as on the CPU."""
     if align_corners:
@@ -65,6 +67,7 @@ def _step(old: int, new: int, scale: float, align_corners: bool) -> float:
     return 1 / scale if scale > 0 else float(np.float32(old) / np.float32(new))
 
 
+@computed
 def _first_past_zero(step: float, new: int) -> int:
     """Returns the first result pixel that "nearest-exact" does not take from input pixel 0.
 
