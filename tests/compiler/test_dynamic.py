@@ -256,9 +256,11 @@ def test_a_float_that_changes_is_an_argument(traces):
         return (x + (1 - exponent) * (1 - exponent)).pow(exponent)
 
     compiled, x = dynamo(function, (), dynamic=True), torch.rand(4) + 1
-    for exponent in (0.7, 1.3, 2.0, 0.5, -1.5, 0.0):
+    for exponent in (0.7, 1.3, 2.5, -1.5):
         assert_close(compiled(x.to(DEVICE), exponent), function(x, exponent))
     assert traces.count == 2
+    for exponent in (2.0, 0.5, 0.0):  # `pow` has other formulas for these
+        assert_close(compiled(x.to(DEVICE), exponent), function(x, exponent))
 
 
 def test_float_arithmetic_on_sizes_rounds_as_in_python():

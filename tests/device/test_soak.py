@@ -15,7 +15,7 @@ import vulkan
 from support import DEVICE
 from torch import nn
 
-from torch_vkops.compiler import dynamo, trace
+from torch_vkops.compiler import dynamo, recordings, trace
 from torch_vkops.execution import bound, eager
 
 _PRIMARY = vulkan.VK_COMMAND_BUFFER_LEVEL_PRIMARY
@@ -107,7 +107,7 @@ def soak():
     from torch_vkops.runtime import pipelines, queue  # they must see the census
 
     eager._CAPACITY, dynamo.TRACES_KEPT, queue._BATCHES_KEPT, bound._PACKED_KEPT = 256, 2, 8, 64
-    trace._FAKE_RESULTS_KEPT = 64
+    trace._FAKE_RESULTS_KEPT, recordings.SIZES_KEPT, recordings._IDLE_LOOKUPS = 64, 2, 0
     pipelines._KEPT = pipelines._KEPT_IN_SOFTWARE = 64
     found = list(samples(census, channels=48))
     assert census.made["Pipeline"] > 2 * pipelines._KEPT
