@@ -18,7 +18,7 @@ import torch
 
 from torch_vkops.execution import calls
 from torch_vkops.execution.bound import BoundPlan
-from torch_vkops.execution.calls import EagerCall, CapturedCall, Kernel
+from torch_vkops.execution.calls import CapturedCall, EagerCall, Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES, extent
 from torch_vkops.plan.symbols import Symbol, Tape
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
