@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         torch: ["2.11.0", "2.13.0", "2.14.1"]
-        pass: [lint, packages, all, portable, coopmat]
+        pass: [lint, packages, default, exhaustive, portable, coopmat]
     env:
       TORCH_VERSION: ${{ matrix.torch }}
       UV_TORCH_BACKEND: cpu
