@@ -346,3 +346,25 @@ def test_the_forms_of_dynamic_shapes():
     ):
         with pytest.raises(ValueError, match=message):
             frozen(nn.ReLU(), (x,), bad)
+
+
+@torch.no_grad()
+def test_a_bool_in_a_cpu_tensor_stays_a_constant():
+    fast, x = torch.compile(lambda x, on: x * on.item(), backend="vkops", fullgraph=True), torch.ones(4).to(DEVICE)
+    assert [fast(x, torch.tensor(on))[0].item() for on in (True, False, True)] == [1, 0, 1]
+
+
+@torch.no_grad()
+def test_recording_a_size_changes_neither_type_nor_dtype():
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.ones(5, dtype=torch.int32).to(DEVICE)
+    fast = frozen(lambda x: x * 0.5, (x,), [[Dim.AUTO]])
+    assert {type(fast(x[:4].as_subclass(Subclass))) for _ in range(RECORDED_AT + 1)} == {torch.Tensor}
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert {fast(x).dtype for _ in range(RECORDED_AT + 1)} == {torch.float16}
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert fast(x).dtype == torch.float32

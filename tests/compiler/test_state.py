@@ -473,7 +473,7 @@ def test_a_model_that_asks_for_strides_stays_frozen_and_is_exported_once_for_eac
     with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
         for x in (*rows.split(2), rows[:2].t(), rows[2:4].t()):
             assert_close(compiled(x), original(x))
-    assert export.call_count == 1
+    assert export.call_count == 2  # the other checks that the model has not changed
 
 
 def test_a_frozen_model_does_not_keep_the_original():

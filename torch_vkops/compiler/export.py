@@ -6,7 +6,7 @@ import itertools
 import random
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,9 +82,9 @@ class Exported(NamedTuple):
         holds = SizeProgram(sizes(fakes)).checker()
         return lambda inputs: holds(sizes(inputs))
 
-    def same_graph(self, other: "Exported") -> bool:
-        """Returns whether two exports have the same operations and equal constant tensors."""
-        pairs = zip(self.constants, other.constants, strict=False)
+    def same_graph(self, other: "Exported", live: Collection[int] = ()) -> bool:
+        """Returns whether two exports have the same operations and equal constant tensors, apart from `live` ids."""
+        pairs = (pair for pair in zip(self.constants, other.constants, strict=False) if id(pair[0]) not in live)
         return _steps(self.graph) == _steps(other.graph) and all(a is b or _equal(a, b) for a, b in pairs)
 
 
@@ -148,7 +148,7 @@ def _refusal(what: str, more: str = "") -> RuntimeError:
     return RuntimeError(f"{what}, and torch_vkops.compile cannot repeat that. To run it as it is, {ADVICE}.{more}")
 
 
-def _derived_attributes(module: torch.nn.Module) -> set[str]:
+def derived_attributes(module: torch.nn.Module) -> set[str]:
     """Returns the attributes that PyTorch recomputes from a module's weights, as `weight_norm` and RNNs do."""
     hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils")]
     names = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in hooks}
@@ -205,7 +205,7 @@ class _Probe(torch.nn.Module):
                     tensor.resize_(extent(shape, strides)).as_strided_(shape, strides)
         if changed := given.changes():
             raise _refusal(f"this model changes {changed[0].slot.name}")
-        derived = {(id(vars(module)), name) for module in model.modules for name in _derived_attributes(module)}
+        derived = {(id(vars(module)), name) for module in model.modules for name in derived_attributes(module)}
         objects.undo([change for change in seen.others if (id(change.slot.owner), change.slot.key) in derived])
         seen.others, seen.assigned = (
             [change for change in changes if (id(change.slot.owner), change.slot.key) not in derived]

@@ -8,12 +8,23 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vkops.compiler import autocast, executable, trace
+from torch_vkops.compiler.baseline import Baseline
 from torch_vkops.compiler.executable import Settings
 from torch_vkops.compiler.export import ADVICE, Exported, Inputs, export
-from torch_vkops.compiler.frozen_graph import FrozenGraph, Shared, signature, signature_text, with_entry, wrong_input
+from torch_vkops.compiler.frozen_graph import (
+    LAYOUTS_KEPT,
+    FrozenGraph,
+    Shared,
+    live_ids,
+    signature,
+    signature_text,
+    with_entry,
+    wrong_input,
+)
 from torch_vkops.compiler.modes import Modes
 from torch_vkops.compiler.ranges import Ranges
 from torch_vkops.dispatch import library
+from torch_vkops.errors import warn
 from torch_vkops.plan.operand import dense_strides, memory_order
 from torch_vkops.torch_device import internals, tracing
 
@@ -60,7 +71,8 @@ class _Frozen:
         self._first_inputs = trace.describe(inputs)
         self._autocast = autocast.cpu_dtype()
         self._export = self._compiled((*self._key(inputs, with_offsets=False), ()), exported, inputs, self._shared)
-        self._exports: list[_Export] = []  # the later ones
+        self._exports: list[_Export] = []  # the later ones, whose keys end with the state of `_modes`
+        self._baseline = Baseline(model, exported, self._shared.copies) if ranges else None
         if self._export.graph.is_pure:
             self._export.graph(inputs)  # creates its pipelines and any replay now, so that the first real call is fast
 
@@ -125,20 +137,33 @@ class _Frozen:
         """
         with_offsets = "storage_offset" in self._first.queries
         key = *self._key(inputs, with_offsets), _repeats(inputs)
-        found = next(
-            (each for each in (self._export, *self._exports) if each.key == key and each.accepts(inputs)), None
-        )
+        if self._export.key == key and self._export.accepts(inputs):
+            return self._export
+        key = *key, self._modes.state  # `_verify` covers only the path of the first export
+        found = next((each for each in self._exports if each.key == key and each.accepts(inputs)), None)
         if found is None:
             if (model := self._model()) is None:
                 return self._export
+            if self._baseline is None:  # with static shapes, a change would show on the first path too
+                with torch.autocast("cpu", self._autocast, enabled=self._autocast is not None):
+                    self._verify("the model has changed")
+            elif change := self._baseline.change():
+                raise RuntimeError(
+                    f"{change} has changed since torch_vkops.compile traced the model, which it must trace again for "
+                    f"these inputs. Undo that, compile it again, or {ADVICE}, which follows such changes."
+                )
             shapes = self._ranges.automatic(inputs) if self._ranges else None
             exported = export(model, Inputs(inputs, self._structure, shapes, with_offsets))
+            if self._baseline:  # a first call on this path may have set something up
+                self._baseline.renew(model)
             if not exported.queries <= self._first.queries:  # on this path the model asks more, so the key must grow
                 self._first = self._first._replace(queries=self._first.queries | exported.queries)
                 return self._export_for(inputs)
             # Copy the table: this export's constants are keyed by id, and their ids may be reused once they are freed.
             shared = self._shared._replace(copies=dict(self._shared.copies))
             found = self._compiled(key, exported, inputs, shared)
+            if len(self._exports) == LAYOUTS_KEPT:
+                warn(f"torch_vkops.compile keeps exporting a model again for other inputs, which is slow: {ADVICE}.")
             self._exports = with_entry(self._exports, found)
         return found
 
@@ -155,7 +180,7 @@ class _Frozen:
             again = export(model, Inputs(inputs, self._structure, self._declared))
         except RuntimeError as error:
             raise refusal from error
-        if not again.same_graph(self._first):
+        if not again.same_graph(self._first, live_ids()):
             raise refusal
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -66,6 +66,18 @@ class Shared(NamedTuple):
     unfrozen: set[str | int]  # the weights that a call has written through an input that aliases them
 
 
+def live_slots() -> list[Slot]:
+    """Returns where the live state of every frozen graph is kept."""
+    with _graphs_lock:
+        graphs = list(_graphs)
+    return [slot for graph in graphs for slot in (*graph._assigned, *graph._current[0].values())]
+
+
+def live_ids() -> set[int]:
+    """Returns the ids of the tensors that are now in the `live_slots`."""
+    return {id(slot.now().get()) for slot in live_slots()}
+
+
 def _find(variants: Sequence[_Variant], key: tuple[Any, ...], numbers: Numbers) -> _Variant | None:
     for variant in variants:
         if variant.key == key and (not numbers or variant.accepts(numbers)):
@@ -142,7 +154,7 @@ class FrozenGraph:
 
     def _key(self, given: Sequence[Any]) -> tuple[Any, ...]:
         strides = [item.stride() for item in given[: len(given) - self._input_count] if isinstance(item, torch.Tensor)]
-        return *strides, self._on_cpu and autocast.cpu_dtype(), library.redefinitions
+        return *strides, self._on_cpu and autocast.cpu_dtype(), torch.get_default_dtype(), library.redefinitions
 
     def _unfreeze(self, written: Sequence[torch.Tensor], slots: Sequence[tuple[torch.Tensor, Slot]] = ()) -> bool:
         """Makes live any frozen weights that share memory with `written`, and returns whether there were any.

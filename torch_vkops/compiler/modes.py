@@ -19,6 +19,7 @@ class Modes:
     def __init__(self, modules: Mapping[torch.nn.Module, str]) -> None:
         self._modules = {name: weakref.ref(module) for module, name in modules.items()}
         self._accepted = [self._describe()]
+        self.state = 0  # the index in `_accepted` of the state that `check` last found
         self._watch()
 
     def check(self, verify: Callable[[str], None]) -> None:
@@ -36,6 +37,7 @@ class Modes:
             else:
                 verify(f"{name} has been switched to {'training' if training else 'eval'} mode")
             self._accepted.append(now)
+        self.state = next(index for index, accepted in enumerate(self._accepted) if now.items() <= accepted.items())
         self._watch()
 
     def _living(self) -> dict[str, torch.nn.Module]:

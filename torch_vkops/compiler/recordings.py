@@ -14,7 +14,7 @@ SIZES_KEPT = 32
 RECORDED_AT, _RECENT = 4, 32
 # or this many of the last `_REMEMBERED`, as when a model takes turns among dozens of sizes.
 _EVENTUALLY_AT, _REMEMBERED = 16, 1024
-_IDLE_LOOKUPS = 2048
+_IDLE_LOOKUPS = 2048  # a call without a recording makes up to three
 
 
 class Recordings:

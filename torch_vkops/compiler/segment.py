@@ -146,7 +146,12 @@ class DynamicSegment(Segment):
 
     def _eagerly(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Runs the operators. As from a replay, new results are detached, and none is a view of a constant."""
-        with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
+        with (
+            torch.no_grad(),
+            internals.below_autograd(),
+            internals.without_autocast(),
+            internals.without_subclass_overrides(),
+        ):
             results = self._function(*inputs)
             for index, result in enumerate(results):
                 if tensors.is_ours(result) and not any(result is item for item in inputs):

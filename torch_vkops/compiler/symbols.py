@@ -13,9 +13,7 @@ from torch_vkops.torch_device import symbolic
 # For each dynamic input, by its negative index: a name for each of its numbers, or None for one that stays constant.
 # A tensor's numbers are its sizes and then its strides. Numbers with the same name are expected to be equal.
 Names = Mapping[int, Sequence[str | None]]
-_SPECIALISATIONS = (
-    3  # after traces have fixed a symbol to this many values, it is traced as a constant, which is faster
-)
+_SPECIALISATIONS = 3  # a symbol that traces have fixed to this many values is traced as a constant, which is faster
 
 
 def numbers_of(indices: Collection[int], args: Sequence[Any]) -> list[Any]:
@@ -89,7 +87,7 @@ class Symbols:
 
     def _symbol(self, name: str | None, number: Any, is_size: bool) -> Any:
         """Returns the symbol for `name`. Sizes of 0 and 1 stay constant, since they change how operators behave."""
-        if name is None or not math.isfinite(number) or (is_size and number < 2):
+        if name is None or isinstance(number, bool) or not math.isfinite(number) or (is_size and number < 2):
             return number
         if (name, number) not in self._named:
             self._named[name, number] = self._new(number, is_size) if self._enabled else number

@@ -110,7 +110,7 @@ class Operator:
         DEFINED.add(self.overload)
         if namespace == "vkops":
             OPERATORS[self.name] = self
-            symbolic_tensor.KERNELS[self.overload] = self._on_vulkan
+            symbolic_tensor.HANDLERS[self.overload] = self._on_vulkan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)

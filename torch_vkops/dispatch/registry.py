@@ -52,7 +52,7 @@ def implements(
         _library.impl(operator, fast if deterministic else internals.untraced(unless_deterministic), KEY)
         KERNELS[operator] = kernel
         if deterministic:
-            symbolic_tensor.KERNELS[operator] = kernel
+            symbolic_tensor.HANDLERS[operator] = kernel
         return kernel
 
     return register

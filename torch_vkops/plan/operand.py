@@ -50,6 +50,11 @@ def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
 
+def channels_last_order(rank: int) -> tuple[int, ...]:
+    """Returns the dimensions of a channels-last tensor, from outermost to innermost."""
+    return 0, *range(2, rank), 1
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Returns the number of elements that a layout spans in memory, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

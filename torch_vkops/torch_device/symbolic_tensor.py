@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from torch_vkops.plan.operand import dense_strides, extent, is_dense, memory_order
+from torch_vkops.plan.operand import channels_last_order, dense_strides, extent, is_dense, memory_order
 from torch_vkops.plan.planner import check_representable
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 from torch_vkops.torch_device.registration import DEVICE
 
 aten = torch.ops.aten
-KERNELS: dict[Any, Callable[..., Any]] = {}  # what to call for each operator, in place of the dispatcher
+HANDLERS: dict[Any, Callable[..., Any]] = {}  # what to call for each operator, in place of the dispatcher
 
 
 class Untraceable(Exception):
@@ -38,7 +38,7 @@ def _order(memory_format: torch.memory_format, rank: int) -> Sequence[int]:
         return range(rank)
     if {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format) != rank:
         raise Untraceable(f"{memory_format} at rank {rank}")
-    return 0, *range(2, rank), 1
+    return channels_last_order(rank)
 
 
 def _view_strides(old: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> tuple[int, ...] | None:
@@ -104,9 +104,9 @@ class SymbolicTensor(_Base):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in KERNELS:
+        if function not in HANDLERS:
             raise Untraceable(function)
-        return KERNELS[function](*args, **kwargs or {})
+        return HANDLERS[function](*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,19 +178,19 @@ class SymbolicTensor(_Base):
         return self if self.is_contiguous(memory_format) else self.clone(memory_format=memory_format)
 
     def to(self, dtype: torch.dtype) -> Any:
-        return self if dtype == self.dtype else KERNELS[aten._to_copy.default](self, dtype=dtype)
+        return self if dtype == self.dtype else HANDLERS[aten._to_copy.default](self, dtype=dtype)
 
     def clone(self, **options: Any) -> Any:
-        return KERNELS[aten.clone.default](self, **options)
+        return HANDLERS[aten.clone.default](self, **options)
 
     def copy_(self, source: Any) -> Any:
-        return KERNELS[aten.copy_.default](self, source)
+        return HANDLERS[aten.copy_.default](self, source)
 
     def fill_(self, value: Any) -> Any:
-        return KERNELS[aten.fill_.Scalar](self, value)
+        return HANDLERS[aten.fill_.Scalar](self, value)
 
     def mean(self, dim: Sequence[int], keepdim: bool = False) -> Any:
-        return KERNELS[aten.mean.dim](self, list(dim), keepdim)
+        return HANDLERS[aten.mean.dim](self, list(dim), keepdim)
 
     def permute(self, *dims: Any) -> Any:
         return self.as_strided([self.shape[dim] for dim in _sizes(dims)], [self._strides[dim] for dim in _sizes(dims)])
@@ -260,6 +260,6 @@ def _at_least_1d(*tensors: SymbolicTensor) -> Any:
     return (first, *others) if others else first
 
 
-KERNELS[torch.empty_like] = SymbolicTensor.empty_like
-KERNELS[torch.atleast_1d] = _at_least_1d
-KERNELS[aten._unsafe_view] = KERNELS[torch.Tensor.view] = SymbolicTensor.view
+HANDLERS[torch.empty_like] = SymbolicTensor.empty_like
+HANDLERS[torch.atleast_1d] = _at_least_1d
+HANDLERS[aten._unsafe_view] = HANDLERS[torch.Tensor.view] = SymbolicTensor.view

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torch_vkops.dispatch import checks
+from torch_vkops.plan.operand import channels_last_order
 from torch_vkops.plan.planner import check_indexable, check_representable
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -61,11 +62,6 @@ def check_rank(operator: str, rank: int = 4, **tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() != rank:
             raise RuntimeError(f"{operator}: {name} must have {rank} dimensions, but has shape {tuple(tensor.shape)}")
-
-
-def channels_last_order(rank: int) -> tuple[int, ...]:
-    """Returns the dimensions of a channels-last tensor, from outermost to innermost."""
-    return 0, *range(2, rank), 1
 
 
 def suggests_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

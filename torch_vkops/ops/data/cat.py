@@ -13,7 +13,7 @@ from torch_vkops.dispatch.out import write_out_no_overlap
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.ops.common import walk, window
 from torch_vkops.ops.copy import strided
-from torch_vkops.plan.operand import Operand, dense_strides
+from torch_vkops.plan.operand import Operand, channels_last_order, dense_strides
 from torch_vkops.plan.planner import Planner, check_representable, divisor, power_of_two
 from torch_vkops.plan.symbols import gcd
 from torch_vkops.torch_device import internals
@@ -60,7 +60,7 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     shape = [*first[:dim], sum(other[dim] for other in shapes), *first[dim + 1 :]]
     check_representable("cat: a result of shape", shape)
     last = all(window.is_channels_last(tensor) for tensor in tensors)
-    strides = dense_strides(shape, window.channels_last_order(rank) if last else None)
+    strides = dense_strides(shape, channels_last_order(rank) if last else None)
     return tensors[0].new_empty_strided(shape, strides, dtype=dtype)
 
 

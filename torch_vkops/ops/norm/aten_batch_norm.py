@@ -13,7 +13,7 @@ from torch_vkops.ops.common import window
 from torch_vkops.ops.pointwise.expression import Expression, Term, apply, evaluate
 from torch_vkops.ops.pointwise.formulas import FORMULAS, dry_run, unrounded
 from torch_vkops.ops.reduce.reduce import reduce_pair
-from torch_vkops.plan.operand import dense_strides, is_dense
+from torch_vkops.plan.operand import channels_last_order, dense_strides, is_dense
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
@@ -32,7 +32,7 @@ def _per_channel(name: str, values: TensorLike, input: Expression) -> Term:
 def _result_strides(input: Expression) -> tuple[int, ...]:
     """Returns the strides that PyTorch's CPU batch norm gives its result."""
     shape, strides = input.layout
-    last = window.channels_last_order(len(shape))
+    last = channels_last_order(len(shape))
     if len(shape) not in (4, 5) or 0 in shape or is_dense(shape, strides):
         return dense_strides(shape)
     channels_last = is_dense(shape, strides, last) or window.suggests_last(shape, strides)

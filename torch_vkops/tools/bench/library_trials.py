@@ -25,7 +25,7 @@ _WORK = [
     *(Workload(network, 32, small=False) for network in ("ConvNeXt-T", "EfficientNet-B0", "Swin-T", "DenseNet-121")),
 ]
 _TURNS = 3
-_REQUEST_TURNS = 5  # so that a turn has no more lengths than a compiled model keeps
+_REQUEST_TURNS = 5
 
 
 def _scaled(outcome: Outcome, factor: float = 1e-3) -> Outcome:
