@@ -86,3 +86,10 @@ set_up() {
   install_lavapipe
   has_driver || { .venv/bin/python -m torch_vkops info || true; fail "there is still no usable Vulkan driver"; }
 }
+
+set_up_tests() {
+  set_up test
+  has glslc && return
+  say "Installing glslc, for the tests of users' own shaders"
+  (install_packages glslc glslc shaderc) || say "Going on without glslc"
+}
