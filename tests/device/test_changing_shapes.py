@@ -79,7 +79,7 @@ def test_a_template_stays_inside_its_buffers(rebinds):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8, torch.int64], ids=str)
-@pytest.mark.parametrize("name", ["add", "mul", "lt", "clamp", "fmod", "full_like"])
+@pytest.mark.parametrize("name", ["add", "mul", "lt", "clamp_min", "fmod", "full_like"])
 def test_a_template_treats_every_scalar_as_the_cpu_does(name, dtype, rebinds):
     function, theirs = getattr(torch, name), torch.tensor([1, 2, 3, 100]).to(dtype)
     ours = theirs.to(DEVICE)
