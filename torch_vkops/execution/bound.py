@@ -166,19 +166,19 @@ class BoundPlan:
         "__weakref__",
         "_can_fail",
         "_load",
-        "_packings",
-        "_sizes",
         "_traffic",
         "_written",
         "launches",
+        "packings",
+        "sizes",
     )
 
     def __init__(self, plan: Plan) -> None:
         context = runtime.context()
         context.pipelines.prepare(recipes(plan, context.limits))
         self.launches = [BoundLaunch(launch, context.limits) for launch in plan.launches]
-        self._packings = [(t, shared_binding(t.packing)) if t.packing else None for t in plan.temporaries]
-        self._sizes, self._traffic = [temporary.nbytes for temporary in plan.temporaries], plan.traffic
+        self.packings = [(t, shared_binding(t.packing)) if t.packing else None for t in plan.temporaries]
+        self.sizes, self._traffic = [temporary.nbytes for temporary in plan.temporaries], plan.traffic
         self._load = tuple(bound.launcher.load[0] for bound in self.launches)
         written = {slot for bound in self.launches for slot in bound.writes}
         self._can_fail, self._written = FAULT.slot in written, written - {FAULT.slot}
@@ -186,18 +186,18 @@ class BoundPlan:
     def rebound(self, numbers: tuple[Any, ...]) -> BoundPlan:
         """Returns a plan of the same form, given its `plan_numbers`."""
         other = BoundPlan.__new__(BoundPlan)
-        launches, other._sizes, other._traffic = numbers
+        launches, other.sizes, other._traffic = numbers
         other.launches = list(map(BoundLaunch.rebound, self.launches, launches))
         other._load = ()
         for bound in other.launches:
             other._load += bound.launcher.load
-        other._packings, other._can_fail, other._written = self._packings, self._can_fail, self._written
+        other.packings, other._can_fail, other._written = self.packings, self._can_fail, self._written
         return other
 
     def uses(self, pipelines: Collection[Any]) -> bool:
         """Whether the plan keeps any of `pipelines` alive."""
         own = any(bound.launcher.pipeline in pipelines for bound in self.launches)
-        return own or any(packing[1].uses(pipelines) for packing in self._packings if packing)
+        return own or any(packing[1].uses(pipelines) for packing in self.packings if packing)
 
     def run(self, places: Sequence[tuple[Buffer, int]]) -> None:
         """Queues the plan's launches. `places` has the buffer and byte offset of each operand."""
@@ -211,8 +211,8 @@ class BoundPlan:
 
     def run_locked(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
         """Like `launch`, for a caller that already holds the context's lock."""
-        if self._sizes:
-            for nbytes, packing in zip(self._sizes, self._packings, strict=True):
+        if self.sizes:
+            for nbytes, packing in zip(self.sizes, self.packings, strict=True):
                 buffers.append(buffer := packed(*packing, buffers, addresses) if packing else tensors.allocate(nbytes))
                 addresses.append(buffer.address)
         if self._can_fail:

@@ -49,6 +49,10 @@ class Capture:
         self._traffic = 0
         self.label = ""  # the `Launch.label` for launches added from now on
 
+    def pack_on_each_call(self, buffers: Sequence[Any]) -> None:
+        """Stops treating these placeholder buffers as lasting."""
+        self._unwritten.difference_update(buffers)
+
     def add(self, plan: Plan, places: Sequence[Place]) -> None:
         """Appends the launches of a plan whose operands are at `places`.
 
