@@ -103,7 +103,9 @@ class _Compiled:
         if torch.is_grad_enabled():
             self._warn()
         if self._floats:
-            args = tuple(item.item() if index in self._floats else item for index, item in enumerate(args))
+            args = list(args)  # type: ignore[assignment]
+            for index in self._floats:
+                args[index] = args[index].item()  # type: ignore[index]
         library.refuse_derivatives("a compiled model", args)
         call, numbers = self._last, numbers_of(self._dynamic.indices, args) if self._dynamic.indices else ()
         if call is None or not call.matches(args) or (numbers and not call.variant.accepts(numbers)):

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_vkops import runtime
-from torch_vkops.compiler import constants, host, passes, stages
+from torch_vkops.compiler import constants, host, passes, samples, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import DynamicSegment, Segment, interpret, listeners
@@ -111,6 +111,7 @@ class Executable:
         self._stages: list[stages.Stage] | None = None
         self.accepts = symbols.program.checker()  # whether the graph is valid for a call's `symbols.numbers_of`
         self.fixed, self._dynamic, self._number_count = symbols.fixed(), symbols.is_dynamic(), len(symbols.numbers)
+        self._unsampled = symbols if self._dynamic and samples.wanted() else None  # until the first `bind`
         sizes = {size: node for size, node in graph.sizes.items() if node.users}
         self._sizes = symbols.program.evaluator(list(sizes))
         inputs = graph.inputs[: len(examples)]
@@ -149,6 +150,7 @@ class Executable:
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
         run = self._chain([self._stage_function(stage, fixed) for stage in self._stages])
+        self._unsampled = None
         call = (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
         if not self._number_count:
             return call
@@ -201,8 +203,12 @@ class Executable:
         dead = [node for node in stage.inputs if all(user <= last for user in node.users)]
         if not stage.replayed:
             return eagerly, stage.inputs, stage.outputs, dead
-        segment = DynamicSegment if self._dynamic else Segment
-        return segment(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned), stage.inputs, stage.outputs, dead
+        kind = DynamicSegment if self._dynamic else Segment
+        segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned)
+        if self._unsampled and isinstance(segment, DynamicSegment):
+            calls = samples.calls(stage.inputs, self._unsampled, samples.numbers(self._unsampled, self.accepts))
+            segment.prepare(calls, len(stage.nodes) / sum(len(each.nodes) for each in self._stages or ()))
+        return segment, stage.inputs, stage.outputs, dead
 
     def _chain(self, functions: Sequence[tuple[Any, ...]]) -> Callable[..., Sequence[Any]]:
         """Joins the stages into one function. Most graphs have one stage, and get a fast path that skips `_run`."""

@@ -15,6 +15,7 @@ from torch_vkops.execution import bound
 from torch_vkops.execution.bound import BoundLaunch
 from torch_vkops.plan.planner import FAULT, Plan
 from torch_vkops.runtime.allocator import Buffer
+from torch_vkops.shaders import catalog
 from torch_vkops.torch_device import tensors
 
 # Replays can share arenas, because they run one after another and keep nothing in an arena between calls.
@@ -39,7 +40,8 @@ class Replay:
         context = runtime.context()
         limits, operands = context.limits, len(constants) + varying
         context.pipelines.prepare(bound.recipes(plan, limits))
-        order = schedule.levels(plan, limits)
+        accesses = [catalog.accesses(launch, limits) for launch in plan.launches]
+        order = schedule.levels(accesses)
         self._varying = slice(len(constants), operands)
         self._levels = [[BoundLaunch(plan.launches[index], limits) for index in level] for level in order]
         launches = list(itertools.chain(*self._levels))
@@ -57,8 +59,8 @@ class Replay:
                     packing = bound.shared_binding(temporary.packing)
                     self._held.append(bound.packed(temporary, packing, buffers, self._addresses))
                     self._addresses[slot] = self._held[-1].address
-            lifetimes = schedule.lifetimes(plan, order, operands, limits)
-            for arena in schedule.arenas(lifetimes, context.adapter.max_allocation):
+            sizes = {slot: each.nbytes for slot, each in enumerate(plan.temporaries, operands) if not each.packing}
+            for arena in schedule.arenas(schedule.lifetimes(accesses, order, sizes), context.adapter.max_allocation):
                 nbytes = 1 << (arena.nbytes - 1).bit_length() if rounded else arena.nbytes
                 self._held.append(_arena(min(nbytes, max(arena.nbytes, context.adapter.max_allocation)), self._held))
                 for slot, offset in arena.offsets.items():

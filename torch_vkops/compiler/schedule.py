@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_vkops.plan.planner import Plan, round_up
-from torch_vkops.runtime.adapters import Limits
+from torch_vkops.plan.planner import round_up
 from torch_vkops.runtime.allocator import ALIGNMENT
-from torch_vkops.shaders import catalog
 
+Accesses = tuple[set[int], set[int]]  # the slots that a launch reads, and those that it writes
 _HOIST = 3  # how many levels early a launch may run. More would only keep its result alive for longer
 
 
@@ -30,13 +29,12 @@ class Arena(NamedTuple):
     offsets: dict[int, int]  # the byte offset of each temporary, by its slot
 
 
-def levels(plan: Plan, limits: Limits) -> list[list[int]]:
+def levels(accesses: Sequence[Accesses]) -> list[list[int]]:
     """Returns the indices of the launches in each level. A launch goes as early as its data and `_HOIST` allow."""
     found: list[list[int]] = []
     last_write: dict[int, int] = {}
     last_use: dict[int, int] = {}
-    for index, launch in enumerate(plan.launches):
-        reads, writes = catalog.accesses(launch, limits)
+    for index, (reads, writes) in enumerate(accesses):
         after = [last_write.get(slot, -1) for slot in reads] + [last_use.get(slot, -1) for slot in writes]
         level = max(max(after, default=-1) + 1, len(found) - 1 - _HOIST)
         if level == len(found):
@@ -47,17 +45,17 @@ def levels(plan: Plan, limits: Limits) -> list[list[int]]:
     return found
 
 
-def lifetimes(plan: Plan, order: Sequence[Sequence[int]], operands: int, limits: Limits) -> list[Lifetime]:
-    """Returns the lifetimes of a plan's scratch temporaries. `order` is from `levels`, and `operands` is a count."""
+def lifetimes(accesses: Sequence[Accesses], order: Sequence[Sequence[int]], sizes: dict[int, int]) -> list[Lifetime]:
+    """Returns the lifetimes of the used temporaries. `order` is from `levels`, and `sizes` has their bytes by slot."""
     used: dict[int, list[int]] = {}
     for level, indices in enumerate(order):
         for index in indices:
-            for slot in set.union(*catalog.accesses(plan.launches[index], limits)):
+            for slot in set.union(*accesses[index]):
                 used.setdefault(slot, []).append(level)
     return [
-        Lifetime(slot, round_up(temporary.nbytes or 1, ALIGNMENT), used[slot][0], used[slot][-1])
-        for slot, temporary in enumerate(plan.temporaries, operands)
-        if not temporary.packing
+        Lifetime(slot, round_up(nbytes or 1, ALIGNMENT), used[slot][0], used[slot][-1])
+        for slot, nbytes in sizes.items()
+        if slot in used
     ]
 
 

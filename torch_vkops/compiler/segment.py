@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops import runtime
+from torch_vkops.compiler import samples
 from torch_vkops.compiler.graph import is_size, title
 from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
-from torch_vkops.compiler.straight_line import straight_line
+from torch_vkops.compiler.step_schedule import StepSchedule
+from torch_vkops.compiler.steps import Binder, Source, Step, Unbindable
 from torch_vkops.execution import capture, eager
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import internals, placeholders, tensors
 
 _LAYOUTS_KEPT = 4
+_SCHEDULES_KEPT = 64
 listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
 
@@ -81,7 +85,7 @@ class Segment:
             with self._lock, torch.no_grad():
                 recorded = self._missed(key, inputs)
         if recorded is None or (recorded.writes_inputs and len(set(buffers)) < len(buffers)):
-            return self._eagerly(inputs)
+            return self._unrecorded(inputs, buffers, addresses)
         inputs = inputs[: self._tensor_count]
         for nbytes in recorded.captured.sizes:
             buffers.append(buffer := tensors.allocate(nbytes))
@@ -97,7 +101,8 @@ class Segment:
         self._recorded = dict(list(self._recorded.items())[1 - _LAYOUTS_KEPT :]) | {key: recorded}
         return recorded
 
-    def _eagerly(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def _unrecorded(self, inputs: Sequence[Any], buffers: list[Buffer], addresses: list[int]) -> list[torch.Tensor]:
+        """Runs a call that has no replay, given the buffer and address of each of its tensors."""
         with torch.no_grad():
             return interpret(self._nodes, self._constants | dict(zip(self._inputs, inputs, strict=True)), self._outputs)
 
@@ -126,15 +131,23 @@ class Segment:
 
 
 class DynamicSegment(Segment):
-    """A segment of a dynamic graph. It runs its fused operators eagerly, and records only the sizes that repeat."""
+    """A segment of a dynamic graph. It binds its steps to each new size, and records only the sizes that repeat."""
 
     _rounded = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._recorded = Recordings()
-        self._function = straight_line(self._nodes, self._inputs, self._outputs, self._constants)
-        self._fixed = {tensors.locate(tensor)[0] for tensor in self._constants.values() if tensors.is_ours(tensor)}
+        self._places = [tensors.locate(item) if tensors.is_ours(item) else None for item in self._constants.values()]
+        self._schedules: dict[tuple[object, ...], StepSchedule | None] = {}  # by the forms of the steps
+        self._binder: Binder | None = None
+        with contextlib.suppress(Unbindable):
+            self._binder = Binder(self._nodes, self._inputs, self._outputs, self._constants)
+
+    def prepare(self, calls: Iterable[Sequence[Any]], share: float) -> None:
+        """Makes the templates, pipelines and schedules for likely `calls`. See `samples.prepare`."""
+        if self._binder:
+            samples.prepare(self._binder, calls, share, self._scheduled)
 
     def _missed(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recorded | None:
         if (recorded := self._recorded.get(key, False)) is not False:
@@ -144,16 +157,39 @@ class DynamicSegment(Segment):
         self._recorded.add(key, recorded := self._record(inputs))
         return recorded
 
-    def _eagerly(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        """Runs the operators. As from a replay, new results are detached, and none is a view of a constant."""
+    def _scheduled(self, inputs: Sequence[Any]) -> tuple[StepSchedule, list[Step], list[Source]] | None:
+        """Returns the schedule, the steps and the values for a call, or None if it has to run eagerly."""
+        if self._binder is None:
+            return None
+        key = None
+        try:
+            steps, values = self._binder.bind(inputs)
+            found: Any = self._schedules.get(key := tuple([step.form for step in steps]), False)
+            if found is False:
+                if len(self._schedules) >= _SCHEDULES_KEPT:
+                    self._schedules.clear()
+                found = self._schedules[key] = StepSchedule(self._binder, steps, values, self._places)
+        except Unbindable:
+            if key:
+                self._schedules[key] = None
+            return None
+        return found and (found, steps, values)
+
+    def _unrecorded(self, inputs: Sequence[Any], buffers: list[Buffer], addresses: list[int]) -> list[torch.Tensor]:
+        if scheduled := self._scheduled(inputs):
+            schedule, steps, values = scheduled
+            if not schedule.written or len(set(buffers)) == len(buffers):
+                return schedule.run(steps, values, inputs[: self._tensor_count], buffers, addresses)
+        # As from a replay, new results are detached, and none is a view of a constant.
+        fixed = {place[0] for place in self._places if place}
         with (
             torch.no_grad(),
             internals.below_autograd(),
             internals.without_autocast(),
             internals.without_subclass_overrides(),
         ):
-            results = self._function(*inputs)
+            results = super()._unrecorded(inputs, buffers, addresses)
             for index, result in enumerate(results):
                 if tensors.is_ours(result) and not any(result is item for item in inputs):
-                    results[index] = result.clone() if tensors.locate(result)[0] in self._fixed else result.detach()
+                    results[index] = result.clone() if tensors.locate(result)[0] in fixed else result.detach()
         return results

@@ -53,6 +53,13 @@ class SizeProgram:
         """Returns a function that computes `formulas`, for numbers that pass the guards."""
         return self._function(f"[{', '.join(map(symbolic.code, formulas))}]")
 
+    def completer(self) -> Callable[[Numbers], list[Any]]:
+        """Returns a function that computes all of a call's numbers from those at which a symbol first appears."""
+        texts = (
+            symbolic.code(symbolic.expression(n)) if isinstance(n, SYMBOLIC) else self._global(n) for n in self._traced
+        )
+        return self._function(f"[{', '.join(texts)}]")
+
     def checker(self) -> Callable[[Numbers], bool]:
         """Returns a function that tells whether the trace is valid for a call's numbers."""
         first = next((number for number in self._traced if isinstance(number, SYMBOLIC)), None)

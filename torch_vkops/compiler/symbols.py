@@ -82,8 +82,8 @@ class Symbols:
             else:
                 shape = tuple(self._symbol(next(own), size, is_size=True) for size in item.shape)
                 self.examples[index] = item._replace(shape=shape, strides=self._strides(item, shape, own))
-        self.numbers, traced = (_flattened(names, items) for items in (examples, self.examples))
-        self.program = SizeProgram(traced)
+        self.numbers, self._traced = (_flattened(names, items) for items in (examples, self.examples))
+        self.program = SizeProgram(self._traced)
 
     def _symbol(self, name: str | None, number: Any, is_size: bool) -> Any:
         """Returns the symbol for `name`. Sizes of 0 and 1 stay constant, since they change how operators behave."""
@@ -117,6 +117,12 @@ class Symbols:
     def fixed(self) -> dict[str, Any]:
         """Returns the names that the trace has turned out to treat as constants, with their values."""
         return {name: number for (name, number), symbol in self._named.items() if not symbolic.is_variable(symbol)}
+
+    def size_positions(self) -> list[int]:
+        """Returns where each size or positive int that may change first appears among the numbers."""
+        named = [(symbol, n) for (name, n), symbol in self._named.items() if not name.startswith(("stride", "float"))]
+        sizes = [symbol for symbol, number in named if number > 0 and symbolic.is_variable(symbol)]
+        return [next(index for index, traced in enumerate(self._traced) if traced is size) for size in sizes]
 
     def is_dynamic(self) -> bool:
         """Returns whether the trace is valid for more than one value of some number."""

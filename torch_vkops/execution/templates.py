@@ -20,6 +20,7 @@ from torch_vkops.execution import calls
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.execution.calls import CapturedCall, EagerCall, Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES, extent
+from torch_vkops.plan.planner import Plan
 from torch_vkops.plan.symbols import Symbol, Tape
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 from torch_vkops.torch_device.symbolic_tensor import SymbolicTensor
@@ -38,13 +39,17 @@ class _History:
     varying: list[bool]
     captures: int = 0  # since the first, or since a new template proved useful
 
+    def is_due(self, least: int) -> bool:
+        """Whether to trace now: after `least` repeats and then at each doubling, as a trace costs several captures."""
+        return self.captures >= least and self.captures.bit_count() == 1 and any(self.varying)
+
 
 @dataclass(eq=False, slots=True)
 class _Template:
     """`arithmetic` gives a call's `CapturedCall.numbers`, or None. All else comes from `prototype`."""
 
     arithmetic: Callable[[Sequence[Any]], Any]
-    prototype: EagerCall
+    prototype: EagerCall | CapturedCall  # the latter until its pipelines are needed
     untried: _History | None  # its history, until it is first used
 
 
@@ -59,7 +64,9 @@ def forget(stale: Callable[[BoundPlan], bool] | None = None) -> None:
         _templates.clear()
         return
     for key, templates in list(_templates.items()):
-        _templates[key] = tuple(template for template in templates if not stale(template.prototype.bound))
+        _templates[key] = tuple(
+            t for t in templates if not (type(t.prototype) is EagerCall and stale(t.prototype.bound))
+        )
 
 
 def _split(values: Any, key: list[Any], numbers: list[Any]) -> None:
@@ -120,53 +127,87 @@ def _trace(
         return None
 
 
-def bind(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EagerCall | None:
-    """Binds a call by a template, or else captures it. Returns None if it cannot be captured.
-
-    The arguments must have a signature (`eager.describe`), and must not overlap one that the kernel writes.
-    """
+def _describe(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """Returns the key that alike calls share, and this call's numbers."""
     parts: list[Any] = [kernel, torch.get_default_dtype()]
     numbers: list[Any] = []
     _split(args, parts, numbers)
     if kwargs:
         parts += kwargs
         _split(kwargs.values(), parts, numbers)
-    templates = _templates.get(key := tuple(parts), ())
-    for template in templates:
+    return tuple(parts), numbers
+
+
+def _match(key: tuple[Any, ...], numbers: list[Any]) -> tuple[_Template, Any] | None:
+    """Returns the template that accepts a call, if any, and the result of its arithmetic."""
+    for template in (templates := _templates.get(key, ())):
         try:
             found = template.arithmetic(numbers)
         except Exception:  # such as a scalar that overflows. The kernel will raise its own error
             break
         if found:
             if template is not templates[0]:
-                _templates[key] = template, *(other for other in templates if other is not template)
-            if history := template.untried:
-                history.captures, template.untried = 0, None
-            (bound, container, in_place, _, _, _), (plan, sizes, fresh, outputs) = template.prototype, found
-            return EagerCall(bound.rebound(plan), container, in_place, sizes, fresh, outputs)
+                _templates[key] = template, *[other for other in templates if other is not template]
+            return template, found
+    return None
+
+
+def _keep(key: tuple[Any, ...], template: _Template) -> None:
+    if sum(map(len, list(_templates.values()))) >= _TEMPLATES_KEPT:
+        forget()
+    _templates[key] = template, *_templates.get(key, ())[: _TEMPLATES_TRIED - 1]
+
+
+def bind(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EagerCall | None:
+    """Binds a call by a template, or else captures it. Returns None if it cannot be captured.
+
+    The arguments must have a signature (`eager.describe`), and must not overlap one that the kernel writes.
+    """
+    key, numbers = _describe(kernel, args, kwargs)
+    if match := _match(key, numbers):
+        template, (plan, sizes, fresh, outputs) = match
+        if history := template.untried:
+            history.captures, template.untried = 0, None
+        if type(prototype := template.prototype) is not EagerCall:
+            prototype = template.prototype = prototype.bind()  # type: ignore[union-attr]
+        return EagerCall(prototype.bound.rebound(plan), prototype.container, prototype.in_place, sizes, fresh, outputs)
     captured = calls.capture_call(kernel, args, kwargs, overlap=False)
     if captured is None:
         return None
     call = captured.bind()
     history = _record((key, captured.form()), numbers)
-    if history and (arithmetic := _trace(kernel, args, kwargs, numbers, history.varying, captured)):
-        if sum(map(len, list(_templates.values()))) >= _TEMPLATES_KEPT:
-            forget()
-        _templates[key] = _Template(arithmetic, call, history), *_templates.get(key, ())[: _TEMPLATES_TRIED - 1]
+    if history.is_due(2) and (arithmetic := _trace(kernel, args, kwargs, numbers, history.varying, captured)):
+        _keep(key, _Template(arithmetic, call, history))
     return call
 
 
-def _record(key: tuple[Any, ...], numbers: list[Any]) -> _History | None:
-    """Adds a capture to its history, and returns the history if a trace is now due.
+def anticipate(kernel: Kernel, args: tuple[Any, ...], traceable: bool, plans: list[Plan]) -> list[Any] | None:
+    """Makes a template for a call that may come later, and returns its outputs, or None if it cannot be captured.
 
-    A trace costs several captures. So it is due after 2, 4, 8... repeats, which also limits those that lead nowhere.
+    The kernel must return a list. If no template accepts the call yet, its plan is appended to `plans`. No pipeline is
+    created until `bind` uses the template.
     """
+    key, numbers = _describe(kernel, args, {})
+    if match := _match(key, numbers):
+        return match[1][-1]
+    captured = calls.capture_call(kernel, args, {}, overlap=False)
+    if captured is None:
+        return None
+    plans.append(captured.captured.plan)
+    history = _record((key,), numbers)  # of any form, so that a form's first call already knows what varies
+    if traceable and history.is_due(1) and (arithmetic := _trace(kernel, args, {}, numbers, history.varying, captured)):
+        history.captures = 0
+        _keep(key, _Template(arithmetic, captured, None))
+    return captured.captured.outputs
+
+
+def _record(key: tuple[Any, ...], numbers: list[Any]) -> _History:
+    """Adds a capture to its history, and returns the history."""
     shown = list(map(repr, numbers))
     if (history := _histories.get(key)) is None:
         if len(_histories) >= _HISTORIES_KEPT:
             forget()
-        _histories[key] = _History(shown, [False] * len(numbers))
-        return None
+        return _histories.setdefault(key, _History(shown, [False] * len(numbers)))
     history.varying = [varied or a != b for varied, a, b in zip(history.varying, history.first, shown, strict=True)]
     history.captures += 1
-    return history if history.captures > 1 and history.captures.bit_count() == 1 and any(history.varying) else None
+    return history
