@@ -5,6 +5,7 @@ the first call, where the driver can also create the pipelines in parallel.
 """
 
 import contextlib
+import gc
 import itertools
 import math
 import time
@@ -25,6 +26,7 @@ from torch_vkops.torch_device import module
 
 _LARGEST, _TIMES = 2048, 64  # samples reach this size, but no more than this many times the first call's
 _SECONDS = 3.0  # for the dry runs of one graph
+_COLLECTION_SECONDS = 0.4  # about as long as a full garbage collection takes in a process with a large model
 _PIPELINES = 128  # the most that the samples of one segment may need
 
 
@@ -79,7 +81,7 @@ def prepare(binder: Binder, calls: Iterable[Sequence[Any]], share: float, bind: 
 
     Each call lists the segment's inputs, as layouts and sizes. One that fails is skipped: it may never be made.
     """
-    context, deadline = runtime.context(), time.thread_time() + share * _SECONDS
+    context, start = runtime.context(), time.thread_time()
     recipes: set[Recipe] = set()
     seen: dict[Any, Any] = {}
     novel = []
@@ -88,9 +90,11 @@ def prepare(binder: Binder, calls: Iterable[Sequence[Any]], share: float, bind: 
             if plans := binder.dry_run(inputs, seen):
                 recipes.update(recipe for plan in plans for recipe in bound.recipes(plan, context.limits))
                 novel.append(inputs)
-        if time.thread_time() > deadline or len(recipes) >= _PIPELINES:
+        if time.thread_time() - start > share * _SECONDS or len(recipes) >= _PIPELINES:
             break
     with contextlib.suppress(Exception):
         context.pipelines.prepare(recipes)
         for inputs in reversed(novel):
             bind(inputs)
+    if time.thread_time() - start > _COLLECTION_SECONDS:
+        gc.collect()  # this much work makes a full collection due, which would otherwise stall one of the next calls

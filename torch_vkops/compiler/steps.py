@@ -10,7 +10,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node, map_arg
@@ -172,7 +172,8 @@ class Binder:
         arguments = tuple([source.argument for source in sources])
         if operation.is_view:
             outputs = _views(operation, arguments)
-            form, offsets = (0, *[bool(output.offset) for output in outputs]), [output.offset for output in outputs]
+            offsets = [output.offset for output in outputs]
+            form: Any = tuple(map(bool, offsets))
             return Step(
                 self._results(sources, outputs), self._interned.setdefault(form, object()), (), offsets, outputs, None
             )
@@ -183,7 +184,7 @@ class Binder:
             call = captured.bind() if captured else None
         if call is None or None in call.outputs:
             raise Unbindable
-        plan, found = call.bound, call.outputs
+        plan, found = call.bound, cast(list[Output], call.outputs)
         form = (
             tuple([(launch.select(_SLOTS), launch.reads, launch.writes) for launch in plan.launches]),
             tuple([(output.owner, output.layout is None, not output.offset) for output in found]),
@@ -207,7 +208,8 @@ class Binder:
 
         `seen` collects the results of operations, for later dry runs.
         """
-        values, plans = [*self._constants, *map(self.source, inputs)], []
+        values = [*self._constants, *map(self.source, inputs)]
+        plans: list[Plan] = []
         with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
             for operation, pick in self._calls:
                 if (key := (operation, pick(values))) not in seen:
