@@ -1,16 +1,17 @@
-// Adds the SPLITS partial sums of a GEMM in a fixed order, and applies the epilogue.
+// Adds the partial sums of a GEMM in a fixed order, and applies the epilogue.
 // Element i of the dense result uses bias number (i / bias_run) % biases if the bias is by row, and else i % biases.
 #version 460
 #include "include/common.glsl"
 
-layout(constant_id = 1) const int SPLITS = 2;
-const int LOADS = SPLITS < 16 ? SPLITS : 16;  // loads in flight
+layout(constant_id = 1) const int SPLITS = 2;  // `splits`, or 0 for a pipeline that takes any number
+const int LOADS = SPLITS == 0 ? 8 : SPLITS < 16 ? SPLITS : 16;  // loads in flight
 
 layout(push_constant) uniform Arguments {
   Source partials, bias, residual;
   Target target;
   Divisor bias_run, biases;
   uint count;  // vectors in the result
+  int splits;
   float alpha, beta;
 };
 
@@ -19,17 +20,17 @@ layout(push_constant) uniform Arguments {
 void main() {
   uint index = item_index();
   if (index >= count) return;
-  int at = int(index) * OUT_VECTOR;
+  int at = int(index) * OUT_VECTOR, parts = SPLITS == 0 ? splits : SPLITS;
   uint rest = uint(at);
   if (BIAS == BIAS_BY_ROW) split(rest, bias_run);
   uvec4 own_biases = load_bias(split(rest, biases));
   vec4 sums = vec4(0);
-  for (int first = 0; first < SPLITS; first += LOADS) {
+  for (int first = 0; first < parts; first += LOADS) {
     vec4 recent = vec4(0);
     UNROLLED(i, LOADS) {
-      Address from = advance(Address(partials), min(first + i, SPLITS - 1) * int(count) * OUT_VECTOR + at, 4);
+      Address from = advance(Address(partials), min(first + i, parts - 1) * int(count) * OUT_VECTOR + at, 4);
       vec4 some = uintBitsToFloat(load(from, OUT_VECTOR * 4));
-      recent += first + i < SPLITS ? some : vec4(0);
+      recent += first + i < parts ? some : vec4(0);
     }
     sums += recent;
   }

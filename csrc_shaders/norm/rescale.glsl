@@ -2,7 +2,7 @@
 // lies along the axis or has one element. Otherwise it reads the states that reduce/reduce.comp wrote to `statistics`.
 #include "reduce/walk.glsl"
 
-#define EACH UNROLLED(i, LOADS) UNROLLED(v, VECTOR)
+#define EACH UNROLLED(i, LOADS) if (needed(i)) UNROLLED(v, VECTOR)
 
 shared vec2 exchange[LANES == 1 ? 1 : 2 * THREADS];
 int turn = 0;  // rounds alternate between the halves of `exchange`, so one barrier each is enough

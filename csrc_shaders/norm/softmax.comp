@@ -41,7 +41,7 @@ void main() {
     scales[p] = is_nan(sum) || abs(top) == INFINITY ? NOT_A_NUMBER : LOGARITHM ? log(sum) : 1.0 / sum;
     if (SAFE && top == -INFINITY && !is_nan(sum)) scales[p] = 0.0;
   }
-  UNROLLED(i, LOADS) {
+  UNROLLED(i, LOADS) if (needed(i)) {
     vec4 values[2] = {vec4(0), vec4(0)};
     UNROLLED(v, VECTOR) {
       float value;

@@ -13,6 +13,7 @@ layout(constant_id = 5) const int LANES = 1;  // a power of two, up to 256
 layout(constant_id = 6) const bool COLUMNS = false;  // inner is above 1
 layout(constant_id = 7) const bool RAGGED = false;  // aligned vectors reach into the neighbouring rows
 layout(constant_id = 8) const bool WHOLE = false;  // one step reads the axis; only its last load can pass the end
+layout(constant_id = 9) const bool SHORT = false;  // with WHOLE: any load can pass the end
 
 const int PARTS = COLUMNS ? VECTOR : 1, ALONG = VECTOR / PARTS;
 const int SPACING = COLUMNS ? THREADS / LANES : 1;  // the distance between a walk's lanes in the workgroup
@@ -42,15 +43,20 @@ void begin_walk() {
 // Returns the position on the axis of element v of load i. Before a row's start it wraps around, so `inside` is false.
 uint position(int i, int v) { return first + uint(i * LANES * ALONG + (COLUMNS ? 0 : v)) - skipped; }
 
-bool inside(int i, int v) { return (WHOLE && i < LOADS - 1) || position(i, RAGGED ? v : 0) < uint(length); }
+// Whether any lane needs load i. It is the same for the whole launch, so skipping the others costs no divergence.
+bool needed(int i) { return !SHORT || i == 0 || i * LANES * ALONG < length; }
+
+bool always_inside(int i) { return WHOLE && !SHORT && i < LOADS - 1; }
+
+bool inside(int i, int v) { return always_inside(i) || position(i, RAGGED ? v : 0) < uint(length); }
 
 // Fills `loaded` for a step, counted from the start of the axis. A load past the end reads the first vector again.
 void load_step(int step, int size) {
   first = uint(step * LOADS * LANES + lane) * uint(ALONG);
   Address from = advance(Address(source), start - int(skipped), size);
-  UNROLLED(i, LOADS) {
+  UNROLLED(i, LOADS) if (needed(i)) {
     uint at = position(i, 0) + skipped;
-    bool there = (WHOLE && i < LOADS - 1) || at < uint(length) + skipped;
+    bool there = always_inside(i) || at < uint(length) + skipped;
     loaded[i] = load(advance(from, there ? int(at) * inner : 0, size), VECTOR * size);
   }
 }

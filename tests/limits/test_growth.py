@@ -64,7 +64,8 @@ class Cost(NamedTuple):
 def cost(job, limits, dtype, axis, factor):
     operator = OPERATORS[job.operator]
     arguments = operator._complete(job.arguments("meta", dtype, axis, factor), {})
-    tiles._estimates.cache_clear()
+    for cache in (tiles.ranked, tiles._candidates, tiles._table, tiles._for_thin):
+        cache.cache_clear()
     with counting_lines() as lines:
         (plan,) = operator.plans(arguments, limits)
     invocations = sum(math.prod(launch.groups) * dict(launch.constants)["THREADS"] for launch in plan.launches)

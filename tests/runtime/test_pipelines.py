@@ -1,8 +1,10 @@
 """Pipelines are bounded in number, and none is destroyed while anything can still run it."""
 
 import gc
+import threading
 from unittest import mock
 
+import isolation
 import pytest
 import torch
 from support import DEVICE, forget_plans
@@ -10,8 +12,10 @@ from vulkan import ffi, lib
 
 import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.execution import bound, calls
+from torch_vkops.errors import VulkanError
+from torch_vkops.execution import bound, calls, planning
 from torch_vkops.runtime import pipelines, queue
+from torch_vkops.runtime.adapters import Recipe
 
 _MOST = 4
 _FUNCTIONS = (torch.neg, torch.abs, torch.floor, torch.ceil, torch.trunc, torch.round, torch.relu, torch.sign)
@@ -98,3 +102,86 @@ def test_a_compiled_model_keeps_its_pipelines_until_its_last_call_has_run(destro
     churn(torch.float32, wait=False)
     assert its_own and its_own.isdisjoint(int(ffi.cast("uintptr_t", c.args[1])) for c in destroyed.call_args_list)
     torch.testing.assert_close(result.cpu(), Model()(theirs))
+
+
+@pytest.fixture
+def creators(destroyed, monkeypatch):
+    """Has series prepared in the background. The list says, for each new pipeline, whether a call created it."""
+    own, in_call = runtime.context().pipelines, []
+
+    def create(recipe, create=own._create):
+        in_call.append(threading.current_thread() not in own._threads)
+        return create(recipe)
+
+    monkeypatch.setattr(own, "_create", create)
+    monkeypatch.setattr(planning, "_prepares_early", lambda _: True)
+    monkeypatch.setattr(planning, "_first_lengths", {})
+    yield in_call
+    finish_background()
+
+
+def finish_background():
+    for thread in runtime.context().pipelines._threads:
+        thread.join()
+
+
+def test_a_second_length_has_the_other_pipelines_created_in_the_background(creators):
+    own = runtime.context().pipelines
+    for length in (5, 5):
+        torch.ones(length).to(DEVICE).neg()
+        forget_plans()
+    assert not own._threads
+    kept = list(own._kept)
+    torch.ones(6).to(DEVICE).neg()
+    finish_background()
+    assert list(own._kept) == kept
+    x = torch.randn(5000)
+    assert torch.equal(x.to(DEVICE).neg().cpu(), -x)
+    assert creators == [True, False]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_call_waits_for_a_pipeline_in_progress_and_creates_one_that_failed(destroyed, monkeypatch, fails):
+    own, recipe = runtime.context().pipelines, Recipe(b"", (), 0)
+    started, waiting = threading.Event(), threading.Event()
+
+    def create(_):
+        if not started.is_set():
+            started.set()
+            assert waiting.wait(60)
+            if fails:
+                raise VulkanError("the driver refuses")
+        return mock.Mock()
+
+    monkeypatch.setattr(own, "_create", created := mock.Mock(wraps=create))
+    own.prepare_in_background({recipe: 0})
+    assert started.wait(60)
+    done = own._started[recipe]
+    monkeypatch.setattr(done, "wait", lambda wait=done.wait: waiting.set() or wait())
+    assert own.get(recipe) and waiting.is_set()
+    assert created.call_count == 1 + fails
+
+
+def test_an_exit_waits_for_the_pipeline_in_progress_and_drops_the_rest():
+    script = """
+import threading, time, torch_vkops
+from torch_vkops import runtime
+from torch_vkops.runtime import pipelines
+from torch_vkops.runtime.adapters import Recipe
+
+started = threading.Event()
+
+def create(self, recipe):
+    started.set()
+    while not runtime._shutting_down:
+        time.sleep(0.001)
+    time.sleep(0.05)
+    print("created", recipe.subgroup_size)
+    return started
+
+pipelines.Pipelines._create, pipelines._BACKGROUND_THREADS = create, 1
+runtime.context().pipelines.prepare_in_background({Recipe(b"", (), order): order for order in (3, 1, 2)})
+started.wait()
+"""
+    done = isolation.python("-c", script, VKOPS_DEVICE=torch.vulkan.get_device_name())
+    assert (done.stdout, done.stderr) == ("created 1\n", "")

@@ -1,17 +1,20 @@
 """Calls an operator's plan function on tensors, and runs or captures the resulting plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import torch
 
 from torch_vkops import runtime
 from torch_vkops.execution import autotune
-from torch_vkops.execution.bound import layout_at, shared_binding
+from torch_vkops.execution.bound import layout_at, recipe, shared_binding
 from torch_vkops.plan.operand import VECTOR_BYTES, Operand, extent
-from torch_vkops.plan.planner import Plan, Planner
-from torch_vkops.runtime.adapters import Limits
+from torch_vkops.plan.planner import Plan, Planner, Series
+from torch_vkops.runtime.adapters import Limits, Recipe
 from torch_vkops.torch_device import module, placeholders, tensors
+
+_SERIES_KEPT = 4096
+_first_lengths: dict[Hashable, int | None] = {}  # for each series, or None once its pipelines have been asked for
 
 
 def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]]) -> tuple[Any, ...]:
@@ -38,7 +41,7 @@ def plans(
     converted = _operands(arguments, found)
     made: list[Plan] = []
     while True:
-        planner = Planner(limits, [operand for _, operand in found], choice=len(made))
+        planner = Planner(limits, [operand for _, operand in found], len(made) if candidates else None)
         function(planner, *converted)
         made.append(planner.finish())
         if not candidates or len(made) == planner.candidates:
@@ -55,6 +58,23 @@ def _fastest(candidates: Sequence[Plan], operands: Sequence[Operand]) -> Plan:
     return autotune.fastest(f"{candidates[0].launches[-1].shader} {operands[0].shape}", candidates, places)
 
 
+def _prepares_early(limits: Limits) -> bool:
+    """False for a software driver, which compiles at the first launch, on the cores that run the work."""
+    return not limits.software
+
+
+def _prepare_series(series: Series, limits: Limits) -> None:
+    """Creates a series' pipelines in the background once it has had two lengths, since more are likely to follow."""
+    if len(_first_lengths) >= _SERIES_KEPT:
+        _first_lengths.clear()
+    if _first_lengths.setdefault(series.key, series.length) not in (series.length, None):
+        _first_lengths[series.key] = None
+        wanted: dict[Recipe, int] = {}
+        for length, launch in series.launches():
+            wanted.setdefault(recipe(launch, limits), length)
+        runtime.context().pipelines.prepare_in_background(wanted)
+
+
 def run_plan(function: Callable[..., None], *arguments: Any) -> None:
     """Plans a call on Vulkan tensors with `function`, and runs the plan or adds it to the current capture.
 
@@ -65,7 +85,10 @@ def run_plan(function: Callable[..., None], *arguments: Any) -> None:
     places = [tensors.locate(tensor) for tensor, _ in found]
     capture = placeholders.state.capture
     tuned = bool(module.benchmark) if capture is None else capture.tuned
-    plan, *others = plans(function, arguments, runtime.context().limits, candidates=tuned)
+    limits = runtime.context().limits
+    plan, *others = plans(function, arguments, limits, candidates=tuned)
+    if plan.series and not tuned and _prepares_early(limits):
+        _prepare_series(plan.series, limits)
     if others:
         plan = placeholders.with_capture(None, _fastest, [plan, *others], [operand for _, operand in found])
     if capture is None:

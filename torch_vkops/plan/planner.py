@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -68,6 +69,14 @@ class Temporary:
     packing: Plan | None = None  # the plan that makes the copy; its operands are the source and the copy
 
 
+class Series(NamedTuple):
+    """The calls that differ from one call only in a length, such as those of one linear layer."""
+
+    key: Hashable
+    length: int
+    launches: Callable[[], Iterator[tuple[int, Launch]]]  # yields their launches, each with a length that needs it
+
+
 @dataclass(frozen=True)
 class Plan:
     """The launches of a call, as data.
@@ -78,6 +87,7 @@ class Plan:
     launches: tuple[Launch, ...]
     temporaries: tuple[Temporary, ...]
     traffic: int  # the operands' total size in bytes
+    series: Series | None = field(default=None, compare=False, repr=False)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -120,18 +130,19 @@ def _distinct_bytes(operand: Operand) -> int:
 
 
 @decided
-def _first(ranked: Callable[..., Sequence[T]], *arguments: Any) -> T:
-    return ranked(*arguments)[0]
+def _default(ranked: Callable[..., Sequence[T]], default: Callable[..., T] | None, *arguments: Any) -> T:
+    return default(*arguments) if default else ranked(*arguments)[0]
 
 
 class Planner:
-    """Collects the launches and temporaries of one plan. `choice` is the index of the option that `choose` returns."""
+    """Collects the launches and temporaries of one plan. Under autotuning, `choice` is the index of a candidate."""
 
-    def __init__(self, limits: Limits, operands: Sequence[Operand], choice: int = 0) -> None:
+    def __init__(self, limits: Limits, operands: Sequence[Operand], choice: int | None = None) -> None:
         self.limits = limits
         self.threads = min(256, limits.max_invocations)  # a workgroup size that suits memory-bound shaders
         self.candidates = 1
         self._operands, self._choice = operands, choice
+        self._series: Series | None = None
         self._launches: list[Launch] = []
         self._temporaries: list[Temporary] = []
         self._packings: dict[int, tuple[Operand, Sequence[int], Pack]] = {}
@@ -141,16 +152,37 @@ class Planner:
                 f"a view of shape {operand.shape} and strides {operand.strides}", extent(operand.shape, operand.strides)
             )
 
-    def choose(self, ranked: Callable[..., Sequence[T]], *arguments: Any) -> T:
-        """Picks one of the candidates that the pure function `ranked` lists: the first, unless autotuning asks.
+    def choose(self, ranked: Callable[..., Sequence[T]], *arguments: Any, default: Callable[..., T] | None = None) -> T:
+        """Returns `default(*arguments)`, or else the first of `ranked(*arguments)`. Autotuning tries them all.
 
-        A plan may call this at most once.
+        Both functions must be pure. A plan may call this at most once.
         """
-        if tape_of(arguments):  # a template holds for as long as the first stays the same
-            return _first(ranked, *arguments)
-        options = ranked(*arguments)
+        first = _default(ranked, default, *arguments)  # a template holds for as long as this stays the same
+        if self._choice is None:
+            return first
+        options = [first, *(option for option in ranked(*arguments) if option != first)]
         self.candidates = len(options)
         return options[self._choice]
+
+    def in_series(
+        self, key: Hashable, length: int, lengths: Callable[[], Iterable[int]], plan_at: Callable[[Planner, int], None]
+    ) -> None:
+        """Names this call's series, so that its pipelines can be created early if the length turns out to change.
+
+        `plan_at(planner, length)` plans the call for another length. `lengths()` gives, in ascending order, some that
+        between them need each of those pipelines.
+        """
+        limits = self.limits
+
+        def launches() -> Iterator[tuple[int, Launch]]:
+            for other in lengths():
+                planner = Planner(limits, ())
+                with contextlib.suppress(NoShader):
+                    plan_at(planner, other)
+                yield from ((other, launch) for launch in planner._launches)
+
+        if not tape_of((key, length)):
+            self._series = Series(key, length, launches)
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Operand:
         """Returns a dense temporary tensor. `order` lists its dimensions from outermost to innermost."""
@@ -240,4 +272,4 @@ class Planner:
 
         launches = tuple(launch.relocated(renumbered) for launch in self._launches)
         traffic = sum(operand.numel * operand.itemsize for operand in self._operands)
-        return Plan(launches, tuple(self._temporaries[slot - first] for slot in used), traffic)
+        return Plan(launches, tuple(self._temporaries[slot - first] for slot in used), traffic, self._series)

@@ -6,15 +6,17 @@ freed and the device has finished the work queued by then, so no command can run
 
 import contextlib
 import os
+import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import vulkan as vk
 from vulkan import ffi, lib
 
+from torch_vkops import runtime
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, disk
 from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
@@ -22,6 +24,7 @@ from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
 _SIZE_CHECK_EVERY = 64  # pipelines between checks of the cache's size, for which a driver may serialize all of it
+_BACKGROUND_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
@@ -43,6 +46,10 @@ class Pipelines:
         self._alive: weakref.WeakValueDictionary[Recipe, api.Handle] = weakref.WeakValueDictionary()
         self._dead: deque[tuple[int, Callable[..., None], api.Handle]] = deque()
         self._made = 0
+        self._queued: dict[Recipe, int] = {}  # for the background threads, which take the lowest number first
+        self._started: dict[Recipe, threading.Event] = {}  # each is set when its background thread is done with it
+        self._early: deque[api.Handle] = deque(maxlen=self._most // 2)  # apart from `_kept`, so that they evict none
+        self._threads: list[threading.Thread] = []
         self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
         self._cache, self._stored_bytes = self._load()
         self.holders: set[Callable[[set[api.Handle]], None]] = set()  # each tells another cache what has been evicted
@@ -50,10 +57,51 @@ class Pipelines:
 
     def get(self, recipe: Recipe) -> api.Handle:
         """Returns the pipeline for `recipe`, creating it if needed, and marks it as recently used."""
-        pipeline = self._alive.get(recipe) or self._alive.setdefault(recipe, self._create(recipe))
+        pipeline = self._alive.get(recipe) or self._await_or_create(recipe)
         self._kept.pop(recipe, None)
         self._kept[recipe] = pipeline
         return pipeline
+
+    def _await_or_create(self, recipe: Recipe) -> api.Handle:
+        self._queued.pop(recipe, None)
+        if done := self._started.get(recipe):
+            done.wait()
+        try:
+            return self._alive.get(recipe) or self._alive.setdefault(recipe, self._create(recipe))
+        finally:
+            self._validate()
+
+    def prepare_in_background(self, recipes: Mapping[Recipe, int]) -> None:
+        """Starts to create pipelines that may be needed later, in the order of their numbers, and returns at once.
+
+        The threads are daemons, so at exit the process waits only for the pipelines that they have started.
+        """
+        self._queued.update({recipe: order for recipe, order in recipes.items() if recipe not in self._alive})
+        self._threads = threads = [thread for thread in self._threads if thread.is_alive()]
+        with contextlib.suppress(RuntimeError):  # no new threads at exit, or past the system's limit
+            for _ in range(min(len(self._queued), _BACKGROUND_THREADS - len(threads))):
+                threads.append(threading.Thread(target=self._create_queued, name="vkops pipelines", daemon=True))
+                threads[-1].start()
+
+    def _create_queued(self) -> None:
+        """Runs a background thread until the queue is empty, the process exits or the driver fails.
+
+        A failure is left for a call that needs the pipeline, which tries again and raises.
+        """
+        with contextlib.suppress(VulkanError):
+            while runtime.opened():
+                queued = {recipe: order for recipe, order in self._queued.copy().items() if recipe not in self._started}
+                if not queued:
+                    return
+                recipe, done = min(queued, key=queued.__getitem__), threading.Event()
+                if self._started.setdefault(recipe, done) is not done:
+                    continue
+                try:
+                    if self._queued.pop(recipe, None) is not None and recipe not in self._alive:
+                        self._early.append(self._alive.setdefault(recipe, self._create(recipe)))
+                finally:
+                    del self._started[recipe]
+                    done.set()
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates any missing pipelines, calling `advance` once per distinct recipe.
@@ -157,6 +205,5 @@ class Pipelines:
         pipeline = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(self._device, self._cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
         lib.vkDestroyShaderModule(self._device, module, ffi.NULL)
-        self._validate()
         api.check(result, "vkCreateComputePipelines")
         return self._owning(pipeline[0], lib.vkDestroyPipeline)

@@ -31,6 +31,12 @@ def test_softmax_of_extreme_rows(function, length):
     check(lambda x: function(x, 1), x)
 
 
+@pytest.mark.parametrize("lengths", [(65, 97, 511), (68, 132, 508)], ids=["elements", "vectors"])
+def test_softmax_of_rows_that_end_anywhere_in_their_bucket(lengths):
+    for length in lengths:
+        check(lambda x: x.softmax(1), random(5, length) - 200)
+
+
 def test_softmax_of_millions():
     x = random(3_000_001) * 3
     assert_rounded(x.to(DEVICE).softmax(0), x.double().softmax(0), atol=0)

@@ -19,12 +19,14 @@ from torch_vkops.ops.common.layout import broadcast
 from torch_vkops.ops.common.walk import Dim, used_strides
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
+from torch_vkops.plan.symbols import tape_of
 
 _NAME = "scaled_dot_product_attention"
 _PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions in the push constants of attention/job.glsl, and in all
 _MAX_LENGTH = 1 << 30  # lets the shaders count past the end without overflow
 _MAX_DEPTH = 1 << 16
 _MAX_SPLITS = 1 << 13  # one invocation merges all the splits, and lavapipe ends long loops early
+_USUAL_LENGTHS = (8, 16, 32, 128, 512, 1024, 2048, 4096)  # their pipelines are created early if lengths change
 
 
 def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
@@ -163,7 +165,7 @@ def _visible_pairs(queries: int, keys: int, is_causal: bool) -> int:
     return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
 
 
-def plan(
+def _plan_launches(
     planner: Planner,
     result: Operand,
     query: Operand,
@@ -172,9 +174,7 @@ def plan(
     mask: Operand | None,
     is_causal: bool,
     scale: float | None,
-    enable_gqa: bool,
 ) -> None:
-    checks.needs_shader(query.dtype)
     (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
     if max(queries, keys, width) > _MAX_LENGTH or depth > _MAX_DEPTH:
         raise NoShader(f"its shaders take lengths up to {_MAX_LENGTH:,} and head sizes up to {_MAX_DEPTH:,}")
@@ -230,6 +230,44 @@ def plan(
             **dict.fromkeys(("query", "key", "mask", "zeros")),
             **shared,
         )
+
+
+def _with_rows(operand: Operand, rows: int) -> Operand:
+    return operand.view((*operand.shape[:-2], rows, operand.shape[-1]), operand.strides)
+
+
+def plan(
+    planner: Planner,
+    result: Operand,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> None:
+    checks.needs_shader(query.dtype)
+    _plan_launches(planner, result, query, key, value, mask, is_causal, scale)
+    queries, keys, inputs = query.shape[-2], key.shape[-2], (query, key, value)
+    # A template creates no pipeline, and comparisons would narrow it. With fewer than two keys, strides mean nothing.
+    if tape_of((queries, keys)) or keys < 2:
+        return
+
+    def plan_keys(planner: Planner, length: int) -> None:
+        """Plans the call for `length` keys. In self-attention the queries change with them."""
+        rows, resized = length if queries == keys else queries, mask
+        if mask:
+            sizes = [new if old > 1 else 1 for old, new in zip(mask.shape[::-1], (length, rows), strict=False)]
+            resized = mask.view((*mask.shape[:-2], *sizes[::-1]))
+        out, q, k, v = map(_with_rows, (result, *inputs), (rows, rows, length, length))
+        _plan_launches(planner, out, q, k, v, resized, is_causal, scale)
+
+    layouts = tuple((x.shape[:-2], x.shape[-1], *used_strides(x)[-2:]) for x in inputs)
+    series = layouts, query.dtype, mask and mask.dtype, is_causal, None if queries == keys else queries
+    # A mask's rows are read in vectors that divide their length.
+    lengths = [usual + more for usual in _USUAL_LENGTHS for more in ((0, 1, 2, 4) if mask else (0,))]
+    planner.in_series(series, keys, lambda: lengths, plan_keys)
 
 
 attention = Operator(

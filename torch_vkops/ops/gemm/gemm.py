@@ -109,8 +109,9 @@ def _plan_with_epilogue(
         "gemm_reduce",
         result.numel // last["OUT_VECTOR"],
         128,
-        SPLITS=splits,
+        SPLITS=0 if geometry.out_kind == Kind.ALONG_K else splits,  # a matmul's changes with m
         partials=partials,
+        splits=splits,
         bias_run=divisor(run),
         biases=divisor(epilogue.bias.numel if epilogue.bias else 1),
         **last,
@@ -120,20 +121,27 @@ def _plan_with_epilogue(
 def plan_tiled(
     planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue, geometry: Geometry
 ) -> None:
-    """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype."""
-    limits = planner.limits
-    shape = fragment(limits, result.dtype)
-    tile, splits = planner.choose(tiles.ranked, problem, limits, shape)
+    """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype.
+
+    A matmul's lengths tend to change, so it gets pipelines that serve many. A thin one has only the widest and the
+    narrowest accesses, and is not specialized on k or on the number of jobs.
+    """
+    limits, is_matmul = planner.limits, geometry.out_kind == Kind.ALONG_K
+    shape, thin = fragment(limits, result.dtype), is_matmul and problem.thin
+    tile, splits = planner.choose(tiles.ranked, problem, limits, shape, default=tiles.for_matmul if is_matmul else None)
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
-    chained = result.dtype == torch.float32 and problem.k > _CHAIN * splits
+    chained = result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
     shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
         shader, widest = _COOPERATIVE[result.dtype], 8
         jobs = tiles.jobs_per_workgroup(problem, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
-        own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "REPEAT": jobs > 1}
+        own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early}
+        own["REPEAT"] = tile.repeat if thin else jobs > 1
+    a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
+    stored = 1 if thin and problem.n % widest else 4
 
     def add_launch(**arguments: Any) -> None:
         planner.launch(
@@ -148,10 +156,10 @@ def plan_tiled(
             OWN_N=tile.own_n,
             A_KIND=a.kind,
             B_KIND=b.kind,
-            A_VECTOR=min(a.vector, widest),
-            B_VECTOR=min(b.vector, widest),
+            A_VECTOR=a_vector,
+            B_VECTOR=b_vector,
             OUT_KIND=geometry.out_kind,
-            K_TAIL=problem.k % tile.k != 0,
+            K_TAIL=thin or problem.k % tile.k != 0,
             a=a.operand,
             b=b.operand,
             zeros=None,
@@ -170,7 +178,7 @@ def plan_tiled(
             **arguments,
         )
 
-    _plan_with_epilogue(planner, result, problem, epilogue, geometry, splits, 4, add_launch)
+    _plan_with_epilogue(planner, result, problem, epilogue, geometry, splits, stored, add_launch)
 
 
 class _GemvConfig(NamedTuple):

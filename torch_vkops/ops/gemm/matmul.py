@@ -11,7 +11,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
-from torch_vkops.ops.gemm import gemm
+from torch_vkops.ops.gemm import gemm, tiles
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.tiles import Problem
 from torch_vkops.plan.operand import Operand
@@ -94,10 +94,19 @@ def plan(
     bias, residual = (term and strided.dense(planner, term) for term in (bias, residual))
     epilogue = gemm.Epilogue(bias, residual, activation, alpha, beta)
     left, right, problem = _factor(planner, a), _factor(planner, b), Problem(m, n, k, batches)
-    if m == 1:
-        gemm.plan_gemv(planner, result, left, right, problem, epilogue)
-    else:
-        gemm.plan_tiled(planner, result, left, right, problem, epilogue, gemm.Geometry())
+
+    def plan_rows(planner: Planner, rows: int) -> None:
+        if rows == 1:
+            gemm.plan_gemv(planner, result, left, right, problem._replace(m=1), epilogue)
+        else:
+            gemm.plan_tiled(planner, result, left, right, problem._replace(m=rows), epilogue, gemm.Geometry())
+
+    plan_rows(planner, m)
+    if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
+        limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], not bias, not residual, activation)
+        planner.in_series(
+            key, m, lambda: [1, *tiles.sample_rows(problem, limits, gemm.fragment(limits, a.dtype))], plan_rows
+        )
 
 
 matmul = Operator(

@@ -37,7 +37,7 @@ def plan(planner: Planner, result: Operand, input: Operand, dim: int, kind: str,
     _, length, inner = shape = tiling.shape_around(input.shape, dim)
     source = passes.terms(planner, input, result.dtype).view(shape)
     vector = source.vector(inner if inner > 1 else length, most=result.vector())
-    tiled = tiling.for_normalization(planner, shape, vector)
+    tiled = tiling.for_softmax(planner, shape, vector, widest=source.vector(most=result.vector()))
     statistics = None
     if not tiled.whole:
         statistics = passes.plan_reduction(planner, Reduction(State.EXPONENTIALS), source, [1], range(3))
@@ -48,6 +48,7 @@ def plan(planner: Planner, result: Operand, input: Operand, dim: int, kind: str,
         TO=result.code,
         LOGARITHM=kind == "log_softmax",
         SAFE=kind == "safe_softmax",
+        SHORT=tiled.short,
         source=source,
         statistics=statistics,
         target=result,

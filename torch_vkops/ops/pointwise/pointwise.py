@@ -188,7 +188,15 @@ def plan(
             operands[k] = (
                 strided.dense(planner, operands[k], order) if k else planner.scratch(shape, result.dtype, order)
             )
-    _plan_launches(planner, operands, walk, bytecode.decode(code, len(inputs) + len(scalars)), scalars)
+    steps = bytecode.decode(code, len(inputs) + len(scalars))
+    _plan_launches(planner, operands, walk, steps, scalars)
+
+    def plan_dense(planner: Planner, length: int) -> None:
+        _plan_launches(planner, [o.view((length,)) for o in operands], walk._replace(sizes=(length,)), steps, scalars)
+
+    if result.numel < _WORTH_VECTORS and not any(walk.strides):  # it will need vectors if it grows
+        key = tuple(code), *(operand.dtype for operand in operands), *(isinstance(s, float) for s in scalars)
+        planner.in_series(key, result.numel, lambda: [_WORTH_VECTORS], plan_dense)
     if operands[0] is not result:
         strided.copy(planner, result, operands[0])
 

@@ -16,6 +16,9 @@ _MAX_STEPS = 32  # steps are added one after another, so this bounds the roundin
 _MAX_LANES = 256
 _HELD_LOADS, _HELD_ELEMENTS = 32, 64  # the most that an invocation keeps in registers
 _FEW_LOADS = 1 << 16  # this many loads take less time than another launch, even if they are not coalesced
+# The longest row in each bucket of `for_softmax`, and the length for which its lanes are chosen.
+_ROW_BUCKETS = ((16, 16), (64, 64), (512, 256), (2048, 1024))
+_FULL_ROWS = (256, 512, 1024, 2048)  # these fill their lanes exactly, and have pipelines of their own
 
 
 class Walk(NamedTuple):
@@ -34,6 +37,7 @@ class AxisTiling(NamedTuple):
     vector: int  # elements in one load
     walk: Walk
     whole: bool = False  # one step reads the whole axis, which then stays in registers
+    short: bool = False  # the axis may end in any of that step's loads, and not only in the last
 
     @property
     def ragged(self) -> bool:
@@ -142,3 +146,18 @@ def for_normalization(planner: Planner, shape: Shape, vector: int, may_hold: boo
         # Small workgroups wait less at their barriers.
         return AxisTiling(shape, along, Walk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True)
     return AxisTiling(shape, vector, Walk(threads, lanes, 4, 1) if inner == 1 else Walk(threads, 1, 8, 1))
+
+
+def for_softmax(planner: Planner, shape: Shape, vector: int, widest: int) -> AxisTiling:
+    """Like `for_normalization`, but rows of similar lengths share a tiling, since attention's keep changing.
+
+    Such rows are read in vectors of `widest` elements, or of one.
+    """
+    outer, length, inner = shape
+    if inner > 1 or length > _ROW_BUCKETS[-1][0] or (vector == widest and length in _FULL_ROWS):
+        return for_normalization(planner, shape, vector)
+    longest, typical = next(bucket for bucket in _ROW_BUCKETS if length <= bucket[0])
+    vector = widest if vector == widest else 1
+    walk = for_normalization(planner, (outer, typical, 1), vector).walk
+    walk = walk._replace(loads=ceil_div(longest, walk.lanes * vector))
+    return AxisTiling(shape, vector, walk, whole=True, short=True)
