@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_vkops
 from torch_vkops import runtime
+from torch_vkops.compiler import dynamo as front_end
 from torch_vkops.compiler import executable, recordings, segment
 from torch_vkops.compiler.recordings import RECORDED_AT, SIZES_KEPT, Recordings
 
@@ -261,6 +262,16 @@ def test_a_float_that_changes_is_an_argument(traces):
     assert traces.count == 2
     for exponent in (2.0, 0.5, 0.0):  # `pow` has other formulas for these
         assert_close(compiled(x.to(DEVICE), exponent), function(x, exponent))
+
+
+def test_a_float_attribute_is_an_input_only_once_it_has_changed(monkeypatch):
+    model, floats = nn.Sequential(nn.LeakyReLU(0.5), nn.LeakyReLU(0.25)), []
+    unwrap = front_end._unwrap_floats
+    monkeypatch.setattr(front_end, "_unwrap_floats", lambda graph: floats.append(unwrap(graph)) or floats[-1])
+    compiled, x = dynamo(model, (), dynamic=True), torch.randn(6)
+    for model[0].negative_slope in (0.5, 0.3, 0.2, 0.1):
+        assert_close(compiled(x.to(DEVICE)), model(x))
+    assert list(map(len, floats)) == [0, 1]
 
 
 def test_float_arithmetic_on_sizes_rounds_as_in_python():

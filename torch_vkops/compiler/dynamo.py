@@ -79,7 +79,7 @@ class _Compiled:
     """
 
     def __init__(self, source: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
-        self._source, self._settings, self._floats = source, settings, _unwrap_floats(source)
+        self._source, self._settings, self._floats = source, settings, set(_unwrap_floats(source))
         for node in (nodes := list(source.graph.nodes)):
             if str(node.target) == "aten.shallow_copy_data_":  # torch 2.14's `x.data = y`, which passes do not know
                 node.target = torch.Tensor.set_
@@ -103,9 +103,7 @@ class _Compiled:
         if torch.is_grad_enabled():
             self._warn()
         if self._floats:
-            args = list(args)  # type: ignore[assignment]
-            for index in self._floats:
-                args[index] = args[index].item()  # type: ignore[index]
+            args = tuple([item.item() if index in self._floats else item for index, item in enumerate(args)])
         library.refuse_derivatives("a compiled model", args)
         call, numbers = self._last, numbers_of(self._dynamic.indices, args) if self._dynamic.indices else ()
         if call is None or not call.matches(args) or (numbers and not call.variant.accepts(numbers)):
@@ -125,8 +123,8 @@ class _Compiled:
             static = [layouts[index] for index in self._static], len(weight_indices)
             fitting = (key for key, (own, made, _) in self._variants.items() if own == static and made.accepts(numbers))
             if (key := next(fitting, None)) is None:
-                examples, names = trace.describe(args), self._dynamic.names(args)
-                made = Executable(self._source, examples, weight_indices, self._on_cpu, self._settings, names)
+                examples, dynamic = trace.describe(args), (self._dynamic.names(args), self._dynamic.bounds)
+                made = Executable(self._source, examples, weight_indices, self._on_cpu, self._settings, *dynamic)
                 self._dynamic.learn(made.fixed)
                 self._variants[key := next(self._serial)] = static, made, {}
                 if len(self._variants) > TRACES_KEPT:

@@ -15,7 +15,7 @@ from torch_vkops.compiler import constants, host, passes, samples, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import DynamicSegment, Segment, interpret, listeners
-from torch_vkops.compiler.symbols import Names, Symbols
+from torch_vkops.compiler.symbols import Bounds, Names, Symbols
 from torch_vkops.compiler.trace import NeedsSizes, trace
 from torch_vkops.dispatch import fallback
 from torch_vkops.errors import warn
@@ -89,12 +89,14 @@ class Executable:
         on_cpu: bool,
         settings: Settings,
         names: Names,
+        bounds: Bounds,
         unfolded: frozenset[str] = frozenset(),
     ) -> None:
         """Traces `source` and runs the passes.
 
         `examples` come from `trace.describe`, `weights` are the indices of the inputs that are weights, `names` tells
-        which numbers are symbolic, and `unfolded` names the fp16 batch norms that must not be folded.
+        which numbers are symbolic, `bounds` how large they may be, and `unfolded` names the fp16 batch norms that must
+        not be folded.
         """
         try:
             graph = trace(source, symbols := Symbols(examples, names), weights, to_device=on_cpu)
@@ -104,14 +106,16 @@ class Executable:
         self._graph = graph
         graph.may_fold = lambda name: name not in unfolded
         self._recompiled = functools.lru_cache(2)(
-            lambda more: Executable(source, examples, weights, on_cpu, settings, names, unfolded | more)
+            lambda more: Executable(source, examples, weights, on_cpu, settings, names, bounds, unfolded | more)
         )
         self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
         passes.run(graph, settings.skip)
         self._stages: list[stages.Stage] | None = None
         self.accepts = symbols.program.checker()  # whether the graph is valid for a call's `symbols.numbers_of`
         self.fixed, self._dynamic, self._number_count = symbols.fixed(), symbols.is_dynamic(), len(symbols.numbers)
-        self._unsampled = symbols if self._dynamic and samples.wanted() else None  # until the first `bind`
+        self._program = symbols.program
+        # The numbers of the calls that the first `bind` prepares for.
+        self._samples = samples.numbers(symbols, bounds, self.accepts) if self._dynamic and samples.wanted() else []
         sizes = {size: node for size, node in graph.sizes.items() if node.users}
         self._sizes = symbols.program.evaluator(list(sizes))
         inputs = graph.inputs[: len(examples)]
@@ -150,7 +154,7 @@ class Executable:
             if self._stages is None:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
         run = self._chain([self._stage_function(stage, fixed) for stage in self._stages])
-        self._unsampled = None
+        self._samples = []
         call = (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
         if not self._number_count:
             return call
@@ -205,8 +209,8 @@ class Executable:
             return eagerly, stage.inputs, stage.outputs, dead
         kind = DynamicSegment if self._dynamic else Segment
         segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned)
-        if self._unsampled and isinstance(segment, DynamicSegment):
-            calls = samples.calls(stage.inputs, self._unsampled, samples.numbers(self._unsampled, self.accepts))
+        if self._samples and isinstance(segment, DynamicSegment):
+            calls = samples.calls(stage.inputs, self._program, self._samples)
             segment.prepare(calls, len(stage.nodes) / sum(len(each.nodes) for each in self._stages or ()))
         return segment, stage.inputs, stage.outputs, dead
 

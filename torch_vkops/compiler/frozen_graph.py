@@ -198,8 +198,8 @@ class FrozenGraph:
             runtime.adapter()
         except NoDeviceError as error:
             return _WithoutDevice(self._graph, examples, sorted(weights), str(error))
-        names = self._dynamic.names(examples)
-        made = Executable(self._graph, examples, sorted(weights), self._on_cpu, self._settings, names)
+        names, bounds = self._dynamic.names(examples), self._dynamic.bounds
+        made = Executable(self._graph, examples, sorted(weights), self._on_cpu, self._settings, names, bounds)
         self._dynamic.learn(made.fixed)
         return made
 

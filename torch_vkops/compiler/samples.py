@@ -16,9 +16,9 @@ from torch.fx import Node
 
 from torch_vkops import runtime
 from torch_vkops.compiler.graph import is_size, value
-from torch_vkops.compiler.sizes import Numbers
+from torch_vkops.compiler.sizes import Numbers, SizeProgram
 from torch_vkops.compiler.steps import Binder
-from torch_vkops.compiler.symbols import Symbols
+from torch_vkops.compiler.symbols import Bounds, Symbols
 from torch_vkops.execution import bound
 from torch_vkops.execution.bound import Layout
 from torch_vkops.runtime.adapters import Recipe
@@ -35,7 +35,7 @@ def wanted() -> bool:
     return not runtime.context().limits.software and not module.benchmark
 
 
-def _sizes_near(example: int) -> list[int]:
+def _sizes_near(example: int, most: float) -> list[int]:
     """Returns sizes at which plans are likely to differ.
 
     Plans follow a size's power of two and its alignment, so each power of two comes with neighbours of each alignment.
@@ -44,25 +44,26 @@ def _sizes_near(example: int) -> list[int]:
     powers = [1 << bits for bits in range(1, largest.bit_length() + 1)]
     sizes = {power - step for power in powers for step in (0, 1, 2, 4, 8, 16, 32, 64) if step < power // 2}
     sizes |= {power + step for power in powers for step in (1, 2, 4, 8, 16, 32, 64) if step < power}
-    return [size for size in sizes if size <= largest]
+    return [size for size in sizes if size <= min(largest, most)]
 
 
-def numbers(symbols: Symbols, accepts: Callable[[Numbers], bool]) -> list[Numbers]:
+def numbers(symbols: Symbols, bounds: Bounds, accepts: Callable[[Numbers], bool]) -> list[Numbers]:
     """Returns the numbers of the traced call, and then of calls that differ from it in one size, the nearest first."""
     examples, found = symbols.numbers, []
     consistent = symbols.program.completer()
-    for position in symbols.size_positions():
-        for size in _sizes_near(example := examples[position]):
+    for name, position in symbols.positions():
+        example = examples[position]
+        for size in _sizes_near(example, bounds[name]) if name in bounds and example > 0 else ():
             with contextlib.suppress(ArithmeticError, ValueError):
                 if accepts(sample := consistent([*examples[:position], size, *examples[position + 1 :]])):
                     found.append((abs(math.log(size / example)), sample))
     return [examples, *(sample for _, sample in sorted(found, key=lambda pair: pair[0]))]
 
 
-def calls(inputs: Sequence[Node], symbols: Symbols, sampled: Iterable[Numbers]) -> Iterator[list[Any]]:
+def calls(inputs: Sequence[Node], program: SizeProgram, sampled: Iterable[Numbers]) -> Iterator[list[Any]]:
     """Yields the layouts and sizes of a segment's `inputs` for each of the `sampled` numbers."""
     formulas = [[node.meta["size"]] if is_size(node) else [*value(node).shape, *value(node).strides] for node in inputs]
-    evaluate = symbols.program.evaluator([formula for own in formulas for formula in own])
+    evaluate = program.evaluator([formula for own in formulas for formula in own])
 
     def described(node: Node, found: Iterator[Any]) -> Any:
         if is_size(node):

@@ -45,7 +45,7 @@ class _Slots:
         self.accesses: list[schedule.Accesses] = []  # for each launch, the first slots of its buffers
         first = 0
         for sources, step in zip(binder.sources, steps, strict=True):
-            self._add(step, sources, [source for source in sources if values[source].layout], first)
+            self._add(step, sources, [source for source in sources if values[source].is_tensor], first)
             first += len(step.numbers)
 
     def _new(self, owner: int | None = None) -> int:
@@ -109,7 +109,7 @@ class StepSchedule:
     ) -> None:
         first, given = len(constants), len(values) - sum(len(step.results) for step in steps)
         slots, context = _Slots(binder, steps, values, given), runtime.context()
-        inputs = [slot for slot in range(first, given) if values[slot].layout]
+        inputs = [slot for slot in range(first, given) if values[slot].is_tensor]
         owners = [slots.owners[slots.of_value[output]] for output in binder.outputs]
         if any(owner < first for owner in owners):  # a result must not be a view of a constant
             raise Unbindable
@@ -176,7 +176,7 @@ class StepSchedule:
         if written:
             torch.autograd.graph.increment_version([inputs[index] for index in self.written])
         outputs = [
-            Output(holder, None if value is None else values[value].layout[:3], every[slot] - every[owner])
+            Output(holder, None if value is None else values[value].argument[:3], every[slot] - every[owner])
             for holder, value, slot, owner in self._outputs
         ]
         return capture.results(outputs, sizes[:count], inputs, new[:count])

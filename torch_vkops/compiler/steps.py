@@ -19,13 +19,14 @@ from torch_vkops.compiler.graph import is_size, is_tensor, reads_raw_memory, val
 from torch_vkops.dispatch.library import DEFINED
 from torch_vkops.execution import calls, templates
 from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout
-from torch_vkops.execution.capture import Output, placeholder_tensor
+from torch_vkops.execution.capture import Output
 from torch_vkops.plan.operand import VECTOR_BYTES
 from torch_vkops.plan.planner import Plan
 from torch_vkops.torch_device import internals, module, placeholders, symbolic_tensor, tensors
 from torch_vkops.torch_device.tracing import OpOverload
 
-_STEPS_KEPT = 2048  # for one segment. A full cache is cleared, so that hits need no LRU bookkeeping
+_KEPT = 4096  # steps and sources, for one segment. A full cache is cleared, so that hits need no LRU bookkeeping
+_META = torch.device("meta")
 _SLOTS = range(1 << 20)  # a launch's `select` picks its own slots from this, or the last two for ZEROS and FAULT
 
 
@@ -35,10 +36,13 @@ class Unbindable(Exception):
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """What a step knows of an argument. `argument` is a placeholder tensor with the `layout`, or else a scalar."""
+    """What a step knows of an argument. It is a `Layout` for a tensor on the device, and otherwise a scalar."""
 
     argument: Any
-    layout: Layout | None = None
+
+    @property
+    def is_tensor(self) -> bool:
+        return type(self.argument) is Layout
 
 
 class _Argument(NamedTuple):
@@ -56,12 +60,16 @@ def _filled(item: Any, sources: Sequence[Any]) -> Any:
 
 
 class Operation:
-    """A kernel from a node's sources to the list of its results. `taken` picks those from a target that has several."""
+    """A kernel from a node's sources to the list of its results.
+
+    `taken` picks the results of a target that has several. `varying` has the positions of the tensors that are not
+    constants, whose packed copies cannot be cached.
+    """
 
     def __init__(self, target: Any, args: Any, kwargs: Any, taken: Sequence[int] | None, varying: list[int]) -> None:
         self._target, self._args, self._kwargs, self._taken, self._varying = target, args, kwargs, taken, varying
         overload = isinstance(target, OpOverload)
-        self.is_view = overload and target.is_view and not internals.is_composite(target)
+        self.may_view = overload and target.is_view and target.namespace == "aten"
         self.traceable = not (overload and target in DEFINED and target.namespace != "vkops")
 
     def __call__(self, *sources: Any) -> list[Any]:
@@ -115,7 +123,8 @@ class Binder:
         self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], constants: dict[Node, Any]
     ) -> None:
         """Raises `Unbindable` if the nodes depend on more than the layouts of their sources."""
-        self._interned: dict[Any, Any] = {}  # the one object for each layout, scalar and form
+        self._interned: dict[Any, Source] = {}  # the one source for each layout and scalar
+        self._forms: dict[Any, object] = {}
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._settings: tuple[Any, ...] = ()
         self._constants = list(map(self.source, constants.values()))
@@ -149,16 +158,15 @@ class Binder:
         return self._tensor((item.shape, item.stride(), item.dtype, tensors.locate(item)[1] % VECTOR_BYTES))
 
     def _tensor(self, fields: tuple[Any, ...]) -> Source:
-        if (found := self._interned.get(fields)) is None:
-            layout = Layout(*fields)
-            found = self._interned[fields] = Source(placeholder_tensor(layout), layout)
-        return found
+        return self._interned.get(fields) or self._interned.setdefault(fields, Source(Layout._make(fields)))
 
     def bind(self, inputs: Iterable[Any]) -> tuple[list[Step], list[Source]]:
         """Returns each node's step, and the source for each value. Raises `Unbindable` if a node needs the host."""
         settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), module.benchmark
-        if settings != self._settings or len(self._steps) + len(self._interned) > 2 * _STEPS_KEPT:
+        if settings != self._settings or len(self._steps) + len(self._interned) > _KEPT:
             self._settings, self._steps, self._interned = settings, {}, {}
+            if len(self._forms) > _KEPT:
+                self._forms = {}
         values, steps, known = [*self._constants, *map(self.source, inputs)], [], self._steps
         with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
             for operation, pick in self._calls:
@@ -170,17 +178,16 @@ class Binder:
 
     def _step(self, operation: Operation, sources: Sequence[Source]) -> Step:
         arguments = tuple([source.argument for source in sources])
-        if operation.is_view:
-            outputs = _views(operation, arguments)
+        if outputs := _views(operation, arguments):
             offsets = [output.offset for output in outputs]
             form: Any = tuple(map(bool, offsets))
             return Step(
-                self._results(sources, outputs), self._interned.setdefault(form, object()), (), offsets, outputs, None
+                self._results(sources, outputs), self._forms.setdefault(form, object()), (), offsets, outputs, None
             )
         if operation.traceable and not module.benchmark:
             call = templates.bind(operation, arguments, {})
         else:
-            captured = calls.capture_call(operation, arguments, {}, overlap=False)
+            captured = calls.capture_call(operation, calls.with_tensors(arguments), {}, overlap=False)
             call = captured.bind() if captured else None
         if call is None or None in call.outputs:
             raise Unbindable
@@ -193,13 +200,13 @@ class Binder:
         )
         numbers = [*call.sizes, *plan.sizes, *[output.offset for output in found]]
         results = self._results(sources, found)
-        return Step(results, self._interned.setdefault(form, object()), plan.launches, numbers, found, plan)
+        return Step(results, self._forms.setdefault(form, object()), plan.launches, numbers, found, plan)
 
     def _results(self, sources: Sequence[Source], outputs: Sequence[Any]) -> list[Source]:
         results = []
         for owner, layout, offset in outputs:
             base: Any = sources[owner] if owner < len(sources) else None
-            start = base.layout.misalignment if base else 0
+            start = base.argument.misalignment if base else 0
             results.append(self._tensor((*layout, (start + offset) % VECTOR_BYTES)) if layout else base)
         return results
 
@@ -214,16 +221,23 @@ class Binder:
             for operation, pick in self._calls:
                 if (key := (operation, pick(values))) not in seen:
                     arguments = tuple([source.argument for source in key[1][:-1]])
-                    if operation.is_view:
-                        outputs: Any = _views(operation, arguments)
-                    elif (outputs := templates.anticipate(operation, arguments, operation.traceable, plans)) is None:
+                    outputs = _views(operation, arguments)
+                    if (
+                        outputs := outputs or templates.anticipate(operation, arguments, operation.traceable, plans)
+                    ) is None:
                         raise Unbindable
                     seen[key] = self._results(key[1][:-1], outputs)
                 values += seen[key]
         return plans
 
 
-def _views(operation: Operation, arguments: Sequence[Any]) -> list[Output]:
-    """Returns where the results of a view are. PyTorch computes that faster than a template would."""
-    start = tensors.locate(arguments[0])[1]
-    return [Output(0, (t.shape, t.stride(), t.dtype), tensors.locate(t)[1] - start) for t in operation(*arguments)]
+def _views(operation: Operation, arguments: Sequence[Any]) -> list[Output] | None:
+    """Returns where the results are if they are all views. PyTorch's meta tensors tell that faster than a template."""
+    if not operation.may_view:
+        return None
+    shape, strides, dtype, _ = arguments[0]
+    base = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+    results, storage = operation(base, *arguments[1:]), base.untyped_storage()
+    if any(result.untyped_storage() is not storage for result in results):
+        return None
+    return [Output(0, (t.shape, t.stride(), dtype), t.storage_offset() * dtype.itemsize) for t in results]

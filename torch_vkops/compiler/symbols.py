@@ -13,6 +13,7 @@ from torch_vkops.torch_device import symbolic
 # For each dynamic input, by its negative index: a name for each of its numbers, or None for one that stays constant.
 # A tensor's numbers are its sizes and then its strides. Numbers with the same name are expected to be equal.
 Names = Mapping[int, Sequence[str | None]]
+Bounds = Mapping[str | None, float]  # the largest value of each dynamic size or int, by its name
 _SPECIALISATIONS = 3  # a symbol that traces have fixed to this many values is traced as a constant, which is faster
 
 
@@ -47,6 +48,9 @@ class DynamicInputs:
             elif isinstance(item, torch.SymInt) and symbolic.is_variable(item):
                 self._names[index] = [_name(item)]
         self.indices = list(self._names)
+        sizes = (size for item in examples for size in (item.shape if isinstance(item, torch.Tensor) else (item,)))
+        variables = [size for size in sizes if isinstance(size, torch.SymInt) and symbolic.is_variable(size)]
+        self.bounds: Bounds = {_name(size): symbolic.upper_bound(size) for size in variables}
         self._floats: defaultdict[str | None, set[str]] = defaultdict(set)  # the first two values of each float
         self._fixed: defaultdict[str, set[Any]] = defaultdict(set)  # the values to which traces have fixed each name
 
@@ -118,11 +122,10 @@ class Symbols:
         """Returns the names that the trace has turned out to treat as constants, with their values."""
         return {name: number for (name, number), symbol in self._named.items() if not symbolic.is_variable(symbol)}
 
-    def size_positions(self) -> list[int]:
-        """Returns where each size or positive int that may change first appears among the numbers."""
-        named = [(symbol, n) for (name, n), symbol in self._named.items() if not name.startswith(("stride", "float"))]
-        sizes = [symbol for symbol, number in named if number > 0 and symbolic.is_variable(symbol)]
-        return [next(index for index, traced in enumerate(self._traced) if traced is size) for size in sizes]
+    def positions(self) -> list[tuple[str, int]]:
+        """Returns the name of each symbol that may change, and where it first appears among the numbers."""
+        first = {id(traced): position for position, traced in reversed(list(enumerate(self._traced)))}
+        return [(name, first[id(each)]) for (name, _), each in self._named.items() if symbolic.is_variable(each)]
 
     def is_dynamic(self) -> bool:
         """Returns whether the trace is valid for more than one value of some number."""

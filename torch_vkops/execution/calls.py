@@ -13,7 +13,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.execution import bound, capture
-from torch_vkops.execution.bound import BoundPlan
+from torch_vkops.execution.bound import BoundPlan, Layout
 from torch_vkops.execution.capture import Captured, Output
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import module, tensors
@@ -82,6 +82,11 @@ def _placeholders(value: Any, shared: dict[Buffer, PlaceholderBuffer] | None) ->
     placeholder = shared.setdefault(buffer, PlaceholderBuffer(buffer.nbytes))
     layout = value.shape, value.stride(), value.dtype, int(value.storage_offset())
     return tensors.wrap(placeholder, buffer.nbytes, *layout)
+
+
+def with_tensors(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Replaces each `Layout` among `args` with a placeholder tensor."""
+    return tuple([capture.placeholder_tensor(item) if type(item) is Layout else item for item in args])
 
 
 def on_placeholders(kernel: Kernel, args: Any, kwargs: dict[str, Any], symbolic: bool = False) -> CapturedCall | None:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from torch_vkops.execution import calls
-from torch_vkops.execution.bound import BoundPlan
+from torch_vkops.execution.bound import BoundPlan, Layout
 from torch_vkops.execution.calls import CapturedCall, EagerCall, Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES, extent
 from torch_vkops.plan.planner import Plan
@@ -79,6 +79,10 @@ def _split(values: Any, key: list[Any], numbers: list[Any]) -> None:
         elif kind is list or kind is tuple:
             key.append(len(value))
             _split(value, key, numbers)
+        elif kind is Layout:
+            numbers += value.shape
+            numbers += value.strides
+            key.append((len(value.shape), value.dtype, False, value.misalignment))
         elif not isinstance(value, _Tensor):
             key.append(repr(value) if kind is bool or kind is complex else value)  # True equals 1, and 0j equals -0j
         elif value.is_cpu:
@@ -161,7 +165,8 @@ def _keep(key: tuple[Any, ...], template: _Template) -> None:
 def bind(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EagerCall | None:
     """Binds a call by a template, or else captures it. Returns None if it cannot be captured.
 
-    The arguments must have a signature (`eager.describe`), and must not overlap one that the kernel writes.
+    The arguments must have a signature (`eager.describe`), and must not overlap one that the kernel writes. A `Layout`
+    in `args` stands for a tensor.
     """
     key, numbers = _describe(kernel, args, kwargs)
     if match := _match(key, numbers):
@@ -171,7 +176,7 @@ def bind(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Eager
         if type(prototype := template.prototype) is not EagerCall:
             prototype = template.prototype = prototype.bind()  # type: ignore[union-attr]
         return EagerCall(prototype.bound.rebound(plan), prototype.container, prototype.in_place, sizes, fresh, outputs)
-    captured = calls.capture_call(kernel, args, kwargs, overlap=False)
+    captured = calls.capture_call(kernel, args := calls.with_tensors(args), kwargs, overlap=False)
     if captured is None:
         return None
     call = captured.bind()
@@ -190,7 +195,7 @@ def anticipate(kernel: Kernel, args: tuple[Any, ...], traceable: bool, plans: li
     key, numbers = _describe(kernel, args, {})
     if match := _match(key, numbers):
         return match[1][-1]
-    captured = calls.capture_call(kernel, args, {}, overlap=False)
+    captured = calls.capture_call(kernel, args := calls.with_tensors(args), {}, overlap=False)
     if captured is None:
         return None
     plans.append(captured.captured.plan)

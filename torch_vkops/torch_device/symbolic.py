@@ -50,6 +50,11 @@ def is_variable(number: Any) -> bool:
     return isinstance(number, SYMBOLIC) and bool(expression(number).free_symbols)
 
 
+def upper_bound(number: Any) -> float:
+    """Returns the largest value that a symbolic int has been declared or guarded to have, or infinity."""
+    return float(number.node.shape_env.bound_sympy(expression(number)).upper)
+
+
 def code(formula: Expression) -> str:
     """Returns Python source for an expression. It refers to symbols by name, and to the contents of `namespace()`."""
     from torch.utils._sympy.printers import PythonPrinter

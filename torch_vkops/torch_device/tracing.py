@@ -122,6 +122,8 @@ def dynamo_settings() -> Iterator[None]:
     """A context in which Dynamo guards on forward hooks, global ones too. By default it misses later additions.
 
     To keep calls short, a module's other tables of hooks get no guard, and loading the arguments no profiler range.
+    A module's float, such as an `eps`, is a constant until it first changes, even with `dynamic=True`: Dynamo makes a
+    tensor of each dynamic float on every call.
     """
     guards: Any = torch._dynamo.guards.GuardBuilder
     guard_empty, builders = guards.EMPTY_NN_MODULE_HOOKS_DICT, set()
@@ -136,12 +138,20 @@ def dynamo_settings() -> Iterator[None]:
             builders.add(builder)
             builder.add_python_lambda_leaf_guard_to_root(same_counts, same_counts)
 
+    variables: Any = torch._dynamo.variables.builder.VariableBuilder
+    wrap_float, config = variables.wrap_symfloat, torch._dynamo.config
+
+    def wrap_changed_float(builder: Any, number: float) -> Any:
+        static = config.assume_static_by_default or builder.source.guard_source.is_unspecialized_nn_module()
+        with config.patch(assume_static_by_default=static):
+            return wrap_float(builder, number)
+
     try:
-        guards.EMPTY_NN_MODULE_HOOKS_DICT = guard_forward
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, record_runtime_overhead=False):
+        guards.EMPTY_NN_MODULE_HOOKS_DICT, variables.wrap_symfloat = guard_forward, wrap_changed_float
+        with config.patch(skip_nnmodule_hook_guards=False, record_runtime_overhead=False):
             yield
     finally:
-        guards.EMPTY_NN_MODULE_HOOKS_DICT = guard_empty
+        guards.EMPTY_NN_MODULE_HOOKS_DICT, variables.wrap_symfloat = guard_empty, wrap_float
 
 
 def graph_breaks() -> Counter[str]:
