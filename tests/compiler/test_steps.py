@@ -141,7 +141,7 @@ def test_the_first_call_prepares_the_templates_and_pipelines_of_other_sizes(comp
     monkeypatch.setattr(samples, "_LARGEST", 32)
     monkeypatch.setattr(samples, "_COLLECTION_SECONDS", 60)
     monkeypatch.setattr(samples, "_SECONDS", 60)
-    compiled = compiler(function, (x := torch.randn(5).to(DEVICE),), [[Dim("n", max=32)]])
+    compiled = compiler(function, (x := torch.randn(5).to(DEVICE),), [[Dim("n", min=3, max=32)]])
     compiled(x)
     inputs = [(x := torch.randn(size), x.to(DEVICE)) for size in (3, 11, 22, 27, 32)]
     created = Calls(monkeypatch, runtime.context().pipelines, "_create")
