@@ -6,7 +6,7 @@ from support import DEVICE, assert_same_layout, guarded, moved, random, shaders
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torch_vkops.ops.pointwise.bytecode import MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, OPERATIONS, Step, encode
-from torch_vkops.ops.pointwise.expression import Expression, evaluate, fits
+from torch_vkops.ops.pointwise.expression import Expression, cast, evaluate, fits
 from torch_vkops.ops.pointwise.formulas import FORMULAS
 
 aten = torch.ops.aten
@@ -118,3 +118,13 @@ def test_fits_until_the_operator_would_refuse(grow, most):
 def test_bad_bytecode_is_refused(code):
     with pytest.raises(RuntimeError, match="code"):
         torch.ops.vkops._pointwise([torch.ones(2, device=DEVICE)], code, [], [0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64], ids=str)
+def test_a_number_is_converted_as_torch_converts_it(dtype):
+    halfway = [1 + odd * 2.0**-bits + more for bits in (8, 11) for odd in (1, 3) for more in (0, 2.0**-20, 2.0**-40)]
+    floats = [0.0, 0.1, 1e-7, 3e-8, 1e-39, 65504.0, 65519.9, 65520.0, 3.39e38, 3.4e38, 1e39, float("inf"), float("nan")]
+    numbers = [True, 3, 2049, 2**24 + 1, 2**62 + 1, *halfway, *(floats if dtype.is_floating_point else [])]
+    for number in (*numbers, *(-number for number in numbers)):
+        exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+        assert repr(cast(number, dtype).leaf) == repr(exact.to(dtype).item()), number

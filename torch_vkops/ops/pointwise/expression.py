@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from torch_vkops.ops.pointwise.pointwise import pointwise
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.plan.symbols import computed
 from torch_vkops.torch_device import internals
+
+_HALF, _BFLOAT = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +93,17 @@ def apply(operation: str, dtype: torch.dtype, *operands: Term | float) -> Term:
 @computed
 def _converted(value: float, dtype: torch.dtype) -> float:
     """Returns a number as `dtype` would store it."""
-    if dtype == torch.float32 and (isinstance(value, float) or abs(value) < 2**53):  # the usual case, without torch
-        return ctypes.c_float(value).value
+    if isinstance(value, float) or abs(value) < 2**53:  # the usual cases, without torch, which takes far longer
+        single = ctypes.c_float(value).value
+        if dtype == torch.float32:
+            return single
+        if dtype == torch.float16 and abs(single) <= _HALF.max:
+            return struct.unpack("e", struct.pack("e", single))[0]
+        if dtype == torch.bfloat16 and _BFLOAT.tiny <= abs(single) <= _BFLOAT.max:
+            fraction, exponent = math.frexp(single)
+            return math.ldexp(round(fraction * 256), exponent - 8)
+        if dtype == torch.int64 and not isinstance(value, float):
+            return int(value)
     exact = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
     with on_host():
         number = torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
