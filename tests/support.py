@@ -14,6 +14,7 @@ from torch_vkops.ops.gemm import gemm
 from torch_vkops.runtime import commands, pacing
 from torch_vkops.runtime.adapters import Limits
 from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
+from torch_vkops.torch_device import recycling
 
 DEVICE = torch_vkops.device()
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -87,13 +88,13 @@ class _Guarded(Buffer):
 def guarded():
     """Poisons every buffer allocated inside, scratch included, and checks afterwards that none was overrun."""
     context, buffers = runtime.context(), []
-    allocate = context.allocate
+    allocate, reuse = context.allocate, context.allocator.reuse
 
     def poison(memory, _):
         memory[:] = bytes([POISON]) * len(memory)
 
     def allocate_guarded(nbytes):
-        with context.lock:
+        with context.lock, mock.patch.object(context.allocator, "reuse", reuse):
             buffer = allocate(nbytes + 2 * _GUARD)
             context.staging.upload(buffer, 0, nbytes + 2 * _GUARD, poison)
         buffer.__class__ = _Guarded
@@ -106,7 +107,10 @@ def guarded():
         mock.patch.object(context, "allocate", allocate_guarded),
         mock.patch.object(context.allocator, "reuse", lambda _: None),  # which cached eager calls try first
     ):
-        yield
+        try:
+            yield
+        finally:
+            recycling._watched.clear()  # a buffer whose address was moved must not be handed on as it is
     for buffer, nbytes in buffers:
         for side, start in (("before", -_GUARD), ("after", nbytes)):
             guard = bytearray()

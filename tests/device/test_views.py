@@ -1,6 +1,7 @@
 """Views, lazily conjugated and negated views, resizing and printing."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -38,6 +39,16 @@ def test_a_view_shares_memory_and_launches_nothing(name):
     view.fill_(7)
     expected.fill_(7)
     assert_same_bits(y, x)
+
+
+def test_a_view_runs_no_python():
+    x, called = torch.ones(4, 6).to(DEVICE), []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    try:
+        view = x.view(2, 12).t().narrow(0, 1, 11).select(1, 0).unsqueeze(0).expand(3, 11)
+    finally:
+        sys.setprofile(None)
+    assert view.device == x.device and not called
 
 
 def test_a_view_keeps_its_memory_alive():

@@ -52,7 +52,6 @@ def test_the_smallest_gap_that_fits_is_used(driver):
     buffers = [driver.allocator.allocate(count * ALIGNMENT) for count in (4, 1, 2, 1)]
     gap = buffers[2].address
     del buffers[2], buffers[0]
-    driver.allocator.collect()
     assert driver.allocator.allocate(2 * ALIGNMENT).address == gap
 
 
@@ -75,11 +74,26 @@ def test_dead_memory_is_joined_before_a_new_block_is_made(driver):
     assert len(driver.blocks) == 1
 
 
-def test_a_loop_over_small_buffers_of_many_sizes_ends_up_only_reusing_them(driver):
-    allocator, sizes = driver.allocator, range(MIB // 2, MIB, MIB // 32)
-    for size in sizes:
-        allocator.allocate(size)
-    assert all(allocator.reuse(size) for size in sizes) and allocator.reserved <= 16 * MIB
+def test_growing_sizes_reuse_the_same_memory(driver):
+    held = driver.allocator.allocate(MIB // 4)
+    for size in range(MIB // 4, MIB, 5000):  # as a key-value cache grows
+        held = driver.allocator.reuse(size)
+    assert held and len(driver.blocks) == 1
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 300, 5000, MIB - 300, MIB, 7 * MIB, 33 * MIB]), st.integers(0, 3))))
+def test_a_loop_gets_the_same_addresses_once_it_needs_no_new_block(steps):
+    driver = Driver()
+
+    def iteration():
+        live, addresses = {}, []
+        for size, slot in steps:
+            live[slot] = driver.allocator.allocate(size)
+            addresses.append(live[slot].address)
+        return addresses, len(driver.blocks)
+
+    runs = [iteration() for _ in range(len(steps) + 3)]
+    assert runs[-1] == runs[-2]
 
 
 def test_a_little_dead_memory_does_not_keep_a_large_block_from_being_used(driver):
@@ -88,13 +102,8 @@ def test_a_little_dead_memory_does_not_keep_a_large_block_from_being_used(driver
     assert driver.allocator.reserved == 1024 * MIB
 
 
-def test_the_quick_way_takes_the_lowest_address_of_just_that_size(driver):
-    low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
-    address, low.span.used = low.address, 7
-    del low, high, other
-    assert driver.allocator.reuse(256) is None
-    again = driver.allocator.reuse(400)
-    assert (again.address, again.used, driver.allocator.allocated) == (address, 7, 512)
+def test_reuse_makes_no_block(driver):
+    assert driver.allocator.reuse(1) is None and not driver.blocks
 
 
 def test_both_halves_of_a_split_inherit_the_last_use(driver):

@@ -16,7 +16,7 @@ from torch_vkops.execution import eager
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals, symbolic_tensor, tensors
 from torch_vkops.torch_device.internals import Function
-from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY
+from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY, ON_PRIVATEUSE1
 
 _library = torch.library.Library("aten", "IMPL")
 KERNELS: dict[internals.Overload, Callable[..., Any]] = {}  # every ATen operator that has a kernel for our device
@@ -72,6 +72,15 @@ def implements_directly(operator: internals.Overload, kernel: Callable[..., Any]
     """Registers `kernel` with no caching and no CPU fallback. This suits fast kernels that launch nothing."""
     _library.impl(operator, internals.untraced(kernel), KEY)
     KERNELS[operator] = kernel
+
+
+def implements_as_on_cpu(operator: internals.Overload) -> None:
+    """Registers PyTorch's CPU kernel for an operator that touches no tensor data.
+
+    A `vulkan` tensor also has the CPU's dispatch key, below its own, so a fallthrough reaches it with no Python.
+    """
+    KERNELS[operator] = kernel = internals.cpu_kernel(operator)
+    _library.impl(operator, kernel if ON_PRIVATEUSE1 else torch.library.fallthrough_kernel, KEY)
 
 
 def overrides(operator: internals.Overload, stock: Callable[..., Any] | None = None) -> Callable[[Function], Function]:

@@ -127,7 +127,7 @@ class BoundLaunch:
             else:
                 formats += f"{field.offset - end}x{field.format[: len(value) if isinstance(value, tuple) else 1]}"
                 end = 8 * len(slots) + struct.calcsize(formats)
-        self.select = operator.itemgetter(*slots, slots[0])  # the extra item makes it always return a tuple
+        self.select = operator.itemgetter(*slots) if slots[1:] else lambda addresses: (addresses[slots[0]],)
         self._shared = (
             context.launchers(recipe(launch, limits), launch.shader, not catalog.is_user_shader(launch.shader)),
             struct.Struct(f"<{len(slots)}Q").pack,
@@ -145,12 +145,8 @@ class BoundLaunch:
 
     def _bind(self, groups: Any, offsets: Any, values: Any, nbytes: int, flops: int, work: int) -> None:
         new_launcher, pack_addresses, pack_values = self._shared
-        self.nbytes, self.flops, rest = nbytes, flops, pack_values(*values)
-
-        def pack(addresses: tuple[int, ...]) -> bytes:
-            return pack_addresses(*map(operator.add, addresses, offsets)) + rest
-
-        self.launcher = new_launcher(pack, groups, work)
+        pack = (lambda *given: pack_addresses(*map(operator.add, given, offsets))) if any(offsets) else pack_addresses
+        self.nbytes, self.flops, self.launcher = nbytes, flops, new_launcher(pack, groups, work, pack_values(*values))
 
 
 def notify_observers(launch: BoundLaunch | None) -> None:
@@ -212,22 +208,30 @@ class BoundPlan:
     def run_locked(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
         """Like `launch`, for a caller that already holds the context's lock."""
         if self.sizes:
-            for nbytes, packing in zip(self.sizes, self.packings, strict=True):
-                buffers.append(buffer := packed(*packing, buffers, addresses) if packing else tensors.allocate(nbytes))
+            for index, packing in enumerate(self.packings):
+                buffer = packed(*packing, buffers, addresses) if packing else context.allocate(self.sizes[index])
+                buffers.append(buffer)
                 addresses.append(buffer.address)
+        addresses += context.zeros.address, 0  # slots -2 and -1: ZEROS and FAULT
+        stream = context.stream
+        if self._can_fail or observers:
+            self._run_watched(context, buffers, addresses)
+        else:
+            for bound in self.launches:
+                stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
+        stream.recorded(self._traffic, self._load)
+
+    def _run_watched(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
+        """Queues the launches for the `observers`, and with a report if they can fail."""
         if self._can_fail:
             buffers.append(report := context.faults.blank())
-        addresses += context.zeros.address, report.address if self._can_fail else 0  # slots -2 and -1: ZEROS and FAULT
-        stream = context.stream
+            addresses[FAULT.slot] = report.address
         for bound in self.launches:
-            if observers:
-                notify_observers(bound)
-            stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
-            if observers:
-                notify_observers(None)
+            notify_observers(bound)
+            context.stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
+            notify_observers(None)
         if self._can_fail:
             context.faults.expect(report, [buffers[slot] for slot in self._written])
-        stream.recorded(self._traffic, self._load)
 
 
 _alive: weakref.WeakValueDictionary[Plan, BoundPlan] = weakref.WeakValueDictionary()

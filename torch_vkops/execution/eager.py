@@ -19,10 +19,10 @@ import torch
 from torch_vkops import runtime
 from torch_vkops.execution import calls, capture, templates
 from torch_vkops.execution.bound import BoundPlan
-from torch_vkops.execution.calls import EagerCall, Kernel
+from torch_vkops.execution.calls import Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES
 from torch_vkops.runtime.allocator import Buffer
-from torch_vkops.torch_device import internals, module, placeholders, tensors
+from torch_vkops.torch_device import internals, module, placeholders, recycling
 
 # The capacity of each generation of the cache, in units of about 4 KiB. An entry weighs 1 per launch, plus 1 per
 # `_PARTS_A_WEIGHT` key items.
@@ -31,7 +31,8 @@ _PARTS_A_WEIGHT = 64
 _Tensor = torch.Tensor
 _NUMBERS = {bool, int, float, complex}
 _TENSORS = {_Tensor, torch.nn.Parameter}
-_PLAIN = {*_NUMBERS, list, tuple, str, type(None)}
+_AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout}
+_PLAIN = {*_NUMBERS, list, tuple}
 
 
 class _HostValue(bytes):
@@ -40,8 +41,9 @@ class _HostValue(bytes):
 
 # The cache has two generations, so that hits need no LRU bookkeeping. When `_calls` is full it replaces `_older`, from
 # which a signature that is still in use comes back. An entry is None where the kernel has to run each time.
-_calls: dict[tuple[Any, ...], EagerCall | None] = {}
-_older: dict[tuple[Any, ...], EagerCall | None] = {}
+_Entry = tuple[BoundPlan, Any, bool, list[int], tuple[Any, ...], Any, list[recycling.Shell]]  # an `EagerCall`, and more
+_calls: dict[tuple[Any, ...], _Entry | None] = {}
+_older: dict[tuple[Any, ...], _Entry | None] = {}
 _weight = 0
 
 
@@ -59,13 +61,13 @@ def _forget_users_of(pipelines: Collection[Any]) -> None:
     stale: Callable[[BoundPlan], bool] = operator.methodcaller("uses", pipelines)
     for generation in (_calls, _older):
         for key, call in list(generation.items()):
-            if call and stale(call.bound):
+            if call and stale(call[0]):
                 generation.pop(key, None)
     templates.forget(stale)
 
 
 def _bind_and_cache(key: tuple[Any, ...], kernel: Kernel, args: Any, kwargs: Any, exact: bool, overlap: bool) -> Any:
-    """Returns the `EagerCall` for a signature that is not in `_calls`, or None. With `exact`, no template is used.
+    """Returns the entry for a signature that is not in `_calls`, or None. With `exact`, no template is used.
 
     A call that cannot be captured is cached without its `_HostValue`s, so that other values do not each try again.
     """
@@ -79,10 +81,11 @@ def _bind_and_cache(key: tuple[Any, ...], kernel: Kernel, args: Any, kwargs: Any
             call = (captured := calls.capture_call(kernel, args, kwargs, overlap)) and captured.bind()
         else:
             call = templates.bind(kernel, args, kwargs)
+        call = call and (*call, recycling.spares_for(call.fresh))
     if _weight >= _CAPACITY:
         _calls, _older, _weight = {}, _calls, 0
     _calls[key if call else any_value] = call
-    _weight += ((call and len(call.bound.launches)) or 1) + len(key) // _PARTS_A_WEIGHT
+    _weight += ((call and len(call[0].launches)) or 1) + len(key) // _PARTS_A_WEIGHT
     if call:
         runtime.context().pipelines.holders.add(_forget_users_of)
     return call
@@ -95,7 +98,9 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
     """
     for value in values:
         kind = type(value)
-        if kind in _TENSORS or (kind not in _PLAIN and isinstance(value, _Tensor)):
+        if kind in _AS_THEY_ARE:
+            key.append(value)
+        elif kind in _TENSORS or (kind not in _PLAIN and isinstance(value, _Tensor)):
             try:
                 buffer = value.untyped_storage().buffer
             except AttributeError:
@@ -129,7 +134,7 @@ def cached(kernel: Kernel, mutates: bool = False, at_autograd: bool = False, tra
     `at_autograd`, calls that need a gradient or that a dispatch mode must see bypass the cache. Only a `traceable`
     kernel is ever given symbols.
     """
-    state, wrap = placeholders.state, tensors.wrap
+    state, result, get_context = placeholders.state, recycling.result, runtime.context
     default_dtype, intercepted = torch.get_default_dtype, internals.intercepted
 
     @internals.untraced
@@ -157,15 +162,15 @@ def cached(kernel: Kernel, mutates: bool = False, at_autograd: bool = False, tra
             call = _bind_and_cache(key, kernel, args, kwargs, module.benchmark or not traceable, overlap)
         if call is None:
             return kernel(*args, **kwargs)
-        bound, container, in_place, sizes, fresh, outputs = call
-        context, first = runtime.context(), len(buffers)
+        bound, container, in_place, sizes, fresh, outputs, spares = call
+        context, first = get_context(), len(buffers)
         with context.lock:
             for nbytes in sizes:
                 buffers.append(buffer := context.allocator.reuse(nbytes) or context.allocate(nbytes))
                 addresses.append(buffer.address)
             bound.run_locked(context, buffers, addresses)
         if fresh:
-            return wrap(buffer, *fresh)
+            return result(spares, buffer, fresh)
         if in_place:
             return args[0]
         results = capture.results(outputs, sizes, (*args, *kwargs.values()), buffers[first:])

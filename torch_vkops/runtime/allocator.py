@@ -1,5 +1,8 @@
 """A caching best-fit allocator that cuts buffers out of large Vulkan allocations. It makes no Vulkan calls itself.
 
+Freed memory is merged with its free neighbours before the next allocation. So where a buffer goes depends on the
+buffers that are alive, and a loop gets the same addresses in each iteration, whatever the mix of sizes.
+
 The source of truth is each block's linked list of spans and their owners, which is only changed in uninterruptible
 steps. The pools of free spans are an index of those lists, and are rebuilt if an exception, such as Ctrl-C, has
 interrupted a change.
@@ -7,23 +10,22 @@ interrupted a change.
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import operator
 import weakref
-from collections import defaultdict, deque
+from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 ALIGNMENT = 256  # so an aligned 16-byte load that overlaps a buffer lies wholly inside it
 _SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do not pin large blocks
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
 _BLOCK_STEP = 2 << 20
-_WORTH_MERGING = 16 << 20  # if a request and the freed spans total less, it gets a new block and they stay unmerged
-_rank = operator.attrgetter("rank")
-_Result = TypeVar("_Result")
+# Called before free memory is used or counted, with the size that is wanted or 0. Each frees buffers that it no longer
+# needs. It may instead return one of that size, if it has the only reference to it.
+sweeps: list[Callable[[int], Buffer | None]] = []
 
 
 @dataclass(eq=False)
@@ -42,14 +44,13 @@ class _Span:
     """A range of bytes in a block, linked to its neighbours."""
 
     block: Block
-    pool: list[tuple[int, int, _Span]]
+    pool: list[tuple[int, int, _Span]]  # the size and address of each free span, in order
     offset: int
     size: int
-    rank: int  # the negated address, so that the lowest address sorts last
     used: int = 0  # the stream epoch of the last access
     before: _Span | None = None
     after: _Span | None = None
-    owner: _Lease | None = None  # still set after the buffer is freed, until the span is merged into the pool
+    owner: _Lease | None = None  # still set after the buffer is freed, until that is collected
     entry: tuple[int, int, _Span] | None = None  # its entry in the pool while it has no owner
 
 
@@ -110,37 +111,52 @@ class Allocator:
         self._large: list[tuple[int, int, _Span]] = []
         self._freed: deque[_Lease] = deque()
         self._free: Callable[[Any], None] = self._freed.append
-        # Freed but unmerged spans, by size. Taking the lowest address gives every loop iteration the same addresses.
-        self._recent: defaultdict[int, list[_Span]] = defaultdict(list)
-        self._serial = itertools.count()
         self._busy, self._consistent = False, True
         self.allocated = self.peak = self.reserved = 0
 
     def reuse(self, nbytes: int) -> Buffer | None:
-        """The fast path: returns a freed, not yet merged span of exactly this size as a buffer, or None."""
-        if self._freed:
-            self._sort_freed()
-        spans = self._recent.get(nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT)
-        return self._claim(spans) if spans else None
+        """Returns a buffer from free memory, or None if no span fits or the call is reentrant."""
+        if self._busy:
+            return None
+        size = nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT
+        pool = self._small if size < _SMALL else self._large
+        for sweep in sweeps:
+            if (buffer := sweep(size)) and buffer.span.pool is pool:
+                buffer.written = 0
+                buffer.packed = buffer.token = None
+                return buffer
+        try:  # `_guarded`, inlined on this hot path
+            self._busy = True
+            if not self._consistent:
+                self._rebuild_pools()
+            self._consistent = False
+            if self._freed:
+                self._collect()
+            index = bisect_left(pool, (size,))
+            buffer = self._claim(pool.pop(index)[2], size) if index < len(pool) else None
+            self._consistent = True
+            return buffer
+        finally:
+            self._busy = False
 
     def allocate(self, nbytes: int, exact: bool = False) -> Buffer:
-        """Returns a buffer from the best-fitting free span, or from a new block.
-
-        With `exact`, a new block is no larger than the buffer. A reentrant call always gets a new block, because the
-        pools may be half updated.
-        """
+        """Returns a buffer from free memory, or from a new block. With `exact`, that is no larger than the buffer."""
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-        buffer = self._claim([self._grow(size, size)]) if self._busy else self._guarded(self._best_fit, size, exact)
-        assert buffer
-        return buffer
+        usual = _SMALL_BLOCK if size < _SMALL else max(_LARGE_BLOCK, -(-size // _BLOCK_STEP) * _BLOCK_STEP)
+        if self._busy:  # the pools may be half updated
+            return self._grow(size, size)
+        return self.reuse(size) or self._guarded(self._grow, size, size if exact else usual)
 
     def collect(self) -> None:
-        """Returns the memory of freed buffers to the pools, merging it with free neighbours."""
+        """Returns the memory of freed buffers to the pools."""
         if not self._busy:
+            for sweep in sweeps:
+                sweep(0)
             self._guarded(self._collect)
 
     def release(self, wait: Callable[[int], None]) -> None:
         """Gives wholly free blocks back to the driver, oldest first, calling `wait` with each one's last epoch."""
+        self.collect()
         if not self._busy:
             self._guarded(self._release, wait)
 
@@ -148,41 +164,7 @@ class Allocator:
         """Returns all live buffers."""
         return [buffer for span in self._spans() if span.owner and (buffer := span.owner())]
 
-    def _claim(self, spans: list[_Span]) -> Buffer | None:
-        """Pops the last of `spans` and returns a buffer on it, or None if a finalizer has emptied the list."""
-        buffer = Buffer()
-        lease = _Lease(buffer, self._free)
-        if not spans:
-            return None
-        # No calls from here on. Python runs signal handlers only at calls and loops.
-        span = spans[-1]
-        del spans[-1]
-        self.allocated += span.size
-        span.owner, lease.span = lease, span
-        buffer.span, buffer.block, buffer.offset = span, span.block, span.offset
-        buffer.address = -span.rank
-        buffer.written = 0
-        buffer.packed = buffer.token = None
-        if self.allocated > self.peak:
-            self.peak = self.allocated
-        return buffer
-
-    def _sort_freed(self) -> None:
-        """Moves the spans of newly freed buffers to `_recent`."""
-        freed = self._freed
-        while True:  # a signal handler may run between a loop's test and its body
-            if not freed:
-                return
-            lease = freed[0]
-            del freed[0]
-            try:
-                span = lease.span
-            except AttributeError:  # the buffer was freed before it was given a span
-                continue
-            self.allocated -= span.size
-            bisect.insort(self._recent[span.size], span, key=_rank)
-
-    def _guarded(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+    def _guarded(self, change: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a change to the pools with reentrant calls kept off them. Repairs an interrupted change first."""
         try:
             self._busy = True
@@ -195,57 +177,74 @@ class Allocator:
         finally:
             self._busy = False
 
-    def _best_fit(self, size: int, exact: bool) -> Buffer | None:
-        """Returns a buffer cut from the smallest free span that fits, or from a new block."""
-        self._sort_freed()
-        pool = self._small if size < _SMALL else self._large
-        if not pool or pool[-1][0] < size:  # noqa: SIM102
-            # Merging leaves nothing for `reuse`, and a loop would pay for that in every iteration.
-            if exact or size + sum([own * len(self._recent[own]) for own in list(self._recent)]) >= _WORTH_MERGING:
-                self._collect()
-        index = bisect.bisect_left(pool, (size,))
-        if index < len(pool):
-            span = self._take_from_pool(pool[index][2])
-        else:
-            usual = _SMALL_BLOCK if size < _SMALL else max(_LARGE_BLOCK, -(-size // _BLOCK_STEP) * _BLOCK_STEP)
-            span = self._grow(size, size if exact else usual)
+    def _claim(self, span: _Span, size: int) -> Buffer:
+        """Returns a buffer on the first `size` bytes of a free span that is in no pool, and pools the rest."""
+        span.entry, address = None, span.block.address + span.offset
         if span.size > size:
-            place = span.offset + size, span.size - size, span.rank - size
-            rest = _Span(span.block, pool, *place, span.used, span, span.after)
+            rest = _Span(span.block, span.pool, span.offset + size, span.size - size, span.used, span, span.after)
             span.size, span.after = size, rest
             if rest.after:
                 rest.after.before = rest
-            self._add_to_pool(rest)
-        return self._claim([span])
-
-    def _grow(self, size: int, block_size: int) -> _Span:
-        """Creates a block for a buffer of `size` bytes, and returns one span that covers the block."""
-        block = self._create(block_size)
-        span = _Span(block, self._small if size < _SMALL else self._large, 0, block.size, -block.address)
-        self.reserved += block.size
-        self._firsts.append(span)
-        return span
+            rest.entry = rest.size, address + size, rest
+            insort(rest.pool, rest.entry)
+        buffer = Buffer()
+        lease = _Lease(buffer, self._free)
+        # No calls from here on. Python runs signal handlers only at calls and loops.
+        self.allocated = allocated = self.allocated + size
+        span.owner, lease.span = lease, span
+        buffer.span, buffer.block, buffer.offset = span, span.block, span.offset
+        buffer.address = address
+        buffer.written = 0
+        buffer.packed = buffer.token = None
+        if allocated > self.peak:
+            self.peak = allocated
+        return buffer
 
     def _collect(self) -> None:
-        self._sort_freed()
-        for size in list(self._recent):
-            spans = self._recent[size]
-            while True:
-                if not spans:
-                    break
-                span = spans[-1]
-                del spans[-1]
-                span.owner = None
-                self._merge(span)
-            if not spans:
-                del self._recent[size]
+        """Merges the spans of freed buffers into the pools."""
+        freed = self._freed
+        while freed:
+            lease = freed[0]
+            del freed[0]
+            try:
+                span = lease.span
+            except AttributeError:  # the buffer was freed before it was given a span
+                continue
+            self.allocated -= span.size
+            span.owner = None
+            self._merge(span)
+
+    def _merge(self, span: _Span) -> None:
+        """Joins a free span with its free neighbours, and adds the result to its pool."""
+        pool, before, after = span.pool, span.before, span.after
+        size, used = span.size, span.used
+        if after and after.entry:
+            del pool[bisect_left(pool, after.entry)]
+            after.entry = None
+            size, used, after = size + after.size, after.used if after.used > used else used, after.after
+        if before and before.entry:
+            del pool[bisect_left(pool, before.entry)]
+            span, size, used = before, size + before.size, before.used if before.used > used else used
+        span.size, span.used, span.after = size, used, after
+        if after:
+            after.before = span
+        span.entry = size, span.block.address + span.offset, span
+        insort(pool, span.entry)
+
+    def _grow(self, size: int, block_size: int) -> Buffer:
+        """Creates a block, and returns a buffer of `size` bytes at its start."""
+        block = self._create(block_size)
+        span = _Span(block, self._small if size < _SMALL else self._large, 0, block.size)
+        self.reserved += block.size
+        self._firsts.append(span)
+        return self._claim(span, size)
 
     def _release(self, wait: Callable[[int], None]) -> None:
-        self._collect()
         for span in sorted(self._firsts, key=operator.attrgetter("used")):
             if span.entry and not span.after:
                 wait(span.used)
-                self._firsts.remove(self._take_from_pool(span))
+                span.pool.remove(span.entry)
+                self._firsts.remove(span)
                 self._destroy(span.block)
                 self.reserved -= span.size
 
@@ -269,30 +268,3 @@ class Allocator:
             while span:
                 yield span
                 span = span.after
-
-    def _merge(self, span: _Span) -> None:
-        """Joins a free span with its free neighbours, and adds the result to its pool."""
-        if span.after and span.after.entry:
-            self._join(span, self._take_from_pool(span.after))
-        if span.before and span.before.entry:
-            span = self._join(self._take_from_pool(span.before), span)
-        self._add_to_pool(span)
-
-    def _add_to_pool(self, span: _Span) -> None:
-        span.entry = (span.size, next(self._serial), span)
-        bisect.insort(span.pool, span.entry)
-
-    @staticmethod
-    def _take_from_pool(span: _Span) -> _Span:
-        assert span.entry
-        del span.pool[bisect.bisect_left(span.pool, span.entry)]
-        span.entry = None
-        return span
-
-    @staticmethod
-    def _join(first: _Span, second: _Span) -> _Span:
-        first.used = max(first.used, second.used)
-        first.size, first.after = first.size + second.size, second.after
-        if first.after:
-            first.after.before = first
-        return first

@@ -1,4 +1,7 @@
-"""Vulkan commands as plain data. A `Command` is a function and the arguments that follow its command buffer."""
+"""Vulkan commands as plain data.
+
+A `Command` is a `Launcher` and its buffer addresses, or a function and the arguments that follow its command buffer.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from vulkan import ffi, lib
 from torch_vkops.runtime import api
 from torch_vkops.runtime.allocator import Block
 
-Command = tuple[Callable[..., object], tuple[Any, ...]]
+Command = tuple[Any, tuple[Any, ...]]
 
 _COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _DEVICE_STAGES = _COMPUTE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -30,8 +33,8 @@ _MOST_ROWS = 65535  # workgroups along a grid's y axis, as Vulkan guarantees
 
 
 def _barrier(before: int, after: int, memory: Any) -> Command:
-    arguments = (before, after, 0, 1, ffi.addressof(memory), 0, ffi.NULL, 0, ffi.NULL)
-    return lambda buffer: lib.vkCmdPipelineBarrier(buffer, *arguments), ()
+    call, pointer, null = lib.vkCmdPipelineBarrier, ffi.addressof(memory), ffi.NULL
+    return lambda buffer: call(buffer, before, after, 0, 1, pointer, 0, null, 0, null), ()
 
 
 LAUNCH_BARRIER = _barrier(_COMPUTE, _COMPUTE, _BETWEEN_LAUNCHES)
@@ -50,24 +53,16 @@ Load = tuple[tuple[Cost, float], ...]  # the cost and the amount of work of each
 
 @dataclass(eq=False, slots=True)
 class Launcher:
-    """The function of a command that records one launch.
-
-    The command's arguments are buffer addresses, which `pack` turns into the push constants.
-    """
+    """All of one launch but its buffer addresses. Its push constants are `pack(*addresses) + values`."""
 
     pipeline: api.Handle
     layout: api.Handle
-    pack: Callable[[tuple[int, ...]], bytes]
+    pack: Callable[..., bytes]
     groups: tuple[int, int]  # the grid's width and number of rows, in workgroups
     load: Load
     divisible: bool  # whether it can be split: true if the shader sees the grid only through `group_index()`
+    values: bytes = b""
     first_row: int = 0
-
-    def __call__(self, buffer: api.Handle, *addresses: int) -> None:
-        constants = self.pack(addresses)
-        _bind(buffer, _BIND_POINT, self.pipeline)
-        _push(buffer, self.layout, _STAGE, 0, len(constants), constants)
-        _dispatch(buffer, 0, self.first_row, 0, *self.groups, 1)
 
     def split(self, share: float, least_groups: int) -> tuple[Launcher, Launcher] | None:
         """Splits the launch into about `share` of its workgroups and the rest. Returns None if it cannot.
@@ -143,5 +138,13 @@ def record(buffer: api.Handle, commands: Iterable[Command]) -> None:
     """Records `commands` into a command buffer, which can then be submitted repeatedly, even while it is running."""
     api.check(lib.vkBeginCommandBuffer(buffer, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
     for function, arguments in commands:
-        function(buffer, *arguments)
+        if type(function) is Launcher:
+            constants, (width, rows) = function.pack(*arguments) + function.values, function.groups
+            _bind(buffer, _BIND_POINT, function.pipeline)
+            _push(buffer, function.layout, _STAGE, 0, len(constants), constants)
+            _dispatch(buffer, 0, function.first_row, 0, width, rows, 1)
+        elif arguments:
+            function(buffer, *arguments)
+        else:
+            function(buffer)
     api.check(lib.vkEndCommandBuffer(buffer), "vkEndCommandBuffer")

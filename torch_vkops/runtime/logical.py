@@ -78,13 +78,15 @@ class Context:
             return api.retrying(self._allocate_exact, self.allocator, nbytes)
 
     def launchers(self, recipe: Recipe, shader: str, divisible: bool) -> Callable[..., Launcher]:
-        """Returns a function that makes a `Launcher` for `recipe`, from its `pack`, its `groups` and its work."""
+        """Returns a function that makes a `Launcher` for `recipe`, from its `pack`, `groups`, work and `values`."""
         pipeline, layout, cost = (
             api.retrying(self.pipelines.get, recipe),
             self.pipelines.layout,
             self.pace.costs[shader],
         )
-        return lambda pack, groups, work: Launcher(pipeline, layout, pack, groups, ((cost, work),), divisible)
+        return lambda pack, groups, work, values: Launcher(
+            pipeline, layout, pack, groups, ((cost, work),), divisible, values
+        )
 
     def usage(self) -> str:
         """Describes the memory in use, for out-of-memory errors."""
@@ -173,7 +175,7 @@ class Context:
             raise AllocationError(f"tried to allocate {nbytes:,} bytes, and {error}") from None
 
     def _allocate_host(self, nbytes: int) -> Buffer:
-        return self._host.reuse(nbytes) or api.retrying(self._host.allocate, nbytes)
+        return api.retrying(self._host.allocate, nbytes)
 
     def _release(self) -> None:
         self.staging.release()

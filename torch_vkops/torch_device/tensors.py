@@ -46,7 +46,7 @@ def new_storage(buffer: Any, nbytes: int) -> torch.UntypedStorage:
 
 
 @functools.cache
-def _size_offset() -> int:
+def size_offset() -> int:
     """Finds the byte offset of the size field in torch's C++ StorageImpl.
 
     torch only resizes a storage through an allocator, which Python cannot register, so `move_storage` writes the field.
@@ -57,7 +57,7 @@ def _size_offset() -> int:
 
 def move_storage(storage: Any, buffer: Buffer, nbytes: int) -> None:
     """Gives a storage, and so all its tensors, another buffer and size."""
-    size = ctypes.c_int64.from_address(storage._cdata + _size_offset())
+    size = ctypes.c_int64.from_address(storage._cdata + size_offset())
     notify_watchers(storage)
     storage.buffer, size.value = buffer, nbytes
 
@@ -86,11 +86,17 @@ class _Seed(torch.Tensor):
 
 @functools.cache
 def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
-    """Returns an empty Vulkan tensor. Each read of its `.data` cheaply creates a new tensor object."""
+    """Returns an empty Vulkan tensor. Each read of its `.data` cheaply creates a new tensor object.
+
+    It also gets the two parts of the CPU's dispatch key, which ranks below ours: see `registry.implements_as_on_cpu`.
+    Adding them together would replace our autograd key with the CPU's.
+    """
     with torch.inference_mode(inference), _C._DisableTorchDispatch():
         if ON_PRIVATEUSE1:
             return _C._acc.create_empty_tensor((0,), dtype)
-        return torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=DEVICE).data
+        dense = _C.DispatchKeySet(_C.DispatchKey.Dense)
+        seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=DEVICE, _extra_dispatch_keys=dense)
+        return torch.Tensor._make_subclass(torch.Tensor, seed.data, device_for_backend_keys=torch.device("cpu")).data
 
 
 def wrap(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops.dispatch.registry import implements, implements_directly
+from torch_vkops.dispatch.registry import implements, implements_as_on_cpu, implements_directly
 from torch_vkops.plan.operand import dense_strides, extent
 from torch_vkops.plan.planner import check_representable
 from torch_vkops.torch_device import internals, tensors
@@ -25,7 +25,7 @@ for _operator in (
     aten.set_.source_Storage,
     aten.set_.source_Tensor,
 ):
-    implements_directly(_operator, internals.cpu_kernel(_operator))
+    implements_as_on_cpu(_operator)
 
 
 # There is one queue, so memory is always reused in order and `record_stream` has nothing to do.
