@@ -12,6 +12,7 @@ from torch_vkops.dispatch.registry import implements
 from torch_vkops.execution import eager
 from torch_vkops.execution.planning import run_plan
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.copy.aten_memory import empty
 from torch_vkops.plan.operand import MAX_INDEX
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals, tensors, transfer
@@ -164,6 +165,12 @@ def fill_with_tensor(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.dim() != 0:
         raise RuntimeError(f"fill_: value must have no dimensions, but has shape {tuple(value.shape)}")
     return copy_(target, value) if tensors.is_ours(value) else target.fill_(value.item())
+
+
+@implements(aten.scalar_tensor.default)
+def scalar_tensor(value: Any, **options: Any) -> torch.Tensor:
+    """PyTorch's kernel makes two calls, and `x[...] = number` starts with it."""
+    return fill_(empty((), **options), value)
 
 
 @implements(aten.zero_.default)
