@@ -190,6 +190,6 @@ def _parts(order: Sequence[Sequence[int]], pointers: Sequence[Sequence[int]]) ->
         if not parts or enough <= done <= len(pointers) - _FIRST_PART:
             parts.append([])
             enough = done + max(_FIRST_PART, _GROWTH * done)
-        parts[-1] += (0, None), *((index, operator.itemgetter(*pointers[index])) for index in level)
+        parts[-1] += (0, None), *((index, bound.selector(pointers[index])) for index in level)
         done += len(level)
     return parts

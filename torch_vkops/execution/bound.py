@@ -97,6 +97,11 @@ def plan_form(plan: Plan) -> tuple[Any, ...]:
     return *launches, *((temporary.source, temporary.packing) for temporary in plan.temporaries)
 
 
+def selector(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Returns a fast function that gives the items at `positions` as a tuple, however many they are."""
+    return operator.itemgetter(*positions) if positions[1:] else lambda items: tuple([items[at] for at in positions])
+
+
 class BoundLaunch:
     """A launch with its pipeline and push constants ready, except for the buffer addresses.
 
@@ -127,7 +132,7 @@ class BoundLaunch:
             else:
                 formats += f"{field.offset - end}x{field.format[: len(value) if isinstance(value, tuple) else 1]}"
                 end = 8 * len(slots) + struct.calcsize(formats)
-        self.select = operator.itemgetter(*slots) if slots[1:] else lambda addresses: (addresses[slots[0]],)
+        self.select = selector(slots)
         self._shared = (
             context.launchers(recipe(launch, limits), launch.shader, not catalog.is_user_shader(launch.shader)),
             struct.Struct(f"<{len(slots)}Q").pack,
