@@ -242,6 +242,13 @@ def test_fusion_and_folding_are_those_of_a_static_graph(compiler, capsys):
     assert "conv2d + batch_norm + hardtanh" in " ".join(capsys.readouterr().out.split())
 
 
+def test_a_batched_matmul_is_traced_once(traces):
+    compiled = dynamo(lambda x: x @ x.mT, (), dynamic=True)
+    for x in (torch.randn(2, rows, 4) for rows in (5, 6)):
+        assert_close(compiled(x.to(DEVICE)), x @ x.mT)
+    assert traces.count == 1
+
+
 def test_a_change_of_weights_is_seen_at_a_new_size(traces):
     model = nn.Linear(8, 8).to(DEVICE)
     compiled = dynamo(model, (), dynamic=True)

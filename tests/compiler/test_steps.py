@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from front_ends import assert_close, to
+from front_ends import assert_close, dynamo, to
 from support import DEVICE, guarded
 from test_dynamic import Block, Calls, both, frozen
 from torch import nn
@@ -122,6 +122,16 @@ def test_arguments_that_overlap_a_written_one_are_read_first():
         compiled = frozen(function, to(DEVICE, tuple(torch.randn(count, 3, 6))), [{0: Dim.AUTO}] * count)
         ours = to(DEVICE, theirs := torch.randn(5, 6))
         assert_close(compiled(*(ours[:] for _ in range(count))), function(*(theirs[:] for _ in range(count))))
+
+
+def test_a_tensor_that_the_model_creates_does_not_split_the_graph(monkeypatch):
+    def function(x):
+        return torch.cat([torch.tensor([], device=x.device), x * 2]) + 1
+
+    runs, x = Calls(monkeypatch, step_schedule.StepSchedule, "run"), torch.randn(5)
+    segments = Calls(monkeypatch, segment, "Binder")
+    assert_close(dynamo(function, (), dynamic=True)(x.to(DEVICE)), function(x))
+    assert (segments.count, runs.count) == (1, 1)
 
 
 def test_an_index_out_of_range_is_reported():

@@ -143,6 +143,8 @@ class _GraphBuilder(TorchDispatchMode):
         """
         if function in OVERRIDES and function not in self._entered and any(map(tensors.is_ours, args)):
             return OVERRIDES[function]
+        if self.fakes.shape_env and (kernel := symbolic.python_kernel(function)):
+            return kernel
         return internals.is_composite(function) and internals.composite_kernel(function)
 
     @contextlib.contextmanager
@@ -164,6 +166,8 @@ class _GraphBuilder(TorchDispatchMode):
         if self._to_device:
             kwargs = {name: on_device(item) for name, item in kwargs.items()}
         if function is aten.lift_fresh.default:
+            return args[0]
+        if function is aten.detach_.default and self.node_of(args[0]).op != "placeholder":  # as in `torch.tensor`
             return args[0]
         if not self._entered:
             with tracing.caller_dispatch_state():

@@ -10,6 +10,12 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 python_dispatcher = torch._C._EnablePythonDispatcher  # selects the fake kernels that take symbolic sizes
 
 
+def python_kernel(operator: Any) -> Any:
+    """Returns torch's Python version of a composite kernel whose C++ version cannot take symbolic sizes, or None."""
+    needed = operator is torch.ops.aten.matmul.default and torch.__version__ < "2.13"
+    return operator.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd] if needed else None
+
+
 def new_environment() -> Any:
     """Returns a `ShapeEnv` in which an operator raises if its result's shape depends on values."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
