@@ -25,7 +25,7 @@ def branches(x, state):
     for _ in range(3):
         left, right = x.cumsum(0).chunk(2, 1)
         before = state.cumsum(0)
-        state[1:].add_(left[:-1])
+        state[1:].mul_(0.5).add_(left[:-1])
         x = torch.cat([left.cumsum(1) + before, right.cumsum(0) * 0.01], 1) * 0.1
     return x, x[1:, 2:], state[1]
 
