@@ -11,6 +11,7 @@ from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Block
 pytestmark = pytest.mark.no_device
 
 MIB = 1 << 20
+PIECE = 128 << 10  # small, but not so tiny that it is kept by size
 
 
 class Driver:
@@ -49,21 +50,21 @@ def test_small_buffers_do_not_pin_large_blocks(driver):
 
 
 def test_the_smallest_gap_that_fits_is_used(driver):
-    buffers = [driver.allocator.allocate(count * ALIGNMENT) for count in (4, 1, 2, 1)]
+    buffers = [driver.allocator.allocate(count * PIECE) for count in (4, 1, 2, 1)]
     gap = buffers[2].address
     del buffers[2], buffers[0]
-    assert driver.allocator.allocate(2 * ALIGNMENT).address == gap
+    assert driver.allocator.allocate(2 * PIECE).address == gap
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_free_neighbours_join_and_pass_on_their_last_use(driver, order):
-    buffers = {index: driver.allocator.allocate(ALIGNMENT) for index in range(4)}
+    buffers = {index: driver.allocator.allocate(PIECE) for index in range(4)}
     for index, epoch in enumerate([5, 9, 7, 99]):
         buffers[index].span.used = buffers[index].written = epoch
     for index in order:
         del buffers[index]
     driver.allocator.collect()
-    joined = driver.allocator.allocate(3 * ALIGNMENT)
+    joined = driver.allocator.allocate(3 * PIECE)
     assert (joined.offset, joined.used, joined.written) == (0, 9, 0)
 
 
@@ -102,14 +103,25 @@ def test_a_little_dead_memory_does_not_keep_a_large_block_from_being_used(driver
     assert driver.allocator.reserved == 1024 * MIB
 
 
+def test_tiny_buffers_are_reused_by_size_and_merged_before_a_new_block_is_made(driver):
+    low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
+    address, low.span.used = low.address, 7
+    del low, high, other
+    again = driver.allocator.reuse(400)
+    assert (again.address, again.used, driver.allocator.allocated) == (address, 7, 512)
+    for size in range(ALIGNMENT, PIECE // 2, ALIGNMENT):  # 8 MiB in all
+        driver.allocator.allocate(size)
+    assert len(driver.blocks) == 1
+
+
 def test_reuse_makes_no_block(driver):
     assert driver.allocator.reuse(1) is None and not driver.blocks
 
 
 def test_both_halves_of_a_split_inherit_the_last_use(driver):
-    driver.allocator.allocate(2 * ALIGNMENT).span.used = 4
+    driver.allocator.allocate(2 * PIECE).span.used = 4
     driver.allocator.collect()
-    halves = [driver.allocator.allocate(ALIGNMENT) for _ in range(2)]
+    halves = [driver.allocator.allocate(PIECE) for _ in range(2)]
     assert [half.used for half in halves] == [4, 4]
 
 

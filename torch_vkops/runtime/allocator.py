@@ -1,7 +1,8 @@
 """A caching best-fit allocator that cuts buffers out of large Vulkan allocations. It makes no Vulkan calls itself.
 
-Freed memory is merged with its free neighbours before the next allocation. So where a buffer goes depends on the
-buffers that are alive, and a loop gets the same addresses in each iteration, whatever the mix of sizes.
+Freed memory is merged with its free neighbours before the next allocation, except that tiny spans are kept by size
+until memory runs short. So where a buffer goes depends on the buffers that are alive, and a loop gets the same
+addresses in each iteration, whatever the mix of sizes.
 
 The source of truth is each block's linked list of spans and their owners, which is only changed in uninterruptible
 steps. The pools of free spans are an index of those lists, and are rebuilt if an exception, such as Ctrl-C, has
@@ -13,12 +14,14 @@ from __future__ import annotations
 import operator
 import weakref
 from bisect import bisect_left, insort
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import Any
 
 ALIGNMENT = 256  # so an aligned 16-byte load that overlaps a buffer lies wholly inside it
+_TINY = 64 << 10
 _SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do not pin large blocks
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
@@ -109,6 +112,7 @@ class Allocator:
         self._firsts: list[_Span] = []  # the first span of each block
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
+        self._tiny: defaultdict[int, list[tuple[int, _Span]]] = defaultdict(list)  # by size, heaps by address
         self._freed: deque[_Lease] = deque()
         self._free: Callable[[Any], None] = self._freed.append
         self._busy, self._consistent = False, True
@@ -132,8 +136,13 @@ class Allocator:
             self._consistent = False
             if self._freed:
                 self._collect()
-            index = bisect_left(pool, (size,))
-            buffer = self._claim(pool.pop(index)[2], size) if index < len(pool) else None
+            if size <= _TINY and (tiny := self._tiny[size]):
+                buffer = self._claim(heappop(tiny)[1], size)
+            else:
+                if not pool or pool[-1][0] < size:
+                    self._merge_tiny()
+                index = bisect_left(pool, (size,))
+                buffer = self._claim(pool.pop(index)[2], size) if index < len(pool) else None
             self._consistent = True
             return buffer
         finally:
@@ -212,7 +221,15 @@ class Allocator:
                 continue
             self.allocated -= span.size
             span.owner = None
+            if span.size <= _TINY:
+                heappush(self._tiny[span.size], (span.block.address + span.offset, span))
+            else:
+                self._merge(span)
+
+    def _merge_tiny(self) -> None:
+        for _, span in [entry for entries in self._tiny.values() for entry in entries]:
             self._merge(span)
+        self._tiny.clear()
 
     def _merge(self, span: _Span) -> None:
         """Joins a free span with its free neighbours, and adds the result to its pool."""
@@ -240,6 +257,7 @@ class Allocator:
         return self._claim(span, size)
 
     def _release(self, wait: Callable[[int], None]) -> None:
+        self._merge_tiny()
         for span in sorted(self._firsts, key=operator.attrgetter("used")):
             if span.entry and not span.after:
                 wait(span.used)
@@ -252,6 +270,7 @@ class Allocator:
         """Rebuilds the pools from the blocks' linked lists."""
         self._small.clear()
         self._large.clear()
+        self._tiny.clear()
         self.reserved = sum(span.block.size for span in self._firsts)
         spans = list(self._spans())
         for span in spans:
