@@ -262,5 +262,5 @@ def _at_least_1d(*tensors: SymbolicTensor) -> Any:
 
 HANDLERS[torch.empty_like] = SymbolicTensor.empty_like
 HANDLERS[torch.atleast_1d] = _at_least_1d
-HANDLERS[aten._unsafe_view] = HANDLERS[torch.Tensor.view] = SymbolicTensor.view
+HANDLERS[aten._unsafe_view] = SymbolicTensor.view
 HANDLERS[aten.reshape.default] = SymbolicTensor.reshape

@@ -49,7 +49,7 @@ def _selection(input: torch.Tensor, dims: Sequence[int], indices: Sequence[torch
     shape, strides = ([each[d] for d in (*dims, *others)] for each in (input.shape, input.stride()))
     shape[start:start], strides[start:start] = [1] * rank, [0] * rank
     shapes = ((*[1] * (at + rank - index.dim()), *index.shape, *[1] * (len(others) - at)) for index in indices)
-    return Selection(input.as_strided(shape, strides), list(map(torch.Tensor.view, indices, shapes)))
+    return Selection(input.as_strided(shape, strides), [i.view(own) for i, own in zip(indices, shapes, strict=True)])
 
 
 def slices(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) -> Selection:
