@@ -47,7 +47,9 @@ class Simulated:
 
     def vkQueueSubmit(self, own, count, info, fence):
         number = ffi.cast("VkTimelineSemaphoreSubmitInfo*", info.pNext).pSignalSemaphoreValues[0]
-        self.lengths.append(self._groups[info.pCommandBuffers[0]] * self.seconds)
+        self.lengths.append(
+            sum(map(self._groups.get, info.pCommandBuffers[0 : info.commandBufferCount])) * self.seconds
+        )
         self.ends[number] = max(self.now, *self.ends.values(), 0) + self.lengths[-1]
         self.backlogs.append(self.ends[number] - self.now)
         result = self._real.vkQueueSubmit(own, count, info, fence)

@@ -76,6 +76,27 @@ def test_a_batch_that_comes_again_is_not_recorded_again(context):
     assert x.tolist() == [-50] * 64
 
 
+def test_only_the_new_launches_of_a_step_are_recorded(context):
+    x, recorded, record = torch.zeros(64, device=DEVICE), [], commands.record
+
+    def counting(buffer, sequence):
+        sequence = list(sequence)
+        assert sequence[-1] in (commands.LAUNCH_BARRIER, commands.FULL_BARRIER)
+        recorded.extend(item for item, _ in sequence if isinstance(item, commands.Launcher))
+        record(buffer, sequence)
+
+    with mock.patch.object(commands, "record", counting):
+        for step in range(1, 5):
+            recorded.clear()
+            for _ in range(3):
+                for _ in range(8):
+                    x.neg_()
+                x.add_(step / 8)
+            context.synchronize()
+    assert len(recorded) == 3
+    assert x.tolist() == [3 * (1 + 2 + 3 + 4) / 8] * 64
+
+
 def test_nothing_is_submitted_until_the_host_reads(context):
     before = context.stream.submits
     total = torch.ones(8, device=DEVICE).cumsum(0).sum()

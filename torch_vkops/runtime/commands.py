@@ -62,6 +62,7 @@ class Launcher:
     load: Load
     divisible: bool  # whether it can be split: true if the shader sees the grid only through `group_index()`
     values: bytes = b""
+    born: int = 0  # the stream's epoch when it was made
     first_row: int = 0
 
     def split(self, share: float, least_groups: int) -> tuple[Launcher, Launcher] | None:

@@ -1,13 +1,14 @@
 """Submits batches of commands and waits for them. Each batch signals a timeline semaphore with its number.
 
 A loop over a model produces identical batches, addresses included, so command buffers are cached by their commands. A
-hit saves four driver calls per launch.
+hit saves four driver calls per launch. Where a few launches are new, as in each step of a generation, the runs of
+commands between those are cached instead.
 """
 
 import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,11 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api, commands
-from torch_vkops.runtime.commands import Command, Load
+from torch_vkops.runtime.commands import LAUNCH_BARRIER, Command, Launcher, Load
 from torch_vkops.runtime.pacing import Pace
 
-_BATCHES_KEPT = 128
+_BATCHES_KEPT = 256
+_SHORTEST_RUN, _MOST_RUNS = 12, 32  # commands that are worth a command buffer, and command buffers in one submit
 _WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and `Pace` learns that a batch is still running
 _LOST_COUNT = 2**64 - 1  # on device loss, some drivers return this semaphore value and report success
 
@@ -40,6 +42,27 @@ class Batch:
     loads: Sequence[Load] = ()
     seconds: float = 0.0  # its estimated time
     made: float = 0.0  # when it was submitted, on the host's clock
+    new_since: int = 0  # a launcher born in this epoch or later is new, and may never be used again
+
+    def runs(self) -> list[tuple[int, int, bool]]:
+        """Returns the start and the end of the commands for each command buffer, and whether that may be cached."""
+        count, since = len(self.commands), self.new_since
+        new = [at for at, (item, _) in enumerate(self.commands) if type(item) is Launcher and item.born >= since]
+        if not new or not self.repeatable:
+            return [(0, count, self.repeatable)]
+        found, done, start = [], 0, 0
+        for end in (*new, count):
+            if end - start >= _SHORTEST_RUN and len(found) + 3 <= _MOST_RUNS:
+                found += (done, start, False), (start, end, True)
+                done = end
+            start = end + 1
+        return [run for run in (*found, (done, count, False)) if run[0] < run[1]]
+
+
+def _ending_with_barrier(sequence: list[Command], start: int, end: int) -> Iterator[Command]:
+    """Returns a run's commands. Every command buffer ends with a barrier, so none has to begin with one."""
+    run = itertools.dropwhile(LAUNCH_BARRIER.__eq__, itertools.islice(sequence, start, end))
+    return itertools.chain(run, (LAUNCH_BARRIER,)) if end < len(sequence) else run
 
 
 class Queue:
@@ -64,7 +87,7 @@ class Queue:
         self._no_wait = self._wait_info(0)
         self._signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=[0])
         self._submit = vk.VkSubmitInfo(
-            pNext=self._signal, pCommandBuffers=[ffi.NULL], pSignalSemaphores=[self._semaphore]
+            pNext=self._signal, pCommandBuffers=[ffi.NULL] * _MOST_RUNS, pSignalSemaphores=[self._semaphore]
         )
         self._submit_arguments = [(self._queue, 1, ffi.addressof(self._submit), ffi.NULL)]
         self._kept: OrderedDict[tuple[Command, ...], _CommandBuffer] = OrderedDict()  # least recently used first
@@ -81,11 +104,13 @@ class Queue:
     def submit(self, batch: Batch) -> None:
         """Submits a batch exactly once, even if the call is interrupted and repeated, or is reentered."""
         while not batch.result:
-            handle, call = self._recorded(batch).handle, itertools.starmap(lib.vkQueueSubmit, self._submit_arguments)
+            handles = [self._recorded(batch, *run).handle for run in batch.runs()]
+            call, count = itertools.starmap(lib.vkQueueSubmit, self._submit_arguments), len(handles)
             made = time.perf_counter()
             if not batch.result:
                 batch.made = made
-                self._submit.pCommandBuffers[0], self._signal.pSignalSemaphoreValues[0] = handle, batch.number
+                self._submit.pCommandBuffers[0:count], self._submit.commandBufferCount = handles, count
+                self._signal.pSignalSemaphoreValues[0] = batch.number
                 # `extend` makes the call and stores its result in one step, which no signal handler can interrupt.
                 batch.result.extend(call)
         if batch.result[0] < 0:
@@ -121,21 +146,20 @@ class Queue:
             else:
                 self._spent.append(buffer)
 
-    def _recorded(self, batch: Batch) -> _CommandBuffer:
-        """Returns a command buffer that holds the batch's commands, from the cache or newly recorded."""
-        # Before Python 3.12, `tuple(commands)` would read freed memory if a finalizer submitted the batch meanwhile.
-        key = (*batch.commands,) if batch.repeatable else ()
+    def _recorded(self, batch: Batch, start: int, end: int, repeatable: bool) -> _CommandBuffer:
+        """Returns a command buffer that holds a run of the batch's commands, from the cache or newly recorded."""
+        # Before Python 3.12, a slice would read freed memory if a finalizer submitted the batch meanwhile.
+        key = (*itertools.islice(batch.commands, start, end),) if repeatable else ()
         buffer = self._kept.pop(key, None)
         if buffer is None:
             buffer = self._idle()
             try:
-                # The previous batch ended with a barrier, so this one need not begin with one.
-                commands.record(buffer.handle, itertools.dropwhile(commands.LAUNCH_BARRIER.__eq__, batch.commands))
+                commands.record(buffer.handle, _ending_with_barrier(batch.commands, start, end))
             except BaseException:
                 self._free(buffer)
                 raise
         buffer.number = max(buffer.number, batch.number)
-        if batch.result or not batch.repeatable:
+        if batch.result or not repeatable:
             self._spent.append(buffer)
             return buffer
         self._kept[key] = buffer

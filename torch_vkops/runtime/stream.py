@@ -27,6 +27,7 @@ _BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation added s
 # Numbers left free between batches, enough for weeks of parts. Multiplied by the most batches in flight, it stays
 # below 2^31, the most by which a timeline semaphore's pending values may be ahead of its current one.
 _GAP = 1 << 24
+_NEW_FOR = 64 * _GAP  # a launcher counts as new until the host next waits, or for this many epochs
 # A batch is submitted once it moves this many bytes. The first amount takes longer than a submit does, so an idle
 # device should start on it. The threshold doubles, up to the second amount, until the host next waits.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
@@ -50,7 +51,7 @@ class CommandStream:
         self._next: Batch | None = None  # the batch being submitted, kept until that has succeeded
         self._seconds = 0.0
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
-        self._enough = _FIRST_BATCH_COMMANDS
+        self._enough, self._waited_at = _FIRST_BATCH_COMMANDS, 0
         self._dead: deque[tuple[int, Callable[[], None]]] = deque()
         self.epoch = _GAP
         self.submits = 0
@@ -141,6 +142,7 @@ class CommandStream:
             new = Batch([], [])
             if self._batch and not self._closed and not self._next:
                 new.number, new.repeatable = self.epoch, self._repeatable
+                new.new_since = self._waited_at if self._waited_at > epoch - _NEW_FOR else epoch - _NEW_FOR
                 self._batch += _FULL_BARRIER
                 self.epoch += _GAP
                 self._closed, new.commands, self._batch = new, self._batch, new.commands
@@ -181,6 +183,7 @@ class CommandStream:
                 with self.lock:
                     self.flush()
             self._enough, self._enough_bytes = _FIRST_BATCH_COMMANDS, _FIRST_BATCH_BYTES
+            self._waited_at = self.epoch
             api.retrying(queue.wait, min(epoch, queue.submitted))
 
     def has_finished(self, epoch: int) -> bool:
