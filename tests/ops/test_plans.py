@@ -205,7 +205,7 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
     monkeypatch.setattr(planning, "plans", plans)
     settings = executable.settings(None, None)
     compiled = executable.Executable(
-        exported.graph_module, trace.describe([*state, x]), range(len(state)), True, settings, {}
+        exported.graph_module, trace.describe([*state, x]), range(len(state)), True, settings, {}, {}
     )
     for context.limits in DEVICES.values():
         with torch.no_grad():

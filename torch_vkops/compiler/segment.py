@@ -16,7 +16,7 @@ from torch_vkops.compiler.graph import is_size, title
 from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
 from torch_vkops.compiler.step_schedule import StepSchedule
-from torch_vkops.compiler.steps import Binder, Source, Step, Unbindable
+from torch_vkops.compiler.steps import Binder, Source, BoundStep, Unbindable
 from torch_vkops.execution import capture, eager
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import internals, placeholders, tensors
@@ -157,7 +157,7 @@ class DynamicSegment(Segment):
         self._recorded.add(key, recorded := self._record(inputs))
         return recorded
 
-    def _scheduled(self, inputs: Sequence[Any]) -> tuple[StepSchedule, list[Step], list[Source]] | None:
+    def _scheduled(self, inputs: Sequence[Any]) -> tuple[StepSchedule, list[BoundStep], list[Source]] | None:
         """Returns the schedule, the steps and the values for a call, or None if it has to run eagerly."""
         if self._binder is None:
             return None

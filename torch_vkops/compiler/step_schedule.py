@@ -15,7 +15,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
-from torch_vkops.compiler.steps import Binder, Source, Step, Unbindable
+from torch_vkops.compiler.steps import Binder, Source, BoundStep, Unbindable
 from torch_vkops.execution import bound, capture
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.execution.capture import Output
@@ -34,7 +34,7 @@ class _Slots:
     A size or an offset is known by its position among all the steps' `numbers`.
     """
 
-    def __init__(self, binder: Binder, steps: Sequence[Step], values: Sequence[Source], given: int) -> None:
+    def __init__(self, binder: Binder, steps: Sequence[BoundStep], values: Sequence[Source], given: int) -> None:
         self.owners = list(range(given))  # for each slot, the first slot of its buffer
         self.of_value = list(range(given))
         self.same_as = list(range(given))  # for each value, the first value that is the same tensor
@@ -52,7 +52,7 @@ class _Slots:
         self.owners.append(len(self.owners) if owner is None else owner)
         return len(self.owners) - 1
 
-    def _add(self, step: Step, sources: Sequence[int], tensors: Sequence[int], first: int) -> None:
+    def _add(self, step: BoundStep, sources: Sequence[int], tensors: Sequence[int], first: int) -> None:
         operands, count = [self.of_value[source] for source in tensors], len(step.numbers) - len(step.outputs)
         packings = step.plan.packings if step.plan else []
         new = [self._new() for _ in range(count)]
@@ -103,7 +103,7 @@ class StepSchedule:
     def __init__(
         self,
         binder: Binder,
-        steps: Sequence[Step],
+        steps: Sequence[BoundStep],
         values: Sequence[Source],
         constants: Sequence[tuple[Buffer, int] | None],
     ) -> None:
@@ -138,7 +138,7 @@ class StepSchedule:
 
     def run(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[BoundStep],
         values: Sequence[Any],
         inputs: Sequence[torch.Tensor],
         buffers: Sequence[Buffer],

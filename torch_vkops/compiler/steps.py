@@ -97,7 +97,7 @@ def _operation(node: Node, results: Sequence[Node], constants: dict[Node, Any]) 
     return _operations.get(key) or _operations.setdefault(key, Operation(node.target, args, kwargs, taken, varying))
 
 
-class Step(NamedTuple):
+class BoundStep(NamedTuple):
     """An operation bound to its sources. Steps with the same `form` access the same slots in the same way."""
 
     results: list[Source]
@@ -125,7 +125,7 @@ class Binder:
         """Raises `Unbindable` if the nodes depend on more than the layouts of their sources."""
         self._interned: dict[Any, Source] = {}  # the one source for each layout and scalar
         self._forms: dict[Any, object] = {}
-        self._steps: dict[tuple[Any, ...], Step] = {}
+        self._steps: dict[tuple[Any, ...], BoundStep] = {}
         self._settings: tuple[Any, ...] = ()
         self._constants = list(map(self.source, constants.values()))
         self._calls: list[tuple[Operation, Callable[[Sequence[Source]], Any]]] = []
@@ -160,7 +160,7 @@ class Binder:
     def _tensor(self, fields: tuple[Any, ...]) -> Source:
         return self._interned.get(fields) or self._interned.setdefault(fields, Source(Layout._make(fields)))
 
-    def bind(self, inputs: Iterable[Any]) -> tuple[list[Step], list[Source]]:
+    def bind(self, inputs: Iterable[Any]) -> tuple[list[BoundStep], list[Source]]:
         """Returns each node's step, and the source for each value. Raises `Unbindable` if a node needs the host."""
         settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), module.benchmark
         if settings != self._settings or len(self._steps) + len(self._interned) > _KEPT:
@@ -176,12 +176,12 @@ class Binder:
                 values += step.results
         return steps, values
 
-    def _step(self, operation: Operation, sources: Sequence[Source]) -> Step:
+    def _step(self, operation: Operation, sources: Sequence[Source]) -> BoundStep:
         arguments = tuple([source.argument for source in sources])
         if outputs := _views(operation, arguments):
             offsets = [output.offset for output in outputs]
             form: Any = tuple(map(bool, offsets))
-            return Step(
+            return BoundStep(
                 self._results(sources, outputs), self._forms.setdefault(form, object()), (), offsets, outputs, None
             )
         if operation.traceable and not module.benchmark:
@@ -200,7 +200,7 @@ class Binder:
         )
         numbers = [*call.sizes, *plan.sizes, *[output.offset for output in found]]
         results = self._results(sources, found)
-        return Step(results, self._forms.setdefault(form, object()), plan.launches, numbers, found, plan)
+        return BoundStep(results, self._forms.setdefault(form, object()), plan.launches, numbers, found, plan)
 
     def _results(self, sources: Sequence[Source], outputs: Sequence[Any]) -> list[Source]:
         results = []

@@ -33,8 +33,8 @@ _MOST_ROWS = 65535  # workgroups along a grid's y axis, as Vulkan guarantees
 
 
 def _barrier(before: int, after: int, memory: Any) -> Command:
-    call, pointer, null = lib.vkCmdPipelineBarrier, ffi.addressof(memory), ffi.NULL
-    return lambda buffer: call(buffer, before, after, 0, 1, pointer, 0, null, 0, null), ()
+    pointer, null = ffi.addressof(memory), ffi.NULL
+    return lambda buffer: lib.vkCmdPipelineBarrier(buffer, before, after, 0, 1, pointer, 0, null, 0, null), ()
 
 
 LAUNCH_BARRIER = _barrier(_COMPUTE, _COMPUTE, _BETWEEN_LAUNCHES)
