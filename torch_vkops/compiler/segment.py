@@ -16,7 +16,7 @@ from torch_vkops.compiler.graph import is_size, title
 from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
 from torch_vkops.compiler.step_schedule import StepSchedule
-from torch_vkops.compiler.steps import Binder, Source, BoundStep, Unbindable
+from torch_vkops.compiler.steps import Binder, BoundStep, Source, Unbindable
 from torch_vkops.execution import capture, eager
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import internals, placeholders, tensors

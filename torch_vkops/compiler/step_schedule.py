@@ -15,7 +15,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
-from torch_vkops.compiler.steps import Binder, Source, BoundStep, Unbindable
+from torch_vkops.compiler.steps import Binder, BoundStep, Source, Unbindable
 from torch_vkops.execution import bound, capture
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.execution.capture import Output

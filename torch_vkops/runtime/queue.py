@@ -50,7 +50,8 @@ class Batch:
         new = [at for at, (item, _) in enumerate(self.commands) if type(item) is Launcher and item.born >= since]
         if not new or not self.repeatable:
             return [(0, count, self.repeatable)]
-        found, done, start = [], 0, 0
+        found: list[tuple[int, int, bool]] = []
+        done = start = 0
         for end in (*new, count):
             if end - start >= _SHORTEST_RUN and len(found) + 3 <= _MOST_RUNS:
                 found += (done, start, False), (start, end, True)
