@@ -1,6 +1,6 @@
 """The cases of the `work`, `lengths` and `decode` suites, whose models come from other libraries.
 
-Their figures are in milliseconds.
+Their figures are in milliseconds, and are never autotuned.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ def _whole(trial: Trial, setup: Setup) -> Rows:
     """Begins a trial of our eager mode against the peer's, and of `torch.compile` against the fastest peer."""
     workload, spawn = trial.workload, partial(setup.spawn, OMP_NUM_THREADS="1")
     eager = spawn(partial(sides.both_eager, workload))
-    compiled = spawn(partial(sides.compiled, workload, ["torch.compile"], setup.tune))
+    compiled = spawn(partial(sides.compiled, workload, ["torch.compile"], False))
     others = {}
     if torch.cuda.is_available():
         others["graph"] = spawn(partial(sides.cuda_graph, workload))

@@ -129,7 +129,7 @@ def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
     row, numbers, times = Row(case.name, sorted(case.tags), error=0.0), itertools.count(1), []
-    for tuned in (False, True) if tune else (False,):
+    for tuned in (False, True) if tune and not case.fresh else (False,):  # tuning would plan each new call afresh
         with tuning(tuned):
             call = functools.partial(case.ours, *_arguments(case, 0, ours))
             result = call()
