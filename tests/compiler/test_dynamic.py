@@ -281,6 +281,13 @@ def test_a_float_attribute_is_an_input_only_once_it_has_changed(monkeypatch):
     assert list(map(len, floats)) == [0, 1]
 
 
+def test_a_float_attribute_may_change_the_sign_of_its_zero():
+    model, x = nn.LeakyReLU(), -torch.ones(6)
+    compiled = dynamo(model, (), dynamic=True)
+    for model.negative_slope in (0.0, -0.0):
+        assert torch.equal(compiled(x.to(DEVICE)).cpu().signbit(), model(x).signbit())
+
+
 def test_float_arithmetic_on_sizes_rounds_as_in_python():
     def function(x):
         return x + math.floor(x.shape[0] * 0.7 * 0.1)  # 0.7 * 0.1 * 100 is less than 7

@@ -107,14 +107,15 @@ def test_the_memory_statistics_count_just_the_live_results(steps):
     assert torch.vulkan.max_memory_allocated() == base + peak
 
 
-def test_emptying_the_cache_frees_the_memory_of_dead_results():
+@pytest.mark.parametrize("use", [id, lambda t: t.resize_(11 << 20), lambda t: StorageWeakRef(t.untyped_storage())])
+def test_emptying_the_cache_frees_the_memory_of_dead_results(use):
     large = torch.zeros(1, device=DEVICE).expand(10 << 20)
     gc.collect()
     torch.vulkan.empty_cache()
     before = torch.vulkan.memory_reserved()
-    large + 1
+    kept = [item for item in [use(large + 1)] if not torch.is_tensor(item)]
     torch.vulkan.empty_cache()
-    assert torch.vulkan.memory_reserved() == before
+    assert torch.vulkan.memory_reserved() == before, kept
 
 
 def test_threads_do_not_share_results(x):

@@ -16,6 +16,7 @@ from torch_vkops.errors import VulkanError
 from torch_vkops.execution import bound, calls, planning
 from torch_vkops.runtime import pipelines, queue
 from torch_vkops.runtime.adapters import Recipe
+from torch_vkops.torch_device.patches import autograd
 
 _MOST = 4
 _FUNCTIONS = (torch.neg, torch.abs, torch.floor, torch.ceil, torch.trunc, torch.round, torch.relu, torch.sign)
@@ -160,6 +161,18 @@ def test_a_call_waits_for_a_pipeline_in_progress_and_creates_one_that_failed(des
     monkeypatch.setattr(done, "wait", lambda wait=done.wait: waiting.set() or wait())
     assert own.get(recipe) and waiting.is_set()
     assert created.call_count == 1 + fails
+
+
+def test_a_background_thread_does_not_keep_the_device_from_being_hidden_from_autograd(monkeypatch):
+    threads = [threading.main_thread(), threading.Thread(name=runtime.BACKGROUND_THREAD)]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(autograd, "_has_device_threads", None)
+    monkeypatch.setattr(autograd.registration, "guard_hidden", hidden := mock.MagicMock())
+    monkeypatch.setattr(autograd, "_autograd", mock.Mock())
+    runtime.context()
+    autograd._start_engine()
+    assert hidden.call_count == 1
 
 
 def test_an_exit_waits_for_the_pipeline_in_progress_and_drops_the_rest():

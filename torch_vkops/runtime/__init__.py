@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch_vkops.runtime.loader import Instance
     from torch_vkops.runtime.logical import Context
 
+BACKGROUND_THREAD = "vkops pipelines"  # the name of each thread of our own. They do not use torch
 _lock = threading.RLock()
 _instance: Instance | None = None
 _opened: Context | None = None

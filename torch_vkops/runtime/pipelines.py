@@ -80,7 +80,7 @@ class Pipelines:
         self._threads = threads = [thread for thread in self._threads if thread.is_alive()]
         with contextlib.suppress(RuntimeError):  # no new threads at exit, or past the system's limit
             for _ in range(min(len(self._queued), _BACKGROUND_THREADS - len(threads))):
-                threads.append(threading.Thread(target=self._create_queued, name="vkops pipelines", daemon=True))
+                threads.append(threading.Thread(None, self._create_queued, runtime.BACKGROUND_THREAD, daemon=True))
                 threads[-1].start()
 
     def _create_queued(self) -> None:

@@ -20,9 +20,7 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, Load
 from torch_vkops.runtime.queue import Batch, Queue
 
-# A batch is submitted once it has this many commands. The number grows by a step with each submit until the host next
-# waits, since a submit costs the host as much as several calls, but the device cannot start on a batch before it.
-_FIRST_BATCH_COMMANDS, _BATCH_COMMANDS_STEP, _LARGEST_BATCH_COMMANDS = 64, 16, 192
+_BATCH_COMMANDS = 64  # with more, the device starts on a model's last batch too late
 _BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation added seldom makes a batch too long
 # Numbers left free between batches, enough for weeks of parts. Multiplied by the most batches in flight, it stays
 # below 2^31, the most by which a timeline semaphore's pending values may be ahead of its current one.
@@ -51,7 +49,7 @@ class CommandStream:
         self._next: Batch | None = None  # the batch being submitted, kept until that has succeeded
         self._seconds = 0.0
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
-        self._enough, self._waited_at = _FIRST_BATCH_COMMANDS, 0
+        self._waited_at = 0
         self._dead: deque[tuple[int, Callable[[], None]]] = deque()
         self.epoch = _GAP
         self.submits = 0
@@ -119,8 +117,7 @@ class CommandStream:
         self._bytes += nbytes
         for cost, work in load:
             self._seconds += cost.seconds * work
-        if len(self._batch) >= self._enough or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
-            self._enough = min(self._enough + _BATCH_COMMANDS_STEP, _LARGEST_BATCH_COMMANDS)
+        if len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
             self._enough_bytes = min(2 * self._enough_bytes, _LARGEST_BATCH_BYTES)
             self.start()
 
@@ -182,8 +179,7 @@ class CommandStream:
             if epoch > queue.submitted:
                 with self.lock:
                     self.flush()
-            self._enough, self._enough_bytes = _FIRST_BATCH_COMMANDS, _FIRST_BATCH_BYTES
-            self._waited_at = self.epoch
+            self._enough_bytes, self._waited_at = _FIRST_BATCH_BYTES, self.epoch
             api.retrying(queue.wait, min(epoch, queue.submitted))
 
     def has_finished(self, epoch: int) -> bool:

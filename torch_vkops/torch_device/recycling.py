@@ -3,7 +3,7 @@
 A *shell* is a storage and a private tensor on it, which a result is a shallow copy of. Before each allocation, the
 shells of the latest results are checked. One that nothing else refers to gives up its buffer, just as a freed storage
 would, and waits for the next result of its layout. An older shell is dropped, and its storage then lives and dies like
-any other. So recycling holds no device memory.
+any other. So no allocation and no statistic finds memory that is held only for recycling.
 """
 
 from __future__ import annotations
@@ -70,6 +70,7 @@ def result(spares: list[Shell], buffer: Buffer, layout: tuple[Any, ...]) -> torc
 def _sweep(wanted: int) -> Buffer | None:
     """Frees the buffers of dead results, but returns one instead if it has the `wanted` size.
 
+    With 0, it stops watching the others, since one whose storage has been resized or weakly referenced may be dead too.
     A shell is in one list at most, so this may be interrupted or reentered.
     """
     global _watched
@@ -77,7 +78,7 @@ def _sweep(wanted: int) -> Buffer | None:
     for shell in shells:
         if shell.header.raw != shell.idle:
             shell.checks -= 1
-            if shell.checks:
+            if shell.checks and wanted:
                 _watched.append(shell)
         elif (
             not getweakrefcount(shell.storage)

@@ -89,7 +89,8 @@ def _template(dtype: torch.dtype, inference: bool) -> torch.Tensor:
     """Returns an empty Vulkan tensor. Each read of its `.data` cheaply creates a new tensor object.
 
     It also gets the two parts of the CPU's dispatch key, which ranks below ours: see `registry.implements_as_on_cpu`.
-    Adding them together would replace our autograd key with the CPU's.
+    Adding them together would replace our autograd key with the CPU's. The CPU's autocast key comes with them, and
+    casts only CPU tensors.
     """
     with torch.inference_mode(inference), _C._DisableTorchDispatch():
         if ON_PRIVATEUSE1:

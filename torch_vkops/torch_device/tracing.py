@@ -142,8 +142,9 @@ def dynamo_settings() -> Iterator[None]:
     wrap_float, config = variables.wrap_symfloat, torch._dynamo.config
 
     def wrap_changed_float(builder: Any, number: float) -> Any:
-        static = config.assume_static_by_default or builder.source.guard_source.is_unspecialized_nn_module()
-        with config.patch(assume_static_by_default=static):
+        attribute = builder.source.guard_source.is_unspecialized_nn_module()
+        # Dynamo's guard on a constant does not tell 0.0 from -0.0.
+        with config.patch(assume_static_by_default=config.assume_static_by_default or (attribute and number != 0)):
             return wrap_float(builder, number)
 
     try:

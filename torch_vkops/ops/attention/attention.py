@@ -250,7 +250,7 @@ def plan(
     checks.needs_shader(query.dtype)
     _plan_launches(planner, result, query, key, value, mask, is_causal, scale)
     queries, keys, inputs = query.shape[-2], key.shape[-2], (query, key, value)
-    # A template creates no pipeline, and comparisons would narrow it. With fewer than two keys, strides mean nothing.
+    # A template needs no series, and comparisons would narrow it. With fewer than two keys, strides mean nothing.
     if tape_of((queries, keys)) or keys < 2:
         return
 

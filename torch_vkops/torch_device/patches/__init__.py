@@ -39,7 +39,8 @@ def _print_from_the_cpu() -> None:
 def _keep_parameters_when_modules_move() -> None:
     """Allows `parameter.data = moved` between the Vulkan device and the CPU or CUDA.
 
-    Otherwise `Module.to` creates new Parameters, which unties shared ones.
+    It also tells a tensor's watchers of that change. On the PrivateUse1 device, `Module.to` would otherwise create new
+    Parameters, which unties shared ones.
     """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
     original = internals.composite_kernel(operator)

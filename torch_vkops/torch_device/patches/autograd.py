@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torch_vkops import runtime
 from torch_vkops.torch_device import internals, module, registration
 
 _autograd: Any = torch.autograd
@@ -27,7 +28,8 @@ def _start_engine() -> None:
     with _lock:
         if _has_device_threads is None:
             accelerated = torch.accelerator.is_available()
-            others_may_need_the_guard = module.is_initialized() and threading.active_count() > 1
+            threads = [thread for thread in threading.enumerate() if thread.name != runtime.BACKGROUND_THREAD]
+            others_may_need_the_guard = module.is_initialized() and len(threads) > 1
             if not accelerated and not others_may_need_the_guard:
                 with registration.guard_hidden():
                     _autograd.Variable._execution_engine.run_backward((), (), False, False, (), True, True)
