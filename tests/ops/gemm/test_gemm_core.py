@@ -33,7 +33,11 @@ def shader_for(dtype):
 
 @contextlib.contextmanager
 def forced(tile, splits, dtype):
-    with planning_with(Planner, "choose", lambda *_, **__: (tile, splits)), shaders() as ran:
+    with (
+        planning_with(tiles, "ranked", lambda *_: [(tile, splits)]),
+        planning_with(tiles, "for_matmul", lambda *_: (tile, splits)),
+        shaders() as ran,
+    ):
         yield
     assert {name for name in ran if name.startswith("gem")} == {shader_for(dtype), *["gemm_reduce"] * (splits > 1)}
 
