@@ -1,8 +1,8 @@
 """A caching best-fit allocator that cuts buffers out of large Vulkan allocations. It makes no Vulkan calls itself.
 
-Freed memory is merged with its free neighbours before the next allocation, except that tiny spans are kept by size
-until memory runs short. So where a buffer goes depends on the buffers that are alive, and a loop gets the same
-addresses in each iteration, whatever the mix of sizes.
+Freed memory is merged with its free neighbours before the next allocation, except that tiny spans are kept for
+requests of just their size until memory runs short. So where a buffer goes depends on the buffers that are alive, and a
+loop gets the same addresses in each iteration, whatever the mix of sizes.
 
 The source of truth is each block's linked list of spans and their owners, which is only changed in uninterruptible
 steps. The pools of free spans are an index of those lists, and are rebuilt if an exception, such as Ctrl-C, has
@@ -26,8 +26,8 @@ _SMALL = 1 << 20  # smaller buffers come from a separate pool, so that they do n
 _SMALL_BLOCK = 4 << 20
 _LARGE_BLOCK = 32 << 20
 _BLOCK_STEP = 2 << 20
-# Called before free memory is used or counted, with the size that is wanted or 0. Each frees buffers that it no longer
-# needs. It may instead return one of that size, if it has the only reference to it.
+# Called with the bytes that are wanted before free memory is used, and with -1 before it is counted. Each frees buffers
+# that it no longer needs. It may instead return one of that size, if it has the only reference to it.
 sweeps: list[Callable[[int], Buffer | None]] = []
 
 
@@ -55,6 +55,7 @@ class _Span:
     after: _Span | None = None
     owner: _Lease | None = None  # still set after the buffer is freed, until that is collected
     entry: tuple[int, int, _Span] | None = None  # its entry in the pool while it has no owner
+    asked: int = 0  # the bytes that its last buffer was asked for, before rounding
 
 
 class _Lease(weakref.ref):
@@ -112,7 +113,7 @@ class Allocator:
         self._firsts: list[_Span] = []  # the first span of each block
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
-        self._tiny: defaultdict[int, list[tuple[int, _Span]]] = defaultdict(list)  # by size, heaps by address
+        self._tiny: defaultdict[int, list[tuple[int, _Span]]] = defaultdict(list)  # heaps, by `asked`
         self._freed: deque[_Lease] = deque()
         self._free: Callable[[Any], None] = self._freed.append
         self._busy, self._consistent = False, True
@@ -124,11 +125,16 @@ class Allocator:
             return None
         size = nbytes + ALIGNMENT - 1 & -ALIGNMENT or ALIGNMENT
         pool = self._small if size < _SMALL else self._large
+        tiny = self._tiny.get(nbytes)
         for sweep in sweeps:
-            if (buffer := sweep(size)) and buffer.span.pool is pool:
+            buffer = sweep(nbytes)
+            # A tiny buffer is taken only if it would be anyway, or a loop's addresses would keep changing.
+            lowest = size > _TINY or not (self._freed or (tiny and buffer and tiny[0][0] < buffer.address))
+            if buffer and lowest and buffer.span.pool is pool:
                 buffer.written = 0
                 buffer.packed = buffer.token = None
                 return buffer
+            del buffer
         try:  # `_guarded`, inlined on this hot path
             self._busy = True
             if not self._consistent:
@@ -136,13 +142,13 @@ class Allocator:
             self._consistent = False
             if self._freed:
                 self._collect()
-            if size <= _TINY and (tiny := self._tiny[size]):
-                buffer = self._claim(heappop(tiny)[1], size)
+            if tiny := self._tiny.get(nbytes):
+                buffer = self._claim(heappop(tiny)[1], size, nbytes)
             else:
-                if not pool or pool[-1][0] < size:
-                    self._merge_tiny()
+                if size < _SMALL and (not pool or pool[-1][0] < size):
+                    self._merge_tiny(_SMALL)
                 index = bisect_left(pool, (size,))
-                buffer = self._claim(pool.pop(index)[2], size) if index < len(pool) else None
+                buffer = self._claim(pool.pop(index)[2], size, nbytes) if index < len(pool) else None
             self._consistent = True
             return buffer
         finally:
@@ -153,14 +159,14 @@ class Allocator:
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
         usual = _SMALL_BLOCK if size < _SMALL else max(_LARGE_BLOCK, -(-size // _BLOCK_STEP) * _BLOCK_STEP)
         if self._busy:  # the pools may be half updated
-            return self._grow(size, size)
-        return self.reuse(size) or self._guarded(self._grow, size, size if exact else usual)
+            return self._grow(size, nbytes, size)
+        return self.reuse(nbytes) or self._guarded(self._grow, size, nbytes, size if exact else usual)
 
     def collect(self) -> None:
         """Returns the memory of freed buffers to the pools."""
         if not self._busy:
             for sweep in sweeps:
-                sweep(0)
+                sweep(-1)
             self._guarded(self._collect)
 
     def release(self, wait: Callable[[int], None]) -> None:
@@ -186,9 +192,9 @@ class Allocator:
         finally:
             self._busy = False
 
-    def _claim(self, span: _Span, size: int) -> Buffer:
+    def _claim(self, span: _Span, size: int, asked: int) -> Buffer:
         """Returns a buffer on the first `size` bytes of a free span that is in no pool, and pools the rest."""
-        span.entry, address = None, span.block.address + span.offset
+        span.entry, span.asked, address = None, asked, span.block.address + span.offset
         if span.size > size:
             rest = _Span(span.block, span.pool, span.offset + size, span.size - size, span.used, span, span.after)
             span.size, span.after = size, rest
@@ -222,14 +228,16 @@ class Allocator:
             self.allocated -= span.size
             span.owner = None
             if span.size <= _TINY:
-                heappush(self._tiny[span.size], (span.block.address + span.offset, span))
+                heappush(self._tiny[span.asked], (span.block.address + span.offset, span))
             else:
                 self._merge(span)
 
-    def _merge_tiny(self) -> None:
-        for _, span in [entry for entries in self._tiny.values() for entry in entries]:
-            self._merge(span)
-        self._tiny.clear()
+    def _merge_tiny(self, least: int = 0) -> None:
+        """Merges the tiny spans if they have at least `least` bytes in all. A loop then gets other addresses."""
+        if sum([entries[0][1].size * len(entries) for entries in self._tiny.values() if entries]) >= least:
+            for _, span in [entry for entries in self._tiny.values() for entry in entries]:
+                self._merge(span)
+            self._tiny.clear()
 
     def _merge(self, span: _Span) -> None:
         """Joins a free span with its free neighbours, and adds the result to its pool."""
@@ -248,13 +256,13 @@ class Allocator:
         span.entry = size, span.block.address + span.offset, span
         insort(pool, span.entry)
 
-    def _grow(self, size: int, block_size: int) -> Buffer:
+    def _grow(self, size: int, asked: int, block_size: int) -> Buffer:
         """Creates a block, and returns a buffer of `size` bytes at its start."""
         block = self._create(block_size)
         span = _Span(block, self._small if size < _SMALL else self._large, 0, block.size)
         self.reserved += block.size
         self._firsts.append(span)
-        return self._claim(span, size)
+        return self._claim(span, size, asked)
 
     def _release(self, wait: Callable[[int], None]) -> None:
         self._merge_tiny()

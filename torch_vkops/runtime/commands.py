@@ -62,8 +62,9 @@ class Launcher:
     load: Load
     divisible: bool  # whether it can be split: true if the shader sees the grid only through `group_index()`
     values: bytes = b""
-    born: int = 0  # the stream's epoch when it was made
     first_row: int = 0
+    last_seen: int = -(1 << 30)  # these two are kept by `queue.Batch.runs`
+    new: bool = True
 
     def split(self, share: float, least_groups: int) -> tuple[Launcher, Launcher] | None:
         """Splits the launch into about `share` of its workgroups and the rest. Returns None if it cannot.

@@ -85,7 +85,7 @@ class Context:
             self.pace.costs[shader],
         )
         return lambda pack, groups, work, values: Launcher(
-            pipeline, layout, pack, groups, ((cost, work),), divisible, values, self.stream.epoch
+            pipeline, layout, pack, groups, ((cost, work),), divisible, values
         )
 
     def usage(self) -> str:

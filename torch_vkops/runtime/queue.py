@@ -21,6 +21,7 @@ from torch_vkops.runtime.pacing import Pace
 
 _BATCHES_KEPT = 256
 _SHORTEST_RUN, _MOST_RUNS = 12, 32  # commands that are worth a command buffer, and command buffers in one submit
+_LATELY = 4  # waits
 _WAIT_SLICE_NS = 10_000_000  # between slices Python sees Ctrl-C, and `Pace` learns that a batch is still running
 _LOST_COUNT = 2**64 - 1  # on device loss, some drivers return this semaphore value and report success
 
@@ -42,22 +43,28 @@ class Batch:
     loads: Sequence[Load] = ()
     seconds: float = 0.0  # its estimated time
     made: float = 0.0  # when it was submitted, on the host's clock
-    new_since: int = 0  # a launcher born in this epoch or later is new, and may never be used again
+    waits: int = 0  # how often the host had waited for the device before it
 
-    def runs(self) -> list[tuple[int, int, bool]]:
-        """Returns the start and the end of the commands for each command buffer, and whether that may be cached."""
-        count, since = len(self.commands), self.new_since
-        new = [at for at, (item, _) in enumerate(self.commands) if type(item) is Launcher and item.born >= since]
-        if not new or not self.repeatable:
-            return [(0, count, self.repeatable)]
-        found: list[tuple[int, int, bool]] = []
-        done = start = 0
+    def runs(self, sequence: Sequence[Command]) -> list[tuple[int, int]]:
+        """Returns the start and the end of the commands for each command buffer, so that new launches stand apart.
+
+        A launcher that has not been seen lately is new until the host next waits, as it does after each step.
+        """
+        count, waits, new = len(sequence), self.waits, []
+        for index, (item, _) in enumerate(sequence):
+            if type(item) is Launcher:
+                if item.last_seen != waits:
+                    item.new, item.last_seen = item.last_seen < waits - _LATELY, waits
+                if item.new:
+                    new.append(index)
+        cuts, start = {0, count}, 0
         for end in (*new, count):
-            if end - start >= _SHORTEST_RUN and len(found) + 3 <= _MOST_RUNS:
-                found += (done, start, False), (start, end, True)
-                done = end
+            if end - start >= _SHORTEST_RUN and len(cuts) < _MOST_RUNS:
+                # The barriers beside a new launch come and go, so they count as new too.
+                cuts.add(start + (start > 0 and sequence[start] is LAUNCH_BARRIER))
+                cuts.add(end - (sequence[end - 1] is LAUNCH_BARRIER))
             start = end + 1
-        return [run for run in (*found, (done, count, False)) if run[0] < run[1]]
+        return list(itertools.pairwise(sorted(cuts)))
 
 
 def _ending_with_barrier(sequence: list[Command], start: int, end: int) -> Iterator[Command]:
@@ -105,7 +112,7 @@ class Queue:
     def submit(self, batch: Batch) -> None:
         """Submits a batch exactly once, even if the call is interrupted and repeated, or is reentered."""
         while not batch.result:
-            handles = [self._recorded(batch, *run).handle for run in batch.runs()]
+            handles = self._handles(batch)
             call, count = itertools.starmap(lib.vkQueueSubmit, self._submit_arguments), len(handles)
             made = time.perf_counter()
             if not batch.result:
@@ -147,11 +154,19 @@ class Queue:
             else:
                 self._spent.append(buffer)
 
-    def _recorded(self, batch: Batch, start: int, end: int, repeatable: bool) -> _CommandBuffer:
-        """Returns a command buffer that holds a run of the batch's commands, from the cache or newly recorded."""
-        # Before Python 3.12, a slice would read freed memory if a finalizer submitted the batch meanwhile.
-        key = (*itertools.islice(batch.commands, start, end),) if repeatable else ()
-        buffer = self._kept.pop(key, None)
+    def _handles(self, batch: Batch) -> list[api.Handle]:
+        """Returns the command buffers that hold the batch's commands."""
+        # Before Python 3.12, `tuple(commands)` would read freed memory if a finalizer submitted the batch meanwhile.
+        key = (*batch.commands,) if batch.repeatable else ()
+        if (found := self._kept.pop(key, None)) or not key:
+            return [self._recorded(batch, key, found, 0, len(batch.commands)).handle]
+        runs = [(key[start:end], start, end) for start, end in batch.runs(key)]
+        return [self._recorded(batch, run, self._kept.pop(run, None), start, end).handle for run, start, end in runs]
+
+    def _recorded(
+        self, batch: Batch, key: tuple[Command, ...], buffer: _CommandBuffer | None, start: int, end: int
+    ) -> _CommandBuffer:
+        """Returns a command buffer that holds a run of the batch's commands. `buffer` is the cached one, if any."""
         if buffer is None:
             buffer = self._idle()
             try:
@@ -160,7 +175,7 @@ class Queue:
                 self._free(buffer)
                 raise
         buffer.number = max(buffer.number, batch.number)
-        if batch.result or not repeatable:
+        if batch.result or not key:
             self._spent.append(buffer)
             return buffer
         self._kept[key] = buffer

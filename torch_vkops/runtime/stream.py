@@ -20,12 +20,13 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, Load
 from torch_vkops.runtime.queue import Batch, Queue
 
-_BATCH_COMMANDS = 64  # with more, the device starts on a model's last batch too late
+# A batch is submitted after this many operations, or the device would start on a model's last ones too late. If they
+# move few bytes it will be quick, so there may be more.
+_BATCH_OPERATIONS, _QUICK_BATCH_OPERATIONS, _QUICK_BATCH_BYTES = 32, 128, 4 << 20
 _BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation added seldom makes a batch too long
 # Numbers left free between batches, enough for weeks of parts. Multiplied by the most batches in flight, it stays
 # below 2^31, the most by which a timeline semaphore's pending values may be ahead of its current one.
 _GAP = 1 << 24
-_NEW_FOR = 64 * _GAP  # a launcher counts as new until the host next waits, or for this many epochs
 # A batch is submitted once it moves this many bytes. The first amount takes longer than a submit does, so an idle
 # device should start on it. The threshold doubles, up to the second amount, until the host next waits.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 64 << 20, 1 << 30
@@ -47,9 +48,9 @@ class CommandStream:
         self._repeatable = True
         self._closed: Batch | None = None  # a closed batch, or what is left of one after `_next`
         self._next: Batch | None = None  # the batch being submitted, kept until that has succeeded
-        self._seconds = 0.0
+        self._seconds, self._operations = 0.0, 0
         self._bytes, self._enough_bytes = 0, _FIRST_BATCH_BYTES
-        self._waited_at = 0
+        self._waits = 0
         self._dead: deque[tuple[int, Callable[[], None]]] = deque()
         self.epoch = _GAP
         self.submits = 0
@@ -115,9 +116,11 @@ class CommandStream:
     def recorded(self, nbytes: int, load: Load = ()) -> None:
         """Counts an operation's traffic and load, and submits the batch if it is now large enough."""
         self._bytes += nbytes
+        self._operations = operations = self._operations + 1
         for cost, work in load:
             self._seconds += cost.seconds * work
-        if len(self._batch) >= _BATCH_COMMANDS or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
+        most = _QUICK_BATCH_OPERATIONS if self._bytes < _QUICK_BATCH_BYTES else _BATCH_OPERATIONS
+        if operations >= most or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
             self._enough_bytes = min(2 * self._enough_bytes, _LARGEST_BATCH_BYTES)
             self.start()
 
@@ -138,12 +141,11 @@ class CommandStream:
         while self._next or self._closed or (self._batch and self._queue.submitted < epoch):
             new = Batch([], [])
             if self._batch and not self._closed and not self._next:
-                new.number, new.repeatable = self.epoch, self._repeatable
-                new.new_since = self._waited_at if self._waited_at > epoch - _NEW_FOR else epoch - _NEW_FOR
+                new.number, new.repeatable, new.waits = self.epoch, self._repeatable, self._waits
                 self._batch += _FULL_BARRIER
                 self.epoch += _GAP
                 self._closed, new.commands, self._batch = new, self._batch, new.commands
-                self._repeatable, self._bytes, self._seconds = True, 0, 0.0
+                self._repeatable, self._bytes, self._seconds, self._operations = True, 0, 0.0, 0
             if (closed := self._closed) and not self._next:
                 if self._queue.finished < self._queue.submitted:
                     api.retrying(self._queue.make_room)
@@ -179,7 +181,7 @@ class CommandStream:
             if epoch > queue.submitted:
                 with self.lock:
                     self.flush()
-            self._enough_bytes, self._waited_at = _FIRST_BATCH_BYTES, self.epoch
+            self._enough_bytes, self._waits = _FIRST_BATCH_BYTES, self._waits + 1
             api.retrying(queue.wait, min(epoch, queue.submitted))
 
     def has_finished(self, epoch: int) -> bool:

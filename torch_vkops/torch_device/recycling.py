@@ -70,7 +70,7 @@ def result(spares: list[Shell], buffer: Buffer, layout: tuple[Any, ...]) -> torc
 def _sweep(wanted: int) -> Buffer | None:
     """Frees the buffers of dead results, but returns one instead if it has the `wanted` size.
 
-    With 0, it stops watching the others, since one whose storage has been resized or weakly referenced may be dead too.
+    With -1, it stops watching the others, since one whose storage has been resized or weakly referenced may be dead too.
     A shell is in one list at most, so this may be interrupted or reentered.
     """
     global _watched
@@ -78,14 +78,14 @@ def _sweep(wanted: int) -> Buffer | None:
     for shell in shells:
         if shell.header.raw != shell.idle:
             shell.checks -= 1
-            if shell.checks and wanted:
+            if shell.checks and wanted >= 0:
                 _watched.append(shell)
         elif (
             not getweakrefcount(shell.storage)
             and getrefcount(shell.storage) == shell.references
             and shell.header.raw == shell.idle  # again: another thread may have swapped its storage for a tensor
         ):
-            if shell.storage.buffer.span.size == wanted and getrefcount(shell.storage.buffer) == _SOLE:
+            if shell.storage.buffer.span.asked == wanted and getrefcount(shell.storage.buffer) == _SOLE:
                 found = shell.storage.buffer
             shell.storage.buffer = None
             shell.spares.append(shell)

@@ -16,6 +16,7 @@ _MAX_STEPS = 32  # steps are added one after another, so this bounds the roundin
 _MAX_LANES = 256
 _HELD_LOADS, _HELD_ELEMENTS = 32, 64  # the most that an invocation keeps in registers
 _FEW_LOADS = 1 << 16  # this many loads take less time than another launch, even if they are not coalesced
+_FEW_ROWS = 2  # so few get a whole workgroup each whatever their length, and a mask that grows needs no new pipeline
 # The longest row in each bucket of `for_softmax`, and the length for which its lanes are chosen.
 _ROW_BUCKETS = ((16, 16), (64, 64), (512, 256), (2048, 1024))
 _FULL_ROWS = (256, 512, 1024, 2048)  # these fill their lanes exactly, and have pipelines of their own
@@ -102,6 +103,8 @@ def choose_walk(planner: Planner, walks: int, items: int, columns: int, running:
         lanes = min(wanted, covering, threads // min(8, power_of_two(columns)))
         if running and covering > lanes:
             lanes = min(lanes, max(busy // 2, covering // _MAX_STEPS, 1))
+    elif walks <= _FEW_ROWS:
+        loads, lanes = 4, threads
     else:
         loads = min(4, ceil_div(power_of_two(items), 8 if running else 4))
         lanes = min(threads, power_of_two(ceil_div(items, loads)))
