@@ -18,7 +18,9 @@ COUNT = 64
 
 @pytest.fixture
 def x():
-    return torch.arange(float(COUNT)).to(DEVICE)
+    x = torch.arange(float(COUNT)).to(DEVICE)
+    x + 1  # a layout's first result is not recycled
+    return x
 
 
 def from_storage(storage):
@@ -110,6 +112,7 @@ def test_the_memory_statistics_count_just_the_live_results(steps):
 @pytest.mark.parametrize("use", [id, lambda t: t.resize_(11 << 20), lambda t: StorageWeakRef(t.untyped_storage())])
 def test_emptying_the_cache_frees_the_memory_of_dead_results(use):
     large = torch.zeros(1, device=DEVICE).expand(10 << 20)
+    large + 1
     gc.collect()
     torch.vulkan.empty_cache()
     before = torch.vulkan.memory_reserved()

@@ -102,6 +102,10 @@ def selector(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, .
     return operator.itemgetter(*positions) if positions[1:] else lambda items: tuple([items[at] for at in positions])
 
 
+def _pack_moved(pack: Callable[..., bytes], offsets: Sequence[int], *addresses: int) -> bytes:
+    return pack(*map(operator.add, addresses, offsets))
+
+
 class BoundLaunch:
     """A launch with its pipeline and push constants ready, except for the buffer addresses.
 
@@ -150,7 +154,7 @@ class BoundLaunch:
 
     def _bind(self, groups: Any, offsets: Any, values: Any, nbytes: int, flops: int, work: int) -> None:
         new_launcher, pack_addresses, pack_values = self._shared
-        pack = (lambda *given: pack_addresses(*map(operator.add, given, offsets))) if any(offsets) else pack_addresses
+        pack = functools.partial(_pack_moved, pack_addresses, offsets) if any(offsets) else pack_addresses
         self.nbytes, self.flops, self.launcher = nbytes, flops, new_launcher(pack, groups, work, pack_values(*values))
 
 

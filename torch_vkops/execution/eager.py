@@ -41,7 +41,7 @@ class _HostValue(bytes):
 
 # The cache has two generations, so that hits need no LRU bookkeeping. When `_calls` is full it replaces `_older`, from
 # which a signature that is still in use comes back. An entry is None where the kernel has to run each time.
-_Entry = tuple[BoundPlan, Any, bool, list[int], tuple[Any, ...], Any, list[recycling.Shell]]  # an `EagerCall`, and more
+_Entry = tuple[BoundPlan, Any, bool, list[int], tuple[Any, ...], Any, recycling.Spares]  # an `EagerCall`, and spares
 _calls: dict[tuple[Any, ...], _Entry | None] = {}
 _older: dict[tuple[Any, ...], _Entry | None] = {}
 _weight = 0

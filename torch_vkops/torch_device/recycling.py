@@ -35,7 +35,7 @@ class Shell:
     __slots__ = ("checks", "header", "idle", "inference", "references", "spares", "storage", "tensor")
     checks: int  # how many are left
 
-    def __init__(self, spares: list[Shell], buffer: Buffer, layout: tuple[Any, ...]) -> None:
+    def __init__(self, spares: Spares, buffer: Buffer, layout: tuple[Any, ...]) -> None:
         self.spares, self.inference = spares, _in_inference_mode()
         self.tensor = tensors.wrap(buffer, *layout)
         self.storage: Any = self.tensor.untyped_storage()
@@ -43,22 +43,28 @@ class Shell:
         self.idle, self.references = self.header.raw, getrefcount(self.storage)
 
 
+Spares = list[Shell | None]
 _watched: list[Shell] = []
 _header_type = functools.cache(lambda: ctypes.c_char * (tensors.size_offset() + 8))
 
 
 @functools.lru_cache(_LAYOUTS_KEPT)
-def spares_for(layout: tuple[Any, ...]) -> list[Shell]:
-    """Returns the list of unused shells that all calls with a result of this layout share."""
-    return []
+def spares_for(layout: tuple[Any, ...]) -> Spares:
+    """Returns the list of unused shells that all calls with a result of this layout share.
+
+    It starts with None, which stands for no shell: where sizes keep changing, many layouts are used only once.
+    """
+    return [None]
 
 
-def result(spares: list[Shell], buffer: Buffer, layout: tuple[Any, ...]) -> torch.Tensor:
+def result(spares: Spares, buffer: Buffer, layout: tuple[Any, ...]) -> torch.Tensor:
     """Like `tensors.wrap(buffer, *layout)`. `spares` is from `spares_for(layout)`."""
     try:
         shell = spares.pop()
     except IndexError:
         shell = Shell(spares, buffer, layout)
+    if shell is None:
+        return tensors.wrap(buffer, *layout)
     if shell.inference is not _in_inference_mode():
         shell = Shell(spares, buffer, layout)
     shell.storage.buffer, shell.checks = buffer, _CHECKS
@@ -70,7 +76,7 @@ def result(spares: list[Shell], buffer: Buffer, layout: tuple[Any, ...]) -> torc
 def _sweep(wanted: int) -> Buffer | None:
     """Frees the buffers of dead results, but returns one instead if it has the `wanted` size.
 
-    With -1, it stops watching the others, since one whose storage has been resized or weakly referenced may be dead too.
+    With -1, it stops watching the others: one whose storage has been resized or weakly referenced may be dead too.
     A shell is in one list at most, so this may be interrupted or reentered.
     """
     global _watched
