@@ -1,15 +1,20 @@
 """Over lengths 1 to 2,048, each operator of a transformer block needs few pipelines on a large GPU."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from torch_vkops import runtime
 from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.execution import capture, planning
+from torch_vkops.execution.bound import Layout
 from torch_vkops.ops.gemm import tiles
 from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import Planner
 from torch_vkops.runtime.adapters import Limits
+from torch_vkops.torch_device import placeholders
 
 pytestmark = pytest.mark.no_device
 
@@ -77,6 +82,28 @@ def pipelines(launches):
 @pytest.mark.parametrize("name", CALLS)
 def test_at_most_12_pipelines(name, dtype, batch, size):
     assert len(pipelines(x for length in LENGTHS for x in plan(name, dtype, batch, length, size).launches)) <= 12
+
+
+OTHERS = {
+    "residual": lambda x, length: x(4, length, 768) + x(4, length, 768),
+    "activation": lambda x, length: torch.nn.functional.gelu(x(4, length, 3072)),
+    "scale": lambda x, length: x(4, HEADS, length, length) * 0.125,
+    "mask": lambda x, length: x(4, HEADS, length, length) + x(4, 1, 1, length),
+    "merged_heads": lambda x, length: x(4, HEADS, length, 64).transpose(1, 2).contiguous(),
+    "cache": lambda x, length: torch.cat([x(4, HEADS, length, 64), x(4, HEADS, 1, 64)], 2),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_at_most_12_pipelines_between_the_products(name, monkeypatch):
+    def placeholder(*shape):
+        return capture.placeholder_tensor(Layout(shape, dense_strides(shape), torch.float16))
+
+    monkeypatch.setattr(runtime, "context", lambda: SimpleNamespace(limits=GPU))
+    monkeypatch.setattr(planning, "_prepares_early", lambda _: False)
+    collected = capture.Capture((), (), tuned=False)
+    placeholders.capturing(collected, lambda: [OTHERS[name](placeholder, length) for length in LENGTHS])
+    assert 1 <= len(pipelines(collected.finish(()).launches)) <= 12
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
