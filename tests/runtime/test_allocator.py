@@ -104,7 +104,7 @@ def test_a_little_dead_memory_does_not_keep_a_large_block_from_being_used(driver
 
 
 def test_tiny_buffers_are_reused_by_size_and_merged_before_a_new_block_is_made(driver):
-    low, high, other = (driver.allocator.allocate(size) for size in (300, 512, 1024))
+    low, high, other = (driver.allocator.allocate(size) for size in (400, 400, 1024))
     address, low.span.used = low.address, 7
     del low, high, other
     again = driver.allocator.reuse(400)

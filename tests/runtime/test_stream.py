@@ -88,13 +88,13 @@ def test_only_the_new_launches_of_a_step_are_recorded(context):
     with mock.patch.object(commands, "record", counting):
         for step in range(1, 5):
             recorded.clear()
-            for _ in range(3):
+            for layer in (1, 8, 64):
                 for _ in range(8):
                     x.neg_()
-                x.add_(step / 8)
+                x.add_(step * layer + 0.5)
             context.synchronize()
     assert len(recorded) == 3
-    assert x.tolist() == [3 * (1 + 2 + 3 + 4) / 8] * 64
+    assert x.tolist() == [(1 + 8 + 64) * (1 + 2 + 3 + 4) + 6] * 64
 
 
 def test_nothing_is_submitted_until_the_host_reads(context):
