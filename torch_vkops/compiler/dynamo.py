@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.symbols import DynamicInputs, numbers_of
 from torch_vkops.dispatch import library
 from torch_vkops.errors import NoDeviceError
+from torch_vkops.execution.bound import selector
 from torch_vkops.torch_device import internals, tracing
 
 TRACES_KEPT = 8  # for each Dynamo graph
@@ -40,11 +40,6 @@ def _unwrap_floats(source: GraphModule) -> list[int]:
                     user.replace_all_uses_with(node)
                     source.graph.erase_node(user)
     return found
-
-
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Returns a fast function that selects the items at `indices` from a sequence."""
-    return operator.itemgetter(*indices) if len(indices) > 1 else lambda args: [args[index] for index in indices]
 
 
 def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
@@ -131,7 +126,7 @@ class _Compiled:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
             _, variant, bound = self._variants[key]
-            pick = _picker(variant.stable)
+            pick = selector(variant.stable)
             addresses, own = tuple(map(_address_of, pick(args))), pick(layouts)
             state = self._states.get(addresses)
             if state is None or not state.unchanged(own):

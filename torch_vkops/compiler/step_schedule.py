@@ -117,7 +117,7 @@ class StepSchedule:
         order, numbers = schedule.levels(slots.accesses), [number for step in steps for number in step.numbers]
         sizes = {slot: numbers[position] for slot, position in slots.sizes.items() if slot not in results}
         groups = [[slot] for slot in results] + _share(schedule.lifetimes(slots.accesses, order, sizes))
-        self._sizes = [operator.itemgetter(*(slots.sizes[slot] for slot in (*group, group[0]))) for group in groups]
+        self._sizes = [bound.selector([slots.sizes[slot] for slot in group]) for group in groups]
         self._result_count, self._offsets, self._packed = len(results), slots.offsets, slots.packed
         self._constants: list[Any] = [place and place[0] for place in constants]
         self._held = list({place[0] for place in constants if place})

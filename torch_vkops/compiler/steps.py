@@ -18,7 +18,7 @@ from torch.fx import Node, map_arg
 from torch_vkops.compiler.graph import is_size, is_tensor, reads_raw_memory, value
 from torch_vkops.dispatch.library import DEFINED
 from torch_vkops.execution import calls, templates
-from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout
+from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout, selector
 from torch_vkops.execution.capture import Output
 from torch_vkops.plan.operand import VECTOR_BYTES
 from torch_vkops.plan.planner import Plan
@@ -108,11 +108,6 @@ class BoundStep(NamedTuple):
     plan: BoundPlan | None
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Source]], Any]:
-    """Returns a function that selects the items at `positions`, as a tuple with the first one repeated at its end."""
-    return operator.itemgetter(*positions, positions[0]) if positions else lambda values: (None,)
-
-
 class Binder:
     """Binds a segment's nodes. Values are numbered: first the constants, then the inputs, then each node's results.
 
@@ -139,7 +134,7 @@ class Binder:
             if reads_raw_memory(node) or not unpacked or not all(is_tensor(r) and value(r).on_device for r in results):
                 raise Unbindable
             self.sources.append([number[source] for source in node.all_input_nodes])
-            self._calls.append((_operation(node, results, constants), _picker(self.sources[-1])))
+            self._calls.append((_operation(node, results, constants), selector(self.sources[-1])))
             number |= {result: index for index, result in enumerate(results, len(number))}
         if not all(node in number for node in outputs) or not all(is_tensor(n) or is_size(n) for n in inputs):
             raise Unbindable
@@ -171,7 +166,7 @@ class Binder:
         with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
             for operation, pick in self._calls:
                 if (step := known.get(key := (operation, pick(values)))) is None:
-                    step = known[key] = self._step(operation, key[1][:-1])
+                    step = known[key] = self._step(operation, key[1])
                 steps.append(step)
                 values += step.results
         return steps, values
@@ -220,13 +215,13 @@ class Binder:
         with torch.no_grad(), internals.below_autograd(), internals.without_autocast():
             for operation, pick in self._calls:
                 if (key := (operation, pick(values))) not in seen:
-                    arguments = tuple([source.argument for source in key[1][:-1]])
+                    arguments = tuple([source.argument for source in key[1]])
                     outputs = _views(operation, arguments)
                     if (
                         outputs := outputs or templates.anticipate(operation, arguments, operation.traceable, plans)
                     ) is None:
                         raise Unbindable
-                    seen[key] = self._results(key[1][:-1], outputs)
+                    seen[key] = self._results(key[1], outputs)
                 values += seen[key]
         return plans
 
