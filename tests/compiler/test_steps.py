@@ -63,7 +63,7 @@ def test_launches_that_share_a_buffer_have_a_barrier_between_them(monkeypatch, i
                 sizes.append((len(used), len(writes)))
         extend(commands, reads, writes)
 
-    monkeypatch.setattr(step_schedule, "_FIRST_PART", 4)
+    monkeypatch.setattr(step_schedule, "_LEAST_PART", 4)
     for rows in (6, 9, 33):
         ours, interpreted.count = to(DEVICE, theirs := arguments(rows)), 0
         with guarded(), monkeypatch.context() as patch:

@@ -22,9 +22,9 @@ from torch_vkops.execution.capture import Output
 from torch_vkops.plan.planner import FAULT, ZEROS, Pointer, Temporary
 from torch_vkops.runtime.allocator import Buffer
 
-# The launches are submitted in parts, so that the device works while the host records. Each part is this many times as
-# long as all the earlier ones together.
-_FIRST_PART, _GROWTH = 16, 2
+# The launches are submitted in parts, so that the device works while the host records. A part has at least this many,
+# and half as many as all the earlier ones together.
+_LEAST_PART = 16
 _Packing = tuple[Temporary, BoundPlan]
 
 
@@ -187,9 +187,9 @@ def _parts(order: Sequence[Sequence[int]], pointers: Sequence[Sequence[int]]) ->
     parts: list[list[tuple[int, Any]]] = []
     done, enough = 0, 0
     for level in order:
-        if not parts or enough <= done <= len(pointers) - _FIRST_PART:
+        if not parts or enough <= done <= len(pointers) - _LEAST_PART:
             parts.append([])
-            enough = done + max(_FIRST_PART, _GROWTH * done)
+            enough = done + max(_LEAST_PART, done // 2)
         parts[-1] += (0, None), *((index, bound.selector(pointers[index])) for index in level)
         done += len(level)
     return parts
