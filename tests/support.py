@@ -9,7 +9,7 @@ import torch
 
 import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.execution import eager
+from torch_vkops.execution import eager, uploaded
 from torch_vkops.ops.gemm import gemm
 from torch_vkops.runtime import commands, pacing
 from torch_vkops.runtime.adapters import Limits
@@ -129,7 +129,9 @@ def shaders():
     names += [kernel.name for kernel in profile.kernels]
 
 
-forget_plans = eager.forget
+def forget_plans():
+    eager.forget()
+    uploaded.forget()
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from torch_vkops.dispatch import fallback
 from torch_vkops.dispatch.library import Operator, refuse_derivatives, warn_no_gradient
 from torch_vkops.dispatch.out import write_out
 from torch_vkops.errors import NoDeviceError
+from torch_vkops.execution import uploaded
 from torch_vkops.ops.common import window
 from torch_vkops.ops.conv import depthwise
 from torch_vkops.ops.conv.conv2d import conv2d as conv2d_operator
@@ -45,20 +46,21 @@ def _without_gradient(values: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
-def _checked(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Checks a call and returns its result as a meta tensor. Calls on ordinary CPU tensors are checked only once.
+def _checked(operator: Operator, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    """Checks a call, and returns its result as a meta tensor and its signature.
 
-    The cache keys other arguments by their `repr`, since 1, 1.0 and True are equal but are not equally valid.
+    Only a call on ordinary CPU tensors has a signature, and is checked just once. Its other arguments count by their
+    `repr`, since 1, 1.0 and True are equal but are not equally valid.
     """
     if not transfer.are_ordinary(_tensors(args)):
-        return operator.check_via_dispatcher(*args, **kwargs)
+        return operator.check_via_dispatcher(*args, **kwargs), None
     described = [(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in args]
     result = _checks.get(key := (operator, repr(kwargs), *described))
     if result is None:
         if len(_checks) >= _CHECKS_KEPT:
             _checks.clear()
         result = _checks[key] = operator.check_via_dispatcher(*args, **kwargs)
-    return result
+    return result, key
 
 
 def _call(operator: Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -75,20 +77,17 @@ def _round_trip(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any])
     if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
         return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph to the device
     home, args = args[0].device, _without_gradient(args)
-    layout = _checked(operator, *args, **kwargs)
-    together = transfer.can_upload_together(_tensors(args)) and runtime.is_available()
-    result = (_on_uploaded if together else _on_moved)(operator, args, kwargs)
+    (layout, signature), result = _checked(operator, *args, **kwargs), None
+    if signature and transfer.can_upload_together(_tensors(args)) and runtime.is_available():
+        result = uploaded.run(operator.overload, args, kwargs, signature)  # reading the result submits it all
+        if result is not None and result.stride() == layout.stride():
+            return transfer.to_host(result)
+    if result is None:
+        result = _on_moved(operator, args, kwargs)
     if result.stride() == layout.stride():
-        return transfer.to_host(result) if together else result.to(home)
+        return result.to(home)
     # Uploading makes a view dense, which can change the result's memory format. Restore the one that PyTorch gives.
     return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
-
-
-def _on_uploaded(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
-    """Queues one upload of all the tensors, and then the operator. Reading the result submits both."""
-    copies = iter(transfer.upload_together(_tensors(args)))
-    with internals.below_autograd():
-        return operator.overload(*[next(copies) if isinstance(a, torch.Tensor) else a for a in args], **kwargs)
 
 
 def _on_moved(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:

@@ -105,3 +105,13 @@ def test_the_cache_of_checks_is_bounded(monkeypatch):
     for rows in range(2, 7):
         V.cumsum(random(rows, 64), 1)
         assert 1 <= len(V._checks) <= 2
+
+
+def test_an_argument_that_changes_behind_its_repr_is_read_again():
+    class Dimension:
+        def __index__(self):
+            return self.value
+
+    x, dim = torch.arange(9.0).view(3, 3), Dimension()
+    for dim.value in (0, 1):
+        assert torch.equal(V.cumsum(x, dim), x.cumsum(dim.value))

@@ -9,7 +9,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.plan.operand import is_dense, memory_order
-from torch_vkops.runtime.allocator import ALIGNMENT
+from torch_vkops.runtime.allocator import ALIGNMENT, Buffer
 from torch_vkops.runtime.staging import CHUNK
 from torch_vkops.torch_device import placeholders, tensors
 from torch_vkops.torch_device.registration import DEVICE
@@ -116,21 +116,23 @@ def are_ordinary(values: Sequence[torch.Tensor]) -> bool:
     return not torch.overrides.has_torch_function(values)
 
 
+def dense(host: torch.Tensor) -> torch.Tensor:
+    """Returns a CPU tensor, or a copy with the strides that `to` would give it if it has gaps or overlap."""
+    return host if _is_dense(host.shape, host.stride()) else host.clone()
+
+
 def can_upload_together(values: Sequence[torch.Tensor]) -> bool:
-    """Whether `upload_together` takes these tensors: they are ordinary, none is empty, and they are small enough."""
-    if not are_ordinary(values):
-        return False
+    """Whether `upload_together` takes these ordinary tensors: none is empty, and they are small enough."""
     sizes = [value.nbytes for value in values]
     return all(sizes) and sum(sizes) + ALIGNMENT * len(sizes) <= _TOGETHER_BYTES
 
 
-def upload_together(hosts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Uploads CPU tensors into one buffer, with one transfer that is left in the open batch.
+def upload_together(hosts: Sequence[torch.Tensor]) -> tuple[Buffer, list[int]]:
+    """Uploads dense CPU tensors with one transfer, which is left in the open batch.
 
-    Each copy has the strides and the alignment that `to` would give it.
+    Returns the one buffer that holds them, and the aligned byte offset of each.
     """
     placeholders.needs_host("it takes values from the host")
-    hosts = [host if _is_dense(host.shape, host.stride()) else host.clone() for host in hosts]
     places, nbytes = [], 0
     for host in hosts:
         first = nbytes + -nbytes % ALIGNMENT
@@ -147,5 +149,4 @@ def upload_together(hosts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     context = runtime.context()
     buffer = context.allocate(nbytes)
     context.staging.upload(buffer, 0, nbytes, fill, early=False)
-    storage = tensors.new_storage(buffer, nbytes)
-    return [tensors.view_of(storage, h.shape, h.stride(), h.dtype, first // h.itemsize) for h, first, _ in places]
+    return buffer, [first for _, first, _ in places]
