@@ -71,6 +71,7 @@ def own_memory(staged):
     allocator = context._allocator(physical.DEVICE_LOCAL | physical.HOST_CACHED * mapped)
     gc.collect()
     gc.freeze()
+    gc.collect()  # or the collector still counts the frozen objects, and puts off collecting its oldest generation
     try:
         with mock.patch.object(context, "allocator", allocator), torch.no_grad():
             yield context
