@@ -77,15 +77,12 @@ def _round_trip(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any])
     if args[0].is_cpu and torch.compiler.is_exporting() and internals.is_traced(args[0]):
         return operator.overload(*args, **kwargs)  # `torch_vkops.compile` moves the whole graph to the device
     home, args = args[0].device, _without_gradient(args)
-    (layout, signature), result = _checked(operator, *args, **kwargs), None
-    if signature and transfer.can_upload_together(_tensors(args)) and runtime.is_available():
-        result = uploaded.run(operator.overload, args, kwargs, signature)  # reading the result submits it all
-        if result is not None and result.stride() == layout.stride():
-            return transfer.to_host(result)
-    if result is None:
-        result = _on_moved(operator, args, kwargs)
+    layout, signature = _checked(operator, *args, **kwargs)
+    together = signature and transfer.can_upload_together(_tensors(args)) and runtime.is_available()
+    queued = uploaded.run(operator.overload, args, kwargs, signature) if together else None  # reading submits it all
+    result = _on_moved(operator, args, kwargs) if queued is None else queued
     if result.stride() == layout.stride():
-        return result.to(home)
+        return result.to(home) if queued is None else transfer.to_host(result)
     # Uploading makes a view dense, which can change the result's memory format. Restore the one that PyTorch gives.
     return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=home).copy_(result)
 

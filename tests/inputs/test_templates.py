@@ -23,11 +23,11 @@ class Found(Exception):
 
 
 def first_kernel(call):
-    def stop(kernel, args, kwargs, bind=templates.bind):
-        captured = calls.capture_call(kernel, args, kwargs, False)
+    def stop(kernel, args, kwargs, traceable, overlap, bind=templates.bind):
+        captured = traceable and not overlap and calls.capture_call(kernel, args, kwargs, False)
         if captured and captured.captured.plan.launches:
             raise Found(kernel, args, kwargs, captured)
-        return bind(kernel, args, kwargs)
+        return bind(kernel, args, kwargs, traceable, overlap)
 
     given = call.map(moved)
     forget_plans()

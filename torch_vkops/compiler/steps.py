@@ -17,7 +17,7 @@ from torch.fx import Node, map_arg
 
 from torch_vkops.compiler.graph import is_size, is_tensor, reads_raw_memory, value
 from torch_vkops.dispatch.library import DEFINED
-from torch_vkops.execution import calls, templates
+from torch_vkops.execution import templates
 from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout, selector
 from torch_vkops.execution.capture import Output
 from torch_vkops.plan.operand import VECTOR_BYTES
@@ -179,11 +179,7 @@ class Binder:
             return BoundStep(
                 self._results(sources, outputs), self._forms.setdefault(form, object()), (), offsets, outputs, None
             )
-        if operation.traceable and not module.benchmark:
-            call = templates.bind(operation, arguments, {})
-        else:
-            captured = calls.capture_call(operation, calls.with_tensors(arguments), {}, overlap=False)
-            call = captured.bind() if captured else None
+        call = templates.bind(operation, arguments, {}, operation.traceable)
         if call is None or None in call.outputs:
             raise Unbindable
         plan, found = call.bound, cast(list[Output], call.outputs)

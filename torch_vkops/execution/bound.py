@@ -221,26 +221,19 @@ class BoundPlan:
                 buffer = packed(*packing, buffers, addresses) if packing else context.allocate(self.sizes[index])
                 buffers.append(buffer)
                 addresses.append(buffer.address)
-        addresses += context.zeros.address, 0  # slots -2 and -1: ZEROS and FAULT
-        stream = context.stream
-        if self._can_fail or observers:
-            self._run_watched(context, buffers, addresses)
-        else:
-            for bound in self.launches:
-                stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
-        stream.recorded(self._traffic, self._load)
-
-    def _run_watched(self, context: Context, buffers: list[Buffer], addresses: list[int]) -> None:
-        """Queues the launches for the `observers`, and with a report if they can fail."""
         if self._can_fail:
             buffers.append(report := context.faults.blank())
-            addresses[FAULT.slot] = report.address
+        addresses += context.zeros.address, report.address if self._can_fail else 0  # slots -2 and -1: ZEROS and FAULT
+        stream = context.stream
         for bound in self.launches:
-            notify_observers(bound)
-            context.stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
-            notify_observers(None)
+            if observers:
+                notify_observers(bound)
+            stream.launch((bound.launcher, bound.select(addresses)), buffers, bound.reads, bound.writes)
+            if observers:
+                notify_observers(None)
         if self._can_fail:
             context.faults.expect(report, [buffers[slot] for slot in self._written])
+        stream.recorded(self._traffic, self._load)
 
 
 _alive: weakref.WeakValueDictionary[Plan, BoundPlan] = weakref.WeakValueDictionary()

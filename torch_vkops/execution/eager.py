@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import calls, capture, templates
+from torch_vkops.execution import capture, templates
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.execution.calls import Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES
@@ -39,9 +39,9 @@ class _HostValue(bytes):
     """The value of a 0-dim CPU tensor in a signature. Kernels treat such a tensor as a number."""
 
 
+_Entry = tuple[BoundPlan, Any, bool, list[int], tuple[Any, ...], Any, recycling.Spares]  # an `EagerCall`, and spares
 # The cache has two generations, so that hits need no LRU bookkeeping. When `_calls` is full it replaces `_older`, from
 # which a signature that is still in use comes back. An entry is None where the kernel has to run each time.
-_Entry = tuple[BoundPlan, Any, bool, list[int], tuple[Any, ...], Any, recycling.Spares]  # an `EagerCall`, and spares
 _calls: dict[tuple[Any, ...], _Entry | None] = {}
 _older: dict[tuple[Any, ...], _Entry | None] = {}
 _weight = 0
@@ -66,8 +66,10 @@ def _forget_users_of(pipelines: Collection[Any]) -> None:
     templates.forget(stale)
 
 
-def _bind_and_cache(key: tuple[Any, ...], kernel: Kernel, args: Any, kwargs: Any, exact: bool, overlap: bool) -> Any:
-    """Returns the entry for a signature that is not in `_calls`, or None. With `exact`, no template is used.
+def _bind_and_cache(
+    key: tuple[Any, ...], kernel: Kernel, args: Any, kwargs: Any, traceable: bool, overlap: bool
+) -> Any:
+    """Returns the entry for a signature that is not in `_calls`, or None.
 
     A call that cannot be captured is cached without its `_HostValue`s, so that other values do not each try again.
     """
@@ -77,10 +79,7 @@ def _bind_and_cache(key: tuple[Any, ...], kernel: Kernel, args: Any, kwargs: Any
         return None
     call: Any = _older.pop(key, False) if _older else False
     if call is False:
-        if exact or overlap:
-            call = (captured := calls.capture_call(kernel, args, kwargs, overlap)) and captured.bind()
-        else:
-            call = templates.bind(kernel, args, kwargs)
+        call = templates.bind(kernel, args, kwargs, traceable, overlap)
         call = call and (*call, recycling.spares_for(call.fresh))
     if _weight >= _CAPACITY:
         _calls, _older, _weight = {}, _calls, 0
@@ -159,7 +158,7 @@ def cached(kernel: Kernel, mutates: bool = False, at_autograd: bool = False, tra
             parts += [(buffers.index(b), address - b.address) for b, address in zip(buffers, addresses, strict=True)]
         call: Any = _calls.get(key := tuple(parts), False)
         if call is False:
-            call = _bind_and_cache(key, kernel, args, kwargs, module.benchmark or not traceable, overlap)
+            call = _bind_and_cache(key, kernel, args, kwargs, traceable, overlap)
         if call is None:
             return kernel(*args, **kwargs)
         bound, container, in_place, sizes, fresh, outputs, spares = call

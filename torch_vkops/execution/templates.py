@@ -22,6 +22,7 @@ from torch_vkops.execution.calls import CapturedCall, EagerCall, Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES, extent
 from torch_vkops.plan.planner import Plan
 from torch_vkops.plan.symbols import Symbol, Tape
+from torch_vkops.torch_device import module
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 from torch_vkops.torch_device.symbolic_tensor import SymbolicTensor
 
@@ -162,12 +163,17 @@ def _keep(key: tuple[Any, ...], template: _Template) -> None:
     _templates[key] = template, *_templates.get(key, ())[: _TEMPLATES_TRIED - 1]
 
 
-def bind(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EagerCall | None:
+def bind(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], traceable: bool = True, overlap: bool = False
+) -> EagerCall | None:
     """Binds a call by a template, or else captures it. Returns None if it cannot be captured.
 
-    The arguments must have a signature (`eager.describe`), and must not overlap one that the kernel writes. A `Layout`
-    in `args` stands for a tensor.
+    The arguments must have a signature (`eager.describe`), and a `Layout` in `args` stands for a tensor. No template is
+    used under autotuning, for a kernel that is not `traceable`, or if arguments `overlap` one that it writes.
     """
+    if module.benchmark or overlap or not traceable:
+        captured = calls.capture_call(kernel, calls.with_tensors(args), kwargs, overlap)
+        return captured.bind() if captured else None
     key, numbers = _describe(kernel, args, kwargs)
     if match := _match(key, numbers):
         template, (plan, sizes, fresh, outputs) = match

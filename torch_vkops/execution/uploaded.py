@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import calls, templates
+from torch_vkops.execution import templates
 from torch_vkops.execution.bound import Layout
 from torch_vkops.execution.calls import EagerCall
 from torch_vkops.torch_device import internals, module, tensors, transfer
@@ -29,10 +29,7 @@ def _bind(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, A
     layouts = tuple([Layout(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else a for a in args])
     runtime.context().pipelines.holders.add(forget)
     with internals.below_autograd():
-        if not module.benchmark:
-            return templates.bind(operator, layouts, kwargs)
-        captured = calls.capture_call(operator, calls.with_tensors(layouts), kwargs, overlap=False)
-    return captured.bind() if captured else None
+        return templates.bind(operator, layouts, kwargs)
 
 
 def run(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, Any], signature: Any) -> Any:

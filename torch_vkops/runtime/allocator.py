@@ -216,7 +216,7 @@ class Allocator:
         return buffer
 
     def _collect(self) -> None:
-        """Merges the spans of freed buffers into the pools."""
+        """Merges the spans of freed buffers into the pools, or keeps them by size if they are tiny."""
         freed = self._freed
         while freed:
             lease = freed[0]

@@ -145,8 +145,6 @@ def record(buffer: api.Handle, commands: Iterable[Command]) -> None:
             _bind(buffer, _BIND_POINT, function.pipeline)
             _push(buffer, function.layout, _STAGE, 0, len(constants), constants)
             _dispatch(buffer, 0, function.first_row, 0, width, rows, 1)
-        elif arguments:
-            function(buffer, *arguments)
         else:
-            function(buffer)
+            function(buffer, *arguments)
     api.check(lib.vkEndCommandBuffer(buffer), "vkEndCommandBuffer")

@@ -9,7 +9,7 @@ from torch.utils import _pytree
 
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
-_forward_ad, _grad_enabled, _modes = torch.autograd.forward_ad, torch.is_grad_enabled, _C._len_torch_dispatch_stack
+_forward_ad, _grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Overload = Any  # such as torch.ops.aten.add.Tensor
@@ -124,7 +124,7 @@ def counts_flops() -> bool:
 
 def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether autograd or a dispatch mode has to see a call."""
-    return _modes() or _forward_ad._current_level >= 0 or (_grad_enabled() and any_requires_grad(*args, **kwargs))
+    return _C._len_torch_dispatch_stack() or differentiated(args, kwargs)
 
 
 def untraced(function: Function) -> Function:
