@@ -37,7 +37,7 @@ layout(push_constant) uniform Arguments {
 #include "gemm/epilogue.glsl"
 
 const int TAPS = KERNEL_H * KERNEL_W;
-const bool ONE_TAP_A_STEP = GROUP_CHANNELS % TILE_K == 0;
+const bool ONE_TAP_A_STEP = IS_MULTIPLE(GROUP_CHANNELS, TILE_K);
 const bool PADDED = PADDING_H > 0 || PADDING_W > 0;
 const bool MASKED = KERNEL_H <= 16 && KERNEL_W <= 16;  // a bit for each row and column of the window fits in a word
 

@@ -13,7 +13,7 @@
 
 const int KIND = IS_B ? B_KIND : A_KIND, VECTOR = IS_B ? B_VECTOR : A_VECTOR;
 const int OPERAND(rows) = IS_B ? TILE_N : TILE_M;
-const bool ALONG = KIND % 2 == 0;
+const bool ALONG = IS_MULTIPLE(KIND, 2);
 const int CHUNK = CHUNK_OF(VECTOR), PIECES = CHUNK / VECTOR;
 const int LINE = (ALONG ? TILE_K : OPERAND(rows)) / CHUNK;  // chunks per line
 const int CHUNKS = OPERAND(rows) * TILE_K / CHUNK, SHARE = (CHUNKS + THREADS - 1) / THREADS;
@@ -29,9 +29,9 @@ uvec4 OPERAND(held)[SHARE];
 uvec2 OPERAND(place)(int i, int piece) {
   uint line = self / LINE;
   // Eight neighbouring invocations store 16 bytes each at once. If lines are short, give them lines in different banks.
-  if (CHUNK == 8 && LINE < 8 && THREADS % (8 * LINE) == 0) line = line & ~7u | line * LINE % 8 | self / 8 % LINE;
+  if (CHUNK == 8 && LINE < 8 && IS_MULTIPLE(THREADS, 8 * LINE)) line = line & ~7u | line * LINE % 8 | self / 8 % LINE;
   uvec2 at = uvec2(line + i * (THREADS / LINE), self % LINE);
-  if (THREADS % LINE != 0) at = uvec2((self + i * THREADS) / LINE, (self + i * THREADS) % LINE);
+  if (!IS_MULTIPLE(THREADS, LINE)) at = uvec2((self + i * THREADS) / LINE, (self + i * THREADS) % LINE);
   if ((i + 1) * THREADS > CHUNKS) at.x = min(at.x, uint(CHUNKS / LINE - 1));
   at.y = at.y * CHUNK + piece * VECTOR;
   return ALONG ? at : at.yx;

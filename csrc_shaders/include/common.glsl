@@ -14,6 +14,10 @@ layout(constant_id = 0) const int THREADS = 128;
 
 #define UNROLLED(i, count) [[unroll]] for (int i = 0; i < (count); i++)
 
+// Use this on specialization constants, and never a signed `%`. MoltenVK turns that into a function call, which Metal
+// does not accept as the value of a constant.
+#define IS_MULTIPLE(n, of) ((n) / (of) * (of) == (n))
+
 #include "include/index.glsl"
 #include "include/memory.glsl"
 #include "include/types.glsl"

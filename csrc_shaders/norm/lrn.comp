@@ -64,7 +64,7 @@ void main() {
   float x[HELD];
   UNROLLED(v, HELD / VECTOR) {
     int i = v * VECTOR - LEAD;
-    bool inside = (i >= 0 && i < CHUNK && CHANNELS % CHUNK == 0) || uint(first + i) < uint(CHANNELS);
+    bool inside = (i >= 0 && i < CHUNK && IS_MULTIPLE(CHANNELS, CHUNK)) || uint(first + i) < uint(CHANNELS);
     uvec4 bits = load(advance(from, inside ? i * step : 0, SIZE), VECTOR * SIZE);
     UNROLLED(lane, VECTOR) x[v * VECTOR + lane] = inside ? unpack(bits, lane, TYPE) : 0.0;
   }
@@ -76,7 +76,7 @@ void main() {
       UNROLLED(j, WIDE ? 0 : BEFORE + 1 + AFTER) squares += x[centre - BEFORE + j] * x[centre - BEFORE + j];
       results[lane / 4][lane % 4] = normalized(x[centre], squares);
     }
-    if (CHANNELS % CHUNK == 0 || first + v * VECTOR < CHANNELS)
+    if (IS_MULTIPLE(CHANNELS, CHUNK) || first + v * VECTOR < CHANNELS)
       store(advance(to, v * VECTOR * step, SIZE), VECTOR * SIZE, pack(results[0], results[1], TYPE));
   }
 }
