@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-FEATURES = ("coopmat", "subgroups", "float16", "int64", "unified_memory")
+FEATURES = ("coopmat", "subgroups", "float16", "float16_dot", "int64", "unified_memory")
 
 
 def _text(name: str) -> str:
@@ -14,6 +14,11 @@ def _one_of(name: str, value: str, allowed: tuple[str, ...]) -> str:
     if value not in allowed:
         raise ValueError(f"{name} has the unknown value {value!r}; choose from {', '.join(allowed)}")
     return value
+
+
+def _some_of(name: str, allowed: tuple[str, ...]) -> frozenset[str]:
+    values = (value.strip() for value in _text(name).lower().split(","))
+    return frozenset(_one_of(name, value, allowed) for value in values if value)
 
 
 def device() -> str:
@@ -35,8 +40,12 @@ def fallback() -> str:
 
 
 def disabled() -> frozenset[str]:
-    names = (name.strip() for name in _text("VKOPS_DISABLE").lower().split(","))
-    return frozenset(_one_of("VKOPS_DISABLE", name, FEATURES) for name in names if name)
+    return _some_of("VKOPS_DISABLE", FEATURES)
+
+
+def enabled() -> frozenset[str]:
+    """Returns `VKOPS_ENABLE`: features to use where they are offered, even if the device's family goes without."""
+    return _some_of("VKOPS_ENABLE", ("coopmat",))
 
 
 def validate() -> bool:
@@ -51,5 +60,5 @@ def cache_dir() -> Path:
 
 def check() -> None:
     """Reads the settings now, so that a bad value raises `ValueError` before it is first needed."""
-    for read in (fallback, disabled, validate):
+    for read in (fallback, disabled, enabled, validate):
         read()

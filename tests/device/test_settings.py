@@ -94,7 +94,8 @@ def test_a_device_with_no_optional_feature():
 def test_disabling_a_feature_takes_only_what_depends_on_it(feature):
     physical = runtime.instance().devices[runtime.adapter().index]
     offered, left = (physical.describe(0, frozenset(disabled)).features for disabled in ([], [feature]))
-    assert left == offered - ({feature} if feature == "unified_memory" else {feature, "coopmat"})
+    needing = {"float16": {"coopmat", "float16_dot"}, "int64": {"coopmat", "float16_dot"}, "subgroups": {"coopmat"}}
+    assert left == offered - {feature, *needing.get(feature, ())}
 
 
 def take_the_path_without(feature):

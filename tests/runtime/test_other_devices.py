@@ -1,5 +1,6 @@
 """Drivers that we cannot run, simulated by a mock of the binding's library. No device is needed."""
 
+import struct
 from dataclasses import dataclass, field
 
 import pytest
@@ -23,6 +24,7 @@ STRUCTS = {
     for name in [
         *(f"VkPhysicalDeviceVulkan1{minor}{part}" for minor in "123" for part in ("Features", "Properties")),
         *("VkPhysicalDeviceFeatures2", "VkPhysicalDeviceCooperativeMatrixFeaturesKHR"),
+        "VkPhysicalDeviceShaderCorePropertiesAMD",
     ]
 }
 FLOAT16 = {"shaderFloat16": 1, "storageBuffer16BitAccess": 1, "shaderInt16": 1}
@@ -43,6 +45,8 @@ class Card:
     extensions: tuple | None = ()  # None if listing them fails
     queues: tuple = ((vk.VK_QUEUE_COMPUTE_BIT, 64),)  # flags and timestamp bits
     matrices: tuple = ()  # M, N, K and the type of the sums
+    name: str = ""
+    driver_version: int = 0
 
 
 def fill(count, items, rows):
@@ -58,9 +62,9 @@ def members(pointer):
     link = ffi.cast("VkBaseOutStructure*", pointer)
     while link != ffi.NULL:
         if link.sType in STRUCTS:
-            struct = ffi.cast(f"{STRUCTS[link.sType]}*", link)
-            struct = getattr(struct, "features", struct)
-            yield from ((struct, name) for name in dir(struct) if name not in ("sType", "pNext"))
+            owner = ffi.cast(f"{STRUCTS[link.sType]}*", link)
+            owner = getattr(owner, "features", owner)
+            yield from ((owner, name) for name in dir(owner) if name not in ("sType", "pNext"))
         link = link.pNext
 
 
@@ -103,17 +107,18 @@ class Driver:
 
     def vkGetPhysicalDeviceProperties(self, device, properties):
         card, limits = self.card(device), properties.limits
-        properties.deviceName, properties.deviceType = b"card %d" % number(device), card.kind
+        properties.deviceName = card.name.encode() or b"card %d" % number(device)
+        properties.deviceType, properties.driverVersion = card.kind, card.driver_version
         properties.apiVersion, properties.vendorID = vk.VK_MAKE_VERSION(1, card.minor, 0), card.vendor
         limits.maxComputeWorkGroupInvocations, limits.maxComputeSharedMemorySize = 1024, 32768
         limits.maxComputeWorkGroupSize, limits.maxComputeWorkGroupCount = [512] * 3, [65535] * 3
 
     def vkGetPhysicalDeviceFeatures2(self, device, chain):
         card = self.card(device)
-        for struct, name in members(chain):
-            assert card.minor >= (3 if "Vulkan13" in ffi.typeof(struct).cname else 2)
+        for owner, name in members(chain):
+            assert card.minor >= (3 if "Vulkan13" in ffi.typeof(owner).cname else 2)
             if name in (offers := USUAL | card.offers):
-                setattr(struct, name, offers[name])
+                setattr(owner, name, offers[name])
 
     vkGetPhysicalDeviceProperties2 = vkGetPhysicalDeviceFeatures2
 
@@ -143,7 +148,7 @@ class Driver:
     def vkCreateDevice(self, device, info, allocator, made):
         card = self.card(device)
         extensions = {ffi.string(info.ppEnabledExtensionNames[i]).decode() for i in range(info.enabledExtensionCount)}
-        self.enabled = {name for struct, name in members(info.pNext) if getattr(struct, name)}
+        self.enabled = {name for owner, name in members(info.pNext) if getattr(owner, name)}
         assert self.enabled <= {name for name, offered in (USUAL | card.offers).items() if offered}
         assert {"VK_KHR_portability_subset"} & set(card.extensions) <= extensions <= set(card.extensions)
         return card.offers.get("opening", 0)
@@ -183,11 +188,12 @@ class Driver:
 
 @pytest.fixture
 def start(monkeypatch):
-    def instance(*cards, disabled=(), **options):
+    def instance(*cards, disabled=(), enabled="", **options):
         driver = Driver(cards, **options)
         for module in (loader, physical, blocks):
             monkeypatch.setattr(module, "lib", driver)
         monkeypatch.delenv("LOCAL_RANK", raising=False)
+        monkeypatch.setenv("VKOPS_ENABLE", enabled)
         return loader.Instance(False, frozenset(disabled)), driver
 
     return instance
@@ -259,27 +265,76 @@ def test_moltenvk(start):
     assert driver.enabled == {"bufferDeviceAddress", "timelineSemaphore", *FLOAT16}
 
 
-def with_matrices(least, most, *shapes):
-    offers = MATRICES | {"minSubgroupSize": least, "maxSubgroupSize": most}
-    return Card(offers=offers, extensions=("VK_KHR_cooperative_matrix",), matrices=shapes)
+def with_matrices(vendor, least, most, *shapes, more=(), waves=16, mixed_dot=1, name=""):
+    offers = MATRICES | {"minSubgroupSize": least, "maxSubgroupSize": most, "wavefrontsPerSimd": waves}
+    offers["integerDotProduct4x8BitPackedMixedSignednessAccelerated"] = mixed_dot
+    extensions = ("VK_KHR_cooperative_matrix", "VK_AMD_shader_core_properties", *more)
+    return Card(vendor=vendor, offers=offers, extensions=extensions, matrices=shapes, name=name)
 
 
-AMD = with_matrices(32, 64, (16, 16, 16, HALF), (16, 16, 16, SINGLE))
+SQUARE = (16, 16, 16, SINGLE)
+AMD = with_matrices(0x1002, 32, 64, (16, 16, 16, HALF), SQUARE)
+# A card that offers cooperative matrices; its family; whether they are used; its compute units.
+FAMILIES = [
+    (with_matrices(0x10DE, 32, 32, SQUARE), "NVIDIA", True, 32),
+    (with_matrices(0x1002, 64, 64, SQUARE, waves=10, mixed_dot=0), "AMD GCN", False, 16),
+    (with_matrices(0x1002, 32, 64, SQUARE, waves=20, mixed_dot=0), "AMD RDNA 1", False, 24),
+    (with_matrices(0x1002, 32, 64, SQUARE, mixed_dot=0), "AMD RDNA 2", False, 24),
+    (AMD, "AMD RDNA 3", True, 32),
+    (with_matrices(0x1002, 32, 64, SQUARE, more=["VK_EXT_shader_float8"]), "AMD RDNA 4", True, 32),
+    (with_matrices(0x8086, 8, 32, SQUARE, mixed_dot=0), "Intel Gen", False, 3),
+    (with_matrices(0x8086, 8, 32, SQUARE, name="Intel(R) Arc(tm) A380 Graphics (DG2)"), "Intel Xe", False, 8),
+    (with_matrices(0x8086, 16, 32, SQUARE, name="Intel(R) Arc(TM) B580 Graphics"), "Intel Xe2", True, 20),
+    (with_matrices(0x106B, 4, 32, SQUARE, name="Apple M3 Max"), "Apple", False, 32),
+    (with_matrices(0x10005, 32, 32, SQUARE, name="Apple M1 (G13G B1)"), "Apple", False, 8),
+    (with_matrices(0x5143, 64, 128, SQUARE), "Adreno", False, 4),
+    (with_matrices(0x13B5, 16, 16, SQUARE), "Mali", False, 4),
+    (with_matrices(0x14E4, 16, 16, SQUARE), "VideoCore", False, 2),
+    (with_matrices(0x1234, 32, 32, SQUARE), "unknown", False, 8),
+]
+
+
+@pytest.mark.parametrize(("card", "family", "cooperative", "units"), FAMILIES, ids=[row[1] for row in FAMILIES])
+def test_a_family_is_recognised_and_its_rule_can_be_overridden(card, family, cooperative, units, start):
+    adapter = start(card)[0].adapters[0]
+    assert (adapter.family.name, adapter.limits.compute_units) == (family, units)
+    assert ("coopmat" in adapter.features) == cooperative
+    assert "coopmat" in start(card, enabled="coopmat")[0].adapters[0].features
+    assert "coopmat" not in start(card, enabled="coopmat", disabled=["coopmat"])[0].adapters[0].features
+
+
+def test_a_driver_that_gives_wrong_values_is_refused(start):
+    old, new = (Card(offers={"driverID": vk.VK_DRIVER_ID_MOLTENVK}, driver_version=n) for n in (10211, 10300))
+    assert choose(start(old, new)[0].adapters, "").index == 1
+    with pytest.raises(NoDeviceError, match=r"needs MoltenVK 1\.3 or later.*wrong values"):
+        choose(start(old)[0].adapters, "0")
+
+
+@pytest.mark.parametrize(
+    ("independence", "offered", "asked"),
+    [("ALL", (16, 32, 64), (16,)), ("NONE", (16, 32, 64), (16, 32, 64)), ("NONE", (16,), ()), ("ALL", (32,), ())],
+)
+def test_fp16_rounding_is_asked_for_with_the_widths_that_are_tied_to_it(independence, offered, asked, start):
+    offers = MATRICES | {f"shaderRoundingModeRTEFloat{width}": 1 for width in offered}
+    offers["roundingModeIndependence"] = getattr(vk, f"VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_{independence}")
+    limits = start(Card(offers=offers))[0].adapters[0].limits
+    code = catalog.shader("copy", limits).code
+    assert tuple(w for w in (16, 32, 64) if struct.pack("2I", spirv.ROUND_TO_EVEN[1], w) in code) == asked
 
 
 @pytest.mark.parametrize(
     ("card", "subgroup", "fragment"),
     [
         (AMD, 32, (16, 16, 16)),
-        (with_matrices(8, 32, (8, 8, 16, SINGLE)), 32, (8, 8, 16)),
-        (with_matrices(16, 32, (8, 16, 16, SINGLE), (1, 16, 16, SINGLE)), 32, (8, 16, 16)),
-        (with_matrices(16, 16, (4, 8, 8, SINGLE), (16, 32, 32, SINGLE)), 16, None),
-        (with_matrices(64, 128, (64, 64, 16, HALF), (16, 16, 16, HALF)), 64, None),
+        (with_matrices(0x8086, 8, 32, (8, 8, 16, SINGLE)), 8, (8, 8, 16)),
+        (with_matrices(0x8086, 16, 32, (8, 16, 16, SINGLE), (1, 16, 16, SINGLE)), 16, (8, 16, 16)),
+        (with_matrices(0x13B5, 16, 16, (4, 8, 8, SINGLE), (16, 32, 32, SINGLE)), 16, None),
+        (with_matrices(0x5143, 64, 128, (64, 64, 16, HALF), (16, 16, 16, HALF)), 64, None),
     ],
     ids=["amd", "intel_xe", "intel_xe2", "arm", "only_fp16_sums"],
 )
 def test_matrix_shapes(card, subgroup, fragment, start):
-    instance, driver = start(card)
+    instance, driver = start(card, enabled="coopmat")
     limits = instance.adapters[0].limits
     instance.devices[0].open(limits)
     assert (limits.subgroup_size, limits.float16_fragment) == (subgroup, fragment)

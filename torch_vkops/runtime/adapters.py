@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch_vkops import config
 from torch_vkops.errors import NoDeviceError
+from torch_vkops.runtime.families import UNKNOWN, Family
 
 KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
 
@@ -36,8 +37,11 @@ class Limits:
     int64: bool = False
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
+    float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
+    registers: int = UNKNOWN.registers  # this and the next are explained in `Family`
+    operand_copies: int = 1
     preserves_nan: bool = False
-    rounds_float16_to_even: bool = False
+    rounded_to_even: tuple[int, ...] = ()  # the float widths for which shaders ask for that rounding
     preserves_float16_denormals: bool = False
 
     @property
@@ -63,6 +67,8 @@ class Adapter:
     unusable: str = ""  # why the device cannot be used; empty if it can
     model: tuple[int, int] = (0, 0)  # vendor id and device id
     uuid: bytes = b""  # distinguishes cards of the same model under the same driver
+    family: Family = UNKNOWN
+    driver_id: int = 0  # a VkDriverId
 
     @property
     def features(self) -> frozenset[str]:
@@ -71,6 +77,7 @@ class Adapter:
             "coopmat": self.limits.float16_fragment or self.limits.bfloat16_fragment,
             "subgroups": self.limits.subgroup_size,
             "float16": self.limits.float16,
+            "float16_dot": self.limits.float16_dot,
             "int64": self.limits.int64,
             "unified_memory": self.unified_memory,
         }

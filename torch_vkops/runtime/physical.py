@@ -10,17 +10,20 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi, lib
 
+from torch_vkops import config
 from torch_vkops.errors import VulkanError
-from torch_vkops.runtime import api, blocks
+from torch_vkops.runtime import api, blocks, families
 from torch_vkops.runtime.adapters import Adapter, Fragment, Limits
 
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
-_NVIDIA = 0x10DE
 _COOPMAT = "VK_KHR_cooperative_matrix"
 _BFLOAT16 = "VK_KHR_shader_bfloat16"
 # VK_KHR_shader_bfloat16 is newer than the binding's headers. This is its sType and its component type.
 _BFLOAT16_ENUM = 1000141000
 _BFLOAT16_TYPE, _BFLOAT16_MATRIX = 4, 6  # indices of 32-bit words in its feature struct
+_DOT = "VK_VALVE_shader_mixed_float_dot_product"
+_DOT_ENUM, _DOT_FLOAT16 = 1000673000, 4  # likewise its sType, and the word for fp16 pairs with fp32 sums
+_TIED = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode set for one float width must be set for all
 
 DEVICE_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 HOST_COHERENT = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -30,28 +33,46 @@ HOST_CACHED = HOST_COHERENT | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 class _Features:
     """A `pNext` chain of Vulkan feature structs, used both to query features and to enable them."""
 
-    def __init__(self, vulkan13: bool, coopmat: bool, bfloat16: bool) -> None:
+    def __init__(self, vulkan13: bool, coopmat: bool, bfloat16: bool, dot: bool) -> None:
         self.core = vk.VkPhysicalDeviceFeatures2()
         self.v11 = vk.VkPhysicalDeviceVulkan11Features()
         self.v12 = vk.VkPhysicalDeviceVulkan12Features()
         self.v13 = vk.VkPhysicalDeviceVulkan13Features()
         self.coopmat = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
         self.bfloat16 = ffi.new("uint32_t[8]", [_BFLOAT16_ENUM])
-        optional = [self.v13] * vulkan13 + [self.coopmat] * coopmat + [self.bfloat16] * bfloat16
+        self.dot = ffi.new("uint32_t[8]", [_DOT_ENUM])
+        optional = [self.v13] * vulkan13 + [self.coopmat] * coopmat + [self.bfloat16] * bfloat16 + [self.dot] * dot
         self.head = api.chain(self.core, self.v11, self.v12, *optional)
 
 
-def best_family(families: Sequence[Any]) -> int | None:
+def best_family(queues: Sequence[Any]) -> int | None:
     """Returns the index of the compute queue family to use: if possible one with timestamps, then one without graphics.
 
     On NVIDIA's driver, a compute-only queue gives a multiprocessor twice the shared memory.
     """
     ranks = {
         index: (not family.timestampValidBits, family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
-        for index, family in enumerate(families)
+        for index, family in enumerate(queues)
         if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
     }
     return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def _subgroup_size(family: families.Family, features: _Features, v13: Any) -> int:
+    """Returns the supported subgroup size nearest to the family's, or 0 if pipelines cannot require one."""
+    controlled = features.v13.subgroupSizeControl and features.v13.computeFullSubgroups
+    if not (controlled and v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT):
+        return 0
+    return max(v13.minSubgroupSize, min(family.subgroup_size, v13.maxSubgroupSize))
+
+
+def _rounded_to_even(v12: Any) -> tuple[int, ...]:
+    """Returns the float widths for which shaders ask to round to nearest even, so that fp16 rounds as in PyTorch."""
+    offered = tuple(width for width in (16, 32, 64) if getattr(v12, f"shaderRoundingModeRTEFloat{width}"))
+    needed = (16, 32) if v12.roundingModeIndependence == _TIED else (16,)
+    if offered[: len(needed)] != needed:
+        return ()
+    return offered if v12.roundingModeIndependence == _TIED else needed
 
 
 class PhysicalDevice:
@@ -65,9 +86,9 @@ class PhysicalDevice:
         self._version = (packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF)
         self._name = api.text(self.properties.deviceName)
         self._kind = _KINDS.get(self.properties.deviceType, "other")
-        families = api.listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
-        self.family = best_family(families)
-        self.timestamp_bits = 0 if self.family is None else families[self.family].timestampValidBits
+        queues = api.listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
+        self.family = best_family(queues)
+        self.timestamp_bits = 0 if self.family is None else queues[self.family].timestampValidBits
 
     @functools.cached_property
     def memory_types(self) -> list[blocks.MemoryType]:
@@ -77,7 +98,7 @@ class PhysicalDevice:
         if self._version >= (1, 3):
             buffer = self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize
             # maxMemoryAllocationSize is only where allocations may begin to fail, and NVIDIA's drivers go past it.
-            most = buffer if self.properties.vendorID == _NVIDIA else min(most, buffer)
+            most = buffer if self.properties.vendorID == families.NVIDIA_ID else min(most, buffer)
         return blocks.usable_types(memory, most, integrated=self._kind == "integrated")
 
     @functools.cached_property
@@ -98,7 +119,7 @@ class PhysicalDevice:
         name, kind, version = self._name, self._kind, self._version
         if version < (1, 2):
             return replace(adapter, unusable="needs Vulkan 1.2")
-        features = _Features(version >= (1, 3), _COOPMAT in self._extensions, _BFLOAT16 in self._extensions)
+        features = _Features(version >= (1, 3), *(name in self._extensions for name in (_COOPMAT, _BFLOAT16, _DOT)))
         lib.vkGetPhysicalDeviceFeatures2(self.handle, features.head)
         v12 = self._query(vk.VkPhysicalDeviceVulkan12Properties())
         driver = f"{api.text(v12.driverName)} {api.text(v12.driverInfo)}"
@@ -106,9 +127,17 @@ class PhysicalDevice:
             return replace(adapter, driver=driver, unusable="needs buffer device addresses and compute")
         if not features.v12.timelineSemaphore:
             return replace(adapter, driver=driver, unusable="needs timeline semaphores")
+        if refusal := families.refusal(v12.driverID, self.properties.driverVersion):
+            return replace(adapter, driver=driver, unusable=refusal)
         for_tensors = [memory for memory in self.memory_types if memory.has(DEVICE_LOCAL)]
         unified = kind != "discrete" and any(memory.has(HOST_CACHED) and not memory.spare for memory in for_tensors)
         v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
+        v13 = vk.VkPhysicalDeviceVulkan13Properties()
+        if version >= (1, 3):
+            self._query(v13)
+        family = self._recognise(v13)
+        if not (family.cooperative or "coopmat" in config.enabled()):
+            disabled |= {"coopmat"}
         identity = f"{name} {driver} {self.properties.driverVersion} {list(self.properties.pipelineCacheUUID)}"
         return replace(
             adapter,
@@ -116,17 +145,19 @@ class PhysicalDevice:
             total_memory=sum({memory.heap: memory.heap_size for memory in for_tensors}.values()),
             max_allocation=max(memory.max_allocation for memory in for_tensors),
             unified_memory=unified and "unified_memory" not in disabled,
-            limits=self._limits(kind, features, v11, v12, disabled),
+            limits=self._limits(family, features, v11, v12, v13, disabled),
             cache_id=hashlib.sha256(identity.encode()).hexdigest()[:16],
             model=(self.properties.vendorID, self.properties.deviceID),
             uuid=bytes(list(v11.deviceUUID)),
+            family=family,
+            driver_id=v12.driverID,
         )
 
     def open(self, limits: Limits) -> api.Handle:
         """Creates a VkDevice with one compute queue, enabling the features that `limits` lists."""
         bfloat16 = limits.bfloat16_fragment is not None
         coopmat = bfloat16 or limits.float16_fragment is not None
-        features = _Features(coopmat, coopmat, bfloat16)
+        features = _Features(coopmat, coopmat, bfloat16, limits.float16_dot)
         features.v12.bufferDeviceAddress = features.v12.timelineSemaphore = True
         features.core.features.shaderInt64 = limits.int64
         features.core.features.shaderInt16 = limits.float16
@@ -135,13 +166,17 @@ class PhysicalDevice:
         features.v13.subgroupSizeControl = features.v13.computeFullSubgroups = True
         features.coopmat.cooperativeMatrix = True
         features.bfloat16[_BFLOAT16_TYPE] = features.bfloat16[_BFLOAT16_MATRIX] = True
+        features.dot[_DOT_FLOAT16] = True
         required = sorted(self._extensions & {"VK_KHR_portability_subset"})
         # The binding copies a struct in a list, and frees what it points to unless we hold the original.
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
             pNext=features.head,
             pQueueCreateInfos=[queue],
-            ppEnabledExtensionNames=required + [_COOPMAT] * coopmat + [_BFLOAT16] * bfloat16,
+            ppEnabledExtensionNames=required
+            + [_COOPMAT] * coopmat
+            + [_BFLOAT16] * bfloat16
+            + [_DOT] * limits.float16_dot,
         )
         try:
             return api.create("VkDevice", lib.vkCreateDevice, self.handle, info)
@@ -154,46 +189,51 @@ class PhysicalDevice:
         lib.vkGetPhysicalDeviceProperties2(self.handle, api.chain(head, struct))
         return struct
 
-    def _limits(self, kind: str, features: _Features, v11: Any, v12: Any, disabled: frozenset[str]) -> Limits:
+    def _recognise(self, v13: Any) -> families.Family:
+        amd = "VK_AMD_shader_core_properties" in self._extensions
+        traits = families.Traits(
+            self.properties.vendorID,
+            self._name,
+            software=self._kind == "software",
+            least_subgroup_size=v13.minSubgroupSize,
+            waves=self._query(vk.VkPhysicalDeviceShaderCorePropertiesAMD()).wavefrontsPerSimd if amd else 0,
+            mixed_dot=bool(v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+            float8="VK_EXT_shader_float8" in self._extensions,
+        )
+        return families.recognise(traits)
+
+    def _limits(
+        self, family: families.Family, features: _Features, v11: Any, v12: Any, v13: Any, disabled: frozenset[str]
+    ) -> Limits:
         core, native = features.core.features, self.properties.limits
         float16 = bool(features.v12.shaderFloat16 and features.v11.storageBuffer16BitAccess and core.shaderInt16)
         float16 = float16 and "float16" not in disabled
         int64 = bool(core.shaderInt64) and "int64" not in disabled
-        subgroup_size = 0 if "subgroups" in disabled else self._subgroup_size(features)
+        subgroup_size = 0 if "subgroups" in disabled else _subgroup_size(family, features, v13)
         memory_model = features.v12.vulkanMemoryModel and features.v12.vulkanMemoryModelDeviceScope
         coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
         coopmat = coopmat and float16 and int64 and subgroup_size
         bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
-        tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode set for fp16 would have to apply to fp32 too
         return Limits(
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
             shared_bytes=native.maxComputeSharedMemorySize,
-            compute_units=self._compute_units(kind),
-            software=kind == "software",
+            compute_units=self._compute_units(family),
+            software=self._kind == "software",
             subgroup_size=subgroup_size,
             subgroup_operations=0 if "subgroups" in disabled else v11.subgroupSupportedOperations,
             float16=float16,
             int64=int64,
             float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
             bfloat16_fragment=self._fragment(_BFLOAT16_ENUM) if bfloat16 else None,
+            float16_dot=bool(features.dot[_DOT_FLOAT16]) and float16 and int64 and "float16_dot" not in disabled,
+            registers=family.registers,
+            operand_copies=family.operand_copies,
             preserves_nan=bool(v12.shaderSignedZeroInfNanPreserveFloat32),
-            rounds_float16_to_even=bool(v12.shaderRoundingModeRTEFloat16) and v12.roundingModeIndependence != tied,
+            rounded_to_even=_rounded_to_even(v12),
             preserves_float16_denormals=bool(v12.shaderDenormPreserveFloat16)
-            and v12.denormBehaviorIndependence != tied,
+            and v12.denormBehaviorIndependence != _TIED,
         )
-
-    def _subgroup_size(self, features: _Features) -> int:
-        """Returns the subgroup size that pipelines will require, or 0 if they cannot require one.
-
-        It is the supported size nearest to 32, which cooperative matrices are designed around.
-        """
-        if not (features.v13.subgroupSizeControl and features.v13.computeFullSubgroups):
-            return 0
-        v13 = self._query(vk.VkPhysicalDeviceVulkan13Properties())
-        if not v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
-            return 0
-        return max(v13.minSubgroupSize, min(32, v13.maxSubgroupSize))
 
     def _fragment(self, component: int) -> Fragment | None:
         """Returns the largest subgroup-scope cooperative-matrix shape for this type with fp32 sums."""
@@ -211,10 +251,13 @@ class PhysicalDevice:
         ]
         return max(shapes, default=None)
 
-    def _compute_units(self, kind: str) -> int:
+    def _compute_units(self, family: families.Family) -> int:
         """Returns the number of compute units (SMs). Without a vendor extension this is a guess."""
         if "VK_NV_shader_sm_builtins" in self._extensions:
             return self._query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount
         if "VK_AMD_shader_core_properties2" in self._extensions:
             return self._query(vk.VkPhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount
-        return {"discrete": 32, "software": min(os.cpu_count() or 1, 8)}.get(kind, 8)
+        if "VK_ARM_shader_core_builtins" in self._extensions:
+            return self._query(vk.VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM()).shaderCoreCount
+        guess = family.guess_units(self._name)
+        return min(os.cpu_count() or 1, guess) if family is families.SOFTWARE else guess

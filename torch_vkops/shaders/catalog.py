@@ -46,8 +46,8 @@ def shader(name: str, limits: Limits) -> Shader:
     """Loads the build of a shader that suits a device, with the float controls that the device supports."""
     code = _added.get(name) or (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
     controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
-    if limits.rounds_float16_to_even and not limits.portable:
-        controls.append(spirv.ROUND_TO_EVEN_16)
+    if not limits.portable:
+        controls += [(*spirv.ROUND_TO_EVEN, width) for width in limits.rounded_to_even]
     if limits.preserves_float16_denormals and not limits.portable:
         controls.append(spirv.PRESERVE_DENORMALS_16)
     return Shader(spirv.with_float_controls(code, controls), spirv.reflect(code))

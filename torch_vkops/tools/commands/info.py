@@ -10,7 +10,7 @@ from torch_vkops.execution import console
 from torch_vkops.runtime.adapters import DRIVER_HELP, Adapter, Fragment, why_chosen
 from torch_vkops.tools.commands import cache
 
-DEVICE_COLUMNS = ("device", "kind", "driver", "Vulkan", "memory", "features")
+DEVICE_COLUMNS = ("device", "kind", "family", "driver", "Vulkan", "memory", "features")
 
 
 def device_row(adapter: Adapter) -> tuple[str, ...]:
@@ -18,6 +18,7 @@ def device_row(adapter: Adapter) -> tuple[str, ...]:
     return (
         f"{adapter.index}: {adapter.name}",
         adapter.kind,
+        adapter.family.name,
         adapter.driver,
         ".".join(map(str, adapter.api_version)),
         f"{adapter.total_memory / 2**30:.1f} GiB",
@@ -37,7 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
     limits = chosen.limits
     print(f"Chosen: {chosen.index}: {chosen.name}, as torch device {torch_vkops.device()}")
     print(f"Why: {why_chosen(runtime.instance().adapters, config.device())}")
+    print(
+        f"Family: {chosen.family.name}; plans assume {limits.compute_units} compute units, "
+        f"{limits.registers} registers an invocation, and subgroups of {limits.subgroup_size or 'any size'}"
+    )
     print(f"Cooperative matrices: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
+    if not (chosen.family.cooperative or config.enabled()):
+        print("This family goes without them, even where a driver offers them. VKOPS_ENABLE=coopmat overrides that.")
     if config.disabled():
         print(f"Switched off by VKOPS_DISABLE: {', '.join(sorted(config.disabled()))}")
     print(cache.folder_line())
