@@ -44,6 +44,8 @@ def _is_property(node):
 def pytest_itemcollected(item):
     if _is_property(item):
         item.add_marker("property")
+    if posix := item.get_closest_marker("posix"):
+        item.add_marker(pytest.mark.skipif(os.name != "posix", reason=f"needs POSIX, for {posix.args[0]}"))
 
 
 def pytest_generate_tests(metafunc):

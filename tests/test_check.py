@@ -103,6 +103,7 @@ def test_a_report_says_what_a_bug_needs(check):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.posix("SIGKILL")
 def test_each_kind_of_failure_is_named_and_the_rest_still_run(check, monkeypatch, tmp_path):
     for name, value in {"VKOPS_FALLBACK": "allow", "HOME": tmp_path / "ada lovelace", "LOGNAME": "countess"}.items():
         monkeypatch.setenv(name, str(value))

@@ -132,6 +132,7 @@ def test_cache_shows_and_clears_only_our_files_with_no_device(capsys, monkeypatc
     assert cli.main(["cache"]) == 0 and "nothing of ours" in capsys.readouterr().out
 
 
+@pytest.mark.posix("the password database")
 @pytest.mark.parametrize("command", ["info", "cache"])
 def test_with_no_home_there_is_no_cache_folder(command, capsys, monkeypatch):
     monkeypatch.setenv("VKOPS_CACHE_DIR", "~no-such-user/cache")
@@ -140,7 +141,7 @@ def test_with_no_home_there_is_no_cache_folder(command, capsys, monkeypatch):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_progress_bar_has_no_thread_and_keeps_the_terminal_to_itself(terminal, monkeypatch):
-    screen = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    screen = io.TextIOWrapper(io.BytesIO(), "ascii", newline="\n", write_through=True)
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")

@@ -1,13 +1,14 @@
 """What `import torch_vkops` adds to `import torch`."""
 
 import json
-import os
 import sys
 
 import isolation
 import pytest
 
 import torch_vkops
+
+pytestmark = pytest.mark.posix("fork")
 
 # Each fork imports us afresh beside one import of torch. The first leaves bytecode, as pip does.
 IMPORTS = """
@@ -34,8 +35,6 @@ for collecting in (False, True, True, True, True):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    if not hasattr(os, "fork"):
-        pytest.skip("there is no fork here")
     done = isolation.python("-c", IMPORTS, tmp_path_factory.mktemp("bytecode"), fresh=True)
     assert len(done.stdout.splitlines()) == 5, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]

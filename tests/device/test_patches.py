@@ -17,6 +17,7 @@ def report_of(function):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.posix("fork")
 def test_other_devices_behave_as_before_the_import():
     """It is one test, because each parallel worker that got a part would start both processes."""
     first, last = report_of(bystander.import_first), report_of(bystander.import_last)

@@ -214,7 +214,7 @@ def fork_before_and_after_first_use():
     print(unfinished.item())
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix("fork")
 def test_a_forked_child_is_told_to_use_spawn_and_the_parent_goes_on():
     assert isolation.call(fork_before_and_after_first_use).stdout == "child\n5.0\n"
 
@@ -230,7 +230,7 @@ def fork_with_no_usable_device():
     assert in_child(work) == 0
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix("fork")
 def test_a_fork_changes_nothing_where_no_device_is_usable():
     isolation.call(fork_with_no_usable_device, VKOPS_DEVICE="no such card")
 
@@ -257,7 +257,7 @@ def send_to_a_forked_pool():
         print(pool.apply_async(described, (x,)).get(60))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix("fork")
 def test_a_reader_that_cannot_use_the_device_gets_a_tensor_on_the_cpu():
     done = isolation.call(send_to_a_forked_pool)
     assert done.stdout == "('cpu', [1.0, 1.0])\n" and "spawn" in done.stderr
@@ -318,7 +318,7 @@ def interrupt_waits_and_lose_the_device():
         runtime.lost("at exit")
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+@pytest.mark.posix("pthread_kill")
 def test_ctrl_c_ends_any_wait_and_a_lost_device_fails_every_later_call():
     done = isolation.call(interrupt_waits_and_lose_the_device, VKOPS_DEVICE=torch.vulkan.get_device_name())
     assert done.stderr == ""

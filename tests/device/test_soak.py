@@ -118,6 +118,7 @@ def soak():
 
 @pytest.mark.soak
 @pytest.mark.exhaustive
+@pytest.mark.posix("/proc")
 def test_memory_stays_flat():
     """The bounds are shrunk, so that every cache overflows many times."""
     isolation.call(soak, VKOPS_FALLBACK="allow")

@@ -47,9 +47,11 @@ def test_a_huge_file_is_not_read(tmp_path, monkeypatch):
     assert disk.read(tmp_path / "cache.bin") == b""
 
 
-@pytest.mark.parametrize(("make", "replaced"), [(os.mkdir, False), (os.mkfifo, True)], ids=["folder", "fifo"])
-def test_what_is_no_file_is_not_opened(tmp_path, make, replaced):
-    path = tmp_path / "cache.bin"
+@pytest.mark.parametrize(
+    ("maker", "replaced"), [("mkdir", False), pytest.param("mkfifo", True, marks=pytest.mark.posix("a FIFO"))]
+)
+def test_what_is_no_file_is_not_opened(tmp_path, maker, replaced):
+    path, make = tmp_path / "cache.bin", getattr(os, maker)
     make(path)
     make(tmp_path / disk._LOCK)
     with disk.locked(path):
@@ -168,6 +170,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_cache(path, monkeypatch)
     assert path.read_text() == "not a folder"
 
 
+@pytest.mark.posix("the password database")
 def test_no_home_folder_costs_only_the_cache(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     for name in ("VKOPS_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
@@ -186,6 +189,7 @@ def test_a_process_saves_its_pipelines_in_the_cache_folder_at_exit(tmp_path):
     assert disk.read(tmp_path / f"pipelines-{runtime.adapter().cache_id}.bin")
 
 
+@pytest.mark.posix("symbolic links without privileges")
 def test_only_our_own_files_are_listed_and_cleared(tmp_path):
     ours = {
         f"pipelines-{'a' * 16}.bin": "pipelines",

@@ -201,7 +201,7 @@ def test_what_interrupts_planning_is_no_part_of_the_plan(intruder, monkeypatch):
     assert seen == [[1, 1, 1]] and total.tolist() == [1, 1, 1]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="faulthandler.register needs POSIX signals")
+@pytest.mark.posix("faulthandler.register")
 def test_planning_keeps_a_native_signal_handler(tmp_path):
     seen = []
     handler = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
