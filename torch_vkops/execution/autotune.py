@@ -1,23 +1,63 @@
 """Chooses among an operator's candidate plans by timing them, and remembers the choice on disk."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from torch_vkops import runtime
+import torch
+
+from torch_vkops import errors, runtime
 from torch_vkops.execution.bound import BoundPlan, recipes
 from torch_vkops.execution.console import ProgressBar
 from torch_vkops.plan.planner import Plan
-from torch_vkops.runtime import disk
+from torch_vkops.runtime import disk, warmup
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.shaders import catalog
+from torch_vkops.torch_device import tensors
 
 _CHOICES_KEPT = 20_000
 _FINALISTS = 4
-_ROUND_US = 500  # how long each finalist runs in a round: enough to tell close candidates apart
+# The rounds for all candidates and for the finalists, and how long each candidate runs in one.
+_FIRST_ROUNDS, _FIRST_US = 4, 100
+_FINAL_ROUNDS, _FINAL_US = 8, 500
+_ROUNDS_SECONDS = 0.25  # on a slow device, the remaining rounds are skipped after this long
+_MOST_REPEATS = 20
 _unsaved: dict[Path | None, dict[str, int]] = {}  # choices that could not be written to disk, by file
+
+_Run = Callable[[], None]
+
+
+@dataclass
+class _Gauge:
+    """A plan whose time shows the device's clock. It holds no device memory between warm-ups."""
+
+    plan: Plan
+    places: list[tuple[int, int]]  # the size of each operand's buffer, and its offset
+    repeats: int = 0  # chosen once, since a time includes a share of its timestamps
+    steady_us: float = 0.0  # 0 until it has been measured
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size for size, _ in self.places)
+
+    def timer(self) -> Callable[[], float]:
+        """Returns a function that times the plan. Its operands are zeros, which are also valid indices."""
+        places = [(tensors.allocate(size), offset) for size, offset in self.places]
+        for buffer, _ in places:
+            tensors.wrap(buffer, size := buffer.nbytes, (size,), (1,), torch.uint8).zero_()
+        run = functools.partial(BoundPlan(self.plan).run, places)
+        run()  # packs the weights
+        self.repeats = self.repeats or _repeats(run, _FINAL_US)
+        return lambda: runtime.context().time_us([run, run], self.repeats)[1]  # the first fills the device's caches
+
+
+_gauge: _Gauge | None = None  # the default plan of the smallest call that has been tuned
 
 
 def _choices(path: Path | None) -> dict[str, int]:
@@ -38,27 +78,62 @@ def _remember(path: Path | None, key: str, choice: int) -> None:
             _unsaved[path] = choices
 
 
+def _repeats(run: _Run, microseconds: float) -> int:
+    """Returns how many calls of `run` take about this long."""
+    return max(1, min(_MOST_REPEATS, round(microseconds / max(runtime.context().time_us([run], 1)[0], 1))))
+
+
+def _warm_up(load: _Run, own: _Gauge) -> None:
+    """Brings the device to a steady clock. `own`, for the call being tuned, becomes the gauge if it is smaller."""
+    global _gauge
+    gauge = _gauge or own
+    with contextlib.suppress(errors.OutOfMemoryError):  # the candidates can still be timed without a gauge
+        gauge.steady_us = warmup.warm_up(load, gauge.timer(), gauge.steady_us)
+        if own.nbytes < gauge.nbytes:
+            own.steady_us, gauge = own.timer()(), own
+        _gauge = gauge
+
+
+def _ranked(runs: dict[int, _Run], rounds: int, microseconds: float) -> list[int]:
+    """Times the candidates in turn for some rounds, and returns their keys, the fastest first.
+
+    Every other round goes backwards, and a time counts relative to its round, so a drifting clock favours none.
+    """
+    order, repeats = list(runs), _repeats(next(iter(runs.values())), microseconds)
+    shares: dict[int, list[float]] = {key: [] for key in order}
+    deadline = time.perf_counter() + _ROUNDS_SECONDS
+    for _ in range(rounds // 2):
+        for keys in (order, order[::-1]):
+            times = runtime.context().time_us([runs[key] for key in keys], repeats)
+            typical = statistics.median(times) or 1
+            for key, taken in zip(keys, times, strict=True):
+                shares[key].append(taken / typical)
+        if time.perf_counter() > deadline:
+            break
+    return sorted(order, key=lambda key: statistics.median(shares[key]))
+
+
 def _time_candidates(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> int:
     """Times the candidates and returns the index of the fastest.
 
-    Each is timed briefly, and then the best few are timed for three more rounds.
+    All are timed briefly, and then the best few for longer.
     """
     context = runtime.context()
     wanted = {recipe for plan in plans for recipe in recipes(plan, context.limits)}
-    bar = ProgressBar(len(wanted) + len(plans))
+    bar = ProgressBar(len(wanted) + 2)
     with bar.shown():
         bar.say(f"tuning {title}")
         context.pipelines.prepare(wanted, bar.advance)
-        runs = [functools.partial(BoundPlan(plan).run, places) for plan in plans]
-        times = []
-        for run in runs:
+        runs: dict[int, _Run] = {i: functools.partial(BoundPlan(plan).run, places) for i, plan in enumerate(plans)}
+        for run in runs.values():
             run()  # packs the weights
-            times += context.time_us([run], 2)
-            bar.advance()
-        finalists = sorted(range(len(plans)), key=times.__getitem__)[:_FINALISTS]
-        repeats = max(1, min(20, round(_ROUND_US / max(min(times), 1))))
-        rounds = [context.time_us([runs[index] for index in finalists], repeats) for _ in range(3)]
-    return min(zip(map(min, zip(*rounds, strict=True)), finalists, strict=True))[1]
+        if not context.limits.software:  # a software driver's cores have just been busy compiling
+            # The last candidate is likely the slowest, so the host can queue it faster than the device runs it.
+            _warm_up(runs[len(runs) - 1], _Gauge(plans[0], [(buffer.nbytes, offset) for buffer, offset in places]))
+        bar.advance()
+        finalists = _ranked(runs, _FIRST_ROUNDS, _FIRST_US)[:_FINALISTS]
+        bar.advance()
+        return _ranked({index: runs[index] for index in finalists}, _FINAL_ROUNDS, _FINAL_US)[0]
 
 
 def fastest(title: str, plans: Sequence[Plan], places: Sequence[tuple[Buffer, int]]) -> Plan:

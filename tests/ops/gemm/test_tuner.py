@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ from torch_vkops import runtime
 from torch_vkops.execution import autotune
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.ops.gemm import tiles
-from torch_vkops.runtime import disk
+from torch_vkops.runtime import disk, warmup
 
 _CANDIDATES = 3  # test_gemm_core.py covers all the others
 
@@ -28,6 +29,8 @@ def timings(monkeypatch, tmp_path):
     context, ranked = runtime.context(), tiles.ranked
     monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.vulkan, "benchmark", True)
+    monkeypatch.setattr(autotune, "_gauge", None)
+    monkeypatch.setattr(warmup, "_PATIENCE_SECONDS", 0.01)
     with (
         planning_with(tiles, "ranked", lambda *args: ranked(*args)[:_CANDIDATES]),
         mock.patch.object(context, "time_us", wraps=context.time_us) as spy,
@@ -58,6 +61,18 @@ def test_tuned_results_are_right(timings, dtype):
         timings.reset_mock()
         check(name, *args, activation="relu")
         assert timings.called
+
+
+def test_a_gpu_is_warmed_up_and_keeps_no_memory_for_that(timings, monkeypatch):
+    context, before = runtime.context(), torch.vulkan.memory_allocated()
+    monkeypatch.setattr(context, "limits", replace(context.limits, software=False))
+    with mock.patch.object(warmup, "warm_up", wraps=warmup.warm_up) as warm_up:
+        multiply(rows=48)
+        multiply()
+    assert [call.args[2] > 0 for call in warm_up.call_args_list] == [False, True]
+    for spy in (timings, warm_up):
+        spy.reset_mock()  # their arguments hold buffers
+    assert torch.vulkan.memory_allocated() <= before
 
 
 def test_tuning_adds_a_residual_once(timings):
