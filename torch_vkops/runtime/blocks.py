@@ -45,12 +45,12 @@ def usable_types(memory: Any, max_allocation: int, integrated: bool) -> list[Mem
     types = []
     for number, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount]):
         flags, size = kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size
-        if not flags & _NEEDS_A_FEATURE:
+        if size and not flags & _NEEDS_A_FEATURE:
             spare = integrated and not flags & _LOCAL
             types.append(MemoryType(number, flags, kind.heapIndex, size, min(size, max_allocation), spare))
-    if integrated:
+    main = max((kind for kind in types if kind.has(_LOCAL)), key=lambda kind: kind.heap_size, default=None)
+    if integrated or main is None:
         return types
-    main = max((kind for kind in types if kind.has(_LOCAL)), key=lambda kind: kind.heap_size)
     return [kind if kind.heap == main.heap else kind._replace(flags=kind.flags & ~_LOCAL) for kind in types]
 
 

@@ -107,14 +107,17 @@ class PhysicalDevice:
         return {api.text(e.extensionName) for e in offered}
 
     def describe(self, index: int, disabled: frozenset[str]) -> Adapter:
-        """Returns the device's `Adapter`. A driver error marks only this device as unusable."""
+        """Returns the device's `Adapter`. Whatever its driver reports, no error here affects another device."""
         adapter = Adapter(index, self._name, self._kind, "unknown", self._version)
+        enabled = config.enabled()  # a bad setting is no fault of the device, and must raise
         try:
-            return self._describe(adapter, disabled)
+            return self._describe(adapter, enabled, disabled)
         except VulkanError as error:
             return replace(adapter, unusable=str(error))
+        except Exception as error:
+            return replace(adapter, unusable=f"its properties cannot be read: {error!r}")
 
-    def _describe(self, adapter: Adapter, disabled: frozenset[str]) -> Adapter:
+    def _describe(self, adapter: Adapter, enabled: frozenset[str], disabled: frozenset[str]) -> Adapter:
         """Fills in the driver, memory and limits of `adapter`, or the reason why it is unusable."""
         name, kind, version = self._name, self._kind, self._version
         if version < (1, 2):
@@ -130,13 +133,17 @@ class PhysicalDevice:
         if refusal := families.refusal(v12.driverID, self.properties.driverVersion):
             return replace(adapter, driver=driver, unusable=refusal)
         for_tensors = [memory for memory in self.memory_types if memory.has(DEVICE_LOCAL)]
+        if not for_tensors:
+            return replace(adapter, driver=driver, unusable="needs device-local memory")
+        if not any(memory.has(HOST_COHERENT) for memory in self.memory_types):
+            return replace(adapter, driver=driver, unusable="needs host-coherent memory")
         unified = kind != "discrete" and any(memory.has(HOST_CACHED) and not memory.spare for memory in for_tensors)
         v11 = self._query(vk.VkPhysicalDeviceVulkan11Properties())
         v13 = vk.VkPhysicalDeviceVulkan13Properties()
         if version >= (1, 3):
             self._query(v13)
         family = self._recognise(v13)
-        if not (family.cooperative or "coopmat" in config.enabled()):
+        if not (family.cooperative or "coopmat" in enabled):
             disabled |= {"coopmat"}
         identity = f"{name} {driver} {self.properties.driverVersion} {list(self.properties.pipelineCacheUUID)}"
         return replace(
