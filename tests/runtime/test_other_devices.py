@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import vulkan as vk
@@ -10,6 +11,8 @@ from vulkan import ffi
 from torch_vkops.errors import AllocationError, NoDeviceError, VulkanError
 from torch_vkops.runtime import blocks, loader, physical
 from torch_vkops.runtime.adapters import choose
+from torch_vkops.runtime.families import MOLTENVK
+from torch_vkops.runtime.logical import Context
 from torch_vkops.runtime.physical import DEVICE_LOCAL, HOST_CACHED, HOST_COHERENT
 from torch_vkops.shaders import catalog, spirv
 
@@ -18,6 +21,7 @@ pytestmark = pytest.mark.no_device
 MIB, GIB = 1 << 20, 1 << 30
 LOCAL, UNCACHED, CACHED, INCOHERENT, AMD_COHERENT = 0x1, 0x6, 0xE, 0xA, 0xC0
 INTEGRATED, DISCRETE = 1, 2
+BUDGET = ("VK_EXT_memory_budget",)
 HALF, SINGLE = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
 STRUCTS = {
     getattr(vk, name)().sType: name
@@ -47,6 +51,7 @@ class Card:
     matrices: tuple = ()  # M, N, K and the type of the sums
     name: str = ""
     driver_version: int = 0
+    budgets: tuple = ()
 
 
 def fill(count, items, rows):
@@ -126,6 +131,11 @@ class Driver:
         card = self.card(device)
         memory.memoryTypeCount, memory.memoryTypes = len(card.types), card.types
         memory.memoryHeapCount, memory.memoryHeaps = len(card.heaps), [(size, 0) for size in card.heaps]
+
+    def vkGetPhysicalDeviceMemoryProperties2(self, device, memory):
+        assert "VK_EXT_memory_budget" in self.card(device).extensions
+        budgets = ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT*", memory.pNext)
+        budgets.heapBudget, budgets.heapUsage = self.card(device).budgets, self.used
 
     def vkEnumerateDeviceExtensionProperties(self, device, layer, count, items):
         if (names := self.card(device).extensions) is None:
@@ -253,6 +263,35 @@ def test_no_block_passes_the_largest_size(limit, start):
 def test_nvidia_may_pass_the_soft_limit_on_allocations(start):
     card = Card(DISCRETE, (24 * GIB,), vendor=0x10DE, offers={"maxBufferSize": 1024 * GIB})
     assert start(card)[0].adapters[0].max_allocation == 24 * GIB
+
+
+@pytest.mark.parametrize(
+    ("extensions", "budgets", "crowded"),
+    [(BUDGET, (100 * MIB, 101 * MIB), {0}), (BUDGET, (0, MIB), {1}), ((), (MIB, MIB), set())],
+    ids=["reported", "zero", "not_offered"],
+)
+def test_heaps_are_crowded_past_their_budgets(extensions, budgets, crowded, start):
+    instance, driver = start(Card(INTEGRATED, (GIB, GIB), _AMD_TYPES[:2], extensions=extensions, budgets=budgets))
+    driver.used = [99 * MIB] * 2
+    assert instance.devices[0].crowded_heaps(2 * MIB) == crowded
+
+
+def test_an_apu_fills_each_heaps_budget_before_it_passes_any(start):
+    card = Card(INTEGRATED, (64 * MIB, GIB), _AMD_TYPES[:2], extensions=BUDGET, budgets=(40 * MIB, 70 * MIB))
+    context = mock.Mock(_device=ffi.NULL, _physical=start(card)[0].devices[0])
+    allocator, held, releases = Context._allocator(context, DEVICE_LOCAL), [], []
+    for _ in range(5):
+        held.append(allocator.allocate(32 * MIB))
+        releases.append(context._release_blocks.call_count)
+    assert [number(buffer.block.memory) - 1 for buffer in held] == [0, 1, 1, 0, 1]
+    assert releases == [0, 0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(("driver_id", "total"), [(MOLTENVK, 3 * GIB), (1, 4 * GIB)], ids=["moltenvk", "other"])
+def test_the_total_memory_is_the_budget_only_where_that_is_fixed(driver_id, total, start):
+    card = Card(offers={"driverID": driver_id}, driver_version=10400, extensions=BUDGET, budgets=(3 * GIB,))
+    adapter = start(card)[0].adapters[0]
+    assert adapter.total_memory == adapter.max_allocation == total
 
 
 def test_moltenvk(start):

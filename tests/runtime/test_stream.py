@@ -122,10 +122,10 @@ def test_an_allocation_that_fails_is_tried_again_with_an_empty_cache(context, mo
     size = context.allocator.reserved + (40 << 20)
     budget, create = context.allocator.reserved + size + 256, blocks.create
 
-    def limited(device, types, nbytes, preferences):
+    def limited(device, types, nbytes, *rest):
         if context.allocator.reserved + nbytes > budget:
             raise AllocationError("full")
-        return create(device, types, nbytes, preferences)
+        return create(device, types, nbytes, *rest)
 
     monkeypatch.setattr(blocks, "create", limited)
     torch.zeros(size, dtype=torch.uint8, device=DEVICE)

@@ -104,12 +104,19 @@ class Buffer:
 class Allocator:
     """Hands out buffers from blocks, which it gets from `create` and gives back through `destroy`.
 
+    It calls `make_room` with the size of a block before creating it. Unlike `create`, that may call `release`.
+
     Not thread-safe: hold the context's lock. It is reentrant, since a finalizer or signal handler may call it at any
     time.
     """
 
-    def __init__(self, create: Callable[[int], Block], destroy: Callable[[Block], None]) -> None:
-        self._create, self._destroy = create, destroy
+    def __init__(
+        self,
+        create: Callable[[int], Block],
+        destroy: Callable[[Block], None],
+        make_room: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        self._create, self._destroy, self._make_room = create, destroy, make_room
         self._firsts: list[_Span] = []  # the first span of each block
         self._small: list[tuple[int, int, _Span]] = []
         self._large: list[tuple[int, int, _Span]] = []
@@ -160,7 +167,11 @@ class Allocator:
         usual = _SMALL_BLOCK if size < _SMALL else max(_LARGE_BLOCK, -(-size // _BLOCK_STEP) * _BLOCK_STEP)
         if self._busy:  # the pools may be half updated
             return self._grow(size, nbytes, size)
-        return self.reuse(nbytes) or self._guarded(self._grow, size, nbytes, size if exact else usual)
+        if buffer := self.reuse(nbytes):
+            return buffer
+        block_size = size if exact else usual
+        self._make_room(block_size)
+        return self._guarded(self._grow, size, nbytes, block_size)
 
     def collect(self) -> None:
         """Returns the memory of freed buffers to the pools."""

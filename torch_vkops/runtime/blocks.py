@@ -1,6 +1,6 @@
 """Creates and destroys the Vulkan allocations that buffers are cut from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import vulkan as vk
@@ -54,10 +54,21 @@ def usable_types(memory: Any, max_allocation: int, integrated: bool) -> list[Mem
     return [kind if kind.heap == main.heap else kind._replace(flags=kind.flags & ~_LOCAL) for kind in types]
 
 
-def create(device: api.Handle, memory_types: Sequence[MemoryType], size: int, preferences: Sequence[int]) -> Block:
+def heaps(memory_types: Sequence[MemoryType], preferences: Sequence[int]) -> set[int]:
+    """Returns the heaps that `create` may use for these preferences."""
+    return {kind.heap for kind in _candidates(memory_types, -1, preferences)[0]}
+
+
+def create(
+    device: api.Handle,
+    memory_types: Sequence[MemoryType],
+    size: int,
+    preferences: Sequence[int],
+    crowded: Collection[int] = (),
+) -> Block:
     """Allocates a block with the first set of property flags in `preferences` that some memory type has.
 
-    The block is mapped if those flags include host-visible.
+    The block is mapped if those flags include host-visible. The heaps in `crowded` are tried last.
     """
     if all(size > kind.max_allocation for kind in memory_types):  # creating the VkBuffer would already be invalid
         raise AllocationError(f"the device cannot allocate {size:,} bytes in one piece")
@@ -67,7 +78,7 @@ def create(device: api.Handle, memory_types: Sequence[MemoryType], size: int, pr
         needs = ffi.new("VkMemoryRequirements*")
         lib.vkGetBufferMemoryRequirements(device, handle, needs)
         candidates, wanted = _candidates(memory_types, needs.memoryTypeBits, preferences)
-        block.memory = _allocate(device, candidates, needs.size)
+        block.memory = _allocate(device, sorted(candidates, key=lambda kind: kind.heap in crowded), needs.size)
         api.check(lib.vkBindBufferMemory(device, handle, block.memory, 0), "vkBindBufferMemory")
         query = vk.VkBufferDeviceAddressInfo(buffer=handle)
         block.address = lib.vkGetBufferDeviceAddress(device, ffi.addressof(query))

@@ -9,7 +9,7 @@ from torch_vkops import errors
 from torch_vkops.errors import AllocationError
 from torch_vkops.runtime import api, blocks
 from torch_vkops.runtime.adapters import Adapter, Recipe
-from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Buffer
+from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Block, Buffer
 from torch_vkops.runtime.commands import Launcher
 from torch_vkops.runtime.events import Events
 from torch_vkops.runtime.faults import Faults
@@ -160,11 +160,23 @@ class Context:
         return [(moments[i + 1] - moments[i]) / repeats for i in range(len(bodies))]
 
     def _allocator(self, *preferences: int) -> Allocator:
-        """Creates an allocator whose blocks have the first available property flags in `preferences`."""
-        device, types = self._device, self._physical.memory_types
-        return Allocator(
-            lambda size: blocks.create(device, types, size, preferences), functools.partial(blocks.destroy, device)
-        )
+        """Creates an allocator whose blocks have the first available property flags in `preferences`.
+
+        A new block goes to a heap that has budget left. If none has, the free blocks are released first.
+        """
+        device, physical, types = self._device, self._physical, self._physical.memory_types
+        heaps = blocks.heaps(types, preferences)
+
+        def make_room(size: int) -> None:
+            if heaps <= physical.crowded_heaps(size):
+                self._release_blocks()
+
+        def create(size: int) -> Block:
+            return blocks.create(
+                device, types, size, preferences, physical.crowded_heaps(size) if len(heaps) > 1 else ()
+            )
+
+        return Allocator(create, functools.partial(blocks.destroy, device), make_room)
 
     def _allocate_exact(self, allocator: Allocator, nbytes: int) -> Buffer:
         """Allocates without rounding up a new block's size, and adds the size to any error."""
@@ -179,6 +191,9 @@ class Context:
 
     def _release(self) -> None:
         self.staging.release()
+        self._release_blocks()
+        self.stream.destroy_dead()
+
+    def _release_blocks(self) -> None:
         self.allocator.release(self.stream.wait)
         self._host.release(self.stream.wait)
-        self.stream.destroy_dead()

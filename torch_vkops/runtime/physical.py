@@ -94,12 +94,29 @@ class PhysicalDevice:
     def memory_types(self) -> list[blocks.MemoryType]:
         memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
+        if self._query(vk.VkPhysicalDeviceVulkan12Properties()).driverID == families.MOLTENVK:
+            # Its first heap may be all of RAM. That heap's budget is Metal's working set size, which does not vary.
+            heap = memory.memoryHeaps[0]
+            heap.size = min(heap.size, self._budgets().heapBudget[0] or heap.size)
         most = self._query(vk.VkPhysicalDeviceVulkan11Properties()).maxMemoryAllocationSize
         if self._version >= (1, 3):
             buffer = self._query(vk.VkPhysicalDeviceVulkan13Properties()).maxBufferSize
             # maxMemoryAllocationSize is only where allocations may begin to fail, and NVIDIA's drivers go past it.
             most = buffer if self.properties.vendorID == families.NVIDIA_ID else min(most, buffer)
         return blocks.usable_types(memory, most, integrated=self._kind == "integrated")
+
+    def crowded_heaps(self, nbytes: int) -> set[int]:
+        """Returns the heaps whose budgets `nbytes` more would pass. A budget also depends on other processes."""
+        now = self._budgets()
+        heaps = {memory.heap for memory in self.memory_types}
+        return {heap for heap in heaps if 0 < now.heapBudget[heap] < now.heapUsage[heap] + nbytes}
+
+    def _budgets(self) -> Any:
+        """Returns each heap's present budget and usage, or zeros if the driver reports none."""
+        budgets, head = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(), vk.VkPhysicalDeviceMemoryProperties2()
+        if "VK_EXT_memory_budget" in self._extensions:  # a query of the physical device need not be enabled
+            lib.vkGetPhysicalDeviceMemoryProperties2(self.handle, api.chain(head, budgets))
+        return budgets
 
     @functools.cached_property
     def _extensions(self) -> set[str]:
