@@ -9,7 +9,7 @@ import vulkan as vk
 from vulkan import ffi
 
 from torch_vkops.errors import AllocationError, NoDeviceError, VulkanError
-from torch_vkops.runtime import blocks, loader, physical
+from torch_vkops.runtime import blocks, loader, physical, readback
 from torch_vkops.runtime.adapters import choose
 from torch_vkops.runtime.families import MOLTENVK
 from torch_vkops.runtime.logical import Context
@@ -245,6 +245,12 @@ def test_blocks_go_to_the_right_memory(card, total, unified, tensors, staging, s
     driver.used = [0] * 4
     assert types_taken(instance, [200 * MIB] * 4) == tensors
     assert driver.buffers == 5 - tensors.count(None)
+
+
+@pytest.mark.parametrize("name", MEMORIES)
+def test_downloads_use_non_coherent_memory_only_if_no_other_is_cached(name, start):
+    types = start(MEMORIES[name][0])[0].devices[0].memory_types
+    assert readback.is_needed(types) == (name == "cached_but_incoherent")
 
 
 def test_a_block_that_is_larger_than_an_apus_own_heap_goes_to_the_shared_one(start):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch_vkops import errors
 from torch_vkops.errors import AllocationError
-from torch_vkops.runtime import api, blocks
+from torch_vkops.runtime import api, blocks, readback
 from torch_vkops.runtime.adapters import Adapter, Recipe
 from torch_vkops.runtime.allocator import ALIGNMENT, Allocator, Block, Buffer
 from torch_vkops.runtime.commands import Launcher
@@ -51,7 +51,8 @@ class Context:
         self.events = Events(self._device, self.stream, physical.timestamp_bits, period)
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         self._host = self._allocator(HOST_CACHED, HOST_COHERENT)
-        self.staging = Staging(self.stream, functools.partial(api.retrying, self._allocate_exact, self._host))
+        self._readback = self._allocator(readback.CACHED, HOST_COHERENT)  # stays empty unless `readback.is_needed`
+        self.staging = self._staging()
         # Shaders redirect out-of-bounds loads here. A separate allocator keeps it out of the memory statistics.
         self.zeros = self._allocator(DEVICE_LOCAL).allocate(ALIGNMENT, exact=True)
         self.staging.upload(
@@ -178,6 +179,13 @@ class Context:
 
         return Allocator(create, functools.partial(blocks.destroy, device), make_room)
 
+    def _staging(self) -> Staging:
+        allocate = functools.partial(api.retrying, self._allocate_exact)
+        coherent, cached = functools.partial(allocate, self._host), functools.partial(allocate, self._readback)
+        if readback.is_needed(self._physical.memory_types):
+            return readback.NonCoherentStaging(self._device, self.stream, coherent, cached)
+        return Staging(self.stream, coherent)
+
     def _allocate_exact(self, allocator: Allocator, nbytes: int) -> Buffer:
         """Allocates without rounding up a new block's size, and adds the size to any error."""
         try:
@@ -195,5 +203,5 @@ class Context:
         self.stream.destroy_dead()
 
     def _release_blocks(self) -> None:
-        self.allocator.release(self.stream.wait)
-        self._host.release(self.stream.wait)
+        for allocator in (self.allocator, self._host, self._readback):
+            allocator.release(self.stream.wait)

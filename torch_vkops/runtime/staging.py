@@ -55,11 +55,17 @@ class _Ring:
 class Staging:
     """Uploads and downloads buffers.
 
-    Thread-safe. It holds the stream's lock only to add commands, and not while it waits or copies.
+    Thread-safe. It holds the stream's lock only to add commands, and not while it waits or copies. `read` returns a
+    host view of what the device has written to a staging buffer.
     """
 
-    def __init__(self, stream: CommandStream, allocate: Callable[[int], Buffer]) -> None:
-        self._stream, self._allocate = stream, allocate
+    def __init__(
+        self,
+        stream: CommandStream,
+        allocate: Callable[[int], Buffer],
+        read: Callable[[Buffer, int, int], memoryview] = mapped,
+    ) -> None:
+        self._stream, self._allocate, self._read = stream, allocate, read
         self._idle: list[_Ring] = []  # a failed transfer does not put its ring back, so that ring is freed
 
     def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor, early: bool = True) -> None:
@@ -96,18 +102,18 @@ class Staging:
             drain(mapped(source, offset, nbytes), 0)
             return
         ring = self._ring()
-        pending: deque[tuple[int, memoryview, int]] = deque()
+        pending: deque[tuple[int, Buffer, int, int, int]] = deque()
         for start in range(0, nbytes, CHUNK):
             size = min(CHUNK, nbytes - start)
             chunk, at = ring.reserve(size)
             with stream.lock:
                 stream.copy(source, offset + start, chunk, at, size)
                 stream.flush()
-            pending.append((chunk.written, mapped(chunk, at, size), start))
+            pending.append((chunk.written, chunk, at, size, start))
             while len(pending) >= _RING or (pending and start + size == nbytes):
-                epoch, memory, position = pending.popleft()
+                epoch, chunk, at, length, position = pending.popleft()
                 stream.wait(epoch)
-                drain(memory, position)
+                drain(self._read(chunk, at, length), position)
         self._idle.append(ring)
 
     def release(self) -> None:
