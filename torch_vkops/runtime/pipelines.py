@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import vulkan as vk
@@ -18,7 +18,7 @@ from vulkan import ffi, lib
 
 from torch_vkops import runtime
 from torch_vkops.errors import VulkanError
-from torch_vkops.runtime import api, disk
+from torch_vkops.runtime import api, disk, families
 from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
 from torch_vkops.runtime.stream import CommandStream
 
@@ -52,6 +52,8 @@ class Pipelines:
         self._threads: list[threading.Thread] = []
         self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
         self._cache, self._stored_bytes = self._load()
+        self._cache_races = adapter.driver_id == families.MOLTENVK
+        self._cache_users: dict[bytes, object] = {}  # the shaders that are being compiled with the cache
         self.holders: set[Callable[[set[api.Handle]], None]] = set()  # each tells another cache what has been evicted
         self.seconds = 0.0  # total time spent in `prepare`
 
@@ -185,6 +187,21 @@ class Pipelines:
         failed = lib.vkGetPipelineCacheData(self._device, cache, size, data) < 0
         return b"" if failed else ffi.buffer(data, size[0])[:]
 
+    @contextlib.contextmanager
+    def _cache_for(self, code: bytes) -> Iterator[api.Handle]:
+        """Lends the driver's cache for creating a pipeline of this shader, or no cache if that would be unsafe.
+
+        MoltenVK's cache has one library for each shader, whose map of specializations has no lock. So only one thread
+        at a time gets the cache for a shader. The others do not wait: without it, each module has its own library.
+        """
+        user = object()
+        try:
+            safe = not self._cache_races or self._cache_users.setdefault(code, user) is user
+            yield self._cache if safe else ffi.NULL
+        finally:
+            if self._cache_users.get(code) is user:
+                del self._cache_users[code]
+
     def _create(self, recipe: Recipe) -> api.Handle:
         self._made += 1
         if self._made % _SIZE_CHECK_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
@@ -203,7 +220,8 @@ class Pipelines:
         splittable = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
         info = vk.VkComputePipelineCreateInfo(flags=splittable, stage=stage, layout=self.layout)
         pipeline = ffi.new("VkPipeline*")
-        result = lib.vkCreateComputePipelines(self._device, self._cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
+        with self._cache_for(recipe.code) as cache:
+            result = lib.vkCreateComputePipelines(self._device, cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
         lib.vkDestroyShaderModule(self._device, module, ffi.NULL)
         api.check(result, "vkCreateComputePipelines")
         return self._owning(pipeline[0], lib.vkDestroyPipeline)
