@@ -34,4 +34,4 @@ def warm_up(load: Callable[[], None], measure: Callable[[], float], known: float
             calls *= 2
         if best * _SAME_CLOCK < level:
             level, risen = best, time.perf_counter()
-    return min(best, known)
+    return best if best * _SAME_CLOCK < known else known  # noise must not set an ever harder target
