@@ -117,7 +117,10 @@ FETCHER(value, CHUNK, VECTOR, SIZE, end_key, WIDTH, VALUE_PITCH, VALUE_STEP)
 // Scores are scaled by log2(e) so that exp2 can be used, unless a mask is added: its lowest finite value would overflow
 // on being scaled.
 const bool ADDITIVE = MASK_TYPE != 0 && IS_FLOATING(MASK_TYPE);
-float weight(float score, float peak) { return exp2(ADDITIVE ? (score - peak) * LOG2_E : score - peak); }
+
+float weight(float score, float peak) {
+  return keep_nan(score - peak, exp2(ADDITIVE ? (score - peak) * LOG2_E : score - peak));
+}
 
 // Scales the dot product of a query and a key, and applies the mask.
 float score_of(float product, uint mask_bits) {

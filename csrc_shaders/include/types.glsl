@@ -13,6 +13,15 @@ const int FLOAT32 = FLOAT + 4, FLOAT16 = FLOAT + 2, BFLOAT16 = BRAIN + 2;
 // Tests the bits, since a driver may assume that no float is NaN.
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
 
+// Wraps `result`, a built-in function of `x`, wherever a NaN has no other way to the output. Vulkan lets such functions
+// lose NaN, and SwiftShader's exp does. Only the portable build pays for the test. If a device that runs the full build
+// needs it, `vkops check` fails and names the features to disable.
+#if PORTABLE
+float keep_nan(float x, float result) { return is_nan(x) ? x : result; }
+#else
+#define keep_nan(x, result) (result)
+#endif
+
 // Shifts right, rounding to nearest even.
 uint shift_to_even(uint bits, int by) { return bits + (1u << by - 1) - 1u + (bits >> by & 1u) >> by; }
 

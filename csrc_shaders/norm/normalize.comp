@@ -64,7 +64,8 @@ void main() {
     int index = COLUMNS ? outer * int(groups_of_sample.x) + int(group) : outer;
     if (!WHOLE) found = CENTRED ? statistic(index).yzw : vec3(0, 0, statistic(index).x);
     bool huge = MAY_OVERFLOW && found.z < 0.0;
-    float scale = inversesqrt(abs(found.z) * share + (huge ? 0.0 : eps)) * (huge ? SHRINK : 1.0);
+    float variance = abs(found.z) * share + (huge ? 0.0 : eps);
+    float scale = keep_nan(variance, inversesqrt(variance)) * (huge ? SHRINK : 1.0);
     factors[p] = vec3(found.xy, scale);
     if (SAVED != 0 && live && lane + segment + member == 0) {
       if (CENTRED) save(means, index, is_nan(found.y) ? found.x : found.x + found.y);

@@ -23,7 +23,7 @@ vec2 top_and_sum() {
   EACH top = max(top, element(i, v));  // loads past the end repeat elements of the same row
   top = across_lanes(vec2(top, 0), true).x;
   EACH {
-    float term = exp(element(i, v) - shift_of(top));
+    float term = keep_nan(element(i, v), exp(element(i, v) - shift_of(top)));
     sum += inside(i, v) ? term : 0.0;
   }
   return vec2(top, across_lanes(vec2(sum, 0), false).x);

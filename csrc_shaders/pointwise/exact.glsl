@@ -25,7 +25,7 @@ float divide(float a, float b) {
 }
 
 float square_root(float x) {
-  precise float rough = sqrt(x), better = fma(excess(rough, rough, x), -0.5 / rough, rough);
+  precise float rough = keep_nan(x, sqrt(x)), better = fma(excess(rough, rough, x), -0.5 / rough, rough);
   return x < 0.0 ? NOT_A_NUMBER : is_finite(better) && x > TINY ? better : rough;
 }
 
@@ -43,7 +43,8 @@ float truncated_remainder(float a, float b) {
 vec2 floored_division(float a, float b, float rest) {
   bool adjust = rest != 0.0 && (b < 0.0) != (rest < 0.0);
   precise float multiple = b == 0.0 ? a : a - rest;
-  precise float quotient = divide(multiple, b) - (adjust && b != 0.0 ? 1.0 : 0.0), whole = floor(quotient);
+  precise float quotient = divide(multiple, b) - (adjust && b != 0.0 ? 1.0 : 0.0);
+  precise float whole = keep_nan(quotient, floor(quotient));
   if (quotient - whole > 0.5) whole += 1.0;
   return vec2(quotient == 0.0 ? flipped(0.0, has_sign(a) != has_sign(b)) : whole, adjust ? rest + b : rest);
 }

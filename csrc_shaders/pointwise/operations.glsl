@@ -36,7 +36,7 @@ float exponential_operation(const int operation, const bool rough, float a, floa
   if (operation == GATE) x.x = -a;
   if (operation == CUBIC_GATE) x.x = -a * (1.59576912 + 0.0713548163 * a * a);
   if (operation == TANH) x.x = -2.0 * abs(a);
-  vec2 e = rough && (operation == EXP || operation >= GATE) ? vec2(exp(x.x)) : exponentials(x);
+  vec2 e = rough && (operation == EXP || operation >= GATE) ? vec2(keep_nan(a, exp(x.x))) : exponentials(x);
   return operation == POW    ? signed_power(a, b, e.x)
          : operation == TANH ? with_sign(e.y / (e.y + 2.0), a)
          : operation >= GATE ? b * (1.0 / (1.0 + e.x)) : operation == EXPM1 ? e.y : e.x;
@@ -69,12 +69,12 @@ float float_operation(const int operation, const bool rough, float a, float b, f
     case MAXIMUM: r = a < b || is_nan(b) ? b : a; break;
     case MINIMUM: r = a > b || is_nan(b) ? b : a; break;
     case CLAMP: r = a < b || is_nan(b) ? b : a; r = r > c || is_nan(c) ? c : r; break;
-    case FLOOR: r = floor(a); break;
-    case CEIL: r = ceil(a); break;
-    case ROUND: r = roundEven(a); break;
-    case TRUNC: r = trunc(a); break;
+    case FLOOR: r = keep_nan(a, floor(a)); break;
+    case CEIL: r = keep_nan(a, ceil(a)); break;
+    case ROUND: r = keep_nan(a, roundEven(a)); break;
+    case TRUNC: r = keep_nan(a, trunc(a)); break;
     case SQRT: r = square_root(a); break;
-    case RSQRT: r = a < 0.0 ? NOT_A_NUMBER : inversesqrt(a); break;
+    case RSQRT: r = a < 0.0 ? NOT_A_NUMBER : keep_nan(a, inversesqrt(a)); break;
     case ERF: r = error_function(a); break;
     case NORMAL_GATE: r = b * normal_cdf(a); break;
     default: r = b * (bounded(a + 3.0, 0.0, 6.0) * (1.0 / 6));

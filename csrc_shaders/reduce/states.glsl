@@ -28,7 +28,7 @@ State nothing() {
 }
 
 // Returns exp(x - top), which is 1 and not NaN for equal infinities.
-float exp_below(float x, float top) { return x == top ? 1.0 : exp(x - top); }
+float exp_below(float x, float top) { return x == top ? 1.0 : keep_nan(x - top, exp(x - top)); }
 
 State combine(State a, State b) {
   vec4 x = uintBitsToFloat(a), y = uintBitsToFloat(b);

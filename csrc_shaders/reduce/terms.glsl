@@ -98,11 +98,11 @@ uvec4 result_of(State state) {
   if (INTEGER) return convert(uvec4(state.xy, 0, 0), SIGNED + 8, TO);
   float value = x.x;
   if (STATE == SUM) value = divided(x.x, denominator);
-  if (STATE == POWERS && DEGREE != 1) value = DEGREE == 2 ? sqrt(x.x) : raised(x.x, 1.0 / power);
+  if (STATE == POWERS && DEGREE != 1) value = DEGREE == 2 ? keep_nan(x.x, sqrt(x.x)) : raised(x.x, 1.0 / power);
   if (STATE == EXPONENTIALS) value = is_nan(x.y) ? x.y : x.y == 0.0 ? -INFINITY : x.x + log(x.y);
   if (STATE == MOMENTS) {
     precise float unit = x.w < 0.0 ? 1.0 / SHRINK : 1.0, variance = divided(abs(x.w), denominator);
-    precise float spread = ROOT ? sqrt(variance) * unit : variance * unit * unit;
+    precise float spread = ROOT ? keep_nan(variance, sqrt(variance)) * unit : variance * unit * unit;
     value = spread;
   }
   return TO == FLOAT16 ? uvec4(pack_pair(value, 0.0, TO), 0, 0, 0) : narrow_float(value, TO);

@@ -1,5 +1,7 @@
 """Conformance cases for attention."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -7,10 +9,17 @@ from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
 
+def _heads(case: CaseMaker) -> tuple[torch.Tensor, ...]:
+    """Returns queries, keys and values. One key is NaN, which must reach all the results of its head and no others."""
+    query, key, value = (case.random(2, 2, n, 16) for n in (19, 37, 37))
+    key[1, 0, 20, 3] = math.nan
+    return query, key, value
+
+
 def cases() -> list[Case]:
-    heads, long_heads = [(2, 2, n, 16) for n in (19, 37, 37)], [(1, 1, n, 16) for n in (3, 2100, 2100)]
+    long_heads = [(1, 1, n, 16) for n in (3, 2100, 2100)]
     attend = F.scaled_dot_product_attention
     return [
-        *(case("attention", attend, *heads, feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
+        *(case("attention", attend, *_heads(case), feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
         CaseMaker(torch.float32)("attention with split keys", attend, *long_heads),
     ]

@@ -8,10 +8,14 @@ from torch_vkops.plan.operand import FLOATS
 
 
 def cases() -> list[Case]:
-    f32, floats = CaseMaker(torch.float32), list(map(CaseMaker, FLOATS))
+    f16, f32, floats = CaseMaker(torch.float16), CaseMaker(torch.float32), list(map(CaseMaker, FLOATS))
+    factors, zeros = torch.tensor([1.0, -1.0, 1.0, -1.0]), torch.tensor([0.0, 0.0, -0.0, -0.0])
     return [
         *(c("add of a view at an odd offset", lambda x, y: x[1:, 3::2] + y.t(), (8, 41), (19, 7)) for c in floats),
         *(c("relu of NaN and infinities", torch.relu, c.non_finite()) for c in floats),
+        *(f16(f"{f.__name__} of NaN and infinities", f, f16.non_finite()) for f in (torch.exp, torch.sigmoid)),
+        *(f32(f"{f.__name__} of NaN and infinities", f, f32.non_finite()) for f in (torch.rsqrt, torch.floor)),
+        f32("division by signed zeros", lambda x, y: x / (x * y), factors, zeros),
         f32("sin of large angles", lambda x: (x * 1024).sin(), (1001,)),
         f32("cosh", torch.cosh, (1001,)),
         f32("asinh", torch.asinh, (1001,)),
