@@ -124,7 +124,8 @@ float weight(float score, float peak) {
 
 // Scales the dot product of a query and a key, and applies the mask.
 float score_of(float product, uint mask_bits) {
-  precise float score = product * (ADDITIVE ? scale : scale * LOG2_E);  // subtracting the peak must give exactly 0
+  float factor = ADDITIVE ? scale : scale * LOG2_E;
+  float score = rounded_product(product, factor);  // subtracting the peak must give exactly 0
   if (ADDITIVE) return score + unpack(uvec4(mask_bits), 0, MASK_TYPE);
   return MASK_TYPE != 0 && mask_bits == 0u ? score - INFINITY : score;
 }

@@ -8,11 +8,7 @@ uvec2 add64(uvec2 a, uvec2 b) {
 
 uvec2 negate64(uvec2 a) { return add64(~a, uvec2(1, 0)); }
 
-uvec2 multiply64(uvec2 a, uvec2 b) {
-  uint high, low;
-  umulExtended(a.x, b.x, high, low);
-  return uvec2(low, high + a.x * b.y + a.y * b.x);
-}
+uvec2 multiply64(uvec2 a, uvec2 b) { return wide_product(a.x, b.x) + uvec2(0, a.x * b.y + a.y * b.x); }
 
 // Extends an item of an integer or bool type to 64 bits.
 uvec2 widen_integer(uvec4 item, int type) {

@@ -22,6 +22,13 @@ float keep_nan(float x, float result) { return is_nan(x) ? x : result; }
 #define keep_nan(x, result) (result)
 #endif
 
+// Returns a * b, which the driver may not fuse with an addition. MoltenVK turns a `precise` product of two scalars into
+// an unoptimised call of fma(a, b, 0), which also loses the sign of a zero. It leaves a vector times a scalar alone.
+float rounded_product(float a, float b) {
+  precise vec2 product = vec2(a) * b;
+  return product.x;
+}
+
 // Shifts right, rounding to nearest even.
 uint shift_to_even(uint bits, int by) { return bits + (1u << by - 1) - 1u + (bits >> by & 1u) >> by; }
 

@@ -19,7 +19,8 @@ float excess(float a, float b, float c) {
 // `divide` and `square_root` refine the device's result with one Newton step.
 float divide(float a, float b) {
   float scale = abs(b) > 1e30 ? 0.25 : 1.0;  // the reciprocal must not be subnormal
-  precise float top = a * scale, bottom = b * scale, inverse = 1.0 / bottom, rough = top * inverse;
+  float top = rounded_product(a, scale), bottom = rounded_product(b, scale);
+  precise float inverse = 1.0 / bottom, rough = rounded_product(top, inverse);
   precise float better = fma(excess(rough, bottom, top), -inverse, rough);
   return is_finite(better) && min(abs(rough), min(abs(a), abs(b))) > TINY ? better : rough;
 }

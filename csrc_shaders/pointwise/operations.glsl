@@ -61,7 +61,7 @@ float float_operation(const int operation, const bool rough, float a, float b, f
   } else switch (operation) {
     case ADD: r = a + b; break;
     case SUB: r = a - b; break;
-    case MUL: r = a * b; break;
+    case MUL: r = rounded_product(a, b); break;
     case MUL_ADD: r = fma(a, b, c); break;
     case NEG: r = flipped(a, true); break;
     case ABS: r = with_sign(a, 0.0); break;
@@ -76,8 +76,8 @@ float float_operation(const int operation, const bool rough, float a, float b, f
     case SQRT: r = square_root(a); break;
     case RSQRT: r = a < 0.0 ? NOT_A_NUMBER : keep_nan(a, inversesqrt(a)); break;
     case ERF: r = error_function(a); break;
-    case NORMAL_GATE: r = b * normal_cdf(a); break;
-    default: r = b * (bounded(a + 3.0, 0.0, 6.0) * (1.0 / 6));
+    case NORMAL_GATE: r = rounded_product(b, normal_cdf(a)); break;
+    default: r = rounded_product(b, rounded_product(bounded(a + 3.0, 0.0, 6.0), 1.0 / 6));
   }
   return r;
 }

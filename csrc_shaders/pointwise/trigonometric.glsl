@@ -17,9 +17,11 @@ uvec3 two_over_pi(int skip) {
 // multiplies by 2 / pi in integers, and skips the bits that could only add whole turns.
 float reduced_angle(float x, out uint quarters) {
   uint bits = floatBitsToUint(x) & ~SIGN;
-  uvec3 high, low;
-  umulExtended(two_over_pi(int(bits >> 23) - 120), uvec3(bits & 0x7FFFFFu | 0x800000u), high, low);
-  uvec2 turns = add64(low.yx, high.zy), part = uvec2(turns.x << 2, turns.y << 2 | turns.x >> 30);
+  uint significand = bits & 0x7FFFFFu | 0x800000u;
+  uvec3 factor = two_over_pi(int(bits >> 23) - 120);
+  uvec2 ends = uvec2(wide_product(factor.z, significand).y, factor.x * significand);
+  uvec2 turns = add64(wide_product(factor.y, significand), ends);
+  uvec2 part = uvec2(turns.x << 2, turns.y << 2 | turns.x >> 30);
   bool small = abs(x) < PI / 4, back = int(part.y) < 0;
   if (back) part = ~part;
   quarters = small ? 0u : turns.y + 0x20000000u >> 30;
