@@ -46,7 +46,8 @@ uvec3 joined(uvec3 a, uvec3 b) {
 
 uvec4 lowest() {
   if (IS_FLOATING(TYPE)) return narrow_float(-INFINITY, TYPE);
-  return KIND_OF(TYPE) != SIGNED ? uvec4(0) : SIZE == 8 ? uvec4(0, SIGN, 0, 0) : uvec4(1u << 8 * SIZE - 1, 0, 0, 0);
+  uint top_bit = 1u << (8 * SIZE - 1 & 31);
+  return KIND_OF(TYPE) != SIGNED ? uvec4(0) : SIZE == 8 ? uvec4(0, top_bit, 0, 0) : uvec4(top_bit, 0, 0, 0);
 }
 
 void main() {
