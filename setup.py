@@ -27,11 +27,11 @@ def expanded(source: Path) -> str:
 
 
 def variants() -> dict[str, tuple[Path, list[str]]]:
-    """Source and flags for each SPIR-V file. Devices with cooperative matrices never need a portable build."""
+    """Source and flags for each SPIR-V file. A shader that needs 16-bit types has no portable build."""
     found = {}
     for source in sorted(SOURCES.glob("*/*.comp")):
         found[f"{source.stem}.spv"] = (source, [*FLAGS, "-DPORTABLE=0"])
-        if "GL_KHR_cooperative_matrix" not in expanded(source):
+        if "GL_KHR_cooperative_matrix" not in expanded(source) and "types_float16" not in source.read_text():
             found[f"{source.stem}.portable.spv"] = (source, [*FLAGS, "-DPORTABLE=1"])
     return found
 

@@ -17,6 +17,7 @@ import torch
 from torch_vkops import VulkanError, runtime
 from torch_vkops.execution.bound import BoundLaunch
 from torch_vkops.ops.common.conformance import CaseMaker
+from torch_vkops.ops.gemm import gemm
 from torch_vkops.shaders import catalog
 from torch_vkops.tools import cli
 from torch_vkops.tools.conformance import cases, runner
@@ -32,7 +33,8 @@ def test_the_cases_pass_and_reach_every_shader_that_the_device_can_use():
     usable = {path.name.partition(".")[0] for path in catalog.FOLDER.glob("*.spv")}
     for ending, fragment in (("coopmat_f16", limits.float16_fragment), ("coopmat_bf16", limits.bfloat16_fragment)):
         usable = {name for name in usable if fragment or not name.endswith(ending)}
-    assert set(reached) == usable
+    pairs = {gemm.tiled_shader(limits, torch.float16)} & (both := {"gemm_pairs", "gemm_pairs_dot"})
+    assert set(reached) == usable - both | pairs
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ layout(push_constant) uniform Arguments {
 
 const int SIZE = SIZE_OF(TYPE), TEAMS = THREADS / TEAM, APART = PLANAR ? 1 : TEAMS;
 const uint NONE = ~0u, SIGN = 0x80000000u, CHAIN = 128;
+// Store whole vectors here. RADV 26.1 crashes if a part of one is stored, and a mean then reads only the first word.
 shared uvec4 found[TEAM > 1 ? THREADS : 1];
 
 // Returns a key (high, low, tie-break) for a tap. As on the CPU, the greatest is the last NaN or the first maximum.
@@ -84,7 +85,7 @@ void main() {
 #define GATHER(i)                                                                             \
   if (TEAM > 1 && i < VECTOR) {                                                               \
     for (uint half_team = TEAM / 2; half_team > 0; half_team /= 2) {                          \
-      if (member >= half_team && member < 2 * half_team) found[id].xyz = pools[i];            \
+      if (member >= half_team && member < 2 * half_team) found[id] = uvec4(pools[i], 0);      \
       barrier();                                                                              \
       if (member < half_team) pools[i] = joined(pools[i], found[id + half_team * APART].xyz); \
     }                                                                                         \

@@ -66,6 +66,15 @@ def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
     return shape if tiles.available(limits, shape) else None
 
 
+def tiled_shader(limits: Limits, dtype: torch.dtype) -> str:
+    """Returns the name of the shader that multiplies tiles of `dtype` on a device."""
+    if fragment(limits, dtype):
+        return _COOPERATIVE[dtype]
+    if dtype != torch.float16 or limits.portable:
+        return "gemm_plain"
+    return "gemm_pairs_dot" if limits.float16_dot else "gemm_pairs"
+
+
 def _plan_with_epilogue(
     planner: Planner,
     result: Operand,
@@ -132,9 +141,9 @@ def plan_tiled(
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
-    shader, widest, own = "gemm_plain", 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
+    widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
-        shader, widest = _COOPERATIVE[result.dtype], 8
+        widest = 8
         jobs = tiles.jobs_per_workgroup(problem, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
@@ -145,7 +154,7 @@ def plan_tiled(
 
     def add_launch(**arguments: Any) -> None:
         planner.launch(
-            shader,
+            tiled_shader(limits, result.dtype),
             groups,
             flops=2 * math.prod(problem),
             THREADS=tiles.threads(tile, limits, shape),
