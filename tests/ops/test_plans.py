@@ -31,12 +31,13 @@ _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float
 _MATRICES = dataclasses.replace(_FULL, float16_fragment=(16, 16, 16))
 DEVICES = {
     "least": Limits(),
-    "raspberry_pi": Limits(max_invocations=256, compute_units=8),
-    "no_cooperative_matrices": _FULL,
+    "raspberry_pi": Limits(max_invocations=256, compute_units=2, registers=64),
+    "no_cooperative_matrices": dataclasses.replace(_FULL, float16_dot=True, registers=104),
     "large": dataclasses.replace(_MATRICES, shared_bytes=49152, compute_units=132, bfloat16_fragment=(16, 16, 16)),
     "wide_subgroups": dataclasses.replace(_MATRICES, subgroup_size=64, shared_bytes=65536),
+    "rdna3": dataclasses.replace(_MATRICES, shared_bytes=65536, registers=256, operand_copies=2),
     "small_fragments": dataclasses.replace(_FULL, subgroup_size=8, float16_fragment=(8, 8, 8)),
-    "oblong_fragments": dataclasses.replace(_FULL, subgroup_size=16, float16_fragment=(8, 16, 16)),
+    "oblong_fragments": dataclasses.replace(_FULL, subgroup_size=16, float16_fragment=(8, 16, 16), registers=128),
     "least_with_cooperative_matrices": dataclasses.replace(_MATRICES, max_invocations=128, shared_bytes=16384),
 }
 devices = pytest.mark.parametrize("limits", DEVICES.values(), ids=DEVICES)
@@ -232,6 +233,8 @@ def test_there_is_a_tile_and_each_fits(dtype, limits):
     assert available
     for tile in available:
         assert tiles.shared_bytes(tile, fragment) <= limits.shared_bytes
+        sums = tile.own_m * tile.own_n // (limits.subgroup_size if fragment else 1)
+        assert sums <= (limits.registers or 256) // 2
         assert tile.m % tile.own_m == tile.n % tile.own_n == 0
         if fragment:
             assert tile.own_m % fragment[0] == tile.own_n % fragment[1] == tile.k % (fragment[2] * tile.slices) == 0

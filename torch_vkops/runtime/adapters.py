@@ -38,7 +38,7 @@ class Limits:
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
     float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
-    registers: int = UNKNOWN.registers  # this and the next are explained in `Family`
+    registers: int | None = None  # this and the next are explained in `Family`
     operand_copies: int = 1
     preserves_nan: bool = False
     rounded_to_even: tuple[int, ...] = ()  # the float widths for which shaders ask for that rounding

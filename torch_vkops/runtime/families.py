@@ -18,7 +18,7 @@ class Family(NamedTuple):
     """What the devices of one architecture have in common."""
 
     name: str
-    registers: int  # 32-bit registers that a tile may need in each invocation
+    registers: int | None  # 32-bit registers that a tile may need in each invocation, or None to allow every tile
     subgroup_size: int  # the size to ask for, if the device has several
     cooperative: bool  # whether its cooperative matrices are worth using
     compute_units: int  # for a device that does not report them
@@ -34,7 +34,7 @@ class Family(NamedTuple):
 _ALCHEMIST = {"A310": 6, "A350M": 6, "A370M": 8, "A380": 8, "A40": 8, "A50": 8, "A530M": 12, "A550M": 16, "A570M": 16}
 _ALCHEMIST |= {"A60": 16, "A580": 24, "A730M": 24, "A750": 28, "A770": 32, "A770M": 32}
 
-NVIDIA = Family("NVIDIA", 255, 32, True, 32)
+NVIDIA = Family("NVIDIA", None, 32, True, 32)  # the tiles were chosen by timing them here
 GCN = Family("AMD GCN", 256, 64, False, 16)
 RDNA1 = Family("AMD RDNA 1", 256, 32, False, 24)
 RDNA2 = Family("AMD RDNA 2", 256, 32, False, 24)  # AMD's own driver emulates cooperative matrices up to here
@@ -49,7 +49,7 @@ APPLE = Family("Apple", 104, 32, False, 8, {"Pro": 16, "Max": 32, "Ultra": 64})
 ADRENO = Family("Adreno", 104, 64, False, 4)
 MALI = Family("Mali", 64, 16, False, 4)
 VIDEOCORE = Family("VideoCore", 64, 16, False, 2)
-SOFTWARE = Family("software", 256, 32, False, 8)
+SOFTWARE = Family("software", None, 32, False, 8)
 UNKNOWN = Family("unknown", 64, 32, False, 8)
 
 _BY_VENDOR = {NVIDIA_ID: NVIDIA, 0x106B: APPLE, 0x5143: ADRENO, 0x4D4F4351: ADRENO, 0x13B5: MALI, 0x14E4: VIDEOCORE}

@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention` and the modules built on it."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -78,6 +79,17 @@ def test_other_tilings_with_split_keys(candidate, dtype):
 
     with planning_with(tiles, "ranked", forced):
         check(*operands(dtype, queries=70), is_causal=True)
+
+
+@pytest.mark.parametrize("candidate", [-2, -1])
+def test_the_tilings_for_a_register_budget(candidate):
+    ranked = tiles.ranked
+
+    def forced(problem, limits):
+        return [ranked(problem, dataclasses.replace(limits, registers=256))[candidate]]
+
+    with planning_with(tiles, "ranked", forced):
+        check(*operands(torch.float16), torch.randn(20, 70, dtype=torch.float16))
 
 
 def test_a_very_long_cache_is_added_to_its_end():

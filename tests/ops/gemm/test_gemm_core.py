@@ -1,6 +1,7 @@
 """The GEMM core, whatever the tuner may choose. Sizes are push constants, so several share each pipeline."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 
@@ -18,17 +19,19 @@ COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_
 FRAGMENTS = {torch.float16: limits().float16_fragment, torch.bfloat16: limits().bfloat16_fragment}
 
 
+def shader_for(dtype):
+    pairs = "gemm_pairs_dot" if limits().float16_dot else "gemm_pairs"
+    plain = pairs if dtype == torch.float16 and not limits().portable else "gemm_plain"
+    return COOPERATIVE[dtype] if FRAGMENTS.get(dtype) else plain
+
+
 def tile_params():
-    for dtype, fragment in {torch.float32: None, **{d: f for d, f in FRAGMENTS.items() if f}}.items():
-        for tile in tiles.available(limits(), fragment):
+    for dtype in {shader_for(dtype): dtype for dtype in reversed(FLOATS)}.values():
+        for tile in tiles.available(limits(), FRAGMENTS.get(dtype)):
             yield pytest.param(dtype, tile, id=f"{label(dtype)}-{'x'.join(map(str, tile))}")
 
 
 every_tile = pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
-
-
-def shader_for(dtype):
-    return COOPERATIVE[dtype] if FRAGMENTS.get(dtype) else "gemm_plain"
 
 
 @contextlib.contextmanager
@@ -87,6 +90,21 @@ def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
             check("conv2d", x, w, random(outputs, dtype=dtype), padding=(0, 1))
 
 
+def tiles_of_other_families():
+    """The largest tiles that a register budget shares among more owners: RDNA 3's, and plain ones for Intel and Mali."""
+    for dtype, registers in ((torch.float32, 128), (torch.float16, 256 if FRAGMENTS[torch.float16] else 64)):
+        other, fragment = dataclasses.replace(limits(), registers=registers, operand_copies=2), FRAGMENTS.get(dtype)
+        for tile in sorted({*tiles.available(other, fragment)} - {*tiles.available(limits(), fragment)})[-2:]:
+            yield pytest.param(dtype, tile, id=f"{label(dtype)}-{'x'.join(map(str, tile))}")
+
+
+@pytest.mark.parametrize(("dtype", "tile"), list(tiles_of_other_families()))
+def test_a_tile_that_is_fitted_to_a_register_budget(dtype, tile):
+    m, n, k = 2 * tile.m + 1, 2 * tile.n + 1, 2 * tile.k + 8
+    with forced(tile, 1, dtype):
+        check("_matmul", random(m, k, dtype=dtype), random(n, k, dtype=dtype).T, random(n, dtype=dtype))
+
+
 @pytest.mark.parametrize(("dtype", "tile"), [param for param in tile_params() if param.values[1].repeat])
 def test_a_workgroup_that_takes_several_jobs(dtype, tile):
     problem = tiles.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=4 * limits().compute_units + 1)
@@ -140,11 +158,11 @@ def test_cooperative_matrices_multiply_wherever_the_device_has_them(dtype):
     for name, args in (("conv2d", (x, w)), ("conv2d", (channels_last(x), w)), ("_matmul", (x[0, 0], x[0, 1].T))):
         with shaders() as ran:
             check(name, *args)
-        assert {"gemm_plain", *COOPERATIVE.values()} & set(ran) == {shader_for(dtype)}
+        assert {name for name in ran if name.startswith("gemm")} - {"gemm_reduce"} == {shader_for(dtype)}
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=label)
 def test_the_plain_multiply_takes_16_bit_types(dtype):
     with plain_path(), shaders() as ran:
         check("_matmul", random(40, 72, dtype=dtype), random(72, 24, dtype=dtype))
-    assert "gemm_plain" in ran
+    assert ran[-1].startswith("gemm_pairs" if dtype == torch.float16 and not limits().portable else "gemm_plain")

@@ -181,14 +181,14 @@ def _plan_launches(
     # An empty tensor's strides may be too large for the shader, so they are replaced by zeros.
     query, key, value = (x if x.numel else x.view(x.shape, [0] * len(x.shape)) for x in (query, key, value))
     mask = mask if keys else None
+    vector = min(map(_vector, (query, key, value, result)))
     problem = tiles.AttentionSizes(
-        math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0
+        math.prod(batch), queries, keys, depth, width, query.dtype, mask.itemsize if mask else 0, narrow=vector < 4
     )
     tiling = planner.choose(tiles.ranked, problem, planner.limits)
     if tiling.splits > _MAX_SPLITS:
         raise NoShader(f"{keys:,} keys are too many for its shaders on this device")
     matrix = mask.view((1, 1, *mask.shape), (0, 0, *mask.strides)) if mask else result.view((1, 1))
-    vector = min(map(_vector, (query, key, value, result)))
     shared = _layouts({"query": query, "key": key, "value": value, "mask": matrix, "target": result})
     shared |= {"TYPE": query.code, "MASK_TYPE": mask.code if mask else 0, "WIDTH": width, "SPLITS": tiling.splits}
     shared |= {"batches": problem.batches, "queries": queries, "keys": keys, "scale": _scale(scale, depth)}

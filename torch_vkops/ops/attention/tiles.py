@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from torch_vkops.ops.gemm import gemm
+from torch_vkops.ops.gemm.tiles import fits_registers
 from torch_vkops.plan.planner import ceil_div, power_of_two, round_up
 from torch_vkops.runtime.adapters import Fragment, Limits
 
@@ -25,6 +26,7 @@ class AttentionSizes(NamedTuple):
     width: int
     dtype: torch.dtype
     mask_size: int  # bytes per mask element, or 0 if there is no mask
+    narrow: bool = False  # the operands' alignment allows loads of only one or two elements
 
 
 class Tiling(NamedTuple):
@@ -36,6 +38,7 @@ class Tiling(NamedTuple):
     columns: int
     keys: int
     shared_bytes: int
+    registers: int  # an estimate, for each invocation
     constants: tuple[tuple[str, int], ...]  # specialization constants that only this shader has
     splits: int = 1  # workgroups that the keys are divided among
 
@@ -64,11 +67,20 @@ _WORKGROUPS = [
     _Workgroup(4, 4, 8),
     _Workgroup(2, 2, 2, direct=False),
 ]
+_FRUGAL_WORKGROUPS = [_Workgroup(8, 2, 2), _Workgroup(4, 1, 1)]  # where those above need too many registers
 # (threads, lanes that share a row, rows, keys) for attention_plain: for problems that fill the device, for smaller
 # ones, and for software drivers.
 _BUSY_PLAIN = [(128, 8, 64, 32), (128, 16, 64, 64)]
 _IDLE_PLAIN = [(128, 16, 32, 64), (128, 16, 16, 64), (128, 16, 8, 64)]
 _SOFTWARE_PLAIN = [(32, 8, 8, 16), (32, 4, 16, 16)]
+
+
+def _loading_registers(problem: AttentionSizes, rows: int, line: int, threads: int) -> int:
+    """Estimates the registers in which an invocation holds its share of `rows` lines of `line` 16-byte chunks.
+
+    Unless whole lines divide the workgroup, each chunk also needs addresses of its own.
+    """
+    return ceil_div(rows * line, threads) * ((8 if problem.narrow else 4) + (4 if threads % max(line, 1) else 0))
 
 
 def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, group: _Workgroup) -> Tiling | None:
@@ -79,27 +91,36 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
     if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
         return None
-    if not depth or depth > _MAX_DEPTH:
+    if not depth or depth > _MAX_DEPTH or group.across * n * (problem.mask_size or 2) < 16:
         return None
     rows, keys, key_gap = group.subgroups * m, group.keys * n, depth // 8 | 1
     scratch = max(n // 4 + 1, group.across * n * max(problem.mask_size, 1) // 16 | 1)
     chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * scratch)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
     constants |= {"ACROSS": group.across, "DIRECT": group.direct}
-    shader = _COOPERATIVE[problem.dtype]
-    return Tiling(shader, group.subgroups * lanes, rows, columns, keys, 16 * chunks, tuple(constants.items()))
+    threads, step = group.subgroups * lanes, group.across * n
+    operands = m * (depth + step) * limits.operand_copies // 2
+    sums = m * (columns + step * (3 if problem.mask_size else 2))
+    loaded = sum(_loading_registers(problem, keys, line // 8, threads) for line in (depth, columns))
+    registers, shader = (operands + sums) // lanes + loaded + 56, _COOPERATIVE[problem.dtype]
+    return Tiling(shader, threads, rows, columns, keys, 16 * chunks, registers, tuple(constants.items()))
 
 
 def _plain(problem: AttentionSizes, threads: int, lanes: int, rows: int, keys: int) -> Tiling:
     """Returns a tiling for attention_plain."""
     columns = round_up(ceil_div(problem.width, ceil_div(problem.width, _MAX_COLUMNS)), 4 * lanes)
     vectors = max(5 * (rows + keys), rows * (keys // 4 + 1)) + 4 * columns + rows * lanes // 4
-    return Tiling("attention_plain", threads, rows, columns, keys, 16 * vectors, (("LANES", lanes),))
+    registers = (rows * (keys + columns + 2 * lanes) + 16 * (rows + keys + columns)) // threads + 32
+    return Tiling("attention_plain", threads, rows, columns, keys, 16 * vectors, registers, (("LANES", lanes),))
 
 
 def _fitting(tilings: list[Tiling | None], limits: Limits) -> list[Tiling]:
     """Keeps the tilings that are within the device's limits."""
     return [t for t in tilings if t and t.threads <= limits.max_invocations and t.shared_bytes <= limits.shared_bytes]
+
+
+def _within_budget(tilings: list[Tiling], limits: Limits) -> list[Tiling]:
+    return [tiling for tiling in tilings if fits_registers(tiling.registers, tiling.threads, limits)]
 
 
 def _split(problem: AttentionSizes, limits: Limits, tiling: Tiling) -> Tiling:
@@ -115,12 +136,15 @@ def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
     if fragment := gemm.fragment(limits, problem.dtype):
         # Lavapipe is slow to compile steps of many fragments.
         groups = sorted(_WORKGROUPS, key=lambda g: (g.across, g.subgroups)) if limits.software else _WORKGROUPS
+        groups = groups + _FRUGAL_WORKGROUPS * bool(limits.registers)
         tilings = _fitting([_cooperative(problem, limits, fragment, group) for group in groups], limits)
+        tilings = _within_budget(tilings, limits)
     if not tilings:
         busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
         idle = sorted(_IDLE_PLAIN, key=lambda shape: shape[2] >= 2 * max(problem.queries, 8))
         shapes = _SOFTWARE_PLAIN * limits.software + (_BUSY_PLAIN + idle if busy else idle + _BUSY_PLAIN)
         tilings = _fitting([_plain(problem, *shape) for shape in shapes], limits)
+        tilings = _within_budget(tilings, limits) or [min(tilings, key=lambda tiling: tiling.registers)]
     tilings = [_split(problem, limits, tiling) for tiling in tilings]
     first = tilings[0]
     if problem.keys >= 2 * _MIN_SPLIT_KEYS and first.groups(problem) <= 4 * limits.compute_units:

@@ -19,6 +19,7 @@ _TABLE_ROWS = 8192  # up to this m, a matmul's choice comes from a table
 _MAX_PIPELINES = 10  # in one table. A single row needs one more, and so does the launch that adds partial sums
 _NEGLIGIBLE = 0.02  # a share of a matmul's time that is not worth another pipeline
 _THIN_HEAD, _THIN_LENGTH = 128, 2048
+_UNIT_REGISTERS = 65536  # in a compute unit of NVIDIA or AMD, which a workgroup must fit
 
 
 class Tile(NamedTuple):
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
 
     @property
     def owners(self) -> int:
-        """The number of invocations in a workgroup of gemm_plain, or of subgroups with cooperative matrices."""
+        """The number of invocations in a workgroup of gemm/plain.glsl, or of subgroups with cooperative matrices."""
         return self.m // self.own_m * (self.n // self.own_n) * self.slices
 
 
@@ -99,6 +100,7 @@ _PLAIN = [
     Tile(16, 128, 16, 4, 4),
     Tile(32, 32, 32, 4, 4),
 ]
+_PLAIN_BLOCK = 4  # an invocation of a plain tile owns whole blocks of this many rows and columns
 # The five that together lose least on thin problems. The plain ones are listed with whether they split k.
 _THIN_COOPERATIVE = [tile for tile in _COOPERATIVE if tile[:2] in ((128, 128), (96, 64), (64, 64), (64, 32), (16, 16))]
 _THIN_PLAIN = {(tile, False) for tile in _PLAIN if tile[:2] in ((128, 64), (64, 64), (16, 128), (32, 32))}
@@ -129,16 +131,44 @@ def _scaled(tile: Tile, fragment: Fragment) -> Tile:
     )
 
 
+def fits_registers(registers: int, invocations: int, limits: Limits) -> bool:
+    """Whether a workgroup in which each invocation needs that many registers is within the device's budget."""
+    return limits.registers is None or registers <= min(limits.registers, _UNIT_REGISTERS // invocations)
+
+
+def _registers(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
+    """Estimates an invocation's registers when each load brings one element, which then needs an offset of its own."""
+    lanes = limits.subgroup_size if fragment else 1
+    operands = (tile.own_m + tile.own_n) * (fragment[2] * limits.operand_copies if fragment else 1)
+    loaded = tile.k * (tile.m + tile.n) // threads(tile, limits, fragment)
+    return (tile.own_m * tile.own_n + operands) // lanes + 2 * loaded + 24
+
+
+def _fitted(tile: Tile, limits: Limits, fragment: Fragment | None) -> Tile | None:
+    """Adapts a listed tile to a device, or returns None if it cannot be.
+
+    A tile that needs too many registers is shared among more owners. The smallest plain ones are kept in any case.
+    """
+    tile = _scaled(tile, fragment) if fragment else tile
+    least_m, least_n = fragment[:2] if fragment else (_PLAIN_BLOCK, _PLAIN_BLOCK)
+    while not fits_registers(_registers(tile, limits, fragment), threads(tile, limits, fragment), limits):
+        if not fragment and tile.own_m == tile.own_n == _PLAIN_BLOCK:
+            break
+        side, least = ("own_m", least_m) if tile.own_m > tile.own_n else ("own_n", least_n)
+        if getattr(tile, side) % (2 * least):
+            return None
+        tile = tile._replace(**{side: getattr(tile, side) // 2})
+    # gemm/bands.glsl stores a whole row of an owner's sums at once, four columns to an invocation.
+    if fragment and tile.own_n > 4 * tile.slices * limits.subgroup_size:
+        return None
+    fits = threads(tile, limits, fragment) <= limits.max_invocations
+    return tile if fits and shared_bytes(tile, fragment) <= limits.shared_bytes else None
+
+
 @functools.cache
 def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
     """Returns the tiles that fit the device: those for cooperative matrices if `fragment` is given, else plain ones."""
-    tiles = _PLAIN
-    if fragment:
-        tiles = [_scaled(tile, fragment) for tile in _COOPERATIVE]
-        # gemm/bands.glsl stores a whole row of an owner's sums at once, four columns to an invocation.
-        tiles = [tile for tile in tiles if tile.own_n <= 4 * tile.slices * limits.subgroup_size]
-    fits = (tile for tile in tiles if threads(tile, limits, fragment) <= limits.max_invocations)
-    return [tile for tile in fits if shared_bytes(tile, fragment) <= limits.shared_bytes]
+    return [fitted for tile in (_COOPERATIVE if fragment else _PLAIN) if (fitted := _fitted(tile, limits, fragment))]
 
 
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
@@ -148,7 +178,7 @@ def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
     """
     count = threads(tile, limits, fragment)
     registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
-    return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), 65536 // (count * registers)))
+    return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), _UNIT_REGISTERS // (count * registers)))
 
 
 def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
@@ -288,7 +318,8 @@ def sample_rows(problem: Problem, limits: Limits, fragment: Fragment | None) -> 
 
 @functools.lru_cache(_CHOICES_KEPT)
 def _for_thin(problem: Problem, limits: Limits, fragment: Fragment | None) -> Choice:
-    allowed = {(_scaled(tile, fragment), False) for tile in _THIN_COOPERATIVE} if fragment else _THIN_PLAIN
+    listed = {(tile, False) for tile in _THIN_COOPERATIVE} if fragment else _THIN_PLAIN
+    allowed = {(_fitted(tile, limits, fragment), split) for tile, split in listed}
     candidates = _candidates(problem.k, 1, limits, fragment)
     times = _times(problem, candidates, limits, fragment)
     fastest = [candidates.choices[index] for index in times.argsort(kind="stable")]

@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Chosen: {chosen.index}: {chosen.name}, as torch device {torch_vkops.device()}")
     print(f"Why: {why_chosen(runtime.instance().adapters, config.device())}")
     print(
-        f"Family: {chosen.family.name}; plans assume {limits.compute_units} compute units, "
-        f"{limits.registers} registers an invocation, and subgroups of {limits.subgroup_size or 'any size'}"
+        f"Family: {chosen.family.name}; {limits.compute_units} compute units, "
+        f"subgroup size {limits.subgroup_size or 'not fixed'}, register budget {limits.registers or 'none'}"
     )
     print(f"Cooperative matrices: fp16 {_shape(limits.float16_fragment)}, bf16 {_shape(limits.bfloat16_fragment)}")
     if not (chosen.family.cooperative or config.enabled()):
