@@ -28,6 +28,28 @@ _BACKGROUND_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
+def create(device: api.Handle, layout: api.Handle, cache: api.Handle, recipe: Recipe, flags: int = 0) -> api.Handle:
+    """Has the driver compile a pipeline. `flags` are further VkPipelineCreateFlags."""
+    module_info = vk.VkShaderModuleCreateInfo(codeSize=len(recipe.code), pCode=recipe.code)
+    module = api.create("VkShaderModule", lib.vkCreateShaderModule, device, module_info)
+    values = ffi.new("uint32_t[]", [value for _, value in recipe.constants])
+    entries = ffi.new("VkSpecializationMapEntry[]", [(c[0], 4 * i, 4) for i, c in enumerate(recipe.constants)])
+    constants = ffi.new("VkSpecializationInfo*", (len(entries), entries, 4 * len(values), values))
+    stage = vk.VkPipelineShaderStageCreateInfo(stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main")
+    stage.pSpecializationInfo = constants
+    size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=recipe.subgroup_size)
+    if recipe.subgroup_size:
+        stage.pNext = ffi.addressof(size)
+        stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+    splittable = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
+    info = vk.VkComputePipelineCreateInfo(flags=flags | splittable, stage=stage, layout=layout)
+    pipeline = ffi.new("VkPipeline*")
+    result = lib.vkCreateComputePipelines(device, cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
+    lib.vkDestroyShaderModule(device, module, ffi.NULL)
+    api.check(result, "vkCreateComputePipelines")
+    return pipeline[0]
+
+
 class Pipelines:
     """The device's pipelines, by `Recipe`.
 
@@ -206,22 +228,5 @@ class Pipelines:
         self._made += 1
         if self._made % _SIZE_CHECK_EVERY == 0 and self._size(self._cache) > disk.MAX_BYTES:
             self._cache = self._new_cache(b"")
-        module_info = vk.VkShaderModuleCreateInfo(codeSize=len(recipe.code), pCode=recipe.code)
-        module = api.create("VkShaderModule", lib.vkCreateShaderModule, self._device, module_info)
-        values = ffi.new("uint32_t[]", [value for _, value in recipe.constants])
-        entries = ffi.new("VkSpecializationMapEntry[]", [(c[0], 4 * i, 4) for i, c in enumerate(recipe.constants)])
-        constants = ffi.new("VkSpecializationInfo*", (len(entries), entries, 4 * len(values), values))
-        stage = vk.VkPipelineShaderStageCreateInfo(stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main")
-        stage.pSpecializationInfo = constants
-        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=recipe.subgroup_size)
-        if recipe.subgroup_size:
-            stage.pNext = ffi.addressof(size)
-            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        splittable = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
-        info = vk.VkComputePipelineCreateInfo(flags=splittable, stage=stage, layout=self.layout)
-        pipeline = ffi.new("VkPipeline*")
         with self._cache_for(recipe.code) as cache:
-            result = lib.vkCreateComputePipelines(self._device, cache, 1, ffi.addressof(info), ffi.NULL, pipeline)
-        lib.vkDestroyShaderModule(self._device, module, ffi.NULL)
-        api.check(result, "vkCreateComputePipelines")
-        return self._owning(pipeline[0], lib.vkDestroyPipeline)
+            return self._owning(create(self._device, self.layout, cache, recipe), lib.vkDestroyPipeline)

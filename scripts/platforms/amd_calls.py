@@ -1,0 +1,99 @@
+"""The launches whose pipelines are compiled for AMD: every tile under the heaviest calls, and the tests' samples."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from ops import samples
+
+from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.ops.gemm import gemm, tiles
+from torch_vkops.plan.planner import Launch, NoShader, Planner
+from torch_vkops.runtime.adapters import Limits
+
+_HEADS, _ALL_HEADS = (64, 80, 128, 256), (*range(8, 265, 8), 33, 63, 100, 127, 512)
+
+
+def _launches(limits: Limits, name: str, *args: Any, candidates: bool = True, **kwargs: Any) -> Iterator[Launch]:
+    operator = OPERATORS[name]
+    arguments = operator._complete(args, kwargs)
+    for index, parameter in enumerate(operator.overload._schema.arguments):
+        if parameter.N and isinstance(arguments[index], int):
+            arguments[index] = [arguments[index]] * parameter.N
+    try:
+        plans = operator.plans(arguments, limits, candidates)
+    except NoShader:
+        return
+    for plan in plans:
+        for part in (plan, *(temporary.packing for temporary in plan.temporaries if temporary.packing)):
+            yield from part.launches
+
+
+def linear(limits: Limits, dtype: torch.dtype) -> Launch:
+    """Returns the launch of a large linear layer."""
+    x = torch.empty(4096, 4096, dtype=dtype, device="meta")
+    return next(_launches(limits, "_matmul", x, x.mT, candidates=False))
+
+
+def _gemm_calls(dtype: torch.dtype, thorough: bool) -> Iterator[tuple[Any, ...]]:
+    """Yields calls with a full epilogue. Those with odd sizes load single elements, and need the most registers."""
+
+    def empty(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def matmul(size: int, k: int, a_along: bool, b_along: bool) -> tuple[Any, ...]:
+        a, b = (empty(size, k) if along else empty(k, size).mT for along in (a_along, b_along))
+        return "_matmul", a, b.mT, empty(size), empty(size, size), 1.0, 1.0, "gelu"
+
+    def conv(channels: int, outputs: int, window: int, layout: torch.memory_format) -> tuple[Any, ...]:
+        x, residual = (empty(64, count, 55, 55).contiguous(memory_format=layout) for count in (channels, outputs))
+        weight = empty(outputs, channels, window, window)
+        return "_conv2d_fused", x, weight, empty(outputs), 1, window // 2, 1, 1, "gelu", residual
+
+    yield from (matmul(4097, 517, True, True), matmul(4097, 517, False, False), conv(68, 255, 3, torch.channels_last))
+    if thorough:
+        for extra, a_along, b_along in itertools.product((0, 1, 2, 4), (True, False), (True, False)):
+            yield matmul(4096 + extra, 520 + extra, a_along, b_along)
+        for layout in (torch.contiguous_format, torch.channels_last):
+            yield from (conv(*sizes, layout) for sizes in ((64, 256, 3), (67, 255, 3), (3, 64, 17), (515, 255, 1)))
+
+
+def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
+    for tile, call in itertools.product(
+        tiles.available(limits, gemm.fragment(limits, dtype)), _gemm_calls(dtype, thorough)
+    ):
+        with mock.patch.object(Planner, "choose", return_value=(tile, 1)):
+            launches = list(_launches(limits, *call, candidates=False))
+        yield from launches
+
+
+def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
+    """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned."""
+    masks = {None: None, torch.bool: torch.empty(512, 512, dtype=torch.bool, device="meta")}
+    masks[torch.float32] = torch.empty(512, 513, device="meta")[:, :512]
+    usual = [(0, None, False), (0, torch.float32, False), (1, torch.float32, False)]
+    rare = [(0, None, True), (0, torch.bool, False), (1, None, True), (4, None, False), (4, torch.float32, False)]
+    for head, (padding, mask, causal) in itertools.product(_ALL_HEADS if thorough else _HEADS, usual + rare * thorough):
+        x = torch.empty(64, 512, head + padding, dtype=dtype, device="meta")[..., :head]
+        yield from _launches(limits, "_attention", x, x, x, masks[mask], causal)
+
+
+def _samples(limits: Limits, thorough: bool) -> Iterator[Launch]:
+    """Yields the launches of the operators' samples: the typical and the large ones, or with `thorough` all of them."""
+    for case in samples.CASES if thorough else itertools.chain(*samples.TYPICAL.values()):
+        args, kwargs = case.make()
+        yield from _launches(limits, case.operator, *args, candidates=thorough, **kwargs)
+    for case in samples.LARGE:
+        with torch.device("meta"):
+            args, kwargs = case.make()
+        yield from _launches(limits, case.operator, *args, candidates=False, **kwargs)
+
+
+def every(limits: Limits, thorough: bool) -> Iterator[Launch]:
+    """Yields the launches to compile. `thorough` adds many more layouts and sizes, which takes about an hour."""
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        yield from _gemm(limits, dtype, thorough)
+        yield from _attention(limits, dtype, thorough)
+    yield from _samples(limits, thorough)
