@@ -30,11 +30,12 @@ constant int SPARE = (THREADS - 32);
         ("    threadgroup spvUnsafeArray<spvUnsafeArray<uint2, _7>, 6> tiles;\n    return tiles[TEAMS];", []),
         ("    spvUnsafeArray<spvUnsafeArray<uint2, TEAMS>, 6> sums;", ["size"]),
         ("    threadgroup float4 tiles[2][TEAMS];", ["size"]),
+        ("constant bool NAN = (THREADS > 1);", ["macros"]),
         ("constant int _8 = spvSMod(THREADS, 2);", ["calls"]),
         ("constant int _8 = spvSMod(THREADS, 2);\nconstant int _9 = (_8 + 1);\n    float sums[_9];", ["calls", "size"]),
     ],
 )
-def test_calls_in_constants_and_unknown_sizes_are_refused(lines, faults):
+def test_calls_reserved_names_and_unknown_sizes_are_refused(lines, faults):
     found = list(metal.refused_declarations(INPUTS + lines))
     assert len(found) == len(faults) and all(word in fault for word, fault in zip(faults, found, strict=True))
 

@@ -8,7 +8,7 @@ layout(constant_id = 1) const int SIZE = 4;  // bytes per element
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool ROWS = false;
 layout(constant_id = 4) const int INDEX = 8;  // the kind of index; see indexing.glsl
-layout(constant_id = 5) const bool NAN = false;  // the type is floating, so all one bits make a NaN
+layout(constant_id = 5) const bool FLOATING = false;  // all one bits make a NaN
 
 layout(push_constant) uniform Arguments {
   Source source, index;
@@ -24,7 +24,7 @@ layout(push_constant) uniform Arguments {
 uvec4 fetch(ivec3 at, int bytes) {
   int position = position_at(Address(index), at.z, INDEX, bound);
   uvec4 bits = load(advance(Address(source), at.y + max(position, 0) * step, SIZE), bytes);
-  return position < 0 ? item_of(uvec4(NAN ? ~0u : 0u), 0, bytes) : bits;
+  return position < 0 ? item_of(uvec4(FLOATING ? ~0u : 0u), 0, bytes) : bits;
 }
 
 void main() {

@@ -31,7 +31,7 @@ Key key_at(Address tensor, int index) {
   return Key(int(top) < 0 ? negate64(size) : size, size.x > (TYPE == FLOAT16 ? 0x7C000000u : 0x7F800000u));
 }
 
-bool less(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
+bool below(uvec2 a, uvec2 b) { return a.y == b.y ? a.x < b.x : int(a.y) < int(b.y); }
 
 void main() {
   uint row = item_index();
@@ -42,7 +42,7 @@ void main() {
   while (low < high) {
     int middle = low + (high - low >> 1);
     Key boundary = key_at(Address(boundaries), int(row) * length + middle);
-    bool after = RIGHT ? !less(element.value, boundary.value) : less(boundary.value, element.value);
+    bool after = RIGHT ? !below(element.value, boundary.value) : below(boundary.value, element.value);
     if (after || element.unordered || boundary.unordered) low = middle + 1;
     else high = middle;
   }

@@ -32,7 +32,7 @@ const uint NONE = ~0u, SIGN = 0x80000000u, CHAIN = 128;
 shared uvec4 found[TEAM > 1 ? THREADS : 1];
 
 // Returns a key (high, low, tie-break) for a tap. As on the CPU, the greatest is the last NaN or the first maximum.
-uvec3 rank(uvec4 item, uint place) {
+uvec3 key_of(uvec4 item, uint place) {
   if (!IS_FLOATING(TYPE)) return uvec3(widen_integer(item, TYPE).yx ^ uvec2(SIGN, 0), ~place);
   uint bits = TYPE == FLOAT32 ? item.x : item.x << 16, size = bits & ~SIGN;
   if (size > (TYPE == FLOAT16 ? 0x7C000000u : 0x7F800000u)) return uvec3(NONE, 0, place);
@@ -75,7 +75,7 @@ void main() {
       ivec2 pixel = first + ivec2(tap) * step;
       int place = pixel.y * width + pixel.x;
       uvec4 bits = load(advance(image, place * inner, SIZE), VECTOR * SIZE);
-      if (MAXIMUM) UNROLLED(i, VECTOR) pools[i] = joined(pools[i], rank(item_of(bits, i, SIZE), place));
+      if (MAXIMUM) UNROLLED(i, VECTOR) pools[i] = joined(pools[i], key_of(item_of(bits, i, SIZE), place));
       else sums += unpack4(bits, 0, TYPE);
       tap += jump;
       if (tap.x >= columns) tap += uvec2(-columns, 1);

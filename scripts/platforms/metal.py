@@ -48,6 +48,11 @@ MACRO = re.compile(
 FUNCTION_CONSTANT = re.compile(
     r"\[\[function_constant\((?P<id>\d+)\)\]\];\nconstant (?P<type>\w+) (?P<name>\w+) = .* : (?P<default>.*);"
 )
+# The macros of Metal's standard library. SPIRV-Cross renames a variable that has such a name, but not a constant.
+RESERVED = re.compile(
+    r"NAN|INFINITY|MAX(FLOAT|HALF)|HUGE_VAL[FH]?|CHAR_BIT|(FLT|HALF|DBL|FP|METAL)_\w+"
+    r"|[SU]?(CHAR|SHRT|INT|LONG)_(MIN|MAX)|M_([12]_)?(E|PI|LN|LOG|SQRT|SQRTPI)(\d+E?)?(_\d)?(_[FH])?"
+)
 CALL = re.compile(r"(\w+)(?:<[\w<>, ]+>)?\(")
 NOT_A_FUNCTION = re.compile(r"(bool|u?(short|int|long)|half|float)[234]?|spvUnsafeArray|is_function_constant_defined")
 
@@ -76,6 +81,8 @@ def refused_declarations(source: str) -> Iterator[str]:
     """Yields the faults that do not depend on the values of the specialization constants."""
     unknown = set(re.findall(r"(\w+) \[\[function_constant", source))
     for _, name, value in CONSTANT.findall(source):
+        if RESERVED.fullmatch(name):
+            yield f"a constant has the name of one of Metal's macros: {name}"
         if not all(map(NOT_A_FUNCTION.fullmatch, CALL.findall(value))):
             unknown.add(name)
             yield f"a constant calls a function: {name} = {value}"
@@ -124,23 +131,29 @@ def sample_pipelines(limits: Limits) -> dict[bytes, set[Values]]:
     return found
 
 
+def shader_names(limits: Limits) -> Iterator[str]:
+    """Yields the shaders that have a build for these limits, and that need nothing which MoltenVK lacks."""
+    for path in sorted(catalog.FOLDER.glob("*.spv")):
+        name, _, build = path.stem.partition(".")
+        if (build == "portable") == limits.portable and not spirv.Module(path.read_bytes()).capabilities & MISSING:
+            yield name
+
+
 def main(spirv_cross: Sequence[str]) -> int:
-    files = catalog.FOLDER.glob("*.spv")
-    usable = [path for path in files if not spirv.Module(path.read_bytes()).capabilities & MISSING]
-    names = sorted({path.name.partition(".")[0] for path in usable})
-    failed = evaluated = 0
+    translated = evaluated = failed = 0
     for build, limits in BUILDS.items():
         planned = sample_pipelines(limits)
-        for name in names:
+        for name in shader_names(limits):
             code = catalog.shader(name, limits).code
             source, pipelines = translate(spirv_cross, code), planned[code] or {()}
             faults = list(refused_declarations(source)) or list(refused_values(source, pipelines))
             faults += unoptimised_calls(source, limits)
             for fault in faults:
                 print(f"{name}, {build} build: {fault}")
-            failed += bool(faults)
+            translated += 1
             evaluated += len(pipelines)
-    print(f"Translated {len(BUILDS) * len(names)} shaders, which have {evaluated} pipelines. {failed} have faults.")
+            failed += bool(faults)
+    print(f"Translated {translated} shaders, which have {evaluated} pipelines. {failed} have faults.")
     return 1 if failed else 0
 
 

@@ -118,7 +118,7 @@ def plan(
     rows = row * result.itemsize >= 4 and row > 1
     width = row if rows else min(width, _MAX_LANES)
     named |= {"source": source, "index": index, "target": result}
-    named["NAN"] = result.dtype.is_floating_point or result.dtype.is_complex
+    named["FLOATING"] = result.dtype.is_floating_point or result.dtype.is_complex
     planner.launch_each("gather", VECTOR=width, ROWS=rows, **named, **walk.arguments(dims, result.itemsize, width))
 
 
