@@ -91,7 +91,7 @@ def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
 
 
 def tiles_of_other_families():
-    """The largest tiles that a register budget shares among more owners: RDNA 3's, and plain ones for Intel and Mali."""
+    """The largest tiles that a register budget shares among more owners, as on RDNA 3, Intel and Mali."""
     for dtype, registers in ((torch.float32, 128), (torch.float16, 256 if FRAGMENTS[torch.float16] else 64)):
         other, fragment = dataclasses.replace(limits(), registers=registers, operand_copies=2), FRAGMENTS.get(dtype)
         for tile in sorted({*tiles.available(other, fragment)} - {*tiles.available(limits(), fragment)})[-2:]:

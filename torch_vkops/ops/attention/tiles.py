@@ -80,7 +80,7 @@ def _loading_registers(problem: AttentionSizes, rows: int, line: int, threads: i
 
     Unless whole lines divide the workgroup, each chunk also needs addresses of its own.
     """
-    return ceil_div(rows * line, threads) * ((8 if problem.narrow else 4) + (4 if threads % max(line, 1) else 0))
+    return ceil_div(rows * line, threads) * ((10 if problem.narrow else 4) + (4 if threads % max(line, 1) else 0))
 
 
 def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, group: _Workgroup) -> Tiling | None:
