@@ -38,8 +38,9 @@ class Limits:
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
     float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
-    registers: int | None = None  # this and the next are explained in `Family`
+    registers: int | None = None  # this and the next two are explained in `Family`
     operand_copies: int = 1
+    float16_tiles: bool = False
     preserves_nan: bool = False
     rounded_to_even: tuple[int, ...] = ()  # the float widths for which shaders ask for that rounding
     preserves_float16_denormals: bool = False

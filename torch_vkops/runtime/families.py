@@ -24,6 +24,7 @@ class Family(NamedTuple):
     compute_units: int  # for a device that does not report them
     units_by_name: Mapping[str, int] = MappingProxyType({})  # the same, by a word in the device's name
     operand_copies: int = 1  # how many times a subgroup's registers hold each element of a cooperative-matrix operand
+    float16_tiles: bool = False  # an fp32 multiply-add takes fp16 operands at no cost, so tiles can stay in fp16
 
     def guess_units(self, device_name: str) -> int:
         """Returns the number of compute units to assume for a device that does not report it."""
@@ -36,20 +37,20 @@ _ALCHEMIST |= {"A60": 16, "A580": 24, "A730M": 24, "A750": 28, "A770": 32, "A770
 
 NVIDIA = Family("NVIDIA", None, 32, True, 32)  # the tiles were chosen by timing them here
 GCN = Family("AMD GCN", 256, 64, False, 16)
-RDNA1 = Family("AMD RDNA 1", 256, 32, False, 24)
-RDNA2 = Family("AMD RDNA 2", 256, 32, False, 24)  # AMD's own driver emulates cooperative matrices up to here
-RDNA3 = Family("AMD RDNA 3", 256, 32, True, 32, operand_copies=2)
-RDNA4 = Family("AMD RDNA 4", 256, 32, True, 32)
+RDNA1 = Family("AMD RDNA 1", 256, 32, False, 24, float16_tiles=True)
+RDNA2 = RDNA1._replace(name="AMD RDNA 2")  # AMD's own driver emulates cooperative matrices up to here
+RDNA3 = Family("AMD RDNA 3", 256, 32, True, 32, operand_copies=2, float16_tiles=True)
+RDNA4 = Family("AMD RDNA 4", 256, 32, True, 32, float16_tiles=True)
 # Intel's threads have 128 registers for each invocation only at their narrowest subgroup size.
 GEN = Family("Intel Gen", 128, 8, False, 3)
 XE = Family("Intel Xe", 128, 8, False, 6, _ALCHEMIST)
 XE2 = Family("Intel Xe2", 128, 16, True, 8, {"B50": 16, "B570": 18, "B580": 20, "B60": 20})
 # Apple and Adreno allow more registers, but run so few subgroups then that the largest tiles are slower.
-APPLE = Family("Apple", 104, 32, False, 8, {"Pro": 16, "Max": 32, "Ultra": 64})
+APPLE = Family("Apple", 104, 32, False, 8, {"Pro": 16, "Max": 32, "Ultra": 64}, float16_tiles=True)
 ADRENO = Family("Adreno", 104, 64, False, 4)
-MALI = Family("Mali", 64, 16, False, 4)
+MALI = Family("Mali", 64, 16, False, 4, float16_tiles=True)
 VIDEOCORE = Family("VideoCore", 64, 16, False, 2)
-SOFTWARE = Family("software", None, 32, False, 8)
+SOFTWARE = Family("software", None, 32, False, 8, float16_tiles=True)
 UNKNOWN = Family("unknown", 64, 32, False, 8)
 
 _BY_VENDOR = {NVIDIA_ID: NVIDIA, 0x106B: APPLE, 0x5143: ADRENO, 0x4D4F4351: ADRENO, 0x13B5: MALI, 0x14E4: VIDEOCORE}

@@ -253,6 +253,7 @@ class PhysicalDevice:
             float16_dot=bool(features.dot[_DOT_FLOAT16]) and float16 and int64 and "float16_dot" not in disabled,
             registers=family.registers,
             operand_copies=family.operand_copies,
+            float16_tiles=family.float16_tiles,
             preserves_nan=bool(v12.shaderSignedZeroInfNanPreserveFloat32),
             rounded_to_even=_rounded_to_even(v12),
             preserves_float16_denormals=bool(v12.shaderDenormPreserveFloat16)

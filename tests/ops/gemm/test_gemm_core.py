@@ -19,10 +19,14 @@ COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_
 FRAGMENTS = {torch.float16: limits().float16_fragment, torch.bfloat16: limits().bfloat16_fragment}
 
 
+def plain_shader_for(dtype):
+    if dtype != torch.float16 or limits().portable:
+        return "gemm_plain"
+    return "gemm_pairs_dot" if limits().float16_dot else "gemm_pairs" if limits().float16_tiles else "gemm_plain"
+
+
 def shader_for(dtype):
-    pairs = "gemm_pairs_dot" if limits().float16_dot else "gemm_pairs"
-    plain = pairs if dtype == torch.float16 and not limits().portable else "gemm_plain"
-    return COOPERATIVE[dtype] if FRAGMENTS.get(dtype) else plain
+    return COOPERATIVE[dtype] if FRAGMENTS.get(dtype) else plain_shader_for(dtype)
 
 
 def tile_params():
@@ -165,4 +169,4 @@ def test_cooperative_matrices_multiply_wherever_the_device_has_them(dtype):
 def test_the_plain_multiply_takes_16_bit_types(dtype):
     with plain_path(), shaders() as ran:
         check("_matmul", random(40, 72, dtype=dtype), random(72, 24, dtype=dtype))
-    assert ran[-1].startswith("gemm_pairs" if dtype == torch.float16 and not limits().portable else "gemm_plain")
+    assert plain_shader_for(dtype) in ran

@@ -72,7 +72,7 @@ def tiled_shader(limits: Limits, dtype: torch.dtype) -> str:
         return _COOPERATIVE[dtype]
     if dtype != torch.float16 or limits.portable:
         return "gemm_plain"
-    return "gemm_pairs_dot" if limits.float16_dot else "gemm_pairs"
+    return "gemm_pairs_dot" if limits.float16_dot else "gemm_pairs" if limits.float16_tiles else "gemm_plain"
 
 
 def _plan_with_epilogue(

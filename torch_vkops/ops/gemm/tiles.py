@@ -137,11 +137,14 @@ def fits_registers(registers: int, invocations: int, limits: Limits) -> bool:
 
 
 def _registers(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
-    """Estimates an invocation's registers when each load brings one element, which then needs an offset of its own."""
+    """Estimates an invocation's registers when each load brings one element, which then needs an offset of its own.
+
+    The constants are the least for which AMD's compiler spills in no layout; see scripts/check_amd.
+    """
     lanes = limits.subgroup_size if fragment else 1
     operands = (tile.own_m + tile.own_n) * (fragment[2] * limits.operand_copies if fragment else 1)
     loaded = tile.k * (tile.m + tile.n) // threads(tile, limits, fragment)
-    return (tile.own_m * tile.own_n + operands) // lanes + 2 * loaded + 24
+    return (tile.own_m * tile.own_n + operands) // lanes + 9 * loaded // 4 + 24
 
 
 def _fitted(tile: Tile, limits: Limits, fragment: Fragment | None) -> Tile | None:
