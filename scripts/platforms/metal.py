@@ -32,6 +32,7 @@ APPLE = Limits(
     float16=True,
     int64=True,
     registers=families.APPLE.registers,
+    float16_tiles=families.APPLE.float16_tiles,
     preserves_nan=True,
 )
 BUILDS = {"full": APPLE, "portable": dataclasses.replace(APPLE, float16=False, int64=False)}
