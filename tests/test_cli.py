@@ -1,5 +1,6 @@
 """The command line as a whole, and its small commands."""
 
+import errno
 import io
 import os
 import subprocess
@@ -99,13 +100,38 @@ def test_ctrl_c_leaves_no_traceback(capsys, monkeypatch):
     assert capsys.readouterr().err == "Interrupted.\n"
 
 
-def test_a_closed_pipe_is_silent():
+@pytest.mark.parametrize(
+    ("closed", "settings"),
+    [
+        ("stdout", {"PYTHONUNBUFFERED": ""}),
+        pytest.param("stdout", {"PYTHONUNBUFFERED": "1"}, marks=pytest.mark.exhaustive),
+        pytest.param("stderr", {"PYTHONUNBUFFERED": "", "VKOPS_DISABLE": "everything"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["buffered", "unbuffered", "stderr"],
+)
+def test_a_closed_pipe_is_silent(closed, settings):
     reading, writing = os.pipe()
     os.close(reading)
     with os.fdopen(writing) as pipe:
         command = [sys.executable, "-m", "torch_vkops", "cache"]
-        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, cwd=isolation.TESTS.parent, timeout=600)
-    assert (done.returncode, done.stderr) == (141, b"")
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: pipe}
+        done = subprocess.run(command, **streams, env=os.environ | settings, cwd=isolation.TESTS.parent, timeout=600)
+    assert done.returncode == 141 and not done.stdout and not done.stderr, done
+
+
+@pytest.mark.parametrize(
+    ("system", "code", "file", "closed"),
+    [
+        ("win32", errno.EINVAL, None, True),
+        ("win32", errno.EPIPE, None, True),
+        ("win32", errno.EINVAL, "what?.json", False),
+        ("win32", errno.ENOSPC, None, False),
+        ("linux", errno.EINVAL, None, False),
+    ],
+)
+def test_only_a_closed_pipe_is_taken_for_one(system, code, file, closed):
+    with mock.patch.object(sys, "platform", system):
+        assert cli._is_closed_pipe(OSError(code, os.strerror(code), file)) == closed
 
 
 def test_a_console_that_is_not_unicode(monkeypatch, tmp_path):

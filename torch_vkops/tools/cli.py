@@ -1,6 +1,7 @@
 """The command line, which runs as `vkops` or as `python -m torch_vkops`."""
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -39,6 +40,12 @@ def _fail(error: Exception) -> int:
     return 1
 
 
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows reports a write to a closed pipe as EINVAL. It reports a bad path so too, but then names the file."""
+    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return on_windows or isinstance(error, BrokenPipeError)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     try:
         config.check()
@@ -65,6 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
+        for stream in (sys.stdout, sys.stderr):  # either may be the pipe, and Python flushes both as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return _PIPE_CLOSED
