@@ -76,6 +76,16 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_draft(tmp_path, code):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_file_is_replaced_once_its_reader_has_closed_it(tmp_path):
+    """Only Windows makes the writer wait."""
+    disk.write(path := tmp_path / "cache.bin", b"old")
+    with path.open("rb") as reader, mock.patch.object(disk, "time", wraps=time) as clock:
+        clock.sleep = lambda seconds: reader.close()
+        assert disk.write(path, b"new")
+        assert reader.closed == (os.name == "nt")
+    assert disk.read(path) == b"new"
+
+
 def test_a_lock_that_is_never_released_is_not_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "_LOCK_SECONDS", 0.01)
     with filelock.FileLock(tmp_path / disk._LOCK), disk.locked(tmp_path / "cache.bin"):

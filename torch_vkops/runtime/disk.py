@@ -17,6 +17,7 @@ MAX_BYTES = 64 << 20  # of one file's data
 _FILES_KEPT = 8  # of each kind: devices, drivers and versions of this package may share a folder
 _DRAFT_SECONDS = 3600  # a draft (a file still being written) older than this has been abandoned
 _LOCK_SECONDS = 10
+_RETRY_SECONDS = (0.01, 0.04, 0.2)  # the waits between attempts to replace a file
 _DIGEST = hashlib.sha256().digest_size
 _LOCK = "torch_vkops.lock"
 _NAME = re.compile(r"(pipelines|tuning)(-[0-9a-f]{16}){1,2}\.bin(\.[0-9a-f]{16}\.draft)?")
@@ -82,7 +83,7 @@ def write(path: Path | None, data: bytes) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path)
         draft.write_bytes(_digest(path, data) + data)
-        os.replace(draft, path)
+        _replace(draft, path)
     except OSError:
         return False
     finally:
@@ -122,6 +123,16 @@ def _prune(new: Path) -> None:
             counts[kind] += 1
             if counts[kind] > _FILES_KEPT or (kind == "draft" and used < time.time() - _DRAFT_SECONDS):
                 _remove(path)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Renames a draft. Windows refuses while a reader or a virus scanner briefly has either file open."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return os.replace(draft, path)
+        except PermissionError:
+            time.sleep(seconds)
+    os.replace(draft, path)
 
 
 def _remove(path: Path) -> bool:
