@@ -62,6 +62,8 @@ def lose_the_device(x):
 
 def crash(x):
     os.write(2, b"the driver's last words\n")
+    if os.name == "nt":
+        os._exit(0xC0000005 - 2**32)  # the status of an access violation
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -105,16 +107,17 @@ def test_a_report_says_what_a_bug_needs(check):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.posix("SIGKILL")
 def test_each_kind_of_failure_is_named_and_the_rest_still_run(check, monkeypatch, tmp_path):
-    for name, value in {"VKOPS_FALLBACK": "allow", "HOME": tmp_path / "ada lovelace", "LOGNAME": "countess"}.items():
+    home = tmp_path / "ada lovelace"
+    for name, value in {"VKOPS_FALLBACK": "allow", "HOME": home, "USERPROFILE": home, "LOGNAME": "countess"}.items():
         monkeypatch.setenv(name, str(value))
     status, report = check("tril", "sort", "loss", "crash", "arange")
     wrong, fallback, lost, crashed = report.split("### FAILED: ")[1:]
     assert status == 1 and "**4 of 5 cases failed**" in report
     assert wrong.startswith("tril, int8") and "elements of (9, 7) are wrong" in wrong
     assert "FallbackError" in fallback and "lost, says .../driver.so to USER" in lost
-    assert crashed.startswith("crash, float16") and "last words" in crashed and "status -9" in crashed
+    assert crashed.startswith("crash, float16") and "last words" in crashed
+    assert ("status 0xC0000005" if os.name == "nt" else "status -9") in crashed
     assert not any(private in report for private in ("lovelace", "countess", "secret", str(Path(__file__).parent)))
     features = runtime.adapter().features
     assert ("coopmat`" in crashed) == ("coopmat" in features)

@@ -26,6 +26,13 @@ def _send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
+def _describe(status: int) -> str:
+    """Formats an exit status. A crash gives a negated signal number, or on Windows an NTSTATUS such as 0xC0000005."""
+    if status < 0:
+        return f"{status} ({signal.strsignal(-status)})"
+    return f"0x{status:08X}" if status >= 2**31 else str(status)
+
+
 def serve() -> None:
     """The child. It lingers until it is dismissed, since tearing a device down would disturb another's timing."""
     replies = os.fdopen(os.dup(1), "wb")
@@ -81,8 +88,7 @@ class Child:
         except subprocess.TimeoutExpired:
             raise self._silent(seconds) from None
         if status:
-            cause = f" ({signal.strsignal(-status)})" if status < 0 else ""
-            raise self._ended(f"its process ended with status {status}{cause}")
+            raise self._ended(f"its process ended with status {_describe(status)}")
 
     def close(self) -> None:
         """Kills it, if it is still there."""
