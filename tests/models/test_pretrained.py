@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support import DEVICE
-from transformers import AutoModel, AutoTokenizer
 
 SENTENCES = ["A cat sleeps on the sofa.", "The kitten is having a nap on a couch, as usual.", "Interest rates rose."]
 
@@ -19,8 +19,8 @@ def embed(model, tokens):
 @pytest.mark.exhaustive
 def test_minilm_gives_the_cpus_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = AutoModel.from_pretrained(name)
-    tokens = AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
+    model = transformers.AutoModel.from_pretrained(name)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
     expected = embed(model, tokens)
     actual = embed(model.to(DEVICE), tokens.to(DEVICE))
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=2e-6)
