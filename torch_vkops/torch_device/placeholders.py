@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torch_vkops.runtime import shutdown
 
 _Result = TypeVar("_Result")
-_SIGNALS = [int(number) for number in signal.Signals]
+_SIGNALS = sorted(map(int, signal.valid_signals() & set(signal.Signals)))  # on Windows, `Signals` has console events
 _sigaction: Any = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 _lock = threading.RLock()  # gc.disable() affects all threads, so only one may capture at a time
 
