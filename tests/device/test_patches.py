@@ -44,3 +44,24 @@ def test_a_sparse_tensor_cannot_take_the_place_of_one_of_ours():
     x = torch.ones(2, 2)
     assert torch._has_compatible_shallow_copy_type(x, x.to(DEVICE))
     assert not torch._has_compatible_shallow_copy_type(x.to_sparse(), x.to(DEVICE))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    ("function", "layout"),
+    [
+        (lambda dense, sparse: dense + sparse, torch.sparse_coo),
+        (lambda dense, sparse: dense.clone().sub_(sparse, alpha=2), torch.sparse_coo),
+        (lambda dense, sparse: sparse @ dense, torch.sparse_coo),
+        (lambda dense, sparse: sparse @ dense, torch.sparse_csr),
+        (lambda dense, sparse: sparse @ dense[0], torch.sparse_csr),
+        (lambda dense, sparse: torch.addmm(torch.ones(3), dense, sparse), torch.sparse_csr),
+    ],
+    ids=["add", "sub_", "coo_mm", "csr_mm", "csr_mv", "addmm"],
+)
+def test_a_sparse_cpu_tensor_mixes_with_cpu_tensors_but_not_with_ours(function, layout):
+    dense, matrix = torch.arange(9.0).view(3, 3), torch.ones(3, 3).triu()
+    sparse = matrix.to_sparse(layout=layout)
+    assert torch.equal(function(dense, sparse), function(dense, matrix))
+    with pytest.raises(RuntimeError, match=r"all tensors (on one|to be on the same) device"):
+        function(dense.to(DEVICE), sparse)

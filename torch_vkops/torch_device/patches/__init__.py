@@ -13,6 +13,7 @@ from torch_vkops.torch_device.patches import (
     fake,
     local_response_norm,
     privateuse1,
+    sparse,
     storage,
     streams,
 )
@@ -88,6 +89,7 @@ def apply() -> None:
     _keep_parameters_when_modules_move()
     _explain_dlpack()
     autocast.apply()
+    sparse.apply()
     storage.apply()
     streams.apply()
     local_response_norm.apply()
