@@ -92,7 +92,7 @@ def _samples(limits: Limits, thorough: bool) -> Iterator[Launch]:
 
 
 def every(limits: Limits, thorough: bool) -> Iterator[Launch]:
-    """Yields the launches to compile. `thorough` adds many more layouts and sizes, which takes about an hour."""
+    """Yields the launches to compile. `thorough` adds many more layouts and sizes, and takes ten times as long."""
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         yield from _gemm(limits, dtype, thorough)
         yield from _attention(limits, dtype, thorough)

@@ -15,7 +15,7 @@ from support import DEVICE
 import torch_vkops
 from torch_vkops.compiler import schedule
 from torch_vkops.dispatch.library import OPERATORS
-from torch_vkops.ops.gemm import tiles
+from torch_vkops.ops.gemm import ranking
 from torch_vkops.runtime.adapters import Limits
 
 DEVICES = {
@@ -64,7 +64,7 @@ class Cost(NamedTuple):
 def cost(job, limits, dtype, axis, factor):
     operator = OPERATORS[job.operator]
     arguments = operator._complete(job.arguments("meta", dtype, axis, factor), {})
-    for cache in (tiles.ranked, tiles._candidates, tiles._table, tiles._for_thin):
+    for cache in (ranking.ranked, ranking._candidates, ranking._table, ranking._for_thin):
         cache.cache_clear()
     with counting_lines() as lines:
         (plan,) = operator.plans(arguments, limits)

@@ -10,7 +10,7 @@ from torch_vkops import runtime
 from torch_vkops.dispatch.library import OPERATORS
 from torch_vkops.execution import capture, planning
 from torch_vkops.execution.bound import Layout
-from torch_vkops.ops.gemm import tiles
+from torch_vkops.ops.gemm import ranking
 from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import Planner
 from torch_vkops.runtime.adapters import Limits
@@ -118,9 +118,9 @@ def test_a_series_has_the_pipelines_of_every_length(name, dtype):
 @pytest.mark.parametrize(("n", "k"), [(768, 768), (2304, 768), (768, 3072), (8192, 2048)])
 def test_few_pipelines_cost_a_linear_layer_little(n, k):
     fragment, losses = GPU.float16_fragment, []
-    candidates = tiles._candidates(k, 1, GPU, fragment)
+    candidates = ranking._candidates(k, 1, GPU, fragment)
     for m in range(16, 8193, 16):
-        problem = tiles.Problem(m, n, k, 1)
-        times = tiles._times(problem, candidates, GPU, fragment)
-        losses.append(times[candidates.choices.index(tiles.for_matmul(problem, GPU, fragment))] / times.min())
+        problem = ranking.Problem(m, n, k, 1)
+        times = ranking._times(problem, candidates, GPU, fragment)
+        losses.append(times[candidates.choices.index(ranking.for_matmul(problem, GPU, fragment))] / times.min())
     assert max(losses) < 1.15 and sum(losses) / len(losses) < 1.02

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 NVIDIA_ID, _AMD_ID, _INTEL_ID = 0x10DE, 0x1002, 0x8086
 MOLTENVK = 14  # a VkDriverId
+UNIT_REGISTERS = 65536  # in a compute unit of NVIDIA or AMD, which a workgroup must fit
 
 
 class Family(NamedTuple):

@@ -12,7 +12,7 @@ from support import FLOATS, in_smallest_parts, label, limits, plain_path, planni
 from ops.oracles import check
 from ops.samples import channels_last
 from torch_vkops.ops.common.activation import NAMES
-from torch_vkops.ops.gemm import gemm, tiles
+from torch_vkops.ops.gemm import gemm, ranking, tiles
 from torch_vkops.plan.planner import Planner
 
 COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_bf16"}
@@ -41,8 +41,8 @@ every_tile = pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
 @contextlib.contextmanager
 def forced(tile, splits, dtype):
     with (
-        planning_with(tiles, "ranked", lambda *_: [(tile, splits)]),
-        planning_with(tiles, "for_matmul", lambda *_: (tile, splits)),
+        planning_with(ranking, "ranked", lambda *_: [(tile, splits)]),
+        planning_with(ranking, "for_matmul", lambda *_: (tile, splits)),
         shaders() as ran,
     ):
         yield
@@ -111,8 +111,8 @@ def test_a_tile_that_is_fitted_to_a_register_budget(dtype, tile):
 
 @pytest.mark.parametrize(("dtype", "tile"), [param for param in tile_params() if param.values[1].repeat])
 def test_a_workgroup_that_takes_several_jobs(dtype, tile):
-    problem = tiles.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=4 * limits().compute_units + 1)
-    assert tiles.jobs_per_workgroup(problem, tile, 1, limits(), FRAGMENTS[dtype]) > 1
+    problem = ranking.Problem(tile.m + 1, 12, 2 * tile.k + 8, batches=4 * limits().compute_units + 1)
+    assert ranking.jobs_per_workgroup(problem, tile, 1, limits(), FRAGMENTS[dtype]) > 1
     a, b = (random(problem.batches, rows, problem.k, dtype=dtype) for rows in (problem.m, problem.n))
     with forced(tile, 1, dtype):
         check("_matmul", a, b.mT, random(problem.n, dtype=dtype))

@@ -17,7 +17,7 @@ from ops.samples import channels_last
 from torch_vkops import runtime
 from torch_vkops.execution import autotune
 from torch_vkops.execution.bound import BoundPlan
-from torch_vkops.ops.gemm import tiles
+from torch_vkops.ops.gemm import ranking
 from torch_vkops.runtime import disk, warmup
 
 _CANDIDATES = 3  # test_gemm_core.py covers all the others
@@ -26,13 +26,13 @@ _CANDIDATES = 3  # test_gemm_core.py covers all the others
 @pytest.fixture
 def timings(monkeypatch, tmp_path):
     """Turns the tuner on, with an empty cache. The mock counts the times that the device is asked to time work."""
-    context, ranked = runtime.context(), tiles.ranked
+    context, ranked = runtime.context(), ranking.ranked
     monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.vulkan, "benchmark", True)
     monkeypatch.setattr(autotune, "_gauge", None)
     monkeypatch.setattr(warmup, "_PATIENCE_SECONDS", 0.01)
     with (
-        planning_with(tiles, "ranked", lambda *args: ranked(*args)[:_CANDIDATES]),
+        planning_with(ranking, "ranked", lambda *args: ranked(*args)[:_CANDIDATES]),
         mock.patch.object(context, "time_us", wraps=context.time_us) as spy,
     ):
         yield spy

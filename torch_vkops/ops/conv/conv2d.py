@@ -21,7 +21,7 @@ from torch_vkops.ops.conv import depthwise
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
-from torch_vkops.ops.gemm.tiles import Problem
+from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner, round_up
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vkops.ops.common import activation
-from torch_vkops.ops.gemm import tiles
-from torch_vkops.ops.gemm.tiles import Problem
+from torch_vkops.ops.gemm import ranking, tiles
+from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
@@ -137,14 +137,16 @@ def plan_tiled(
     """
     limits, is_matmul = planner.limits, geometry.out_kind == Kind.ALONG_K
     shape, thin = fragment(limits, result.dtype), is_matmul and problem.thin
-    tile, splits = planner.choose(tiles.ranked, problem, limits, shape, default=tiles.for_matmul if is_matmul else None)
+    tile, splits = planner.choose(
+        ranking.ranked, problem, limits, shape, default=ranking.for_matmul if is_matmul else None
+    )
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
     widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
         widest = 8
-        jobs = tiles.jobs_per_workgroup(problem, tile, splits, limits, shape)
+        jobs = ranking.jobs_per_workgroup(problem, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early}
