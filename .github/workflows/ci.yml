@@ -23,9 +23,6 @@ jobs:
         torch: ["2.11.0", "2.13.0", "2.14.1"]
         pass: [lint, packages, default, exhaustive, portable, coopmat]
         include:
-          - { torch: "2.13.0", pass: amd }
-          - { torch: "2.13.0", pass: swiftshader }
-          - { torch: "2.13.0", pass: metal }
           - { torch: "2.13.0", pass: windows }
     env:
       TORCH_VERSION: ${{ matrix.torch }}
@@ -47,6 +44,25 @@ jobs:
           restore-keys: mesa-${{ matrix.pass }}-
       - run: python -m pip install uv
       - run: .ci/run ${{ matrix.pass }}
+
+  # These checks unpack Debian's packages, so they need Debian.
+  platforms:
+    name: ${{ matrix.check }}
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        check: [amd, swiftshader, metal]
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: python -m pip install uv
+      - run: scripts/check_${{ matrix.check }}
 
   # This job has not been run yet, so its failure does not fail the workflow. The `windows` pass above is Wine.
   windows:
@@ -80,7 +96,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m pip install torch==2.13.0 ".[test]"
-      - run: python scripts/platforms/windows_smoke.py
+      - run: python scripts/platforms/smoke.py
       # The tests left out hide the driver with VK_DRIVER_FILES.
       - run: >-
           python -m pytest -n auto -m "not large and not exhaustive" -k "not no_driver"
@@ -107,5 +123,5 @@ jobs:
         run: |
           DYLD_FALLBACK_LIBRARY_PATH=$(brew --prefix)/lib
           export DYLD_FALLBACK_LIBRARY_PATH
-          python scripts/platforms/windows_smoke.py
+          python scripts/platforms/smoke.py
           python -m pytest -n auto -m "not large and not exhaustive" tests/runtime tests/device tests/test_cli.py
