@@ -56,8 +56,10 @@ def test_a_sparse_tensor_cannot_take_the_place_of_one_of_ours():
         (lambda dense, sparse: sparse @ dense, torch.sparse_csr),
         (lambda dense, sparse: sparse @ dense[0], torch.sparse_csr),
         (lambda dense, sparse: torch.addmm(torch.ones(3), dense, sparse), torch.sparse_csr),
+        (lambda dense, sparse: torch.sparse.mm(sparse.to_sparse_csr(), dense, "sum"), torch.sparse_csr),
+        (lambda dense, sparse: sparse.index_select(0, dense[0].long()).to_dense(), torch.sparse_coo),
     ],
-    ids=["add", "sub_", "coo_mm", "csr_mm", "csr_mv", "addmm"],
+    ids=["add", "sub_", "coo_mm", "csr_mm", "csr_mv", "addmm", "reduce", "index_select"],
 )
 def test_a_sparse_cpu_tensor_mixes_with_cpu_tensors_but_not_with_ours(function, layout):
     dense, matrix = torch.arange(9.0).view(3, 3), torch.ones(3, 3).triu()
@@ -65,3 +67,10 @@ def test_a_sparse_cpu_tensor_mixes_with_cpu_tensors_but_not_with_ours(function, 
     assert torch.equal(function(dense, sparse), function(dense, matrix))
     with pytest.raises(RuntimeError, match=r"all tensors (on one|to be on the same) device"):
         function(dense.to(DEVICE), sparse)
+
+
+def test_a_number_and_a_sparse_cpu_tensor_mix_as_before():
+    total = torch.add(1.0, torch.tensor(2.0).half().to_sparse())
+    assert (total.item(), total.dtype) == (3, torch.float16)
+    with pytest.raises(RuntimeError, match=r"add\(sparse, dense\) is not supported"):
+        torch.ones(2).to_sparse() + 1

@@ -15,24 +15,30 @@ from torch_vkops.torch_device.registration import DEVICE
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
+_TAKE_NUMBERS = (aten.add.Tensor, aten.add_.Tensor, aten.add.out, aten.sub.Tensor, aten.sub_.Tensor, aten.sub.out)
 _UNCHECKED = {
     "SparseCPU": (
-        *(aten.add.Tensor, aten.add_.Tensor, aten.add.out, aten.sub.Tensor, aten.sub_.Tensor, aten.sub.out),
+        *_TAKE_NUMBERS,
         *(aten.addmm.default, aten.addmm_.default, aten.addmm.out, aten.mm.default, aten.mm.out),
-        *(aten.bmm.default, aten.bmm.out, aten.sspaddmm.out),
+        *(aten.bmm.default, aten.bmm.out, aten.sspaddmm.out, aten.index_select.default),
     ),
     "SparseCsrCPU": (
-        *(aten.addmm.out, aten.addmv.out, aten.triangular_solve.X),
+        *(aten.addmm.out, aten.addmv.out, aten.triangular_solve.X, aten._sparse_mm_reduce_impl.default),
         *(aten.sparse_sampled_addmm.default, aten.sparse_sampled_addmm.out),
     ),
 }
 
 
-def _checked(name: str, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _checked(operator: Any, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, torch.Tensor) and tensors.is_ours(value) for value in (*args, *kwargs.values())):
         raise RuntimeError(
-            f"{name} expected all tensors on one device, but got a sparse CPU tensor and a tensor on {DEVICE}. "
+            f"{operator.name()} expected all tensors on one device, but got a sparse CPU tensor and one on {DEVICE}. "
             "Sparse tensors work only on the CPU, so call .cpu() on the dense one, or .to_dense() on the sparse one."
+        )
+    if operator in _TAKE_NUMBERS:  # a Python kernel gets a number as it is, but the C++ one needs a tensor
+        args = tuple(
+            x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.result_type(*args), device="cpu")
+            for x in args
         )
     return kernel.call_boxed(keys, *args, **kwargs)
 
@@ -42,5 +48,5 @@ def apply() -> None:
         warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced
         for key, operators in _UNCHECKED.items():
             for operator in operators:
-                checked = functools.partial(_checked, operator.name(), torch.library.get_kernel(operator, key))
+                checked = functools.partial(_checked, operator, torch.library.get_kernel(operator, key))
                 _library.impl(operator, checked, key, with_keyset=True)
