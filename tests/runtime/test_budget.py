@@ -45,3 +45,13 @@ def test_the_budget_is_not_queried_for_cached_memory(context):
     for size in (40, 8):
         empty(size)
     assert not context._physical.crowded_heaps.called
+
+
+def test_a_loop_that_stays_over_the_budget_keeps_its_blocks(context):
+    held = empty(120)
+    with mock.patch.object(context.allocator, "_create", wraps=context.allocator._create) as create:
+        for _ in range(10):
+            empty(30)
+            torch.empty(200_000, dtype=torch.uint8, device=DEVICE)
+    assert create.call_count == 2
+    del held

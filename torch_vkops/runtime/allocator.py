@@ -104,7 +104,7 @@ class Buffer:
 class Allocator:
     """Hands out buffers from blocks, which it gets from `create` and gives back through `destroy`.
 
-    It calls `make_room` with the size of a block before creating it. Unlike `create`, that may call `release`.
+    It calls `make_room` with the size of a large block before creating it. Unlike `create`, that may call `release`.
 
     Not thread-safe: hold the context's lock. It is reentrant, since a finalizer or signal handler may call it at any
     time.
@@ -170,7 +170,8 @@ class Allocator:
         if buffer := self.reuse(nbytes):
             return buffer
         block_size = size if exact else usual
-        self._make_room(block_size)
+        if size >= _SMALL:  # or else, over the budget, the two pools would release each other's blocks for ever
+            self._make_room(block_size)
         return self._guarded(self._grow, size, nbytes, block_size)
 
     def collect(self) -> None:
