@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-from torch_vkops import runtime
 from torch_vkops.execution import autotune
 from torch_vkops.runtime import warmup
 
@@ -45,10 +44,10 @@ class Gpu:
             times.append((self.now - start) * 1e6 / repeats)
         return times
 
-    def tune(self, layer, nbytes=256):
+    def tune(self, layer):
         """Pauses, and returns the choice and the seconds that it took."""
         start, self.busy = self.now, 0.0
-        return autotune._time_candidates("layer", layer, [(SimpleNamespace(nbytes=nbytes), 0)]), self.now - start
+        return autotune._time_candidates("layer", layer, []), self.now - start
 
 
 @pytest.fixture
@@ -58,7 +57,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(autotune, "runtime", SimpleNamespace(context=lambda: context))
     monkeypatch.setattr(autotune, "BoundPlan", lambda plan: SimpleNamespace(run=lambda places: gpu.run(plan)))
     monkeypatch.setattr(autotune, "recipes", lambda plan, limits: ())
-    monkeypatch.setattr(autotune, "_gauge", None)
+    monkeypatch.setattr(autotune, "_gauge", lambda: lambda: gpu.run(Candidate(2)))
+    monkeypatch.setattr(autotune, "_steady_us", 0.0)
     for module in (autotune, warmup):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: gpu.now))
     return gpu
@@ -75,9 +75,9 @@ def gpu(monkeypatch):
 )
 def test_every_choice_is_the_fastest_at_the_full_clock(gpu, clock, rise):
     gpu.clock = clock
-    assert gpu.tune(LAYER, 1024)[0] == 2
-    for nbytes in (2048, 512, 512):
-        choice, seconds = gpu.tune(LAYER, nbytes)
+    assert gpu.tune(LAYER)[0] == 2
+    for _ in range(3):
+        choice, seconds = gpu.tune(LAYER)
         assert choice == 2 and seconds < rise + 0.1
 
 
@@ -113,6 +113,6 @@ def test_a_slow_device_runs_each_candidate_only_a_few_times(gpu):
 
 
 def test_tuning_goes_on_if_there_is_no_memory_for_the_warm_up(gpu):
-    with mock.patch.object(runtime.context(), "allocate", side_effect=torch.OutOfMemoryError) as allocate:
+    with mock.patch.object(autotune, "_gauge", side_effect=torch.OutOfMemoryError) as gauge:
         assert gpu.tune(LAYER)[0] == 2
-    assert allocate.called
+    assert gauge.called

@@ -7,7 +7,6 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -28,36 +27,11 @@ _FIRST_ROUNDS, _FIRST_US = 4, 100
 _FINAL_ROUNDS, _FINAL_US = 8, 500
 _ROUNDS_SECONDS = 0.25  # on a slow device, the remaining rounds are skipped after this long
 _MOST_REPEATS = 20
+_GAUGE_ITEMS = 1 << 18
+_steady_us = 0.0  # the gauge's time at a steady clock, once that is known
 _unsaved: dict[Path | None, dict[str, int]] = {}  # choices that could not be written to disk, by file
 
-_Run = Callable[[], None]
-
-
-@dataclass
-class _Gauge:
-    """A plan whose time shows the device's clock. It holds no device memory between warm-ups."""
-
-    plan: Plan
-    places: list[tuple[int, int]]  # the size of each operand's buffer, and its offset
-    repeats: int = 0  # chosen once, since a time includes a share of its timestamps
-    steady_us: float = 0.0  # 0 until it has been measured
-
-    @property
-    def nbytes(self) -> int:
-        return sum(size for size, _ in self.places)
-
-    def timer(self) -> Callable[[], float]:
-        """Returns a function that times the plan. Its operands are zeros, which are also valid indices."""
-        places = [(tensors.allocate(size), offset) for size, offset in self.places]
-        for buffer, _ in places:
-            tensors.wrap(buffer, size := buffer.nbytes, (size,), (1,), torch.uint8).zero_()
-        run = functools.partial(BoundPlan(self.plan).run, places)
-        run()  # packs the weights
-        self.repeats = self.repeats or _repeats(run, _FINAL_US)
-        return lambda: runtime.context().time_us([run, run], self.repeats)[1]  # the first fills the device's caches
-
-
-_gauge: _Gauge | None = None  # the default plan of the smallest call that has been tuned
+_Run = Callable[[], object]
 
 
 def _choices(path: Path | None) -> dict[str, int]:
@@ -83,15 +57,18 @@ def _repeats(run: _Run, microseconds: float) -> int:
     return max(1, min(_MOST_REPEATS, round(microseconds / max(runtime.context().time_us([run], 1)[0], 1))))
 
 
-def _warm_up(load: _Run, own: _Gauge) -> None:
-    """Brings the device to a steady clock. `own`, for the call being tuned, becomes the gauge if it is smaller."""
-    global _gauge
-    gauge = _gauge or own
-    with contextlib.suppress(errors.OutOfMemoryError):  # the candidates can still be timed without a gauge
-        gauge.steady_us = warmup.warm_up(load, gauge.timer(), gauge.steady_us)
-        if own.nbytes < gauge.nbytes:
-            own.steady_us, gauge = own.timer()(), own
-        _gauge = gauge
+def _gauge() -> _Run:
+    """Returns a small, fixed piece of arithmetic, whose time shows the device's clock."""
+    return tensors.empty((_GAUGE_ITEMS,), (1,), torch.float32).zero_().sin_
+
+
+def _warm_up(load: _Run) -> None:
+    """Calls `load` until the device's clock is steady."""
+    global _steady_us
+    with contextlib.suppress(errors.OutOfMemoryError):  # the candidates can still be timed
+        (gauge := _gauge())()  # creates its pipeline
+        time_us = functools.partial(runtime.context().time_us, [gauge, gauge], _MOST_REPEATS)
+        _steady_us = warmup.warm_up(load, lambda: time_us()[1], _steady_us)  # the first fills the device's caches
 
 
 def _ranked(runs: dict[int, _Run], rounds: int, microseconds: float) -> list[int]:
@@ -129,7 +106,7 @@ def _time_candidates(title: str, plans: Sequence[Plan], places: Sequence[tuple[B
             run()  # packs the weights
         if not context.limits.software:  # a software driver's cores have just been busy compiling
             # The last candidate is likely the slowest, so the host can queue it faster than the device runs it.
-            _warm_up(runs[len(runs) - 1], _Gauge(plans[0], [(buffer.nbytes, offset) for buffer, offset in places]))
+            _warm_up(runs[len(runs) - 1])
         bar.advance()
         finalists = _ranked(runs, _FIRST_ROUNDS, _FIRST_US)[:_FINALISTS]
         bar.advance()

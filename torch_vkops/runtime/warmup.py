@@ -15,7 +15,7 @@ _SAME_CLOCK = 1.1  # times within this factor count as equal
 _STILL_RISING = 1.005  # a burst that gains this much is followed by another
 
 
-def warm_up(load: Callable[[], None], measure: Callable[[], float], known: float = 0.0) -> float:
+def warm_up(load: Callable[[], object], measure: Callable[[], float], known: float = 0.0) -> float:
     """Calls `load`, which queues some work, until the clock is steady. Returns the fixed work's time at that clock.
 
     `measure` waits for the device and times the fixed work. `known` is what the last warm-up returned for it, if any.

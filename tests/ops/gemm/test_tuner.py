@@ -29,7 +29,7 @@ def timings(monkeypatch, tmp_path):
     context, ranked = runtime.context(), ranking.ranked
     monkeypatch.setenv("VKOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.vulkan, "benchmark", True)
-    monkeypatch.setattr(autotune, "_gauge", None)
+    monkeypatch.setattr(autotune, "_steady_us", 0.0)
     monkeypatch.setattr(warmup, "_PATIENCE_SECONDS", 0.01)
     with (
         planning_with(ranking, "ranked", lambda *args: ranked(*args)[:_CANDIDATES]),
