@@ -55,7 +55,10 @@ def _print_device(adapter: Adapter) -> None:
 
 def _hint(failed: Sequence[Case], adapter: Adapter, prog: str) -> str:
     """Returns advice on which `VKOPS_DISABLE` settings might avoid the failures, the most specific first."""
-    suspects = sorted({case.feature for case in failed} & adapter.features)
+    features = {case.feature for case in failed}
+    if "coopmat" in features:  # without cooperative matrices, the same cases use the dot product
+        features.add("float16_dot")
+    suspects = sorted(features & adapter.features)
     suspects += [_PORTABLE] * (not adapter.limits.portable)
     if not suspects:
         return "No feature that `VKOPS_DISABLE` can switch off is to blame. A newer driver may help."
