@@ -23,7 +23,7 @@ def _table(lines: Sequence[dict[str, str]]) -> str:
 
 def _machine(report: Record) -> str:
     return (
-        "All figures are from one run of torch_vkops {version}, on {date}: {device} with driver\n"
+        "The figures are for torch_vkops {version}, on {date}: {device} with driver\n"
         "{driver}, and {cores} cores. The peer is torch {torch} with {peer}.\nCopy ran at {copy_gb_per_s:,.0f} GB/s."
     ).format(**report)
 

@@ -76,10 +76,10 @@ def _notes(report: Record) -> str:
     """Returns the caption, which covers what the bars do not show."""
     rows = [row for suite in report["suites"].values() for row in reports.rows(suite)]
     notes = ["A bar is the geometric mean of its cases, which are the dots."]
-    if any(row.untuned for row in rows):
-        notes.append("The autotuner is on.")
     if "start" in report["suites"] and (first := reports.summary(report, "start")):
         notes.append(f"ResNet-50's first result takes {first[0]['result']} s with empty caches.")
+    if tuned := [name for name, suite in report["suites"].items() if any(row.untuned for row in reports.rows(suite))]:
+        notes.append(f"\nThe autotuner is on for: {', '.join(tuned)}.")
     if missing := sum(row.value is None for row in rows):
         notes.append(f"\nLEFT OUT: {missing} of {len(rows)} cases, which failed or were wrong.")
     return " ".join(notes)
