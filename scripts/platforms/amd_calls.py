@@ -18,12 +18,8 @@ _HEADS, _ALL_HEADS = (64, 80, 128, 256), (*range(8, 265, 8), 33, 63, 100, 127, 5
 
 def _launches(limits: Limits, name: str, *args: Any, candidates: bool = True, **kwargs: Any) -> Iterator[Launch]:
     operator = OPERATORS[name]
-    arguments = operator._complete(args, kwargs)
-    for index, parameter in enumerate(operator.overload._schema.arguments):
-        if parameter.N and isinstance(arguments[index], int):
-            arguments[index] = [arguments[index]] * parameter.N
     try:
-        plans = operator.plans(arguments, limits, candidates)
+        plans = operator.plans(samples.as_dispatched(operator, args, kwargs), limits, candidates)
     except NoShader:
         return
     for plan in plans:

@@ -94,6 +94,15 @@ def large(operator, *args, dtypes=FP32 + FP16):
     LARGE.extend(Case(operator, "large", args, {}, dtype, layout) for dtype in dtypes for layout in layouts)
 
 
+def as_dispatched(operator, args, kwargs):
+    """Returns a call's arguments as a kernel gets them: with the defaults, and with a list for each `int[N]`."""
+    arguments = operator._complete(args, kwargs)
+    for index, parameter in enumerate(operator.overload._schema.arguments):
+        if parameter.N and isinstance(arguments[index], int):
+            arguments[index] = [arguments[index]] * parameter.N
+    return arguments
+
+
 def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
 

@@ -71,10 +71,7 @@ def calls_of(name):
     calls, operator = [], OPERATORS[name]
     for case in (case for case in CASES + LARGE if case.operator == name):
         with torch.device("meta" if case.name in ("large", "large_tiles") else "cpu"):
-            arguments = operator._complete(*case.make())
-        for index, parameter in enumerate(operator.overload._schema.arguments):
-            if parameter.N and isinstance(arguments[index], int):
-                arguments[index] = [arguments[index]] * parameter.N
+            arguments = samples.as_dispatched(operator, *case.make())
         results = operator.check(*arguments)
         calls.append((case, (*arguments, results), count_tensors(arguments), count_tensors(results)))
     return calls
