@@ -1,8 +1,8 @@
 """The table of device families: how each is recognised, and what plans may assume about it.
 
 Vulkan reports neither a device's registers nor, on most drivers, its compute units. It also offers cooperative matrices
-that a driver only emulates. The figures for AMD are checked against its compiler by scripts/check_amd. Those for the
-other vendors but NVIDIA come from their documentation and from the experience of ggml and ncnn.
+that a driver only emulates. The figures for AMD are checked against its compiler by scripts/check_amd. Those for Intel,
+Apple and the mobile GPUs are estimates that have not been measured. The rules on cooperative matrices follow ggml's.
 """
 
 import re

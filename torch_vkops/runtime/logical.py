@@ -163,7 +163,7 @@ class Context:
     def _allocator(self, *preferences: int) -> Allocator:
         """Creates an allocator whose blocks have the first available property flags in `preferences`.
 
-        A new block goes to a heap that has budget left. If none has, the free blocks are released first.
+        A new block goes to a heap that has budget left. If none has, the free blocks are released before a large one.
         """
         device, physical, types = self._device, self._physical, self._physical.memory_types
         heaps = blocks.heaps(types, preferences)

@@ -91,6 +91,7 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
     if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
         return None
+    # A step's row of the mask must fill a 16-byte chunk.
     if not depth or depth > _MAX_DEPTH or group.across * n * (problem.mask_size or 2) < 16:
         return None
     rows, keys, key_gap = group.subgroups * m, group.keys * n, depth // 8 | 1

@@ -94,7 +94,7 @@ def fits_registers(registers: int, invocations: int, limits: Limits) -> bool:
 def _registers(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
     """Estimates an invocation's registers when each load brings one element, which then needs an offset of its own.
 
-    The constants are the least for which AMD's compiler spills in no layout; see scripts/check_amd.
+    The constants were raised until AMD's compiler spilled in none of the layouts of `scripts/check_amd --thorough`.
     """
     lanes = limits.subgroup_size if fragment else 1
     operands = (tile.own_m + tile.own_n) * (fragment[2] * limits.operand_copies if fragment else 1)
