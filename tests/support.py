@@ -129,6 +129,12 @@ def shaders():
     names += [kernel.name for kernel in profile.kernels]
 
 
+def downloads():
+    """Gives a mock that counts the reads of device memory inside the block."""
+    staging = runtime.context().staging
+    return mock.patch.object(staging, "download", wraps=staging.download)
+
+
 def forget_plans():
     eager.forget()
     uploaded.forget()

@@ -283,7 +283,7 @@ def test_an_operator_with_no_shader_splits_the_graph(compiler, device, monkeypat
 @both
 @places
 def test_shapes_may_depend_on_values(compiler, device, monkeypatch):
-    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    monkeypatch.setenv("VKOPS_FALLBACK", "error" if device == DEVICE else "allow")  # Dynamo leaves it to the CPU
 
     def function(x):
         return (x * 2)[x > 0].relu().sum() + torch.ones(2, device=x.device)

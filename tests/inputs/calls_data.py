@@ -43,6 +43,11 @@ def index_put(d):
     return call(torch.index_put, x, [index], d.like(x[index]))
 
 
+def masked_scatter(d):
+    x = d.input()
+    return call(torch.masked_scatter, x, d.like(x, torch.bool), d.tensor(*x.shape))
+
+
 def roll(d):
     dims = d.dims(x := d.input(1))
     return call(torch.roll, x, [d.randint(-9, 9) for _ in dims], dims)
@@ -93,4 +98,10 @@ add(
     embedding=lambda d: call(torch.embedding, x := d.input(2, 2), d.indices(len(x), d.size(), d.size())),
 )
 mark("indexing", index=Quirk.INDICES_MAY_BE_ON_THE_CPU, index_put=Quirk.INDICES_MAY_BE_ON_THE_CPU)
+add(
+    "masks",
+    ANY,
+    masked_scatter=masked_scatter,
+    nonzero_static=lambda d: call(torch.nonzero_static, d.input(1), size=d.size(), fill_value=d.one_of(-1, 2**40)),
+)
 add("searchsorted", NUMBERS, bucketize=bucketize, searchsorted=searchsorted)

@@ -18,7 +18,8 @@ NO_SINGLE_OUT = """flip roll repeat clone cast fill reshape index_put index_fill
     pad_constant pad_reflect pad_replicate pad_circular nearest1d nearest2d nearest-exact1d nearest-exact2d linear1d
     bilinear bicubic pixel_shuffle pixel_unshuffle channel_shuffle isfinite isinf isnan relu relu6 hardtanh celu elu
     selu leaky_relu mish silu hardsigmoid hardswish glu prelu threshold masked_fill rsub sum__with_all count_nonzero max
-    min aminmax var_mean std_mean layer_norm group_norm instance_norm rms_norm batch_norm weight_norm lrn"""
+    min aminmax var_mean std_mean layer_norm group_norm instance_norm rms_norm batch_norm weight_norm lrn
+    masked_scatter"""
 
 
 def check(entry, call):

@@ -49,11 +49,6 @@ EXCUSES = [
         "it would need atomic additions, whose order varies",
     ),
     Excuse(
-        ("__getitem__", "index_put"),
-        "fell back: the size of what a mask selects",
-        "the host must know a result's size before the launch",
-    ),
-    Excuse(
         ("nn.functional.group_norm",),
         "gave a result where the CPU raises.*to be greater than 0",
         "torch takes an input with no channels or no pixels up to 2.13, and we still do",

@@ -1,12 +1,14 @@
-"""Kernels that read through integer indices: `embedding`, `index_select`, `gather`, `take` and `x[indices]`."""
+"""Kernels that read through indices: `embedding`, `index_select`, `gather`, `take` and `x[indices]`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out_no_overlap
 from torch_vkops.dispatch.registry import implements
+from torch_vkops.execution import eager
 from torch_vkops.ops.common.layout import Strided, result_order
 from torch_vkops.ops.data import gather as operators
 from torch_vkops.ops.data import selections
@@ -48,15 +50,22 @@ def take(input: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return operators.gather(input.reshape(-1), [index], True)
 
 
-@implements(aten.index.Tensor)
-@implements(aten._unsafe_index.Tensor)
-def index(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
-    if on_device := selections.uploaded(input, indices):
-        return aten.index.Tensor(input, on_device)
+@eager.cached
+def _index(input: torch.Tensor, indices: Sequence[torch.Tensor | None], *counted: Any) -> torch.Tensor:
+    """Returns `input[indices]`. If there are masks, `counted` is the result of `count_masks`."""
+    if counted:
+        input, indices = selections.without_masks(input, indices, *counted)
     view, given = selections.subscripts(input, indices)
     rest = Strided(view.shape[len(given) :], view.stride()[len(given) :])
     layouts = [rest, *(Strided(each.shape, each.stride()) for each in given)]
     return operators.gather(view, given, True, result_order(operators.indexed_shape(view, given), layouts))
+
+
+@implements(aten.index.Tensor, cached=False)
+@implements(aten._unsafe_index.Tensor, cached=False)
+def index(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    indices = selections.uploaded(input, indices) or indices
+    return _index(input, indices, *selections.count_masks(indices) if selections.has_mask(indices) else ())
 
 
 implements_out_no_overlap(aten.index_select.out, aten.index_select.default)

@@ -111,6 +111,9 @@ def index_put_(
     if values.numel() == 1 and (mask := selections.only_mask(input, indices)) is not None:
         checks.same_device("index_put", input=input, mask=mask, values=values)
         return input.masked_fill_(mask, values.view(()).to(input.dtype))
+    if selections.has_mask(indices):
+        aten.index_put_(*selections.without_masks(input, indices, *selections.count_masks(indices)), values, accumulate)
+        return input
     return _write("index_put", input, selections.subscripts(input, indices), values, wrap=True)
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from torch_vkops.dispatch import checks
-from torch_vkops.errors import OutOfRangeError
+from torch_vkops.errors import OutOfRangeError, warn
 from torch_vkops.ops.common.layout import broadcast
 from torch_vkops.ops.data.gather import INDEX_DTYPES
+from torch_vkops.ops.mask import counts as counting
+from torch_vkops.ops.mask.nonzero import nonzero
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import tensors
 
@@ -71,17 +73,19 @@ def elements(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor) 
     return Selection(input.as_strided(shape, (input.stride(dim), *input.stride())), [index])
 
 
+def _check_count(input: torch.Tensor, count: int) -> None:
+    if count > input.dim():
+        raise IndexError(f"too many indices for tensor of dimension {input.dim()} (got {count})")
+
+
 def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Selection:
-    """Selects `input[indices]`, where None stands for a whole dimension. A boolean mask raises `NoShader`."""
+    """Selects `input[indices]`, where None stands for a whole dimension. Pass masks through `without_masks` first."""
     given = {d: index for d, index in enumerate(indices) if index is not None}
-    if len(indices) > input.dim():
-        raise IndexError(f"too many indices for tensor of dimension {input.dim()} (got {len(indices)})")
+    _check_count(input, len(indices))
     if not given:
         raise IndexError("at least one index must be provided")
     for index in given.values():
-        check_index("index", input, index, INDEX_DTYPES + MASK_DTYPES, IndexError)
-    if any(index.dtype in MASK_DTYPES for index in given.values()):
-        raise NoShader("the size of what a mask selects depends on its values")
+        check_index("index", input, index, error=IndexError)
     shapes = [tuple(index.shape) for index in given.values()]
     try:
         broadcast("index", shapes)
@@ -89,6 +93,51 @@ def subscripts(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> S
         raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together: {shapes}") from None
     adjacent = max(given) - min(given) < len(given)
     return _selection(input, list(given), list(given.values()), min(given) if adjacent else 0)
+
+
+def count_masks(indices: Sequence[torch.Tensor | None]) -> tuple[list[torch.Tensor], list[int]]:
+    """Returns the counts of each mask among the subscripts, and how many elements each selects, which it waits for."""
+    counts = []
+    for index in indices:
+        if index is not None and index.dtype in MASK_DTYPES:
+            if index.dtype == torch.uint8:
+                warn("indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool instead.")
+            counts.append(counting.count(index))
+    return counts, list(map(counting.total, counts))
+
+
+def without_masks(
+    input: torch.Tensor, indices: Sequence[torch.Tensor | None], counts: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+    """Returns a view of `input` and integer subscripts that select the same elements, given `count_masks(indices)`.
+
+    The view joins the dimensions of a mask if their strides allow it, so that one index tensor serves for all.
+    """
+    _check_count(input, len(indices))
+    counted, integers = zip(counts, sizes, strict=True), list[torch.Tensor | None]()
+    for index in indices:
+        if index is None or index.dtype not in MASK_DTYPES:
+            integers.append(index)
+            continue
+        checks.same_device("index", input=input, index=index)
+        first, end, shape, strides = len(integers), len(integers) + index.dim(), input.shape, input.stride()
+        if first == end:
+            raise NoShader("its mask has no dimensions")
+        if index.shape != shape[first:end]:
+            raise IndexError(
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor, "
+                f"{list(shape[first:])} from where the mask applies"
+            )
+        if all(strides[d] == shape[d + 1] * strides[d + 1] for d in range(first, end - 1)):
+            joined = (*shape[:first], index.numel(), *shape[end:])
+            input, index = input.as_strided(joined, (*strides[:first], *strides[end - 1 :])), index.reshape(-1)
+        coordinates = nonzero(index, *next(counted))
+        integers += [coordinates.squeeze(1)] if index.dim() == 1 else coordinates.unbind(1)
+    return input, integers
+
+
+def has_mask(indices: Sequence[torch.Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in MASK_DTYPES for index in indices)
 
 
 def only_mask(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
@@ -104,6 +153,6 @@ def only_mask(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> to
 
 def uploaded(input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
     """Returns `indices` with any CPU tensors moved to the device of `input`, or None if none needs to move."""
-    if not tensors.is_ours(input) or not any(index is not None and index.is_cpu for index in indices):
+    if not any(index is not None and index.is_cpu for index in indices) or not tensors.is_ours(input):
         return None
     return [index.to(input.device) if index is not None and index.is_cpu else index for index in indices]
