@@ -24,23 +24,7 @@ layout(push_constant) uniform Arguments {
 const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS, PARTS = (LANES + 3) / 4;
 const bool COPIES = TAPS_H * TAPS_W == 1;
 
-struct Taps { ivec4 places; vec4 weights; };
-
-// The weights of Keys' cubic with a = -0.75, for a distance of up to one pixel, and of one to two.
-float near(float x) { return (1.25 * x - 2.25) * x * x + 1.0; }
-float far(float x) { return ((-0.75 * x + 3.75) * x - 6.0) * x + 3.0; }
-
-// Returns the input positions and weights, `wanted` of each, for result pixel `at` along one axis.
-Taps taps(int at, float scale, int second, int size, int wanted) {
-  float middle = float(at) + (CENTRED ? 0.5 : 0.0);
-  precise float position = CENTRED && wanted > 1 ? fma(middle, scale, -0.5) : middle * scale;
-  if (wanted == 1 && CENTRED && at >= second) position = max(position, 1.0);
-  if (wanted == 2) position = max(position, 0.0);
-  int whole = min(int(floor(min(position, 2147483520.0))), size - 1);
-  float t = clamp(position - float(whole), 0.0, 1.0);
-  ivec4 places = clamp(whole + min(ivec4(0, 1, -1, 2), size - 1 - whole), 0, size - 1);
-  return Taps(places, wanted == 4 ? vec4(near(t), near(1.0 - t), far(1.0 + t), far(2.0 - t)) : vec4(1.0 - t, t, 0, 0));
-}
+#include "spatial/taps.glsl"
 
 void main() {
   uint outer = item_index();

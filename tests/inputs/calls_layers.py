@@ -128,6 +128,16 @@ def resizing(mode, rank):
     return build
 
 
+def sampling(rank):
+    def build(d):
+        x = d.input(rank + 2, rank + 2)
+        grid = (d.finite(len(x), *(d.size() for _ in range(rank)), rank) / 2).clamp(-3, 3)
+        mode = d.choice(("bilinear", "bicubic")[: 4 - rank])
+        return call(F.grid_sample, x, grid, mode, d.one_of("zeros", "border", "reflection"), d.flag())
+
+    return build
+
+
 def image(d, most=8, batch=0):
     """With any other empty dimension, some of the CPU's kernels give a wrong shape, or end the process."""
     x = d.input(3, most)
@@ -167,6 +177,8 @@ add(
     linear1d=resizing("linear", 1),
     bilinear=resizing("bilinear", 2),
     bicubic=resizing("bicubic", 2),
+    grid_sample2d=sampling(2),
+    grid_sample3d=sampling(3),
 )
 add(
     "images",

@@ -89,6 +89,11 @@ def without_tiny_divisors(tensor):
     return tensor.masked_fill(tiny, 1) if torch.as_tensor(tiny).any() else tensor
 
 
+def rounding_once(function):
+    """The CPU's `grid_sample` rounds positions to the input's 16 bits. CUDA's keeps them in fp32, as ours does."""
+    return lambda input, grid, *args, **kwargs: function(input.float(), grid.float(), *args, **kwargs).to(input.dtype)
+
+
 class Trials:
     """`wrong` has the differences in value, which nothing excuses, and `refusals` those that a user is told of."""
 
@@ -101,7 +106,8 @@ class Trials:
         arguments = (sample.input, *sample.args), sample.kwargs | more
         if self.entry.name in ("fmod", "remainder"):
             arguments = tree_map_only(torch.Tensor, without_tiny_divisors, arguments)
-        expected = outcome(function, arguments, CPU)
+        widened = "grid_sample" in self.entry.name and self.dtype in RTOL
+        expected = outcome(rounding_once(function) if widened else function, arguments, CPU)
         with guarded(), fallbacks() as seen:
             actual = outcome(function, arguments, DEVICE)
         declined = [f"{operator} fell back: {why}" for operator, why in seen if not NO_SHADER.search(why)]

@@ -1,3 +1,3 @@
-"""Pooling, resizing and padding."""
+"""Pooling, resizing, sampling and padding."""
 
-from torch_vkops.ops.spatial import aten_padding, aten_pooling, aten_resizing
+from torch_vkops.ops.spatial import aten_padding, aten_pooling, aten_resizing, aten_sampling

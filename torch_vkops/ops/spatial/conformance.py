@@ -1,4 +1,4 @@
-"""Conformance cases for pooling, resizing and padding."""
+"""Conformance cases for pooling, resizing, sampling and padding."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ def cases() -> list[Case]:
     f32, f16 = CaseMaker(torch.float32), CaseMaker(torch.float16)
     return [
         f32("bilinear resizing", lambda x: F.interpolate(x, (13, 10), mode="bilinear"), (2, 4, 9, 7)),
+        f32("grid_sample", lambda x, grid: F.grid_sample(x, grid, align_corners=False), (2, 4, 9, 7), (2, 5, 6, 2)),
         f32("adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, (4, 3)), (2, 4, 9, 7)),
         f16("max_pool2d of NaN, channels last", lambda x: F.max_pool2d(x, 3, 2, 1), f16.nhwc_with_nan()),
         CaseMaker(torch.bfloat16)("reflection padding", lambda x: F.pad(x, (2, 1, 0, 3), "reflect"), (2, 3, 9, 7)),
