@@ -4,6 +4,8 @@
 //
 // The result always has stride 1 along n, so a convolution's image is A for NHWC and B for NCHW. A convolution's groups
 // are the batches, and its k is (y, x, channel). A "tap" is one position (y, x) in the window.
+// With VOLUME the image also has planes: k is (z, y, x, channel), `out_area` counts the pixels of all the result's
+// planes, and the image's pitch, which it has no other use for, is its number of planes.
 //
 // The including file defines CHUNK_OF and `put`, runs the loop over k, and passes its sums to `store_strip`.
 #include "include/window.glsl"
@@ -27,6 +29,9 @@ layout(push_constant) uniform Arguments {
   Source a, b, bias, residual, zeros;
   Target target;
   Divisor out_width, out_area;
+#ifdef VOLUME
+  Divisor out_height;
+#endif
   int m, n, k, batches, splits;
   int a_pitch, b_pitch, a_batch_stride, b_batch_stride;
   int height, width;
@@ -36,10 +41,17 @@ layout(push_constant) uniform Arguments {
 
 #include "gemm/epilogue.glsl"
 
+#ifdef VOLUME
+const int TAPS = KERNEL_D * KERNEL_H * KERNEL_W;
+const bool ONE_TAP_A_STEP = IS_MULTIPLE(GROUP_CHANNELS, TILE_K);
+const bool PADDED = PADDING_D > 0 || PADDING_H > 0 || PADDING_W > 0;
+const bool MASKED = KERNEL_D <= 10 && KERNEL_H <= 10 && KERNEL_W <= 10;
+#else
 const int TAPS = KERNEL_H * KERNEL_W;
 const bool ONE_TAP_A_STEP = IS_MULTIPLE(GROUP_CHANNELS, TILE_K);
 const bool PADDED = PADDING_H > 0 || PADDING_W > 0;
 const bool MASKED = KERNEL_H <= 16 && KERNEL_W <= 16;  // a bit for each row and column of the window fits in a word
+#endif
 
 uint self;  // this invocation's number in the workgroup
 

@@ -20,8 +20,13 @@ const int CHUNKS = OPERAND(rows) * TILE_K / CHUNK, SHARE = (CHUNKS + THREADS - 1
 
 Address OPERAND(base);
 int OPERAND(starts)[SHARE * PIECES], OPERAND(depth_stride);
+#ifdef VOLUME
+ivec3 OPERAND(corners)[SHARE * PIECES];  // the first (z, y, x) of each pixel's window
+uint OPERAND(outside)[SHARE * PIECES];  // ten bits each for the window's columns, rows and planes in the padding
+#else
 ivec2 OPERAND(corners)[SHARE * PIECES];  // the top left of each pixel's window
 uint OPERAND(outside)[SHARE * PIECES];  // bits 0 to 15: rows of the window in the padding; 16 to 31: columns
+#endif
 uvec4 OPERAND(held)[SHARE];
 
 // Returns the (row, depth) in the tile of one piece of this invocation's chunk `i`. The first formula for `at` lets the
@@ -40,7 +45,11 @@ uvec2 OPERAND(place)(int i, int piece) {
 // Computes where each of this invocation's loads starts, for the tile at `first_row`.
 void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
   OPERAND(base) = base;
+#ifdef VOLUME
+  OPERAND(depth_stride) = ALONG ? 1 : KIND == NCHW ? pitch * height * width : pitch;
+#else
   OPERAND(depth_stride) = ALONG ? 1 : KIND == NCHW ? height * width : pitch;
+#endif
   UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
     int j = i * PIECES + piece;
     uint last = ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR;
@@ -50,12 +59,23 @@ void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
       continue;
     }
     uint pixel = uint(split(row, out_area));
+#ifdef VOLUME
+    int left = split(pixel, out_width) * STRIDE_W - PADDING_W, top = split(pixel, out_height) * STRIDE_H - PADDING_H;
+    int front = int(pixel) * STRIDE_D - PADDING_D, corner = (front * height + top) * width + left;
+    OPERAND(starts)[j] = int(row) * CHANNELS * pitch * height * width + corner * (ALONG ? CHANNELS : 1);
+    OPERAND(corners)[j] = ivec3(front, top, left);
+    uint outside = 0u;
+    UNROLLED(x, MASKED ? KERNEL_W : 0) outside |= uint(left + x * DILATION_W) < uint(width) ? 0u : 1u << x;
+    UNROLLED(y, MASKED ? KERNEL_H : 0) outside |= uint(top + y * DILATION_H) < uint(height) ? 0u : 0x400u << y;
+    UNROLLED(z, MASKED ? KERNEL_D : 0) outside |= uint(front + z * DILATION_D) < uint(pitch) ? 0u : 0x100000u << z;
+#else
     int left = split(pixel, out_width) * STRIDE_W - PADDING_W, top = int(pixel) * STRIDE_H - PADDING_H;
     OPERAND(starts)[j] = int(row) * CHANNELS * height * width + (top * width + left) * (ALONG ? CHANNELS : 1);
     OPERAND(corners)[j] = ivec2(top, left);
     uint outside = 0u;
     UNROLLED(y, MASKED ? KERNEL_H : 0) outside |= uint(top + y * DILATION_H) < uint(height) ? 0u : 1u << y;
     UNROLLED(x, MASKED ? KERNEL_W : 0) outside |= uint(left + x * DILATION_W) < uint(width) ? 0u : 0x10000u << x;
+#endif
     OPERAND(outside)[j] = outside;
   }
 }
@@ -71,10 +91,20 @@ void OPERAND(fetch)(uint first) {
       uint y = ONE_TAP_A_STEP ? first : first + depth;
       int channel = split(y, GROUP_CHANNELS), x = split(y, KERNEL_W);
       if (!ONE_TAP_A_STEP) depth = 0u;
+#ifdef VOLUME
+      uint z = y;
+      y = uint(split(z, KERNEL_H));
+      ivec3 tap = ivec3(int(z) * DILATION_D, int(y) * DILATION_H, x * DILATION_W);
+      offset = ((tap.x * height + tap.y) * width + tap.z) * (ALONG ? CHANNELS : 1) + channel * OPERAND(depth_stride);
+      uvec3 sizes = uvec3(IS_B ? b_pitch : a_pitch, height, width);
+      bool inside = MASKED ? (OPERAND(outside)[j] & (1u << x | 0x400u << y | 0x100000u << (z & 15u))) == 0u
+                           : all(lessThan(uvec3(OPERAND(corners)[j] + tap), sizes));
+#else
       ivec2 tap = ivec2(int(y) * DILATION_H, x * DILATION_W);
       offset = (tap.x * width + tap.y) * (ALONG ? CHANNELS : 1) + channel * OPERAND(depth_stride);
       bool inside = MASKED ? (OPERAND(outside)[j] & (1u << (y & 15u) | 0x10000u << x)) == 0u
                            : all(lessThan(uvec2(OPERAND(corners)[j] + tap), uvec2(height, width)));
+#endif
       valid = valid && (!PADDED || inside);
     }
     Address at = advance(OPERAND(base), OPERAND(starts)[j] + int(depth) * OPERAND(depth_stride) + offset, SIZE);

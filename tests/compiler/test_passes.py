@@ -53,6 +53,18 @@ def test_a_block_is_fused_whole(compiler, device):
     assert others(launches(block(), image(), compiler=compiler, device=device)) == ["lrn", "pointwise", "copy"]
 
 
+@both
+def test_a_3d_block_is_fused_and_stays_channels_last(compiler):
+    def forward(self, x):
+        y = self.norm(self.first(x)).relu_()
+        return (self.second(y) + self.shift + y).relu()
+
+    first, second = (nn.Conv3d(8, 8, 3, padding=1, bias=False) for _ in range(2))
+    shift = nn.Parameter(torch.randn(8, 1, 1, 1))
+    model = Module(forward, first=first, norm=nn.BatchNorm3d(8), second=second, shift=shift)
+    assert others(launches(model, torch.randn(2, 8, 3, 4, 5), compiler=compiler)) == ["copy"]
+
+
 @pytest.mark.parametrize("name", [name for name in passes.NAMES if name != "channels_last"])
 def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
     model, x, frozen = block(), image(), {"compiler": torch_vkops.compile, "device": "cpu"}

@@ -23,20 +23,24 @@ def matmul_of(function, rank, added=False):
     return build
 
 
+def per_axis(d, rank, least, most):
+    return d.pair(least, most)[:rank] if rank < 3 else (*d.pair(least, most), d.randint(least, most))
+
+
 def convolution(function, rank, depthwise=False):
     def build(d):
         x = d.input(rank + 2, rank + 2)
         x = x if all(x.shape[1:]) else d.tensor(0, 3, *[4] * rank)
-        channels, transposed = x.shape[1], function in (F.conv_transpose1d, F.conv_transpose2d)
+        channels, transposed = x.shape[1], "transpose" in function.__name__
         groups = max(channels, 1) if depthwise else d.choice([n for n in (1, 1, 2, 3) if channels % n == 0])
         outputs = d.one_of(1, 1, 2) if depthwise else d.one_of(1, 3, 4, 8, 12)
-        kernel, stride, dilation = (d.pair(1, 3)[:rank] for _ in range(3))
+        kernel, stride, dilation = (per_axis(d, rank, 1, 3) for _ in range(3))
         reaches = zip(kernel, dilation, x.shape[2:], strict=True)
         padding = [max(d.randint(0, 2), ((k - 1) * step + 2 - n) // 2) for k, step, n in reaches]
         shape = (channels, outputs) if transposed else (groups * outputs, channels // groups)
         options = {
             "stride": stride,
-            "padding": d.pair(0, min(x.numel(), 1))[:rank] if transposed else padding,
+            "padding": per_axis(d, rank, 0, min(x.numel(), 1)) if transposed else padding,
             "dilation": dilation,
         }
         # PyTorch's kernels disagree on whether an infinite weight meets the padding.
@@ -92,8 +96,10 @@ add(
     depthwise=convolution(F.conv2d, 2, depthwise=True),
     conv_transpose1d=convolution(F.conv_transpose1d, 1),
     conv_transpose2d=convolution(F.conv_transpose2d, 2),
+    conv3d=convolution(F.conv3d, 3),
+    conv_transpose3d=convolution(F.conv_transpose3d, 3),
 )
-mark("convolutions", conv_transpose1d=Quirk.BIAS_OF_ANY_DTYPE, conv_transpose2d=Quirk.BIAS_OF_ANY_DTYPE)
+mark("convolutions", **{f"conv_transpose{n}d": Quirk.BIAS_OF_ANY_DTYPE for n in (1, 2, 3)})
 add("attention", FLOATS, attention_terms, 1e15, True, attention=attention)
 
 

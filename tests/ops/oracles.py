@@ -21,7 +21,7 @@ ACTIVATIONS = {
 
 
 def conv2d(input, weight, bias=None, *, activation="none", residual=None, **window):
-    sums = F.conv2d(input, weight, bias, **window)
+    sums = (F.conv2d if weight.dim() == 4 else F.conv3d)(input, weight, bias, **window)
     return ACTIVATIONS[activation](sums if residual is None else sums.add_(residual))
 
 
@@ -50,6 +50,7 @@ ORACLES = {
     "local_response_norm": F.local_response_norm,
     "conv2d": conv2d,
     "_conv2d_fused": conv2d,
+    "_conv3d": conv2d,
     "prepack_depthwise_weight": prepack_depthwise_weight,
     "depthwise_conv2d": depthwise_conv2d,
     "cumsum": torch.cumsum,

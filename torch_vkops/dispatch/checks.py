@@ -17,13 +17,14 @@ def dimension(operator: str, dim: int, rank: int) -> int:
     return dim % bound
 
 
-def pair(operator: str, name: str, value: Sequence[int], least: int) -> tuple[int, int]:
-    """Checks an `int[2]` argument, such as a stride, and returns it as (height, width)."""
-    if len(value) not in (1, 2):
-        raise RuntimeError(f"{operator}: {name} must be one integer or two, but got {tuple(value)}")
+def per_axis(operator: str, name: str, value: Sequence[int], least: int, axes: int = 2) -> tuple[int, ...]:
+    """Checks an `int[2]` or `int[3]` argument, such as a stride, and returns it with a number for each axis."""
+    if len(value) not in (1, axes):
+        count = "two" if axes == 2 else "three"
+        raise RuntimeError(f"{operator}: {name} must be one integer or {count}, but got {tuple(value)}")
     if min(value) < least:
         raise RuntimeError(f"{operator}: {name} must be at least {least}, but got {tuple(value)}")
-    return value[0], value[-1]
+    return tuple(value) * (axes // len(value))
 
 
 def same_dtype(operator: str, **tensors: torch.Tensor | None) -> None:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import random, shaders
+from support import DEVICE, label, random, shaders
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-import torch_vkops
 from ops.oracles import check_function
 from ops.samples import T, channels_last, transposed
 
@@ -30,15 +30,6 @@ def test_other_forms_of_convolution(function, args, kwargs):
     assert {"gemm_plain", "depthwise"} & set(ran)
 
 
-@pytest.mark.parametrize("function", [F.conv3d, F.conv_transpose3d])
-def test_convolutions_without_a_shader_are_a_reported_fallback(function, monkeypatch):
-    args = T(1, 2, 4, 4, 4), T(2, 2, 2, 2, 2)
-    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
-    with torch_vkops.profile() as profile:
-        check_function(function, function, *made(args))
-    assert profile.fallbacks == {"aten::convolution": 1}
-
-
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_traced_channels_last_convolution_can_be_flattened(dynamic):
     def model(x, w):
@@ -49,3 +40,12 @@ def test_a_traced_channels_last_convolution_can_be_flattened(dynamic):
     with torch.no_grad():
         for batch in (2, 3):
             check_function(compiled, model, channels_last(random(batch, 4, 6, 7)), random(8, 4, 3, 3))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=label)
+@pytest.mark.parametrize("function", [F.conv3d, F.conv_transpose3d])
+def test_a_fake_3d_convolution_has_the_real_strides(function, layout):
+    x, w = random(2, 4, 3, 4, 5).contiguous(memory_format=layout).to(DEVICE), random(4, 4, 1, 1, 1).to(DEVICE)
+    with FakeTensorMode() as mode:
+        fake = function(mode.from_tensor(x), mode.from_tensor(w))
+    assert fake.stride() == function(x, w).stride() == x.stride()

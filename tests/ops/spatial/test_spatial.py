@@ -151,9 +151,8 @@ def test_huge_windows_cost_no_more_than_the_image():
         lambda x: F.max_pool2d(x.double(), 2),
         lambda x: F.adaptive_avg_pool3d(x, 2),
         lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
-        lambda x: F.conv_transpose3d(x, x[:, :1, None, :2, :2]),
     ],
-    ids=["float64", "pool3d", "antialias", "conv_transpose3d"],
+    ids=["float64", "pool3d", "antialias"],
 )
 def test_the_rest_is_a_reported_fallback(function, monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
-from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.ops.conv import FUSED
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.torch_device import transfer
 
@@ -20,7 +20,7 @@ def _factors(gain: _Maybe, variance: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 def _weight(weight: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return (weight * factors.view(-1, 1, 1, 1)).to(weight.dtype)
+    return (weight * factors.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
 
 
 def _bias(bias: _Maybe, mean: torch.Tensor, factors: torch.Tensor, shift: _Maybe, dtype: torch.dtype) -> torch.Tensor:
@@ -30,7 +30,7 @@ def _bias(bias: _Maybe, mean: torch.Tensor, factors: torch.Tensor, shift: _Maybe
 
 def _fp16_statistics(weight: torch.Tensor, *vectors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Returns what `fits` needs: the largest absolute weight of each output channel, followed by `vectors`."""
-    return torch.linalg.vector_norm(weight, torch.inf, dim=(1, 2, 3)), *vectors
+    return torch.linalg.vector_norm(weight, torch.inf, dim=tuple(range(1, weight.dim()))), *vectors
 
 
 def fits(statistics: Sequence[torch.Tensor]) -> bool:
@@ -46,7 +46,7 @@ def fold(graph: Graph) -> None:
     for norm in graph.calls(aten.batch_norm.default):
         given = arguments(norm)
         conv = given["input"]
-        if conv.target is not fused.overload or value(conv).dtype not in FLOATS:
+        if conv.target not in FUSED or value(conv).dtype not in FLOATS:
             graph.note(norm, "no convolution comes right before it")
             continue
         old = arguments(conv)

@@ -9,12 +9,12 @@ from torch.fx import Node
 
 from torch_vkops.compiler.graph import RESHAPES, Graph, Size, arguments, is_tensor, only_user, title, touches, value
 from torch_vkops.ops.common.activation import SPELLINGS
-from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
-_GEMMS = (fused.overload, matmul.overload)
+_GEMMS = (*FUSED, matmul.overload)
 _ACTIVATIONS = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
 
 
@@ -40,8 +40,9 @@ def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[Size, ...]) -
 def _is_bias(gemm: Node, output: Node, term: Node) -> bool:
     """Returns whether `term`, added to `output`, has one value per convolution channel or per matmul column."""
     shape, own = value(output).shape, value(term).shape
-    if gemm.target is fused.overload:
-        return shape == value(gemm).shape and own in ((shape[1], 1, 1), (1, shape[1], 1, 1))
+    if gemm.target in FUSED:
+        ones = (1,) * (len(shape) - 2)
+        return shape == value(gemm).shape and own in ((shape[1], *ones), (1, shape[1], *ones))
     return own[-1:] == shape[-1:] == value(gemm).shape[-1:] and math.prod(own) == own[-1]
 
 

@@ -3,9 +3,8 @@
 import torch
 
 from torch_vkops.compiler.graph import Graph, is_tensor, value
-from torch_vkops.ops.common.window import CHANNELS_LAST
-from torch_vkops.ops.conv.conv2d import fused
-from torch_vkops.plan.operand import dense_strides
+from torch_vkops.ops.conv import FUSED
+from torch_vkops.plan.operand import channels_last_order, dense_strides
 
 
 def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -20,11 +19,11 @@ def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 def channels_last(graph: Graph) -> None:
     """Makes constant convolution weights channels-last. The results follow, and later operators keep that layout."""
     foldable = graph.foldable()
-    for node in graph.calls(fused.overload):
+    for node in graph.calls(*FUSED):
         weight = node.args[1]
         if weight in foldable:
             shape = value(weight).shape
-            strides = dense_strides(shape, CHANNELS_LAST)
+            strides = dense_strides(shape, channels_last_order(len(shape)))
             node.update_arg(1, graph.add(node, restride, weight, strides, like=value(weight).resized(shape)))
 
 

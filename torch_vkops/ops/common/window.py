@@ -11,25 +11,25 @@ from torch_vkops.plan.operand import channels_last_order
 from torch_vkops.plan.planner import check_indexable, check_representable
 
 CHANNELS_LAST = (0, 2, 3, 1)
-Pair = tuple[int, int]
+Sides = tuple[int, ...]
 
 
 class Window(NamedTuple):
-    """A sliding window. Each field is (height, width), and `size` is PyTorch's `kernel_size`."""
+    """A sliding window. Each field is (height, width) or (depth, height, width). `size` is PyTorch's `kernel_size`."""
 
-    size: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    size: Sides
+    stride: Sides
+    padding: Sides
+    dilation: Sides
 
     @property
-    def span(self) -> Pair:
-        """The height and width that the window covers, dilation included."""
-        return (self.size[0] - 1) * self.dilation[0] + 1, (self.size[1] - 1) * self.dilation[1] + 1
+    def span(self) -> Sides:
+        """The lengths that the window covers, dilation included."""
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilation, strict=True))
 
-    def padded(self, image: Sequence[int]) -> Pair:
+    def padded(self, image: Sequence[int]) -> Sides:
         """Returns the size of an image with this window's padding on both sides."""
-        return image[0] + 2 * self.padding[0], image[1] + 2 * self.padding[1]
+        return tuple(side + 2 * padding for side, padding in zip(image, self.padding, strict=True))
 
     def constants(self, image: Sequence[int]) -> dict[str, int]:
         """Returns the specialization constants of include/window.glsl.
@@ -37,7 +37,7 @@ class Window(NamedTuple):
         A stride or dilation that is never applied may be too large for 32 bits, and is replaced by 1.
         """
         constants = {}
-        for i, axis in enumerate("HW"):
+        for i, axis in enumerate("DHW"[-len(image) :]):
             padded = self.padded(image)[i]
             check_indexable("the padded height or width of the input", padded)
             constants[f"KERNEL_{axis}"], constants[f"PADDING_{axis}"] = self.size[i], self.padding[i]
@@ -49,12 +49,12 @@ class Window(NamedTuple):
 def window(
     operator: str, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> Window:
-    """Checks a user's stride, padding and dilation, each of one integer or two, and returns the `Window`."""
+    """Checks a user's stride, padding and dilation, each one integer or one for each axis, and returns the `Window`."""
     return Window(
-        (size[0], size[1]),
-        checks.pair(operator, "stride", stride, least=1),
-        checks.pair(operator, "padding", padding, least=0),
-        checks.pair(operator, "dilation", dilation, least=1),
+        tuple(size),
+        checks.per_axis(operator, "stride", stride, 1, len(size)),
+        checks.per_axis(operator, "padding", padding, 0, len(size)),
+        checks.per_axis(operator, "dilation", dilation, 1, len(size)),
     )
 
 
@@ -97,17 +97,17 @@ def result(
     checks.arithmetic(operator, "input", input.dtype)
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
         raise RuntimeError(f"{operator}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
-    if window.size[0] < 1 or window.size[1] < 1:
+    if any(size < 1 for size in window.size):
         raise RuntimeError(f"{operator}: weight has an empty kernel, of size {window.size}")
     padded = window.padded(input.shape[2:])
-    if padded[0] < window.span[0] or padded[1] < window.span[1]:
+    if any(side < span for side, span in zip(padded, window.span, strict=True)):
         raise RuntimeError(
             f"{operator}: weight's kernel spans {window.span} with its dilation, "
             f"which is more than the size of input with its padding, {padded}"
         )
     if input.numel() == 0 and input.shape[0] != 0 and input.shape[1] != 0:
         raise RuntimeError(f"{operator}: only input's batch or channels may be empty, but it is {tuple(input.shape)}")
-    image = [(padded[i] - window.span[i]) // window.stride[i] + 1 for i in range(2)]
+    image = [(padded[i] - window.span[i]) // window.stride[i] + 1 for i in range(len(padded))]
     shape = (input.shape[0], channels if input.shape[1] != 0 else 0, *image)  # PyTorch's rule for no input channels
     check_representable(f"{operator}: with this padding, a result of shape", shape)
     return empty(input, shape, channels_last and input.numel() != 0)

@@ -1,4 +1,4 @@
-"""Kernels for PyTorch's 1-D and 2-D convolutions, transposed or not."""
+"""Kernels for PyTorch's 1-D, 2-D and 3-D convolutions, transposed or not."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from torch_vkops.dispatch import fallback
 from torch_vkops.dispatch.registry import implements, implements_directly, overrides
 from torch_vkops.ops.common.window import is_channels_last
 from torch_vkops.ops.conv.conv2d import conv2d
-from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
+from torch_vkops.ops.conv.conv3d import conv3d
+from torch_vkops.ops.conv.conv_transpose import conv_transpose2d, conv_transpose3d
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
@@ -29,7 +30,7 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> torch.Tensor:
-    """Routes a 1-D or 2-D convolution to our operators, and any other to the CPU fallback.
+    """Routes a convolution to our operators. One of any other rank goes to the CPU, whose kernel raises the error.
 
     This overrides the autograd key so that tracing sees our operator: PyTorch's fake kernel would report a
     channels_last result as contiguous.
@@ -38,6 +39,10 @@ def convolution(
         return conv_transpose2d.overload(input, weight, bias, stride, padding, output_padding, groups, dilation)
     if weight.dim() == 4:
         return conv2d.overload(input, weight, bias, stride, padding, dilation, groups)
+    if weight.dim() == 5 and transposed:
+        return conv_transpose3d.overload(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    if weight.dim() == 5:
+        return conv3d.overload(input, weight, bias, stride, padding, dilation, groups)
     if weight.dim() == input.dim() == 3:
         window = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *output_padding)
         weight = weight.unsqueeze(2)

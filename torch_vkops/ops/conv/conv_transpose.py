@@ -1,13 +1,14 @@
-"""2-D transposed convolution, computed as ordinary convolutions and a pass that interleaves their results.
+"""2-D and 3-D transposed convolution, computed as ordinary convolutions and a pass that interleaves their results.
 
 Along one axis, tap k of the window sends input pixel i to result pixel i * stride + k * dilation. The taps that can
 reach the same result pixel form a *phase*. A phase is an ordinary convolution, and fills every stride-th pixel.
 
 Phases with the same number of taps run as the channels of one convolution. Along each axis the *long* phases have one
-tap more than the *short* ones, so there are at most four convolutions. No zeros are inserted into the input, and each
-result is a single fp32 sum.
+tap more than the *short* ones, so there are at most four convolutions, or eight in 3-D. No zeros are inserted into the
+input, and each result is a single fp32 sum.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,13 +22,12 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.window import CHANNELS_LAST
-from torch_vkops.ops.conv import conv2d
+from torch_vkops.ops.conv import conv2d, conv3d
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
-from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.operand import Operand, channels_last_order, dense_strides
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, check_representable, divisor
 
-_NAME = "conv_transpose2d"
 _MAX_PERIOD = 1 << 16  # conv/interleave.comp multiplies two numbers below the period in 32 bits
 Ints = Sequence[int]
 
@@ -41,38 +41,40 @@ def check(
     output_padding: Ints,
     groups: int,
     dilation: Ints,
+    sides: int = 2,
 ) -> torch.Tensor:
-    windows.check_rank(_NAME, input=input, weight=weight)
-    checks.same_dtype(_NAME, input=input, weight=weight, bias=bias)
-    checks.arithmetic(_NAME, "input", input.dtype)
-    window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
-    extra = checks.pair(_NAME, "output_padding", output_padding, least=0)
+    name = f"conv_transpose{sides}d"
+    windows.check_rank(name, sides + 2, input=input, weight=weight)
+    checks.same_dtype(name, input=input, weight=weight, bias=bias)
+    checks.arithmetic(name, "input", input.dtype)
+    window = windows.window(name, weight.shape[2:], stride, padding, dilation)
+    extra = checks.per_axis(name, "output_padding", output_padding, 0, sides)
     if groups < 1 or weight.numel() == 0 or weight.shape[0] % groups != 0 or input.shape[1] != weight.shape[0]:
         raise RuntimeError(
-            f"{_NAME}: weight {tuple(weight.shape)} must not be empty, and its first size must equal the channels "
+            f"{name}: weight {tuple(weight.shape)} must not be empty, and its first size must equal the channels "
             f"of input {tuple(input.shape)} and be a multiple of groups, {groups}"
         )
     channels = weight.shape[1] * groups
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
-        raise RuntimeError(f"{_NAME}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
-    if any(extra[i] >= max(window.stride[i], window.dilation[i]) for i in range(2)):
-        raise RuntimeError(f"{_NAME}: output_padding must be below the stride or the dilation, but is {extra}")
+        raise RuntimeError(f"{name}: bias must have shape ({channels},), but has {tuple(bias.shape)}")
+    if any(extra[i] >= max(window.stride[i], window.dilation[i]) for i in range(sides)):
+        raise RuntimeError(f"{name}: output_padding must be below the stride or the dilation, but is {extra}")
     if input.numel() == 0 and input.shape[0] != 0:
-        raise RuntimeError(f"{_NAME}: only input's batch may be empty, but it is {tuple(input.shape)}")
+        raise RuntimeError(f"{name}: only input's batch may be empty, but it is {tuple(input.shape)}")
     image = [
         (input.shape[2 + i] - 1) * window.stride[i] + window.span[i] - 2 * window.padding[i] + extra[i]
-        for i in range(2)
+        for i in range(sides)
     ]
-    if image[0] < 1 or image[1] < 1:
-        raise RuntimeError(f"{_NAME}: padding {window.padding} leaves a result of size {tuple(image)}")
-    check_representable(f"{_NAME}: with this stride and dilation, a result of size", image)
+    if any(side < 1 for side in image):
+        raise RuntimeError(f"{name}: padding {window.padding} leaves a result of size {tuple(image)}")
+    check_representable(f"{name}: with this stride and dilation, a result of size", image)
     channels_last = input.numel() != 0 and (windows.is_channels_last(input) or windows.is_channels_last(weight))
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty((input.shape[0], channels, *image), dtype=input.dtype, device=input.device, memory_format=layout)
+    return windows.empty(input, (input.shape[0], channels, *image), channels_last)
 
 
 def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    return F.conv_transpose2d(widened(input), widened(weight), widened(bias), *options)
+    convolve = F.conv_transpose2d if weight.dim() == 4 else F.conv_transpose3d
+    return convolve(widened(input), widened(weight), widened(bias), *options)
 
 
 class _Phases(NamedTuple):
@@ -88,7 +90,7 @@ class _Phases(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    """The phases of the height or the width, and the constants that conv/interleave.comp needs to merge them."""
+    """The phases of one axis, and the constants that conv/interleave.comp needs to merge them."""
 
     kinds: list[_Phases]  # the long phases, and the short ones if they have any taps
     start: int  # the position of the result's first pixel, relative to the first pixel of phase 0
@@ -127,24 +129,58 @@ def _plan_phases(
     groups: int,
     *kinds: _Phases,
 ) -> None:
-    """Plans the ordinary convolution for one kind of vertical phase and one kind of horizontal phase.
+    """Plans the ordinary convolution for one kind of phase along each axis.
 
     Its weight is a packed copy of those phases' taps, in reverse order.
     """
-    (down, across), each, own = kinds, weight.shape[0] // groups, weight.shape[1]
-    by_input, by_output, by_line, by_tap = weight.strides
-    outputs = groups, down.number, across.number, own
+    each, own, (by_input, by_output, *by_tap) = weight.shape[0] // groups, weight.shape[1], weight.strides
+    outputs, taps = (groups, *(kind.number for kind in kinds), own), [kind.taps for kind in kinds]
+    steps = list(zip(kinds, by_tap, strict=True))
     mirrored = weight.view(
-        (*outputs, down.taps, across.taps, each),
-        (each * by_input, by_line, by_tap, by_output, -down.period * by_line, -across.period * by_tap, by_input),
-        sum((kind.first + (kind.taps - 1) * kind.period) * by for kind, by in ((down, by_line), (across, by_tap))),
+        (*outputs, *taps, each),
+        (each * by_input, *by_tap, by_output, *(-kind.period * by for kind, by in steps), by_input),
+        sum((kind.first + (kind.taps - 1) * kind.period) * by for kind, by in steps),
     )
-    rows = planner.packed(mirrored, mirrored.shape, strided.copy).view((target.shape[1], down.taps, across.taps, each))
+    rows = planner.packed(mirrored, mirrored.shape, strided.copy).view((target.shape[1], *taps, each))
     if bias:
-        repeated = bias.view(outputs, (own * bias.strides[0], 0, 0, bias.strides[0]))
+        repeated = bias.view(outputs, (own * bias.strides[0], *[0] * len(kinds), bias.strides[0]))
         bias = planner.packed(repeated, outputs, strided.copy).view(target.shape[1:2])
-    window = (1, 1), (down.padding, across.padding), (down.dilation, across.dilation)
-    conv2d.plan(planner, target, input, rows.permute(0, 3, 1, 2), bias, *window, groups, "none")
+    window = (1,), [kind.padding for kind in kinds], [kind.dilation for kind in kinds]
+    convolve = conv2d.plan if len(kinds) == 2 else conv3d.plan
+    convolve(planner, target, input, rows.permute(0, -1, *range(1, 1 + len(kinds))), bias, *window, groups, "none")
+
+
+def _plan_volume(
+    planner: Planner, result: Operand, input: Operand, weight: Operand, bias: Operand | None, groups: int, *axes: _Axis
+) -> None:
+    """Plans a 3-D transposed convolution. Strided copies interleave its phases, in a volume that is then cropped."""
+    order, (batch, channels, *image) = None if result.is_dense() else channels_last_order(5), result.shape
+    strides, dilations = ([axis.constants[name] for axis in axes] for name in ("STRIDE", "DILATION"))
+    sides = [
+        max(axis.start + side, *((k.first + k.number - 1) * dilation + (k.size - 1) * stride + 1 for k in axis.kinds))
+        for axis, side, stride, dilation in zip(axes, image, strides, dilations, strict=True)
+    ]
+    whole = result if sides == image else planner.scratch((batch, channels, *sides), input.dtype, order)
+    by_batch, by_channel, *by_pixel = whole.strides
+    if any(sum(k.number * k.size for k in axis.kinds) < side for axis, side in zip(axes, sides, strict=True)):
+        if bias:  # for the pixels that no phase reaches
+            strided.copy(planner, whole, bias.view(whole.shape, (0, bias.strides[0], 0, 0, 0)))
+        else:
+            strided.fill(planner, whole, bytes(whole.itemsize))
+    if any(len(axis.kinds) > 1 for axis in axes) and gemm.fragment(planner.limits, input.dtype):
+        input = strided.dense(planner, input, channels_last_order(5))  # copy once, not once for each convolution
+    by_phase, by_step = ([a * b for a, b in zip(by_pixel, steps, strict=True)] for steps in (dilations, strides))
+    for kinds in itertools.product(*(axis.kinds for axis in axes)):
+        outputs, sizes = (groups, *(kind.number for kind in kinds), weight.shape[1]), [kind.size for kind in kinds]
+        part = planner.scratch((batch, math.prod(outputs), *sizes), input.dtype, order)
+        _plan_phases(planner, part, input, weight, bias, groups, *kinds)
+        shape, by_output = (batch, *outputs, *sizes), [step * part.strides[1] for step in dense_strides(outputs)]
+        first = sum(kind.first * step for kind, step in zip(kinds, by_phase, strict=True))
+        target = whole.view(shape, (by_batch, outputs[-1] * by_channel, *by_phase, by_channel, *by_step), first)
+        strided.copy(planner, target, part.view(shape, (part.strides[0], *by_output, *part.strides[2:])))
+    if whole is not result:
+        start = sum(axis.start * step for axis, step in zip(axes, by_pixel, strict=True))
+        strided.copy(planner, result, whole.view(result.shape, whole.strides, start))
 
 
 def plan(
@@ -160,11 +196,17 @@ def plan(
     dilation: Ints,
 ) -> None:
     checks.needs_shader(input.dtype)
-    window = windows.window(_NAME, weight.shape[2:], stride, padding, dilation)
-    down, across = map(_axis, input.shape[2:], *window, (output_padding[0], output_padding[-1]))
-    if window.stride == (1, 1) and down.start == across.start == 0 and not any(output_padding):
-        _plan_phases(planner, result, input, weight, bias, groups, *down.kinds, *across.kinds)
+    sides = len(input.shape) - 2
+    window = windows.window("conv_transpose", weight.shape[2:], stride, padding, dilation)
+    extra = checks.per_axis("conv_transpose", "output_padding", output_padding, 0, sides)
+    axes = list(map(_axis, input.shape[2:], *window, extra))
+    if max(window.stride) == 1 and not any(axis.start for axis in axes) and not any(extra):
+        _plan_phases(planner, result, input, weight, bias, groups, *(axis.kinds[0] for axis in axes))
         return
+    if sides == 3:
+        _plan_volume(planner, result, input, weight, bias, groups, *axes)
+        return
+    down, across = axes
     planar, (batch, channels, height, width) = result.is_dense(), result.shape
     if len(down.kinds) * len(across.kinds) > 1 and gemm.fragment(planner.limits, input.dtype):
         input = strided.dense(planner, input, CHANNELS_LAST)  # copy once, not once for each convolution
@@ -205,6 +247,13 @@ conv_transpose2d = Operator(
     "_conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
     "int[2] output_padding=0, int groups=1, int[2] dilation=1) -> Tensor",
     check,
+    reference,
+    plan,
+)
+conv_transpose3d = Operator(
+    "_conv_transpose3d(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1, int[3] padding=0, "
+    "int[3] output_padding=0, int groups=1, int[3] dilation=1) -> Tensor",
+    functools.partial(check, sides=3),
     reference,
     plan,
 )

@@ -14,7 +14,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.walk import used_strides
-from torch_vkops.ops.common.window import CHANNELS_LAST, Pair, Window
+from torch_vkops.ops.common.window import CHANNELS_LAST, Sides, Window
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, divisor, round_up
@@ -104,8 +104,8 @@ class Patch(NamedTuple):
     """The work of one invocation. The fields are VECTOR, TILE_*, BLOCK_* and AHEAD in conv/depthwise.comp."""
 
     vector: int
-    tile: Pair
-    block: Pair
+    tile: Sides
+    block: Sides
     ahead: int
 
 

@@ -34,7 +34,7 @@ class Factor(NamedTuple):
     operand: Operand
     kind: Kind
     vector: int  # elements that one load can read
-    pitch: int  # the stride of the matrix dimension that does not have stride 1
+    pitch: int  # the stride of the matrix dimension that does not have stride 1; for a 3-D image, its depth
     batch_stride: int
 
 
@@ -66,8 +66,10 @@ def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
     return shape if tiles.available(limits, shape) else None
 
 
-def tiled_shader(limits: Limits, dtype: torch.dtype) -> str:
-    """Returns the name of the shader that multiplies tiles of `dtype` on a device."""
+def tiled_shader(limits: Limits, dtype: torch.dtype, volume: bool = False) -> str:
+    """Returns the name of the shader that multiplies tiles of `dtype` on a device. `volume` is for a 3-D image."""
+    if volume:
+        return (_COOPERATIVE[dtype] if fragment(limits, dtype) else "gemm_plain").replace("gemm", "gemm_volume")
     if fragment(limits, dtype):
         return _COOPERATIVE[dtype]
     if dtype != torch.float16 or limits.portable:
@@ -91,7 +93,7 @@ def _plan_with_epilogue(
     them and applies the epilogue. `widest` is the most elements that the first launch can store at once.
     """
     planar = geometry.out_kind == Kind.NCHW
-    run = geometry.out_size[0] * geometry.out_size[1] if planar else problem.n
+    run = math.prod(geometry.out_size) if planar else problem.n
     vectors = [result, epilogue.residual or result, result if planar else epilogue.bias or result]
 
     def arguments(epilogue: Epilogue, target: Operand, most: int) -> dict[str, Any]:
@@ -143,6 +145,7 @@ def plan_tiled(
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
+    own: dict[str, Any]
     widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
         widest = 8
@@ -153,10 +156,12 @@ def plan_tiled(
         own["REPEAT"] = tile.repeat if thin else jobs > 1
     a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
     stored = 1 if thin and problem.n % widest else 4
+    if volume := len(geometry.size) == 3:
+        own["out_height"] = divisor(geometry.out_size[1])
 
     def add_launch(**arguments: Any) -> None:
         planner.launch(
-            tiled_shader(limits, result.dtype),
+            tiled_shader(limits, result.dtype, volume),
             groups,
             flops=2 * math.prod(problem),
             THREADS=tiles.threads(tile, limits, shape),
@@ -179,10 +184,10 @@ def plan_tiled(
             b_pitch=b.pitch,
             a_batch_stride=a.batch_stride,
             b_batch_stride=b.batch_stride,
-            height=geometry.size[0],
-            width=geometry.size[1],
-            out_width=divisor(geometry.out_size[1]),
-            out_area=divisor(geometry.out_size[0] * geometry.out_size[1]),
+            height=geometry.size[-2],
+            width=geometry.size[-1],
+            out_width=divisor(geometry.out_size[-1]),
+            out_area=divisor(math.prod(geometry.out_size)),
             **problem._asdict(),
             **dict(geometry.constants),
             **own,

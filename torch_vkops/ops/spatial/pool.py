@@ -29,7 +29,7 @@ def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype]
 
 def _window(name: str, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> windows.Window:
     """Checks a pooling's arguments and returns its window. An empty `stride` defaults to the window's size."""
-    sizes = checks.pair(name, "kernel_size", sizes, least=1)
+    sizes = checks.per_axis(name, "kernel_size", sizes, 1)
     window = windows.window(name, sizes, stride or sizes, padding, dilation)
     if max(map(max, window)) > MAX_INDEX:
         raise RuntimeError(f"{name}: every number in {window} must fit in 32 bits")

@@ -33,8 +33,10 @@ def _fix_strides() -> None:
     def convolution(mode: FakeTensorMode, function: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock[function](mode, function, *args, **kwargs)
         with mode:
-            if result.device == DEVICE and torch.channels_last in map(suggest_memory_format, args[:2]):
-                return torch.empty_like(result, memory_format=torch.channels_last)
+            if result.device == DEVICE and result.dim() in (4, 5):
+                last = torch.channels_last if result.dim() == 4 else torch.channels_last_3d
+                layout = last if last in map(suggest_memory_format, args[:2]) else torch.contiguous_format
+                return torch.empty_like(result, memory_format=layout)
         return result
 
     def view(mode: FakeTensorMode, function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
