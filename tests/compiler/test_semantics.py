@@ -295,8 +295,7 @@ def test_shapes_may_depend_on_values(compiler, device, monkeypatch):
 
 @both
 @places
-def test_random_numbers_are_drawn_on_each_call(compiler, device, monkeypatch):
-    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+def test_random_numbers_are_drawn_on_each_call(compiler, device):
     compiled = compiler(lambda x: x + torch.rand(4, device=x.device), (zeros := torch.zeros(4, device=device),))
     torch.manual_seed(3)
     actual = [compiled(zeros), compiled(zeros)]

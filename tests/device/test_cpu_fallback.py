@@ -44,11 +44,6 @@ def test_error_raises_before_anything_is_written(monkeypatch):
     assert x.tolist() == [1, 1, 1]
 
 
-def scrambled(x):
-    torch.manual_seed(1)
-    return x.t()[1:].normal_(), x[0].uniform_(generator=torch.Generator().manual_seed(2)), torch.rand_like(x), x
-
-
 CALLS = {
     "unary": lambda x: x.t().i0(),
     "two results": lambda x: x.kthvalue(2),
@@ -71,7 +66,6 @@ CALLS = {
     "statistics alone": lambda x: (*torch.batch_norm_update_stats(x[:2], x[2], x[3], 0.1), x),
     "conjugate views": lambda x: (z := torch.view_as_complex(x.view(4, 3, 2)), z.conj() @ z.t(), z.conj().mul_(2j)),
     "negative views": lambda x: (torch.view_as_complex(x.view(4, 3, 2)).conj().imag.i0_(), x),
-    "random numbers": scrambled,
 }
 
 
@@ -103,13 +97,6 @@ def test_in_place_and_out_return_their_argument():
 def test_quantized_tensors_are_refused():
     with pytest.raises(NotImplementedError, match=r"quantized tensor|QuantizedPrivateUse1"):
         torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.quint8).to(DEVICE)
-
-
-def test_random_numbers_follow_the_cpus_seed():
-    torch.manual_seed(3)
-    expected = torch.randn(5)
-    torch.manual_seed(3)
-    assert torch.equal(torch.randn(5, device=DEVICE).cpu(), expected)
 
 
 def test_gradients_flow_through_fallbacks():

@@ -19,6 +19,10 @@ _REPORT = struct.Struct("<qiI")  # the index, the size of its dimension, and whe
 # Reports are collected and freed at each read-back, which keeps their addresses, and so a loop's batches, the same in
 # every iteration. A thread that reads nothing back collects them whenever it has this many more.
 _UNREAD_KEPT = 256
+_OTHER_FAULTS = {
+    -1: "ZeroDivisionError: integers were divided by 0",
+    -2: "a probability or a standard deviation was out of range",
+}
 _Results = tuple[tuple[weakref.ref[Buffer], int], ...]  # the buffers that a call wrote, each with the write's epoch
 
 
@@ -26,7 +30,7 @@ class _Fault(NamedTuple):
     """The contents of a failed call's report, and the buffers that the call wrote."""
 
     index: int  # type: ignore[assignment]
-    size: int  # negative for a division by 0
+    size: int  # or a key of `_OTHER_FAULTS`
     results: _Results
 
     def affects(self, buffer: Buffer | None) -> bool:
@@ -38,7 +42,7 @@ class _Fault(NamedTuple):
         which = "an earlier call" if count == 1 else f"one of {count} earlier calls that failed"
         where = f"in {which} on the Vulkan device. Its result is not valid; other tensors are unharmed."
         if self.size < 0:
-            return RuntimeError(f"ZeroDivisionError: integers were divided by 0 {where}")
+            return RuntimeError(f"{_OTHER_FAULTS[self.size]} {where}")
         return OutOfRangeError(f"index {self.index} is out of range for a dimension of size {self.size}, {where}")
 
 
