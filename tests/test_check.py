@@ -70,7 +70,7 @@ def crash(x):
 def few(names):
     """Real cases, and some that go wrong in other ways."""
     case = CaseMaker(torch.float16)
-    unreal = {"crash": crash, "hang": lambda x: time.sleep(600), "loss": lose_the_device, "sort": torch.msort}
+    unreal = {"crash": crash, "hang": lambda x: time.sleep(600), "loss": lose_the_device, "lgamma": torch.lgamma}
     real = {each.name: each for each in EVERY()}
     return [case(name, unreal[name], (3,), feature="coopmat") if name in unreal else real[name] for name in names]
 
@@ -111,7 +111,7 @@ def test_each_kind_of_failure_is_named_and_the_rest_still_run(check, monkeypatch
     home = tmp_path / "ada lovelace"
     for name, value in {"VKOPS_FALLBACK": "allow", "HOME": home, "USERPROFILE": home, "LOGNAME": "countess"}.items():
         monkeypatch.setenv(name, str(value))
-    status, report = check("tril", "sort", "loss", "crash", "arange")
+    status, report = check("tril", "lgamma", "loss", "crash", "arange")
     wrong, fallback, lost, crashed = report.split("### FAILED: ")[1:]
     assert status == 1 and "**4 of 5 cases failed**" in report
     assert wrong.startswith("tril, int8") and "elements of (9, 7) are wrong" in wrong

@@ -265,18 +265,18 @@ def test_a_cpu_model_follows_the_cpus_autocast(compiler, on, monkeypatch):
 @places
 def test_an_operator_with_no_shader_splits_the_graph(compiler, device, monkeypatch):
     def function(x):
-        values, order = (x * 2 + 1).sort(1)
+        values, order = (x * 2 + 1).cummax(1)
         return torch.lgamma(values.abs() + 1).exp() + order + x
 
     x = torch.randn(3, 5)
-    with pytest.raises(Exception, match="aten::sort would run on the CPU"):
+    with pytest.raises(Exception, match="aten::_cummax_helper would run on the CPU"):
         compiler(function, to(device, (x,)))(x.to(device))
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     compiled = compiler(function, to(device, (x,)))
     for _ in range(2):
         with torch_vkops.profile() as profile:
             assert_close(compiled(x.to(device)), function(x))
-        assert profile.fallbacks == {"aten::sort": 1, "aten::lgamma": 1}
+        assert profile.fallbacks == {"aten::_cummax_helper": 1, "aten::lgamma": 1}
         assert len(profile.kernels) == 3
 
 

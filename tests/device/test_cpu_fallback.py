@@ -46,7 +46,7 @@ def test_error_raises_before_anything_is_written(monkeypatch):
 
 CALLS = {
     "unary": lambda x: x.t().i0(),
-    "two results": lambda x: x.kthvalue(2),
+    "two results": lambda x: x.cummax(1),
     "python scalars": lambda x: (x.double().remainder(0.3), 2 - x.double(), torch.special.zeta(x + 2, 1.5)),
     "cpu scalar tensor": lambda x: torch.igamma(x, torch.tensor(2.0)),
     "cpu indices": lambda x: x.index_put((torch.tensor([2, 2]),), x[0], accumulate=True),

@@ -69,7 +69,7 @@ def operators(turn, data):
 def now_and_then(turn, data, model, channels):
     """A fallback, a transfer and a new pipeline; and a compiled call, now with a new shape and now with new weights."""
     x = data[: 16 * (2 + turn // 20 % channels)].view(1, -1, 4, 4)
-    results = [F.local_response_norm(x, 3), x.flatten().sort().values, torch.ones(turn + 1).to(data.device)]
+    results = [F.local_response_norm(x, 3), x.flatten().cummax(0).values, torch.ones(turn + 1).to(data.device)]
     return *results, model(data[: 16 * (40 + turn // 100)].view(-1, 16).clone())
 
 

@@ -4,10 +4,20 @@ import calls_data
 import calls_layers
 import calls_pointwise
 import calls_reduce
+import calls_sort
 import pytest
 from table import GROUPS
 
-__all__ = ["ENTRIES", "GROUPS", "calls_data", "calls_layers", "calls_pointwise", "calls_reduce", "in_groups"]
+__all__ = [
+    "ENTRIES",
+    "GROUPS",
+    "calls_data",
+    "calls_layers",
+    "calls_pointwise",
+    "calls_reduce",
+    "calls_sort",
+    "in_groups",
+]
 
 _POINTWISE = ("unary", "functions", "activations", "logic", "arithmetic")
 ENTRIES = [entry for group in GROUPS.values() for entry in group]

@@ -4,4 +4,18 @@ In a family, the `aten*.py` modules register kernels for PyTorch's operators. Mo
 operators from a `check`, a `reference` and a `plan`, which `dispatch.library.Operator` describes.
 """
 
-from torch_vkops.ops import attention, conv, copy, data, gemm, mask, norm, pointwise, random, reduce, scan, spatial
+from torch_vkops.ops import (
+    attention,
+    conv,
+    copy,
+    data,
+    gemm,
+    mask,
+    norm,
+    pointwise,
+    random,
+    reduce,
+    scan,
+    sort,
+    spatial,
+)
