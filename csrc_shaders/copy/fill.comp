@@ -1,4 +1,4 @@
-// Fills a strided tensor with one bit pattern. Dimensions are as in copy.comp.
+// Fills a strided tensor with one bit pattern. Dimensions are as in copy.glsl.
 #version 460
 #include "include/common.glsl"
 #include "include/slices.glsl"

@@ -63,7 +63,7 @@ def test_cast_between_unaligned_strided_views(target):
     assert_same_bits(result, expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_a_cast_to_a_stored_type_is_a_reported_fallback(dtype, monkeypatch):
     x = torch.randn(4, 6)
     y = x.to(DEVICE)[:, ::2]

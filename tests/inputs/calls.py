@@ -5,6 +5,7 @@ import calls_layers
 import calls_pointwise
 import calls_reduce
 import calls_sort
+import calls_spectral
 import pytest
 from table import GROUPS
 
@@ -16,6 +17,7 @@ __all__ = [
     "calls_pointwise",
     "calls_reduce",
     "calls_sort",
+    "calls_spectral",
     "in_groups",
 ]
 

@@ -25,6 +25,7 @@ class Quirk(enum.Flag):
     BIAS_OF_ANY_DTYPE = enum.auto()  # on some of the CPU's paths
     ADDEND_OF_ANY_DTYPE = enum.auto()
     REFUSES_EMPTY_SINCE_2_14 = enum.auto()  # we go on taking those
+    REFUSES_EMPTY_BATCH = enum.auto()  # with MKL, but not with pocketfft. We take it
 
 
 class Entry(NamedTuple):

@@ -14,6 +14,7 @@ from torch_vkops.errors import FallbackError
 pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarning")]
 # PyTorch's function for each of these takes no `out`, or has several results, whose `out` tests/opinfo checks.
 NO_SINGLE_OUT = """flip roll repeat clone cast fill reshape index_put index_fill embedding im2col conv1d conv2d
+    spectrum signal complex_product
     depthwise conv_transpose1d conv_transpose2d attention max_pool1d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d
     sort argsort topk kthvalue median nanmedian
     pad_constant pad_reflect pad_replicate pad_circular nearest1d nearest2d nearest-exact1d nearest-exact2d linear1d
@@ -71,7 +72,10 @@ def test_empty_tensors(entries, seed):
     for entry in entries:
         if entry.name != "pixel_unshuffle":  # the CPU gives its empty result the wrong shape
             call = draw_until(entry, seed, is_empty, "empty")[1]
-            if Quirk.REFUSES_EMPTY_SINCE_2_14 not in entry.quirks or on_cpu(call) is not None:
+            if (
+                not entry.quirks & (Quirk.REFUSES_EMPTY_SINCE_2_14 | Quirk.REFUSES_EMPTY_BATCH)
+                or on_cpu(call) is not None
+            ):
                 check(entry, call)
 
 

@@ -172,7 +172,7 @@ def test_no_gradient_flows_and_one_warning_says_so(namespace, device):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, torch.float64) for name in V.__all__ if name != "prepack_depthwise_weight"]
-    + [(name, torch.complex64) for name in ("conv2d", "cumsum", "sum")],
+    + [(name, torch.complex64) for name in ("conv2d", "cumsum")],
     ids=label,
 )
 def test_wide_types_are_a_reported_fallback(name, dtype, device, monkeypatch):

@@ -111,8 +111,8 @@ class Segment:
         constants = {node: tensor for node, tensor in self._constants.items() if tensors.is_ours(tensor)}
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         real = constants | {node: values[node] for node in self._inputs[: self._tensor_count]}
-        if any(tensor.is_neg() or tensor.is_complex() for tensor in real.values()):
-            return None  # a placeholder tensor cannot be a lazily negated or conjugated view
+        if not all(map(capture.has_placeholder, real.values())):
+            return None
         placeholder_of = {node: capture.placeholder_for(tensor) for node, tensor in real.items()}
         given = list(placeholder_of.values())
         fixed = {tensors.locate(tensor)[0] for tensor in given[: len(constants)]}

@@ -5,6 +5,7 @@ its speed hardly matters. A kernel raises `NoShader` for valid arguments that it
 falls back to the CPU.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY, ON_PRIVATEU
 _library = torch.library.Library("aten", "IMPL")
 KERNELS: dict[internals.Overload, Callable[..., Any]] = {}  # every ATen operator that has a kernel for our device
 OVERRIDES: dict[internals.Overload, Callable[..., Any]] = {}  # the kernels that the compiler traces on fake tensors
+_SECOND_KERNELS: dict[internals.Overload, Callable[..., Any]] = {}
 
 
 def implements(
@@ -39,6 +41,9 @@ def implements(
                 return kernel(*args, **kwargs)
             except NoShader as reason:
                 why = str(reason)
+            if operator in _SECOND_KERNELS:
+                with contextlib.suppress(NoShader):
+                    return _SECOND_KERNELS[operator](*args, **kwargs)
             return fallback.run_with_reason(why, operator, *args, **kwargs)
 
         wrapped = internals.untraced(or_on_cpu)
@@ -56,6 +61,14 @@ def implements(
         return kernel
 
     return register
+
+
+def also_implements(operator: internals.Overload, kernel: Callable[..., Any]) -> None:
+    """Adds a kernel for the calls for which the one from `implements` raises `NoShader`, such as those of a dtype.
+
+    If it raises `NoShader` too, the fallback reports the first kernel's reason.
+    """
+    _SECOND_KERNELS[operator] = kernel
 
 
 def implements_composite(operator: internals.Overload) -> Callable[[Function], Function]:

@@ -110,8 +110,7 @@ def capture_call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], 
     """Captures a call on real tensors, or returns None if it cannot. With `overlap`, the kernel sees shared memory."""
     if torch.jit.is_tracing():  # the tracer must see the kernel's calls. Its sizes are tensors, so it never gets a hit
         return None
-    # A placeholder tensor is never lazily negated or conjugated, and a signature does not record conjugation.
-    if any(tensor.is_neg() or tensor.is_complex() for tensor in _tensors_in((args, tuple(kwargs.values())))):
+    if not all(map(capture.has_placeholder, _tensors_in((args, tuple(kwargs.values()))))):
         return None
     shared: dict[Buffer, PlaceholderBuffer] | None = {} if overlap else None
     args, kwargs = _placeholders(args, shared), {name: _placeholders(value, shared) for name, value in kwargs.items()}

@@ -23,6 +23,14 @@ from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 Place = tuple[Any, int]  # a `PlaceholderBuffer`, and a byte offset into it
 
 
+def has_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether a placeholder tensor can stand for `tensor`. None is ever lazily negated or conjugated.
+
+    A signature records conjugation only for complex64, which keeps it cheap, so the other complex dtypes are left out.
+    """
+    return not (tensor.is_neg() or (tensor.is_complex() and (tensor.dtype != torch.complex64 or tensor.is_conj())))
+
+
 def placeholder_for(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a placeholder tensor with the layout and alignment of a Vulkan tensor."""
     return placeholder_tensor(layout_at(tensor, tensors.locate(tensor)[1]))

@@ -28,7 +28,7 @@ from torch_vkops.torch_device import internals, module, placeholders, recycling
 # `_PARTS_A_WEIGHT` key items.
 _CAPACITY = 8192
 _PARTS_A_WEIGHT = 64
-_Tensor = torch.Tensor
+_Tensor, _COMPLEX = torch.Tensor, torch.complex64
 _NUMBERS = {bool, int, float, complex}
 _TENSORS = {_Tensor, torch.nn.Parameter}
 _AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout}
@@ -108,13 +108,15 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
                 key += _HostValue, value.dtype, _HostValue(marshal.dumps(value.item(), 2))
                 continue
             buffers.append(buffer)
+            dtype = value.dtype
+            lazy = value.is_neg() or (dtype is _COMPLEX and value.is_conj())  # see `capture.has_placeholder`
             if offset := value.storage_offset():
                 offset *= value.itemsize
                 addresses.append(buffer.address + offset)
-                key += value.shape, value.stride(), value.dtype, value.is_neg(), offset % VECTOR_BYTES
+                key += value.shape, value.stride(), dtype, lazy, offset % VECTOR_BYTES
             else:
                 addresses.append(buffer.address)
-                key += value.shape, value.stride(), value.dtype, value.is_neg(), 0
+                key += value.shape, value.stride(), dtype, lazy, 0
         elif kind in _NUMBERS:
             key.append(marshal.dumps(value, 2))  # unlike ==, this tells 1 from 1.0 and 0.0 from -0.0
         elif kind is not list and kind is not tuple:

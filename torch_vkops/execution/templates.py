@@ -93,7 +93,7 @@ def _split(values: Any, key: list[Any], numbers: list[Any]) -> None:
             numbers += value.shape
             numbers += (strides := value.stride())
             misalignment = (offset := value.storage_offset()) and offset * value.itemsize % VECTOR_BYTES
-            key.append((len(strides), value.dtype, value.is_neg(), misalignment))
+            key.append((len(strides), value.dtype, value.is_neg() or value.is_conj(), misalignment))
 
 
 def _symbolic(value: Any, numbers: Iterator[Any]) -> Any:

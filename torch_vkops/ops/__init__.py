@@ -18,4 +18,5 @@ from torch_vkops.ops import (
     scan,
     sort,
     spatial,
+    spectral,
 )

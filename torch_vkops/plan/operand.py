@@ -100,6 +100,11 @@ class Operand:
     def permute(self, *dims: int) -> Operand:
         return self.view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
 
+    def as_real(self) -> Operand:
+        """Returns a complex operand's parts along a new last dimension, as `torch.view_as_real` does."""
+        strides = *(2 * stride for stride in self.strides), 1
+        return replace(self, shape=(*self.shape, 2), strides=strides, dtype=self.dtype.to_real())
+
     def vector(self, *counts: int, most: int = VECTOR_BYTES) -> int:
         """Returns the widest aligned vector access, in elements, that divides `most` and each of `counts`."""
         start = (self.misalignment + self.offset) // self.itemsize

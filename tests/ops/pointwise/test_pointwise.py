@@ -248,11 +248,11 @@ def test_mixed_devices_are_named(function):
         function(torch.ones(2, device=DEVICE))
 
 
-def test_fp64_and_complex_fall_back(monkeypatch):
+def test_fp64_and_complex128_fall_back(monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
     with torch_vkops.profile() as profile:
         check(torch.Tensor.exp_, random(5, dtype=torch.float64))
-        check(lambda x: x * 2j, random(5))
+        check(lambda x: x * 2j, random(5, dtype=torch.float64))
     assert profile.fallbacks == {"aten::exp_": 1, "aten::mul": 1}
 
 

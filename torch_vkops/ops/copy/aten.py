@@ -13,7 +13,7 @@ from torch_vkops.execution import eager
 from torch_vkops.execution.planning import run_plan
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.copy.aten_memory import empty
-from torch_vkops.plan.operand import MAX_INDEX
+from torch_vkops.plan.operand import FLOATS, MAX_INDEX
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals, tensors, transfer
 
@@ -63,12 +63,25 @@ def _empty_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tenso
     return result
 
 
+def _with_lazy_bits_of(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Returns a new tensor with what `target` must hold in memory to have the values of `source`."""
+    if source.dtype not in (*FLOATS, torch.complex64):
+        raise NoShader(f"no shader resolves a conjugate or negative view of {source.dtype}")
+    stored = source.conj() if source.is_conj() else source
+    stored = aten._neg_view(stored) if source.is_neg() else stored
+    if target.is_conj() != source.is_conj():
+        stored = stored.conj_physical() if stored.is_complex() else stored.clone()
+    return stored.neg() if target.is_neg() != source.is_neg() else stored
+
+
 def _copy_on_device(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copies between device tensors, which may overlap. A copy that no shader can do goes through the CPU."""
     try:
+        if source.is_complex() and not (target.is_complex() or target.dtype == torch.bool):
+            torch.empty(1, device="cpu").copy_(torch.ones(1, dtype=source.dtype, device="cpu"))  # PyTorch's warning
         if _lazy_bits(target) != _lazy_bits(source):
-            raise NoShader("no shader resolves a conjugate or negative view")
-        if overlap(target, source):
+            source = _with_lazy_bits_of(target, source)
+        elif overlap(target, source):
             source = _dense_copy(source)
         _copy_disjoint(target, source)
     except NoShader as reason:
@@ -135,6 +148,8 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 # PyTorch's kernels for these two make several calls into Python, and cannot be traced. Ours are cached as one call.
 @implements(aten.clone.default)
 def clone(tensor: torch.Tensor, memory_format: torch.memory_format | None = None) -> torch.Tensor:
+    if tensor.is_conj() and tensor.dtype == torch.complex64 and memory_format in (None, torch.preserve_format):
+        return tensor.conj().conj_physical()  # one launch, where `copy_` would take two
     return torch.empty_like(tensor, memory_format=memory_format or torch.preserve_format).copy_(tensor)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vkops.ops.common import walk
+from torch_vkops.ops.copy import float8
 from torch_vkops.plan.operand import TYPE_CODES, VECTOR_BYTES, Operand, opaque_code
 from torch_vkops.plan.planner import NoShader, Planner, divisor
 from torch_vkops.plan.symbols import computed, gcd
@@ -59,24 +60,30 @@ def _in_vectors(dims: list[_CopyDim], vector: int) -> list[_CopyDim]:
 
 
 def _arguments(dims: list[_CopyDim]) -> dict[str, Any]:
-    """Returns the arguments that copy/copy.comp and copy/fill.comp share."""
+    """Returns the arguments that copy/copy.glsl and copy/fill.comp share."""
     return walk.slices([walk.Dim(size, (target, source)) for size, target, source in dims], _MAX_RANK) | {
         "sizes": tuple(word for dim in dims[:_MAX_RANK] for word in divisor(dim.size)),
         "target_strides": tuple(dim.target if dim.size > 1 else 0 for dim in dims[:_MAX_RANK]),
     }
 
 
+def _conversion(source: torch.dtype, target: torch.dtype) -> tuple[str, dict[str, Any]]:
+    """Returns the shader that copies from one dtype to another, and the constants that name the two."""
+    if source == target:
+        return "copy", {"FROM": opaque_code(source), "TO": opaque_code(target)}
+    if source in TYPE_CODES and target in TYPE_CODES:
+        return "copy", {"FROM": TYPE_CODES[source], "TO": TYPE_CODES[target]}
+    if source in float8.CODES and target in float8.CODES:
+        return "copy_float8", float8.constants(source, target)
+    raise NoShader(f"no shader converts {source} to {target}")
+
+
 def _plan_piece(planner: Planner, target: Operand, source: Operand, dims: list[_CopyDim], valid: int = 0) -> None:
-    """Adds one launch of copy/copy.comp.
+    """Adds one launch of copy/copy.glsl.
 
     If `valid` is not 0, only that many elements of the fastest dimension are read, and the rest become zeros.
     """
-    if target.dtype == source.dtype:
-        source_code = target_code = opaque_code(target.dtype)
-    elif target.dtype in TYPE_CODES and source.dtype in TYPE_CODES:
-        source_code, target_code = source.code, target.code
-    else:
-        raise NoShader(f"no shader converts {source.dtype} to {target.dtype}")
+    shader, types = _conversion(source.dtype, target.dtype)
     vector = _vector(target, dims, most=VECTOR_BYTES // source.itemsize)
     step = dims[0].source
     adjacent = step == 1 and source.vector(*(dim.source for dim in dims[1:]), most=vector) == vector
@@ -95,10 +102,9 @@ def _plan_piece(planner: Planner, target: Operand, source: Operand, dims: list[_
             _CopyDim(first.size // run, first.target * run, first.source * run),
         ]
     planner.launch_each(
-        "copy",
+        shader,
         nbytes=nbytes,
-        FROM=source_code,
-        TO=target_code,
+        **types,
         VECTOR=vector,
         GATHER=bool(valid) or not adjacent,
         PADDED=bool(valid),
@@ -113,12 +119,18 @@ def _plan_piece(planner: Planner, target: Operand, source: Operand, dims: list[_
 
 def copy(planner: Planner, target: Operand, source: Operand) -> None:
     """Plans a copy, with a cast if the dtypes differ. The operands must have one shape and must not overlap."""
+    if source.dtype == torch.complex64 and target.dtype in TYPE_CODES and target.dtype != torch.bool:
+        parts = source.as_real()
+        source = parts.view(source.shape, parts.strides[:-1])
+    if target.dtype == torch.complex64 and source.dtype in TYPE_CODES:
+        copy_padded(planner, target.as_real(), source.view((*source.shape, 1), (*source.strides, 0)))
+        return
     for piece in _pieces(target, source):
         _plan_piece(planner, *piece)
 
 
 def copy_padded(planner: Planner, target: Operand, source: Operand) -> None:
-    """Plans a copy into a contiguous target whose last dimension may be longer, and is padded with zeros."""
+    """Plans a copy into a target whose last dimension is contiguous, may be longer, and is padded with zeros."""
     if target.shape == source.shape:
         copy(planner, target, source)
         return

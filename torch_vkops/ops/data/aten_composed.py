@@ -59,11 +59,3 @@ def weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> tuple[torch.T
     others = [other + 1 for other in range(v.dim()) if other != dim]
     norm = torch.linalg.vector_norm(v.unsqueeze(0), dim=[0, *others], keepdim=True, dtype=torch.float32)
     return (v * (g.reshape(norm.shape[1:]) / norm[0])).to(v.dtype), norm.view(g.shape)
-
-
-@implements(aten.conj_physical_.default, cached=False)
-def conj_physical_(input: torch.Tensor) -> torch.Tensor:
-    """Does nothing to a real tensor, and falls back for a complex one. PyTorch's kernel never reaches the fallback."""
-    if input.is_complex():
-        raise NoShader(f"its shaders do not compute in {input.dtype}")
-    return input

@@ -101,7 +101,7 @@ def _implement_out(operator: internals.Overload, formula: Callable[..., Expressi
         return cached(out.as_strided_(shape, strides), *args, **kwargs)
 
 
-def _variants(operator: internals.Overload) -> Iterator[internals.Overload]:
+def variants(operator: internals.Overload) -> Iterator[internals.Overload]:
     """Yields the in-place and `out=` overloads that take the same arguments as `operator`."""
 
     def parameters(overload: internals.Overload) -> list[str]:
@@ -136,7 +136,7 @@ def _register(operator: internals.Overload, formula: Callable[..., Expression]) 
 
         return
     implements(operator)(functools.partial(_functional, formula))
-    for variant in _variants(operator):
+    for variant in variants(operator):
         if internals.is_composite(variant):
             continue
         if internals.schema(variant).arguments[-1].is_out:

@@ -20,6 +20,7 @@ def cases() -> list[Case]:
         f32("cosh", torch.cosh, (1001,)),
         f32("asinh", torch.asinh, (1001,)),
         f32("lerp of an expanded view", lambda x, y: x.lerp(y.expand(7, 33), 0.25), (7, 33), (33,)),
+        f32("complex division", lambda x, y: (torch.complex(x, y) / torch.complex(y[0], x[1])).imag, (7, 99), (7, 99)),
         CaseMaker(torch.bfloat16)("gelu", F.gelu, (1001,)),
         CaseMaker(torch.int64)("mul", torch.mul, (1001,), (1001,)),
         CaseMaker(torch.bool)("logical_xor", torch.logical_xor, (1001,), (1001,)),

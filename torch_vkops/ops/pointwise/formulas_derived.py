@@ -27,6 +27,12 @@ def acos(dtype: torch.dtype, x: Term) -> Term:
     return apply("atan2", dtype, _sqrt_one_minus_square(x), x)
 
 
+@formula("angle")
+def angle(dtype: torch.dtype, x: Term) -> Term:
+    x = cast(x, dtype)
+    return where(dtype, compare("lt", dtype, x, 0), math.pi, where(dtype, compare("eq", dtype, x, x), 0, x))
+
+
 @formula("cosh")
 def cosh(dtype: torch.dtype, x: Term) -> Term:
     root = unrounded("exp", unrounded("mul", unrounded("abs", cast(x, torch.float32)), 0.5))

@@ -1,16 +1,17 @@
 """Kernels for PyTorch's reductions: sums, means, minima and maxima, variances, norms and the rest."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out, in_dtype_of_out
-from torch_vkops.dispatch.registry import implements
+from torch_vkops.dispatch.registry import also_implements, implements
 from torch_vkops.ops.reduce.reduce import reduce, reduce_pair
 from torch_vkops.ops.reduce.sum import sum
+from torch_vkops.plan.planner import NoShader
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
@@ -89,6 +90,17 @@ def _register(packet: Any, compute: Callable[[_ReductionCall], Any], **outs: str
             implements_out(getattr(packet, out), operator, cast=packet in (aten.var, aten.std, aten.logsumexp))
 
 
+def _complex_mean(
+    input: torch.Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    if input.dtype != torch.complex64 or dtype not in (None, input.dtype):
+        raise NoShader("it is not a mean of complex64")
+    dims = [d % input.dim() for d in dim or range(input.dim())] if input.dim() else []
+    return torch.view_as_complex(reduce(torch.view_as_real(input), "mean", sorted(dims), keepdim, torch.float32))
+
+
+also_implements(aten.mean.default, _complex_mean)
+also_implements(aten.mean.dim, _complex_mean)
 _register(aten.mean, _single("mean"), default=None, dim=None)
 _register(aten.prod, _single("prod"), default=None, dim_int=None)
 _register(aten.logsumexp, _single("logsumexp"), default="out")

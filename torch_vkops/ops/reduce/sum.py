@@ -34,6 +34,8 @@ def reference(input: torch.Tensor, dim: Sequence[int] | None, keepdim: bool, dty
 
 def plan(planner: Planner, result: Operand, input: Operand, dim: Sequence[int] | None, keepdim: bool, _: Any) -> None:
     rank = len(input.shape)
+    if input.dtype == result.dtype == torch.complex64:
+        input, result = input.as_real(), result.as_real()
     reduce.plan(planner, result, input, "sum", sorted(_reduced(dim, rank)) if rank else [], keepdim, result.dtype, 0)
 
 

@@ -1,0 +1,3 @@
+"""Fourier transforms, and what `stft` and `istft` need besides."""
+
+from torch_vkops.ops.spectral import aten, aten_windows
