@@ -1,16 +1,11 @@
 // Helpers for the shaders that walk a dense mask of bytes. A workgroup takes one chunk of it, a tile at a time, and an
 // invocation takes OWN adjacent elements of each tile. The including file's push constants must have `mask`, `length`
 // and `chunk`, which is a multiple of TILE.
+#include "mask/bytes.glsl"
 
 const int OWN = 8, TILE = THREADS * OWN;
 const int TEAM = 16, TEAMS = THREADS / TEAM;
 shared uint own_counts[THREADS], team_counts[TEAMS];
-
-// Returns a bit for each of the four bytes of `word` that is not zero.
-uint nonzero_bytes(uint word) {
-  uint high = ((word & 0x7F7F7F7Fu) + 0x7F7F7F7Fu | word) & 0x80808080u;
-  return (high >> 7) * 0x10204080u >> 28;
-}
 
 // Returns a bit for each of the OWN elements from `first` that is inside the mask and set.
 uint mask_bits(uint first) {

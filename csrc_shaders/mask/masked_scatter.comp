@@ -39,7 +39,9 @@ void main() {
       }
       Address to = advance(Address(target), int(at), SIZE);
       if (at + uint(VECTOR) <= length) store(to, VECTOR * SIZE, merged);
-      else UNROLLED(i, VECTOR - 1) if (at + uint(i) < length) store(advance(to, i, SIZE), SIZE, item_of(merged, i, SIZE));
+      else {
+        UNROLLED(i, VECTOR - 1) if (at + uint(i) < length) store(advance(to, i, SIZE), SIZE, item_of(merged, i, SIZE));
+      }
     }
   }
   bool last = group_index() == chunks - 1u && gl_LocalInvocationID.x == 0u;

@@ -50,6 +50,11 @@ EXCUSES = [
         "it would need atomic additions, whose order varies",
     ),
     Excuse(
+        ("unique_consecutive",),
+        "fell back: its shaders compare elements, and not slices",
+        "with a dim it has no shader, like unique",
+    ),
+    Excuse(
         ("nn.functional.group_norm",),
         "gave a result where the CPU raises.*to be greater than 0",
         "torch takes an input with no channels or no pixels up to 2.13, and we still do",

@@ -9,6 +9,7 @@ from torch_vkops.ops import (
     conv,
     copy,
     data,
+    detection,
     gemm,
     mask,
     norm,
