@@ -49,7 +49,7 @@ CALLS = {
     "two results": lambda x: x.cummax(1),
     "python scalars": lambda x: (x.double().remainder(0.3), 2 - x.double(), torch.special.zeta(x + 2, 1.5)),
     "cpu scalar tensor": lambda x: torch.igamma(x, torch.tensor(2.0)),
-    "cpu indices": lambda x: x.index_put((torch.tensor([2, 2]),), x[0], accumulate=True),
+    "cpu indices": lambda x: x.double().index_put((torch.tensor([2, 2]),), x[0].double(), accumulate=True),
     "size that depends on values": lambda x: (x * (x > 0.5)).double().nonzero(),
     "number result": lambda x: torch.tensor(torch.equal(x.double(), x.double()), device=x.device),
     "device argument": lambda x: torch.tril_indices(3, 3, device=x.device),

@@ -3,7 +3,7 @@
 import torch
 from draws import call
 from support import FLOATS
-from table import ANY, NUMBERS, Quirk, add, alike, aten, each, mark, with_number
+from table import ANY, NUMBERS, Quirk, add, alike, aten, each, magnitudes, mark, with_number
 
 
 def resized(x, dim, size):
@@ -29,6 +29,22 @@ def scatter(d):
 def index_copy(d):
     index = d.distinct((x := d.input(1)).shape[dim := d.dim(x)])
     return call(torch.index_copy, x, dim, index, d.tensor(*resized(x, dim, len(index))))
+
+
+def scatter_add(d):
+    dim = d.dim(x := d.input(1))
+    shape = resized(x, dim, d.size())
+    return call(torch.scatter_add, x, dim, d.indices(x.shape[dim], *shape), d.tensor(*shape))
+
+
+def index_add(d):
+    index = d.indices((x := d.input(1)).shape[dim := d.dim(x)], d.size())
+    return call(torch.index_add, x, dim, index, d.tensor(*resized(x, dim, len(index))), alpha=d.one_of(1, 1, 2))
+
+
+def index_put_accumulate(d):
+    index = d.indices(len(x := d.input(1)), d.size())
+    return call(torch.index_put, x, [index], d.like(x[index]), True)
 
 
 def index(d):
@@ -97,6 +113,8 @@ add(
     take=lambda d: call(torch.take, x := d.input(), d.indices(x.numel(), d.size(), d.size())),
     embedding=lambda d: call(torch.embedding, x := d.input(2, 2), d.indices(len(x), d.size(), d.size())),
 )
+add("indexing", ANY, magnitudes, 1e30, scatter_add=scatter_add, index_add=index_add, accumulate=index_put_accumulate)
+mark("indexing", accumulate=Quirk.INDICES_MAY_BE_ON_THE_CPU)
 mark("indexing", index=Quirk.INDICES_MAY_BE_ON_THE_CPU, index_put=Quirk.INDICES_MAY_BE_ON_THE_CPU)
 add(
     "masks",

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.property, pytest.mark.filterwarnings("ignore::UserWarn
 NO_SINGLE_OUT = """flip roll repeat clone cast fill reshape index_put index_fill embedding im2col conv1d conv2d
     spectrum signal complex_product
     depthwise conv_transpose1d conv_transpose2d attention max_pool1d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d
-    sort argsort topk kthvalue median nanmedian
+    sort argsort topk kthvalue median nanmedian accumulate
     pad_constant pad_reflect pad_replicate pad_circular nearest1d nearest2d nearest-exact1d nearest-exact2d linear1d
     grid_sample2d grid_sample3d conv3d conv_transpose3d
     bilinear bicubic pixel_shuffle pixel_unshuffle channel_shuffle isfinite isinf isnan relu relu6 hardtanh celu elu

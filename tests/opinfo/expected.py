@@ -45,9 +45,9 @@ EXCUSES = [
         "training is not a goal",
     ),
     Excuse(
-        ("index_put", "_unsafe_masked_index_put_accumulate"),
-        "fell back: no shader accumulates",
-        "it would need atomic additions, whose order varies",
+        ("scatter",),
+        "fell back: no shader multiplies",
+        "PyTorch has deprecated it",
     ),
     Excuse(
         ("unique_consecutive",),

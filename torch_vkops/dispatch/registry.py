@@ -26,13 +26,13 @@ _SECOND_KERNELS: dict[internals.Overload, Callable[..., Any]] = {}
 
 
 def implements(
-    operator: internals.Overload, cached: bool = True, deterministic: bool = True
+    operator: internals.Overload, cached: bool = True, deterministic: bool | Callable[..., bool] = True
 ) -> Callable[[Function], Function]:
     """Returns a decorator that registers a kernel for `operator`, with a CPU fallback if it raises `NoShader`.
 
     With `cached=False` the kernel runs on every call, which is necessary if it changes a tensor's metadata, reads
     values or returns a view. With `deterministic=False` the operator falls back to the CPU under
-    `torch.use_deterministic_algorithms`.
+    `torch.use_deterministic_algorithms`. It may also be a function that answers for each call's arguments.
     """
 
     def register(kernel: Function) -> Function:
@@ -50,13 +50,13 @@ def implements(
         fast = eager.cached(wrapped, internals.schema(operator).is_mutable) if cached else wrapped
 
         def unless_deterministic(*args: Any, **kwargs: Any) -> Any:
-            if torch.are_deterministic_algorithms_enabled():
+            if torch.are_deterministic_algorithms_enabled() and not (callable(deterministic) and deterministic(*args)):
                 return fallback.run_with_reason("its shader is not deterministic", operator, *args, **kwargs)
             return fast(*args, **kwargs)
 
-        _library.impl(operator, fast if deterministic else internals.untraced(unless_deterministic), KEY)
+        _library.impl(operator, fast if deterministic is True else internals.untraced(unless_deterministic), KEY)
         KERNELS[operator] = kernel
-        if deterministic:
+        if deterministic is True:
             symbolic_tensor.HANDLERS[operator] = kernel
         return kernel
 

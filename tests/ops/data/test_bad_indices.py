@@ -23,6 +23,8 @@ FUNCTIONS = {
     "last_of_three": (lambda x, i: x.mT[None][torch.zeros_like(i), torch.ones_like(i), i], True),
     "scatter": (lambda x, i: x.scatter_(0, i[None], torch.ones_like(x)), False),
     "index_copy": (lambda x, i: x.index_copy_(0, i, x.new_ones(len(i), 8)), False),
+    "scatter_add": (lambda x, i: x.scatter_add_(0, i[None], torch.ones_like(x)), False),
+    "index_add": (lambda x, i: x.view(torch.int32).index_add_(0, i, x.new_ones(len(i), 16).int()), False),
     "index_fill": (lambda x, i: x.index_fill_(0, i, 1), True),
     "index_put": (lambda x, i: x.index_put_((i, torch.zeros_like(i)), x.new_ones(len(i))), True),
 }

@@ -211,8 +211,7 @@ def test_a_range_fills_a_strided_out():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x[I([True, False, True]).to(x.device)],
-        lambda x: x.index_put((ROWS,), x[0], accumulate=True),
+        lambda x: x.scatter(0, ROWS[None, :1].to(x.device), 2, reduce="multiply"),
         lambda x: torch.linspace(1e-30, 1, 3, device=x.device),
         lambda x: torch.arange(3, dtype=torch.float64, device=x.device),
     ],

@@ -13,5 +13,7 @@ def cases() -> list[Case]:
         CaseMaker(torch.int64)("arange", lambda x: torch.arange(2**40, 2**40 + 3003, 3, device=x.device), (1,)),
         i32("indexing", lambda x, i, j: x[i, j], (9, 7), i32.indices(9, 33), i32.indices(7, 33)),
         i32("scatter", lambda x, i, y: x.scatter(1, i, y), (9, 7), i32.indices(7, 9, 1), (9, 1)),
+        f32("scatter_add", lambda x, i, y: x.scatter_add(0, i, y), (37,), f32.indices(37, 20_011), (20_011,)),
+        f32("index_add", lambda x, i, y: x.index_add(0, i, y), (5, 24), f32.indices(5, 301), (301, 24)),
         CaseMaker(torch.int8)("tril", torch.tril, (9, 7)),
     ]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.errors import OutOfRangeError
 from torch_vkops.ops.common import walk
@@ -128,18 +129,39 @@ gather = Operator(
 )
 
 
+def scattered_shape(
+    operator: str, input: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor
+) -> tuple[int, ...]:
+    """Checks that `values` can be written to what the indices select, and returns the shape of that."""
+    checks.same_device(operator, input=input, values=values)
+    checks.same_dtype(operator, input=input, values=values)
+    shape = indexed_shape(input, indices)
+    if broadcast(operator, [shape, values.shape]) != shape:
+        raise RuntimeError(
+            f"{operator}: shape mismatch: values of shape {tuple(values.shape)} cannot be broadcast to {shape}"
+        )
+    return shape
+
+
+def scatter_walk(
+    planner: Planner, output: Operand, indices: Sequence[Operand], wrap: bool, values: Operand
+) -> tuple[Operand, Operand, Operand, list[walk.Dim], dict[str, Any]]:
+    """Returns a scatter's target, values and single index, a walk over those three, and the index's arguments."""
+    shape = broadcast("index", [output.shape[len(indices) :], *(index.shape for index in indices)])
+    check_indexable(f"a selection of shape {shape}", math.prod(shape))
+    target, index, named = _single_index(planner, output, indices, wrap, shape)
+    values = walk.expanded(values, shape)
+    order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or target.strides[d] or index.strides[d]))
+    return target, values, index, walk.merged(order, target, values, index), named
+
+
 def plan_scatter(planner: Planner, output: Operand, indices: Sequence[Operand], wrap: bool, values: Operand) -> None:
     """Plans the reverse of `gather`: writes `values` into the selected elements of `output`.
 
     `values` must broadcast to the selection, which must not be empty. If repeated indices could leave an element with
     parts of two values, a first launch picks one writer for each place (see data/scatter.comp).
     """
-    shape = broadcast("index", [output.shape[len(indices) :], *(index.shape for index in indices)])
-    check_indexable(f"a selection of shape {shape}", math.prod(shape))
-    target, index, named = _single_index(planner, output, indices, wrap, shape)
-    values = walk.expanded(values, shape)
-    order = sorted(range(len(shape)), key=lambda d: -(values.strides[d] or target.strides[d] or index.strides[d]))
-    dims = walk.merged(order, target, values, index)
+    target, values, index, dims, named = scatter_walk(planner, output, indices, wrap, values)
     width = min(walk.vector(dims, 0, target, named["step"]), walk.vector(dims, 1, values))
     width = 1 if dims[0].strides[2] else width
     named |= {"VECTOR": width, "source": values, "index": index, **walk.arguments(dims, target.itemsize, width)}
