@@ -103,9 +103,9 @@ mark("convolutions", **{f"conv_transpose{n}d": Quirk.BIAS_OF_ANY_DTYPE for n in 
 add("attention", FLOATS, attention_terms, 1e15, True, attention=attention)
 
 
-def pooling(function, rank, **flags):
+def pooling(function, rank, batched=False, **flags):
     def build(d):
-        x = d.input(rank + 1, rank + 2)
+        x = d.input(rank + 1 + batched, rank + 2)
         kernel = [d.randint(1, max(1, min(n, 4))) for n in x.shape[-rank:]]
         stride, padding = [d.randint(1, 3) for _ in kernel], [d.randint(0, k // 2) for k in kernel]
         options = {name: d.choice(choices) for name, choices in flags.items()}
@@ -124,12 +124,15 @@ def padding(mode):
     return build
 
 
-def resizing(mode, rank):
+def resizing(mode, rank, **options):
     def build(d):
         if d.numbers == "nonfinite":  # which neighbours a position has must not depend on its rounding
-            return call(F.interpolate, d.input(rank + 2, rank + 2), scale_factor=2, mode=mode)
+            return call(F.interpolate, d.input(rank + 2, rank + 2), scale_factor=2, mode=mode, **options)
         corners = {} if "nearest" in mode else {"align_corners": d.flag()}
-        return call(F.interpolate, d.input(rank + 2, rank + 2), d.pair(1, 13)[:rank], mode=mode, **corners)
+        least = 2 if options.get("antialias") else 1  # at a width of 1, the CPU repeats the result's first row
+        return call(
+            F.interpolate, d.input(rank + 2, rank + 2), per_axis(d, rank, least, 13), mode=mode, **corners, **options
+        )
 
     return build
 
@@ -161,6 +164,9 @@ add(
     FLOATS,
     max_pool1d=pooling(F.max_pool1d, 1),
     max_pool2d=pooling(F.max_pool2d, 2, return_indices=BOTH, dilation=(1, 1, 2)),
+    # The CPU refuses some strides of a single volume, and gives wrong indices for channels-last windows of -inf.
+    max_pool3d=pooling(F.max_pool3d, 3, batched=True, dilation=(1, 1, 2)),
+    adaptive_max_pool3d=lambda d: call(F.adaptive_max_pool3d, d.input(5, 5), per_axis(d, 3, 1, 5), d.flag()),
     adaptive_max_pool2d=lambda d: call(F.adaptive_max_pool2d, image(d, 4), d.pair(1, 5), d.flag()),
 )
 add(
@@ -170,10 +176,11 @@ add(
     1e30,
     avg_pool2d=pooling(F.avg_pool2d, 2, count_include_pad=BOTH, divisor_override=(None, None, 3)),
     avg_pool3d=pooling(F.avg_pool3d, 3, count_include_pad=BOTH),
+    adaptive_avg_pool3d=lambda d: call(F.adaptive_avg_pool3d, d.input(4, 5), per_axis(d, 3, 1, 5)),
     adaptive_avg_pool2d=lambda d: call(F.adaptive_avg_pool2d, d.input(3, 4), d.pair(1, 5)),
 )
 add("images", NUMBERS, **{f"pad_{mode}": padding(mode) for mode in ("constant", "reflect", "replicate", "circular")})
-add("images", FLOATS, **{f"{mode}{n}d": resizing(mode, n) for mode in ("nearest", "nearest-exact") for n in (1, 2)})
+add("images", FLOATS, **{f"{mode}{n}d": resizing(mode, n) for mode in ("nearest", "nearest-exact") for n in (1, 2, 3)})
 add(
     "images",
     FLOATS,
@@ -183,6 +190,9 @@ add(
     linear1d=resizing("linear", 1),
     bilinear=resizing("bilinear", 2),
     bicubic=resizing("bicubic", 2),
+    trilinear=resizing("trilinear", 3),
+    bilinear_antialiased=resizing("bilinear", 2, antialias=True),
+    bicubic_antialiased=resizing("bicubic", 2, antialias=True),
     grid_sample2d=sampling(2),
     grid_sample3d=sampling(3),
 )

@@ -18,7 +18,8 @@ NO_SINGLE_OUT = """flip roll repeat clone cast fill reshape index_put index_fill
     depthwise conv_transpose1d conv_transpose2d attention max_pool1d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d
     sort argsort topk kthvalue median nanmedian accumulate
     pad_constant pad_reflect pad_replicate pad_circular nearest1d nearest2d nearest-exact1d nearest-exact2d linear1d
-    grid_sample2d grid_sample3d conv3d conv_transpose3d
+    grid_sample2d grid_sample3d conv3d conv_transpose3d max_pool3d adaptive_max_pool3d adaptive_avg_pool3d nearest3d
+    nearest-exact3d trilinear bilinear_antialiased bicubic_antialiased
     bilinear bicubic pixel_shuffle pixel_unshuffle channel_shuffle isfinite isinf isnan relu relu6 hardtanh celu elu
     selu leaky_relu mish silu hardsigmoid hardswish glu prelu threshold masked_fill rsub sum__with_all count_nonzero max
     min aminmax var_mean std_mean layer_norm group_norm instance_norm rms_norm batch_norm weight_norm lrn

@@ -149,10 +149,9 @@ def test_huge_windows_cost_no_more_than_the_image():
     "function",
     [
         lambda x: F.max_pool2d(x.double(), 2),
-        lambda x: F.adaptive_avg_pool3d(x, 2),
-        lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
+        lambda x: F.interpolate(x.double(), 3, mode="bilinear", antialias=True),
     ],
-    ids=["float64", "pool3d", "antialias"],
+    ids=["float64", "antialias"],
 )
 def test_the_rest_is_a_reported_fallback(function, monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")

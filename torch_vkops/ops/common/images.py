@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_vkops.ops.common.window import CHANNELS_LAST, empty, is_channels_last
+from torch_vkops.ops.common.window import empty, is_channels_last
 from torch_vkops.ops.copy import strided
-from torch_vkops.plan.operand import FLOATS, Operand
+from torch_vkops.plan.operand import FLOATS, Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, check_representable
 
 
@@ -30,10 +30,11 @@ def result(input: torch.Tensor, sides: Sequence[int]) -> torch.Tensor:
 
 
 def dense(planner: Planner, result: Operand, input: Operand) -> tuple[Operand, int]:
-    """Returns `input` as a dense (outer, height, width, inner) in the memory format of `result`, and `inner`.
+    """Returns `input` as a dense (outer, *spatial, inner) in the memory format of `result`, and `inner`.
 
     `inner` is the number of channels for channels_last, and otherwise 1. A copy is planned if one is needed.
     """
-    if len(input.shape) == 4 and result.is_dense(CHANNELS_LAST) and not (result.is_dense() and input.is_dense()):
-        return strided.dense(planner, input, CHANNELS_LAST), input.shape[1]
+    last = channels_last_order(len(input.shape))
+    if len(last) >= 4 and result.is_dense(last) and not (result.is_dense() and input.is_dense()):
+        return strided.dense(planner, input, last), input.shape[1]
     return strided.dense(planner, input), 1

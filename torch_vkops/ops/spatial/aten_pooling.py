@@ -1,9 +1,9 @@
-"""Kernels for 2-D max, average and adaptive pooling, `max_pool1d` and `avg_pool3d`.
+"""Kernels for 2-D and 3-D max, average and adaptive pooling, and `max_pool1d`.
 
 PyTorch decomposes the other 1-D forms into the 2-D ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,26 +12,46 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements, overrides
 from torch_vkops.ops.common import images
-from torch_vkops.ops.spatial import pool
+from torch_vkops.ops.spatial import pool, pool3d
 from torch_vkops.plan.planner import NoShader
+from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
+
+
+def _batched(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a 3-D pooling operator also take a single volume."""
+
+    def kernel(input: torch.Tensor, *options: Any) -> Any:
+        if input.dim() != 4:
+            return operator(input, *options)
+        return internals.map_tensors(lambda result: result.squeeze(0), operator(input.unsqueeze(0), *options))
+
+    return kernel
+
 
 for _packet, _operator in (
     (aten.max_pool2d_with_indices, pool.max_pool2d_with_indices),
     (aten.avg_pool2d, pool.avg_pool2d),
     (aten.adaptive_max_pool2d, pool.adaptive_max_pool2d),
     (aten._adaptive_avg_pool2d, pool.adaptive_avg_pool2d),
+    (aten.max_pool3d_with_indices, _batched(pool3d.max_pool3d_with_indices)),
+    (aten.adaptive_max_pool3d, _batched(pool3d.adaptive_max_pool3d)),
+    (aten._adaptive_avg_pool3d, _batched(pool3d.adaptive_avg_pool3d)),
 ):
     implements(_packet.default)(_operator)
     implements_out(_packet.out, _packet.default)
 implements_out(aten.adaptive_avg_pool2d.out, aten._adaptive_avg_pool2d.default)
+implements_out(aten.adaptive_avg_pool3d.out, aten._adaptive_avg_pool3d.default)
 
 
 @overrides(aten.max_pool2d.default)
 def max_pool2d(*arguments: Any) -> torch.Tensor:
     """Pools without indices. PyTorch's decomposition would also write the indices, which are larger than the values."""
     return pool.max_pool2d(*arguments)
+
+
+overrides(aten.max_pool3d.default)(_batched(pool3d.max_pool3d))
 
 
 @overrides(aten.max_pool1d.default)
@@ -62,6 +82,17 @@ def adaptive_avg_pool2d(input: torch.Tensor, output_size: Sequence[int]) -> torc
     if images.memory_format(input) == torch.channels_last:
         return input.mean((-2, -1)).view(input.shape[0], 1, 1, input.shape[1]).permute(0, 3, 1, 2)
     return input.mean((-2, -1), keepdim=True)
+
+
+@overrides(aten.adaptive_avg_pool3d.default)
+@_batched
+def adaptive_avg_pool3d(input: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor:
+    """Like `adaptive_avg_pool2d`."""
+    if list(output_size) != [1, 1, 1] or input.dim() != 5:
+        return pool3d.adaptive_avg_pool3d(input, output_size)
+    if images.memory_format(input) == torch.channels_last_3d:
+        return input.mean((2, 3, 4)).view(input.shape[0], 1, 1, 1, input.shape[1]).movedim(-1, 1)
+    return input.mean((2, 3, 4), keepdim=True)
 
 
 @implements(aten.avg_pool3d.default)

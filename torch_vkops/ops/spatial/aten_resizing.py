@@ -1,4 +1,4 @@
-"""Kernels for `F.interpolate` in 1-D and 2-D, and for the pixel and channel shuffles."""
+"""Kernels for `F.interpolate`, and for the pixel and channel shuffles."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements, overrides
 from torch_vkops.ops.common import images
-from torch_vkops.ops.spatial.resize import MODES, resize
+from torch_vkops.ops.spatial import byte_weights, resample, resize
 from torch_vkops.plan.operand import MAX_INDEX
 from torch_vkops.plan.planner import NoShader
 from torch_vkops.plan.symbols import computed
@@ -17,14 +17,32 @@ aten = torch.ops.aten
 _truncated = computed(torch.sym_int)
 
 
-def _register(packet: Any, mode: str, sides: int) -> None:
+def _resize(
+    antialias: bool,
+    input: torch.Tensor,
+    size: Sequence[int],
+    mode: str,
+    align_corners: bool,
+    scales: Sequence[float] | None,
+) -> torch.Tensor:
+    """Calls the operator that suits the dtype and `antialias`."""
+    if input.dtype != torch.uint8 or len(size) != 2 or resize.MODES[mode].taps == 1:
+        return (resample.antialiased if antialias else resize.resize)(input, size, mode, align_corners, scales)
+    resize.check_sizes(input, size, mode, scales)
+    scales, options = scales or (0, 0), (mode, align_corners, antialias)
+    down = byte_weights.table(input, 2, size[0], scales[0], *options)
+    across = byte_weights.table(input, 3, size[1], scales[1], *options)
+    return resample.resize_bytes(input, down, across)
+
+
+def _register(packet: Any, mode: str, sides: int, antialias: bool = False) -> None:
     """Registers the kernels of one of PyTorch's upsampling operators, which resizes `sides` dimensions in `mode`."""
-    interpolates = MODES[mode].taps > 1  # such operators take `align_corners` before their scales
+    interpolates = resize.MODES[mode].taps > 1  # such operators take `align_corners` before their scales
 
     @implements(packet.default)
     def to_size(input: torch.Tensor, size: Sequence[int], *rest: Any) -> torch.Tensor:
         scales = (*rest[interpolates:], *[None] * sides)[:sides]
-        return resize(input, size, mode, interpolates and rest[0], [scale or 0.0 for scale in scales])
+        return _resize(antialias, input, size, mode, interpolates and rest[0], [scale or 0.0 for scale in scales])
 
     # Without this override, tracing would use PyTorch's decomposition into indexing operators.
     @overrides(packet.vec)
@@ -35,14 +53,16 @@ def _register(packet: Any, mode: str, sides: int) -> None:
         if any(isinstance(scale, float) and not abs(scale) <= MAX_INDEX for scale in scales or ()):
             raise RuntimeError(f"interpolate: scale_factor must be at most {MAX_INDEX:,}, but is {tuple(scales)}")
         size = size or [_truncated(side * scale) for side, scale in zip(input.shape[2:], scales, strict=True)]
-        return resize(input, size, mode, interpolates and rest[0], scales)
+        return _resize(antialias, input, size, mode, interpolates and rest[0], scales)
 
     implements_out(packet.out, packet.default)
 
 
-for _name, _mode in MODES.items():
+for _name, _mode in resize.MODES.items():
     for _sides, _packet in _mode.operators.items():
         _register(_packet, _name, _sides)
+    if _mode.antialiased:
+        _register(_mode.antialiased, _name, 2, antialias=True)
 
 
 def _check_shuffle(name: str, input: torch.Tensor, factor: int, *sizes: int) -> None:

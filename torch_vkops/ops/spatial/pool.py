@@ -15,7 +15,7 @@ from torch_vkops.plan.planner import Planner
 
 aten = torch.ops.aten
 Ints = Sequence[int]
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype] = (), filled: int = 3) -> None:
@@ -27,9 +27,11 @@ def _check_input(name: str, input: torch.Tensor, integers: Sequence[torch.dtype]
     images.check_dtype(name, input.dtype, integers)
 
 
-def _window(name: str, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> windows.Window:
+def checked_window(
+    name: str, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,), axes: int = 2
+) -> windows.Window:
     """Checks a pooling's arguments and returns its window. An empty `stride` defaults to the window's size."""
-    sizes = checks.per_axis(name, "kernel_size", sizes, 1)
+    sizes = checks.per_axis(name, "kernel_size", sizes, 1, axes)
     window = windows.window(name, sizes, stride or sizes, padding, dilation)
     if max(map(max, window)) > MAX_INDEX:
         raise RuntimeError(f"{name}: every number in {window} must fit in 32 bits")
@@ -38,23 +40,23 @@ def _window(name: str, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints 
     return window
 
 
-def _pooled(name: str, input: torch.Tensor, window: windows.Window, ceil_mode: bool) -> torch.Tensor:
+def pooled(name: str, input: torch.Tensor, window: windows.Window, ceil_mode: bool) -> torch.Tensor:
     """Returns the empty result of pooling `input` with `window`."""
-    sides = []
-    for size, span, stride, padding in zip(input.shape[-2:], window.span, window.stride, window.padding, strict=True):
+    image, sides = input.shape[-len(window.size) :], []
+    for size, span, stride, padding in zip(image, window.span, window.stride, window.padding, strict=True):
         last = (size + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride
         sides.append(torch.sym_min(last, (size + padding - 1) // stride) + 1)  # no window starts in the end padding
-    if sides[0] < 1 or sides[1] < 1:
+    if any(side < 1 for side in sides):
         raise RuntimeError(f"{name}: input {tuple(input.shape)} with its padding is smaller than {window}")
     return images.result(input, sides)
 
 
-def _with_indices(check: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+def with_indices(check: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
     """Wraps a check so that it also returns an empty tensor of indices."""
     return lambda *arguments: (values := check(*arguments), torch.empty_like(values, dtype=torch.int64))
 
 
-def _in_float64(operator: Any) -> Callable[..., torch.Tensor]:
+def in_float64(operator: Any) -> Callable[..., torch.Tensor]:
     """Wraps a CPU reference to compute in float64, because PyTorch adds a window sequentially, which drifts in fp32."""
     return lambda input, *rest: operator(input.double() if input.is_floating_point() else input, *rest)
 
@@ -62,31 +64,33 @@ def _in_float64(operator: Any) -> Callable[..., torch.Tensor]:
 def _check_max(
     input: torch.Tensor, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> torch.Tensor:
-    window = _window("max_pool2d", sizes, stride, padding, dilation)
-    _check_input("max_pool2d", input, _INTEGERS)
-    return _pooled("max_pool2d", input, window, ceil_mode)
+    window = checked_window("max_pool2d", sizes, stride, padding, dilation)
+    _check_input("max_pool2d", input, INTEGERS)
+    return pooled("max_pool2d", input, window, ceil_mode)
 
 
 def _plan_max(planner: Planner, result: Any, input: Operand, *window: Any) -> None:
     checks.needs_shader(input.dtype, integers=True)
     values, indices = (result, None) if isinstance(result, Operand) else result
-    pool_plans.plan_fixed(planner, values, indices, input, _window("max_pool2d", *window[:-1]), maximum=True)
+    pool_plans.plan_fixed(planner, values, indices, input, checked_window("max_pool2d", *window[:-1]), maximum=True)
 
 
 def _check_average(
     input: torch.Tensor, sizes: Ints, stride: Ints, padding: Ints, ceil_mode: bool, _: bool, divisor: int | None
 ) -> torch.Tensor:
-    window = _window("avg_pool2d", sizes, stride, padding)
+    window = checked_window("avg_pool2d", sizes, stride, padding)
     if divisor == 0:
         raise RuntimeError("avg_pool2d: divisor_override must not be zero")
     _check_input("avg_pool2d", input, (torch.int64,))
-    return _pooled("avg_pool2d", input, window, ceil_mode)
+    return pooled("avg_pool2d", input, window, ceil_mode)
 
 
 def _plan_average(planner: Planner, result: Operand, input: Operand, *arguments: Any) -> None:
     checks.needs_shader(input.dtype)
     *window, _, count_padding, divisor = arguments
-    pool_plans.plan_fixed(planner, result, None, input, _window("avg_pool2d", *window), False, count_padding, divisor)
+    pool_plans.plan_fixed(
+        planner, result, None, input, checked_window("avg_pool2d", *window), False, count_padding, divisor
+    )
 
 
 def _check_adaptive(name: str, filled: int) -> Callable[..., torch.Tensor]:
@@ -101,7 +105,7 @@ def _check_adaptive(name: str, filled: int) -> Callable[..., torch.Tensor]:
     return check
 
 
-def _plan_adaptive(planner: Planner, result: Any, input: Operand, size: Ints) -> None:
+def plan_adaptive(planner: Planner, result: Any, input: Operand, size: Ints) -> None:
     checks.needs_shader(input.dtype)
     values, indices = (result, None) if isinstance(result, Operand) else result
     pool_plans.plan_adaptive(planner, values, indices, input)
@@ -112,25 +116,25 @@ _MAX = f"{_WINDOW}, int[2] dilation=1, bool ceil_mode=False"
 max_pool2d = Operator(f"_max_pool2d({_MAX}) -> Tensor", _check_max, aten.max_pool2d.default, _plan_max)
 max_pool2d_with_indices = Operator(
     f"_max_pool2d_with_indices({_MAX}) -> (Tensor, Tensor)",
-    _with_indices(_check_max),
+    with_indices(_check_max),
     aten.max_pool2d_with_indices.default,
     _plan_max,
 )
 avg_pool2d = Operator(
     f"_avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
     _check_average,
-    _in_float64(aten.avg_pool2d.default),
+    in_float64(aten.avg_pool2d.default),
     _plan_average,
 )
 adaptive_avg_pool2d = Operator(
     "_adaptive_avg_pool2d(Tensor input, SymInt[2] output_size) -> Tensor",
     _check_adaptive("adaptive_avg_pool2d", filled=2),
-    _in_float64(aten._adaptive_avg_pool2d.default),
-    _plan_adaptive,
+    in_float64(aten._adaptive_avg_pool2d.default),
+    plan_adaptive,
 )
 adaptive_max_pool2d = Operator(
     "_adaptive_max_pool2d(Tensor input, int[2] output_size) -> (Tensor, Tensor)",
-    _with_indices(_check_adaptive("adaptive_max_pool2d", filled=3)),
+    with_indices(_check_adaptive("adaptive_max_pool2d", filled=3)),
     aten.adaptive_max_pool2d.default,
-    _plan_adaptive,
+    plan_adaptive,
 )

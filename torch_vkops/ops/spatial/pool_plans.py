@@ -1,6 +1,7 @@
-"""Plans the two pooling shaders: spatial/pool_small.comp for small windows of floats, and pool.comp for the rest."""
+"""Plans pooling: spatial/pool3d.comp in 3-D, and in 2-D pool_small.comp for small windows of floats or pool.comp."""
 
 import math
+import operator
 from typing import Any
 
 from torch_vkops.ops.common import images
@@ -9,6 +10,7 @@ from torch_vkops.plan.operand import FLOATS, MAX_INDEX, Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, divisor, power_of_two
 
 _MAX_UNROLLED = 25  # window elements that pool_small.comp unrolls
+_MAX_UNROLLED_3D = 27
 _MAX_LOOP = 1 << 14  # window elements that one invocation of pool.comp loops over
 
 
@@ -48,17 +50,20 @@ def _plan_small(planner: Planner, result: Operand, input: Operand, window: Windo
 def _plan_general(
     planner: Planner, result: Operand, indices: Operand | None, input: Operand, sides: list[int], **named: Any
 ) -> None:
-    """Plans pool.comp. `sides` bounds the height and width of the part of any window that is inside the image."""
+    """Plans pool.comp or pool3d.comp. `sides` bounds the size of the part of any window that is inside the image."""
     source, inner = images.dense(planner, result, input)
     vector, taps, threads = source.vector(inner, most=4), math.prod(sides), planner.threads
     if taps > threads * _MAX_LOOP:
         raise NoShader(f"its shader pools at most {threads * _MAX_LOOP:,} elements into one")
     items = result.numel // vector
-    coalesced = min(32, sides[1]) if inner == 1 else 1
+    coalesced = min(32, sides[-1]) if inner == 1 else 1
     team = max(min(max(_busy(planner) // items, coalesced), taps // 8), ceil_div(taps, _MAX_LOOP))
     team = min(power_of_two(team), threads)
+    if len(sides) == 3:
+        named["out_depth"] = divisor(result.shape[2])
+    team = 1 if named.get("SMALL") else team
     planner.launch(
-        "pool",
+        "pool" if len(sides) == 2 else "pool3d",
         ceil_div(items, threads // team),
         accessed=result.numel * taps * input.itemsize,
         THREADS=threads,
@@ -72,20 +77,20 @@ def _plan_general(
         vectors=divisor(inner // vector),
         out_width=divisor(result.shape[-1]),
         out_height=divisor(result.shape[-2]),
-        **{"numerators": (1, 1), "denominators": (1, 1)} | named,
+        **{"numerators": (1,) * len(sides), "denominators": (1,) * len(sides)} | named,
     )
 
 
 def _common(result: Operand, input: Operand, maximum: bool, fixed_divisor: int | None = None) -> dict[str, Any]:
-    """Returns the arguments that both shaders take."""
+    """Returns the arguments that all the shaders for the input's rank take."""
+    own = {"depth": input.shape[2]} if len(input.shape) == 5 else {"fixed_divisor": float(fixed_divisor or 0)}
     return {
         "TYPE": input.code,
         "MAXIMUM": maximum,
         "target": result,
         "height": input.shape[-2],
         "width": input.shape[-1],
-        "fixed_divisor": float(fixed_divisor or 0),
-    }
+    } | own
 
 
 def plan_fixed(
@@ -98,12 +103,16 @@ def plan_fixed(
     count_padding: bool = False,
     fixed_divisor: int | None = None,
 ) -> None:
-    """Plans max or average pooling with a window of fixed size."""
-    image = input.shape[-2:]
+    """Plans max or average pooling with a window of fixed size. In 3-D, an average must have no padding."""
+    image = input.shape[-len(window.size) :]
     if any(padded + 4 * span > MAX_INDEX for padded, span in zip(window.padded(image), window.span, strict=True)):
         raise NoShader("its window and padding are too large for its shaders to index")
-    named = _common(result, input, maximum, fixed_divisor) | window.constants(image) | {"COUNT_PADDING": count_padding}
-    if indices is None and input.dtype in FLOATS and math.prod(window.size) <= _MAX_UNROLLED:
+    named = _common(result, input, maximum, fixed_divisor) | window.constants(image)
+    if len(image) == 3:
+        named["SMALL"] = math.prod(window.size) <= _MAX_UNROLLED_3D
+    else:
+        named["COUNT_PADDING"] = count_padding
+    if len(image) == 2 and indices is None and input.dtype in FLOATS and math.prod(window.size) <= _MAX_UNROLLED:
         _plan_small(planner, result, input, window, **named)
     else:
         _plan_general(planner, result, indices, input, list(map(min, window.size, image)), **named)
@@ -111,14 +120,15 @@ def plan_fixed(
 
 def plan_adaptive(planner: Planner, result: Operand, indices: Operand | None, input: Operand) -> None:
     """Plans adaptive pooling: a maximum if `indices` is given, and otherwise a mean."""
-    image, sides, maximum = input.shape[-2:], result.shape[-2:], indices is not None
+    axes, maximum = 3 if len(input.shape) == 5 else 2, indices is not None
+    image, sides = input.shape[-axes:], result.shape[-axes:]
     common = list(map(math.gcd, image, sides))
-    (up_y, up_x), (down_y, down_x) = ((a[0] // common[0], a[1] // common[1]) for a in (image, sides))
-    if down_y == down_x == 1:
-        plan_fixed(planner, result, indices, input, Window((up_y, up_x), (up_y, up_x), (0, 0), (1, 1)), maximum)
+    ups, downs = (tuple(map(operator.floordiv, sizes, common)) for sizes in (image, sides))
+    if max(downs) == 1:
+        plan_fixed(planner, result, indices, input, Window(ups, ups, (0,) * axes, (1,) * axes), maximum)
         return
     if max(map(math.lcm, image, sides)) >= 1 << 32:
         raise NoShader(f"its shader cannot divide {image} into {sides} in 32 bits")
-    widest = [ceil_div(up + down - 1, down) for up, down in ((up_y, down_y), (up_x, down_x))]
-    ratio = {"ADAPTIVE": True, "numerators": (up_x, up_y), "denominators": (down_x, down_y)}
+    widest = [ceil_div(up + down - 1, down) for up, down in zip(ups, downs, strict=True)]
+    ratio = {"ADAPTIVE": True, "numerators": ups[::-1], "denominators": downs[::-1]}
     _plan_general(planner, result, indices, input, widest, **ratio, **_common(result, input, maximum))
