@@ -16,8 +16,8 @@ const int NUMBER = 0, COMPLEX64 = FLOAT + 8;  // an operand's type, besides thos
 const int ITEMS = 2;
 
 layout(constant_id = 1) const int OPERATION = CONJ;
-layout(constant_id = 2) const int A = COMPLEX64;
-layout(constant_id = 3) const int B = NUMBER;
+layout(constant_id = 2) const int A_TYPE = COMPLEX64;
+layout(constant_id = 3) const int B_TYPE = NUMBER;
 layout(constant_id = 4) const int RANK = 1;
 layout(constant_id = 5) const bool IMAGINARY_ALPHA = false;  // whether `alpha`, by which ADD multiplies b, is not real
 
@@ -102,8 +102,8 @@ void main() {
   UNROLLED(i, ITEMS) {
     ivec3 at = locate(min(first + i * THREADS, count - 1u));
     to[i] = at.x;
-    x[i] = fetch(Address(a), at.y, A);
-    y[i] = fetch(Address(b), at.z, B);
+    x[i] = fetch(Address(a), at.y, A_TYPE);
+    y[i] = fetch(Address(b), at.z, B_TYPE);
   }
   UNROLLED(i, ITEMS) if (first + i * THREADS < count) {
     vec2 value = operate(x[i], y[i]);
