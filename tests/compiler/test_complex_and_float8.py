@@ -19,7 +19,7 @@ def power_spectrum(x, window):
 
 
 @both
-def test_rotary_embedding_is_one_replay(compiler):
+def test_rotary_embedding(compiler):
     x, turns = torch.randn(2, 9, 4, 32), torch.randn(9, 16, dtype=torch.complex64)
     assert launches(rotary, x, turns, compiler=compiler) == ["complex", "pointwise"]
     compiled = compiler(rotary, to(DEVICE, (x, turns)))
@@ -36,10 +36,17 @@ def test_transforms(compiler):
 
 @pytest.mark.exhaustive
 def test_changing_sizes():
-    compiled = dynamo(spectral_filter, (), dynamic=True)
-    for length, batch in [(16, 5), (16, 7), (12, 9)]:
-        args = torch.randn(length, batch), torch.randn(length // 2 + 1, 1)
-        assert_close(compiled(*to(DEVICE, args)), spectral_filter(*args))
+    filtered, rotated = (dynamo(function, (), dynamic=True) for function in (spectral_filter, rotary))
+    for length, batch, view in [
+        (16, 5, torch.detach),
+        (16, 7, torch.detach),
+        (16, 11, torch.conj),
+        (12, 9, torch.detach),
+    ]:
+        x, gains = torch.randn(length, batch), torch.randn(length // 2 + 1, 1, dtype=torch.complex64)
+        assert_close(filtered(x.to(DEVICE), view(gains.to(DEVICE))), spectral_filter(x, view(gains)))
+        x, turns = torch.randn(2, batch, 4, 32), torch.randn(batch, 16, dtype=torch.complex64)
+        assert_close(rotated(x.to(DEVICE), view(turns.to(DEVICE))), rotary(x, view(turns)))
 
 
 @both

@@ -19,7 +19,7 @@ from torch_vkops.compiler.graph import is_size, is_tensor, reads_raw_memory, val
 from torch_vkops.dispatch.library import DEFINED
 from torch_vkops.execution import templates
 from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout, selector
-from torch_vkops.execution.capture import Output
+from torch_vkops.execution.capture import Output, has_placeholder
 from torch_vkops.plan.operand import VECTOR_BYTES
 from torch_vkops.plan.planner import Plan
 from torch_vkops.torch_device import internals, module, placeholders, symbolic_tensor, tensors
@@ -146,7 +146,7 @@ class Binder:
             return self._tensor(item)
         if not isinstance(item, torch.Tensor):
             return self._interned.get(key := repr(item)) or self._interned.setdefault(key, Source(item))
-        if item.is_neg() or item.is_complex() or (item.is_cpu and item.dim()):
+        if not has_placeholder(item) or (item.is_cpu and item.dim()):
             raise Unbindable
         if item.is_cpu:
             return Source(item)

@@ -97,9 +97,9 @@ def describe(values: Any, key: list[Any], buffers: list[Buffer], addresses: list
     """
     for value in values:
         kind = type(value)
-        if kind in _AS_THEY_ARE:
+        if kind is not _Tensor and kind in _AS_THEY_ARE:  # `is` spares a plain tensor both set lookups
             key.append(value)
-        elif kind in _TENSORS or (kind not in _PLAIN and isinstance(value, _Tensor)):
+        elif kind is _Tensor or kind in _TENSORS or (kind not in _PLAIN and isinstance(value, _Tensor)):
             try:
                 buffer = value.untyped_storage().buffer
             except AttributeError:
