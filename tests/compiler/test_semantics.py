@@ -261,6 +261,47 @@ def test_a_cpu_model_follows_the_cpus_autocast(compiler, on, monkeypatch):
         assert_close(actual[3], expected[3])
 
 
+class MixedOnDevice(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(4, 8, 1), torch.nn.BatchNorm2d(8).eval()
+
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu()
+        with torch.autocast(DEVICE.type, enabled=False):
+            exact = x @ x
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            picked = x[x > 0]
+            unknown_size = picked[None] @ picked[:, None]
+        composites = F.normalize(y), F.interpolate(y, scale_factor=2.0), F.local_response_norm(y, 2)
+        return exact, unknown_size, x.to(y.dtype), y.softmax(1), *composites
+
+
+@both
+@places
+@pytest.mark.parametrize("dtypes", [(None, torch.float16, torch.bfloat16), (torch.float16, None)], ids=["off", "on"])
+def test_our_autocast_applies_as_in_eager_mode(compiler, device, dtypes, monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    model, x, compiled = MixedOnDevice().to(device), torch.randn(2, 4, 3, 3).to(device), None
+    for dtype in dtypes:
+        with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
+            compiled = compiler(model, (x,)) if compiled is None else compiled
+            actual, expected = compiled(x), model(x)
+        torch.testing.assert_close(to("cpu", actual), to("cpu", expected), rtol=0.03, atol=0.03)
+        assert_close(actual[0], expected[0])
+
+
+@both
+def test_weights_that_autocast_casts_are_cast_only_once(compiler):
+    model, x = torch.nn.Linear(8, 8).to(DEVICE), torch.randn(4, 8).to(DEVICE).half()
+    with torch.autocast(DEVICE.type):
+        compiled = compiler(model, (x,))
+        compiled(x)
+        with torch_vkops.profile() as profile:
+            assert compiled(x).dtype == torch.float16
+    assert len(profile.kernels) == 1
+
+
 @both
 @places
 def test_an_operator_with_no_shader_splits_the_graph(compiler, device, monkeypatch):

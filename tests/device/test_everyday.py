@@ -1,6 +1,5 @@
 """Idioms that models use, and advice where one cannot work."""
 
-import isolation
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,12 @@ IDIOMS = {
     "new_full": lambda x: x.new_full((2,), 7),
     "new_tensor": lambda x: x.new_tensor([[1, 2]]),
     "new_empty_strided": lambda x: x.new_empty_strided((2, 3), (1, 2)).copy_(x),
+    "new": lambda x: x.new(),
+    "new sizes": lambda x: x.new(2, 3).zero_(),
+    "new Size": lambda x: x.new(x.shape).fill_(2),
+    "new data": lambda x: x.new([[1, 2]]),
+    "new tuple": lambda x: x.new((2, 3)),
+    "new array": lambda x: x.float().new(np.ones(2, np.float32)),
     "type_as": lambda x: torch.ones(2).type_as(x),
     "type": lambda x: x.type(torch.float32),
     "tensor": lambda x: torch.tensor([x[0, 1], 2], device=x.device.type),
@@ -41,41 +46,42 @@ def test_storage_methods_that_torch_would_run_on_the_address():
     assert x.untyped_storage().new().device == DEVICE
 
 
-def without_autocast(x):
-    """As the rotary embeddings of transformers do."""
-    with torch.autocast(device_type=x.device.type, enabled=torch.is_autocast_enabled(x.device.type)):
-        return x @ x
+def test_type_names_the_device_and_the_dtype():
+    x = torch.tensor([1.5, 2.0]).half().vulkan()
+    assert x.type() == f"torch.{DEVICE.type}.HalfTensor"
+    moved = torch.tensor([3]).type(x.type())
+    assert (moved.device, moved.dtype, moved.tolist()) == (DEVICE, torch.float16, [3])
+    assert x.type(x.type()) is x and x.vulkan(0) is x
+    assert x.type(torch.LongTensor).equal(torch.tensor([1, 2]))
 
 
-class WithoutAutocast(torch.nn.Module):
-    @torch.autocast(DEVICE.type, enabled=False)
-    def forward(self, x):
-        return without_autocast(x)
+def test_new_shares_a_tensor_or_a_storage():
+    x = torch.arange(3.0).vulkan()
+    x.new(x).add_(1)
+    x.new(x.untyped_storage()).mul_(2)
+    assert x.tolist() == [2, 4, 6]
+    with pytest.raises(TypeError, match="FloatTensor"):
+        x.new(x.long())
 
 
-def test_autocast_can_be_turned_off():
-    x, model = torch.ones(2, 2, device=DEVICE), WithoutAutocast()
-    compiled = torch.compile(without_autocast, backend="aot_eager", fullgraph=True)
-    for function in (model, compiled, torch.export.export(model, (x,)).module()):
-        assert function(x).tolist() == [[2, 2], [2, 2]]
+def test_a_module_moves_with_its_weights_tied():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    assert model.vulkan() is model
+    assert model[1].weight is model[0].weight and model[0].weight.device == DEVICE
 
 
-def test_dynamo_asks_about_autocast_when_it_is_imported_after_us():
-    script = """
-import sys, torch, torch_vkops
-assert "torch._dynamo" not in sys.modules
-ask = lambda x: x + torch.is_autocast_enabled("cpu") + torch._C.is_autocast_enabled("cpu")
-with torch.autocast("cpu"):
-    print(torch.compile(ask, backend="eager", fullgraph=True)(torch.zeros(())).item())
-"""
-    assert isolation.python("-c", script).stdout.split() == ["2.0"]
+def test_pinning_gives_a_copy_that_uploads():
+    x = torch.arange(3.0)
+    pinned = x.pin_memory()
+    x.zero_()
+    assert pinned.to(DEVICE, non_blocking=True).tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     ("work", "advice"),
     [
         pytest.param(torch.Tensor.numpy, r"Tensor\.cpu\(\)", id="numpy"),
-        pytest.param(lambda x: torch.autocast(x.device.type), r"\.half\(\)", id="autocast"),
         pytest.param(torch.from_dlpack, r"tensor\.cpu\(\)", id="DLPack to torch"),
         pytest.param(np.from_dlpack, r"tensor\.cpu\(\)", id="DLPack to numpy"),
         pytest.param(lambda x: torch.multiprocessing.spawn(print, (x,)), r"Send tensor\.cpu\(\)", id="sharing"),

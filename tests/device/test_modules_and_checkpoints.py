@@ -139,11 +139,34 @@ def test_torch_package():
 
 
 @pytest.mark.skipif(DEVICE.type != "vulkan", reason="TorchScript knows PrivateUse1")
-def test_a_scripted_model_is_saved_and_its_loader_says_what_to_do(tmp_path):
+def test_a_scripted_model_is_saved_and_loaded(tmp_path):
     model, x, path = torch.nn.Linear(3, 2).to(DEVICE), torch.ones(3).to(DEVICE), tmp_path / "model.pt"
     model.weight.data = model.weight.data.t().contiguous().t()
     torch.jit.save(torch.jit.script(model), path)
     for file in (path, io.BytesIO(path.read_bytes())):
-        with pytest.raises(RuntimeError, match='map_location="cpu"'):
-            torch.jit.load(file)
+        assert torch.jit.load(file)(x).equal(model(x))
     torch.testing.assert_close(torch.jit.load(path, map_location="cpu").to(DEVICE)(x).cpu(), model(x).cpu())
+
+
+class WithAttributes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.shift, self.scales = torch.nn.Linear(3, 3), torch.randn(3), [torch.randn(3)]
+        self.tied = self.layer.weight
+
+    def forward(self, x):
+        return (self.layer(x) + self.shift) * self.scales[0] @ self.tied
+
+
+@pytest.mark.parametrize("script", ["script", "trace", "freeze"])
+def test_torchscript_loads_onto_the_device_with_its_attributes_and_constants(script, tmp_path):
+    model, x, path = WithAttributes().eval(), torch.randn(2, 3), tmp_path / "model.pt"
+    scripted = torch.jit.trace(model, x) if script == "trace" else torch.jit.script(model)
+    torch.jit.save(torch.jit.freeze(scripted) if script == "freeze" else scripted, path, {"note": "kept"})
+    extra = {"note": ""}
+    loaded = torch.jit.load(path, map_location=DEVICE.type, _extra_files=extra)
+    with torch.no_grad():
+        for _ in range(3):  # the executor optimises the graph after two calls
+            torch.testing.assert_close(loaded(x.to(DEVICE)).cpu(), model(x))
+    assert extra == {"note": b"kept"}
+    assert script == "freeze" or (loaded.tied is loaded.layer.weight and loaded.tied.requires_grad)

@@ -1,6 +1,8 @@
 """`torch.vulkan`, and running out of memory."""
 
+import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -37,6 +39,10 @@ def test_one_device_is_described():
         lambda device: torch.tensor([1.0], device=device),
         lambda device: torch.randn(2, device=device),
         lambda device: torch.tril_indices(2, 2, device=device),
+        torch.Generator,
+        torch.ones(2).vulkan,
+        torch.vulkan.set_device,
+        torch.vulkan.device,
         torch.vulkan.synchronize,
         torch.vulkan.get_device_name,
         torch.vulkan.memory_allocated,
@@ -101,3 +107,38 @@ def test_out_of_memory_is_torchs_error_and_the_device_goes_on():
     with pytest.raises(torch.OutOfMemoryError, match="1,125,899,906,842,624 bytes"):
         torch.empty(1 << 50, dtype=torch.uint8, device=DEVICE)
     assert torch.ones(3, device=DEVICE).sum().item() == 3
+
+
+def test_the_statistics_agree_and_reserved_memory_has_a_peak(baseline):
+    torch.vulkan.reset_peak_memory_stats()
+    free, total = torch.vulkan.mem_get_info()
+    x = torch.empty(64 * MIB, dtype=torch.uint8, device=DEVICE)
+    assert torch.vulkan.memory_stats()["allocated_bytes.all.current"] == baseline + 64 * MIB
+    assert 0 < free <= total == torch.vulkan.get_device_properties().total_memory
+    assert torch.vulkan.mem_get_info()[0] <= total - 64 * MIB
+    del x
+    torch.vulkan.empty_cache()
+    assert torch.vulkan.max_memory_reserved() >= torch.vulkan.memory_reserved() + 64 * MIB
+    torch.vulkan.reset_peak_memory_stats()
+    assert torch.vulkan.max_memory_reserved() == torch.vulkan.memory_reserved()
+
+
+def test_seeds_and_states_are_the_cpus():
+    torch.vulkan.manual_seed(3)
+    state, first = torch.vulkan.get_rng_state(), torch.randn(3, device=DEVICE).cpu()
+    assert torch.equal(first, torch.randn(3, generator=torch.Generator().manual_seed(3)))
+    torch.vulkan.set_rng_state(state)
+    with torch.random.fork_rng(device_type=DEVICE.type), torch.vulkan.device(0):
+        torch.randn(3, device=DEVICE)
+    assert torch.equal(first, torch.randn(3, device=DEVICE).cpu())
+
+
+def test_a_generator_on_the_device_gives_the_cpus_numbers():
+    generator, expected = torch.Generator(DEVICE.type).manual_seed(5), torch.Generator().manual_seed(5)
+    assert isinstance(generator, torch.Generator) and type(expected) is torch.Generator
+    torch.rand(2, device=DEVICE, generator=generator), torch.rand(2, generator=expected)
+    copies = [copy.deepcopy(generator), pickle.loads(pickle.dumps(generator)), generator.clone_state(), generator]
+    numbers = torch.randn(20, generator=expected)
+    for each in copies:
+        assert (each.device, each.initial_seed()) == (DEVICE, 5)
+        assert torch.equal(torch.randn(20, device=each.device, generator=each).cpu(), numbers)

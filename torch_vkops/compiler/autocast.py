@@ -1,19 +1,52 @@
-"""Finds the casts that CPU autocast would make, so that tracing can add them to the graph.
+"""Finds the casts that autocast would make, so that tracing can add them to the graph.
 
-A CPU model is traced on fake tensors of our device, which CPU autocast itself would leave alone.
+Autocast does not reach the operators that a trace decomposes. Nor does the CPU's reach a CPU model at all, since that is
+traced on fake tensors of our device.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from torch_vkops.torch_device import internals, tracing
+from torch_vkops.torch_device import autocast, internals, tracing
+from torch_vkops.torch_device.registration import NAME
 
 
-def cpu_dtype() -> torch.dtype | None:
-    """Returns the dtype of CPU autocast, or None if it is off."""
-    return torch.get_autocast_dtype("cpu") if tracing.is_autocast_enabled("cpu") else None
+class State(NamedTuple):
+    """A thread's autocast settings. A dtype counts even while it is off, since an inner block may inherit it."""
+
+    on_cpu: bool
+    cpu_dtype: torch.dtype
+    on_device: bool
+    device_dtype: torch.dtype
+
+
+def state() -> State:
+    enabled, dtype = tracing.is_autocast_enabled, tracing.autocast_dtype
+    return State(enabled("cpu"), dtype("cpu"), enabled(autocast.STATE), dtype(autocast.STATE))
+
+
+@contextlib.contextmanager
+def restored(to: State) -> Iterator[None]:
+    with torch.autocast("cpu", to.cpu_dtype, to.on_cpu), torch.autocast(NAME, to.device_dtype, to.on_device):
+        yield
+
+
+def rule(operator: internals.Overload, on_cpu: bool, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """Returns a function that calls `operator` as autocast would for a CPU model or one on our device, or None."""
+    if not on_cpu:
+        return autocast.RULES.get(operator.name())
+    if not (dtypes := _cpu_dtypes(operator, args, kwargs)):
+        return None
+
+    def call(operator: internals.Overload, *args: Any, **kwargs: Any) -> Any:
+        remaining = iter(dtypes)
+        args, kwargs = internals.map_tensors(lambda tensor: tensor.to(next(remaining)), (args, kwargs))
+        return operator(*args, **kwargs)
+
+    return call
 
 
 class _Casts(Exception):
@@ -33,18 +66,18 @@ class _CastRecorder(tracing.TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def cast(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.dtype] | None:
+def _cpu_dtypes(operator: internals.Overload, args: Any, kwargs: Any) -> Sequence[torch.dtype] | None:
     """Returns the dtype that CPU autocast gives each tensor argument, or None if it has no rule for `operator`.
 
     It calls the operator's autocast kernel on empty CPU tensors, so a `FakeTensorMode` must be active.
     """
-    rule = tracing.cpu_autocast_kernel(operator)
-    if rule is None:
+    kernel = tracing.cpu_autocast_kernel(operator)
+    if kernel is None:
         return None
     args, kwargs = internals.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="cpu"), (args, kwargs))
     try:
         with _CastRecorder(operator):
-            rule(*args, **kwargs)
+            kernel(*args, **kwargs)
     except _Casts as casts:
         return casts.args
     return None

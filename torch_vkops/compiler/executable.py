@@ -20,7 +20,7 @@ from torch_vkops.compiler.trace import NeedsSizes, trace
 from torch_vkops.dispatch import fallback
 from torch_vkops.errors import warn
 from torch_vkops.execution import bound, capture
-from torch_vkops.torch_device import module, placeholders
+from torch_vkops.torch_device import internals, module, placeholders
 from torch_vkops.torch_device.placeholders import NeedsHost
 from torch_vkops.torch_device.registration import DEVICE
 
@@ -145,7 +145,7 @@ class Executable:
         `weight(index)` returns the input with that index, on the device. If a folded batch norm turns out not to fit in
         fp16, the graph is compiled again without that fold.
         """
-        with torch.no_grad():
+        with torch.no_grad(), internals.without_autocast():  # the trace has already made its casts
             self._stages = self._stages or self._dry_run()
             fixed = self._constants(weight, store)
             checks = {name: fixed.pop(node) for node, name in self._graph.fp16_checks.items()}
@@ -200,7 +200,8 @@ class Executable:
         """Returns a stage's function, its input nodes, its output nodes, and the inputs that no later stage needs."""
 
         def eagerly(*inputs: Any) -> list[Any]:
-            with torch.no_grad(), host.redirect_to_device() if self._on_cpu else contextlib.nullcontext():
+            place = host.redirect_to_device() if self._on_cpu else contextlib.nullcontext()
+            with torch.no_grad(), internals.without_autocast(), place:
                 return interpret(stage.nodes, fixed | dict(zip(stage.inputs, inputs, strict=True)), stage.outputs)
 
         last = stage.nodes[-1]

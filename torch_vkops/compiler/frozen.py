@@ -69,7 +69,7 @@ class _Frozen:
         self._model: Callable[[], Any] = weakref.ref(model) if weak else lambda: model
         self._first = exported._replace(state=[], slots=[], modules={})
         self._first_inputs = trace.describe(inputs)
-        self._autocast = autocast.cpu_dtype()
+        self._autocast = autocast.state()
         self._export = self._compiled((*self._key(inputs, with_offsets=False), ()), exported, inputs, self._shared)
         self._exports: list[_Export] = []  # the later ones, whose keys end with the state of `_modes`
         self._baseline = Baseline(model, exported, self._shared.copies) if ranges else None
@@ -92,7 +92,7 @@ class _Frozen:
             self._ranges.check(inputs)
         library.refuse_derivatives("a compiled model", inputs)
         _, accepts, graph, structure = self._export
-        other = self._first.queries or autocast.cpu_dtype() != self._autocast or (len(inputs) > 1 and _repeats(inputs))
+        other = self._first.queries or autocast.state() != self._autocast or (len(inputs) > 1 and _repeats(inputs))
         if other or (self._ranges and not accepts(inputs)):
             self._modes.check(self._verify)
             _, _, graph, structure = self._export_for(inputs)
@@ -121,7 +121,7 @@ class _Frozen:
         """Returns the key of the export for these inputs. Layouts count only if the model queries them."""
         given = [item for item in inputs if isinstance(item, torch.Tensor) and self._first.queries]
         layouts = [(self._strides(item), item.storage_offset() if with_offsets else 0) for item in given]
-        return len(self._shared.unfrozen), autocast.cpu_dtype(), *layouts
+        return len(self._shared.unfrozen), autocast.state(), *layouts
 
     def _strides(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """Returns a key for a tensor's strides. With dynamic shapes, one export serves all sizes of a dense layout."""
@@ -145,7 +145,7 @@ class _Frozen:
             if (model := self._model()) is None:
                 return self._export
             if self._baseline is None:  # with static shapes, a change would show on the first path too
-                with torch.autocast("cpu", self._autocast, enabled=self._autocast is not None):
+                with autocast.restored(self._autocast):
                     self._verify("the model has changed")
             elif change := self._baseline.change():
                 raise RuntimeError(

@@ -154,7 +154,7 @@ class FrozenGraph:
 
     def _key(self, given: Sequence[Any]) -> tuple[Any, ...]:
         strides = [item.stride() for item in given[: len(given) - self._input_count] if isinstance(item, torch.Tensor)]
-        return *strides, self._on_cpu and autocast.cpu_dtype(), torch.get_default_dtype(), library.redefinitions
+        return *strides, autocast.state(), torch.get_default_dtype(), library.redefinitions
 
     def _unfreeze(self, written: Sequence[torch.Tensor], slots: Sequence[tuple[torch.Tensor, Slot]] = ()) -> bool:
         """Makes live any frozen weights that share memory with `written`, and returns whether there were any.

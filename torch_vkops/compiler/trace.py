@@ -26,6 +26,7 @@ from torch_vkops.compiler.symbols import Symbols
 from torch_vkops.dispatch.library import no_derivative
 from torch_vkops.dispatch.registry import OVERRIDES
 from torch_vkops.torch_device import internals, symbolic, tensors, tracing
+from torch_vkops.torch_device.autocast import suspended
 from torch_vkops.torch_device.registration import DEVICE
 from torch_vkops.torch_device.symbolic import SYMBOLIC
 from torch_vkops.torch_device.tracing import (
@@ -86,7 +87,7 @@ class _GraphBuilder(TorchDispatchMode):
 
     def __init__(self, graph: Graph, to_device: bool, environment: Any) -> None:
         super().__init__()
-        self._graph, self._to_device = graph, to_device
+        self._graph, self.to_device = graph, to_device
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=environment)
         self._dispatcher: Any = symbolic.python_dispatcher if environment else contextlib.nullcontext
         # `nodes` and `_memories` are keyed by id, so they also hold the tensor or storage to keep its id in use.
@@ -94,12 +95,12 @@ class _GraphBuilder(TorchDispatchMode):
         self._entered: list[Any] = []  # the operators that are being decomposed
         self._memories: dict[int, tuple[object, Any]] = {}  # the memory token of each fake storage
         self._given: defaultdict[int, object] = defaultdict(object)  # the inputs' memory tokens, by `Example.memory`
-        self._autocast = False  # whether CPU autocast would apply to the next operator
+        self.autocast = False  # whether autocast on the model's device would apply to the next operator
 
     def fake(self, example: Example, node: Node) -> torch.Tensor:
         """Returns a new fake tensor like `example`, and records it as the result of `node`."""
         with self.fakes:
-            fake = (example._replace(device=DEVICE) if self._to_device else example).empty()
+            fake = (example._replace(device=DEVICE) if self.to_device else example).empty()
         if node.op == "placeholder":  # inputs that overlap share a memory, since a write to one changes the other
             self._memories[id(fake.untyped_storage())] = self._given[example.memory], fake.untyped_storage()
         self._bind(fake, node)
@@ -122,7 +123,7 @@ class _GraphBuilder(TorchDispatchMode):
         if not isinstance(item, torch.Tensor) or isinstance(item, FakeTensor):
             return item
         with internals.without_dispatch_modes():
-            kept = item.detach().to(DEVICE if self._to_device else item.device, copy=True)
+            kept = item.detach().to(DEVICE if self.to_device else item.device, copy=True)
             (example,) = describe([item])
         node = self._graph.fx.create_node("call_function", lambda: kept, name="constant")
         node.meta["identity"] = next(_serial)
@@ -148,13 +149,15 @@ class _GraphBuilder(TorchDispatchMode):
         return internals.is_composite(function) and internals.composite_kernel(function)
 
     @contextlib.contextmanager
-    def _inside(self, function: Any) -> Iterator[None]:
-        """Enters this mode again, to trace the operators that `function` calls."""
+    def _inside(self, function: Any, casts: bool) -> Iterator[None]:
+        """Enters this mode again, to trace the operators that `function` calls. Unless `casts`, autocast skips them."""
         self._entered.append(function)
+        outer, self.autocast = self.autocast, self.autocast and casts
         try:
             with self:
                 yield
         finally:
+            self.autocast = outer
             self._entered.pop()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,19 +166,17 @@ class _GraphBuilder(TorchDispatchMode):
         if function is aten._assert_tensor_metadata.default:
             return None
         args, kwargs = tracing.tree_map(self.faked, (args, kwargs or {}))
-        if self._to_device:
+        if self.to_device:
             kwargs = {name: on_device(item) for name, item in kwargs.items()}
         if function is aten.lift_fresh.default:
             return args[0]
         if function is aten.detach_.default and self.node_of(args[0]).op != "placeholder":  # as in `torch.tensor`
             return args[0]
-        if not self._entered:
-            with tracing.caller_dispatch_state():
-                self._autocast = self._to_device and autocast.cpu_dtype() is not None
-        if self._autocast and (dtypes := autocast.cast(function, args, kwargs)):
-            return self._call_cast(function, iter(dtypes), args, kwargs)
+        if self.autocast and (rule := autocast.rule(function, self.to_device, args, kwargs)):
+            with self._inside(None, casts=False):
+                return rule(function, *args, **kwargs)
         if parts := self._decomposition(function, args):
-            with self._inside(function):
+            with self._inside(function, casts=self.to_device or parts is not OVERRIDES.get(function)):
                 return parts(*args, **kwargs)
         outs = [(item, item.shape) for item in internals.leaves(kwargs) if isinstance(item, torch.Tensor)]
         with self._dispatcher():
@@ -192,16 +193,6 @@ class _GraphBuilder(TorchDispatchMode):
                 node.meta["resizes"] = True
             self._bind(result, node)
         return result
-
-    def _call_cast(self, function: Any, dtypes: Iterator[torch.dtype], args: Any, kwargs: Any) -> Any:
-        """Casts the tensor arguments to `dtypes` and calls `function`. As in autocast, nested calls are not cast."""
-        self._autocast = False
-        try:
-            with self._inside(None):
-                args, kwargs = internals.map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
-                return function(*args, **kwargs)
-        finally:
-            self._autocast = True
 
 
 def _may_write(source: Node) -> bool:
@@ -227,10 +218,9 @@ class _Tracer(Interpreter):
     The interpreter's values are fake tensors or, for results that are unknown until run time, nodes of the new graph.
     """
 
-    def __init__(self, source: GraphModule, graph: Graph, to_device: bool, symbols: Symbols) -> None:
+    def __init__(self, source: GraphModule, graph: Graph, builder: _GraphBuilder, symbols: Symbols) -> None:
         super().__init__(source)
-        self._graph, self._symbols, self.extra_traceback = graph, symbols, False
-        self.builder = _GraphBuilder(graph, to_device, symbols.environment)
+        self._graph, self.builder, self._symbols, self.extra_traceback = graph, builder, symbols, False
 
     def as_nodes(self, values: Any) -> Any:
         """Returns the nested `values` with each tensor replaced by its node in the new graph."""
@@ -241,7 +231,17 @@ class _Tracer(Interpreter):
             return super().run_node(source)
         if source.target is tracing.SET_GRAD_ENABLED or source.target in tracing.INFERENCE_MODE_SWITCHES:
             return None
-        given = self.fetch_args_kwargs_from_env(source)
+        if source.target is tracing.AUTOCAST_BLOCK:
+            given: Any = self.fetch_args_kwargs_from_env(source)[0]
+            settings, body, operands = given[:4], given[4], given[5:]
+            with torch.autocast(*settings):
+                return _Tracer(body, self._graph, self.builder, self._symbols).run(*operands)
+        with suspended() if self.builder.to_device else contextlib.nullcontext():  # ours is not for a CPU model
+            return self._trace_node(source)
+
+    def _trace_node(self, source: Node) -> Any:
+        given, state = self.fetch_args_kwargs_from_env(source), autocast.state()
+        self.builder.autocast = state.on_cpu if self.builder.to_device else state.on_device
         found: list[Any] = []
         map_aggregate(given, found.append)
         reason = "it uses a result that is unknown until run time"
@@ -265,14 +265,17 @@ class _Tracer(Interpreter):
                 self._graph.fx.erase_node(node)
                 self._graph.constants.discard(node)
             self.builder.nodes = nodes
-        call = functools.partial(_call_eagerly, Interpreter(self.module), source.op, source.target)
+        call = functools.partial(_call_eagerly, Interpreter(self.module), state, source.op, source.target)
         args, kwargs = self.as_nodes(given)
         target = Untraced(call, reason, _may_write(source))
         return self._graph.fx.create_node("call_function", target, args, kwargs, name=name_of(source.target))
 
 
-def _call_eagerly(interpreter: Interpreter, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(interpreter, kind)(target, args, kwargs)
+def _call_eagerly(
+    interpreter: Interpreter, state: autocast.State, kind: str, target: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    with autocast.restored(state) if state.on_cpu or state.on_device else contextlib.nullcontext():
+        return getattr(interpreter, kind)(target, args, kwargs)
 
 
 def _use_expressions(graph: Graph, symbols: Symbols) -> None:
@@ -307,12 +310,13 @@ def trace(source: GraphModule, symbols: Symbols, weights: Sequence[int], to_devi
     if len(FakeTensorMode.cache) > _FAKE_RESULTS_KEPT:  # torch's cache grows with each new shape, without limit
         FakeTensorMode.cache_clear()
     graph = Graph()
-    tracer, examples = _Tracer(source, graph, to_device, symbols), symbols.examples
+    builder, examples = _GraphBuilder(graph, to_device, symbols.environment), symbols.examples
+    tracer = _Tracer(source, graph, builder, symbols)
     inputs = [graph.fx.placeholder(f"input_{index}") for index in range(len(examples))]
     graph.weights = {inputs[index] for index in weights}
     with torch.inference_mode(False), torch.no_grad():
         fakes = [
-            tracer.builder.fake(example, node) if isinstance(example, Example) else example
+            builder.fake(example, node) if isinstance(example, Example) else example
             for example, node in zip(examples, inputs, strict=True)
         ]
         graph.fx.output(tuple(tracer.as_nodes(tracer.run(*fakes, enable_io_processing=False))))

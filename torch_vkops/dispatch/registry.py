@@ -15,7 +15,7 @@ import torch
 from torch_vkops.dispatch import fallback
 from torch_vkops.execution import eager
 from torch_vkops.plan.planner import NoShader
-from torch_vkops.torch_device import internals, symbolic_tensor, tensors
+from torch_vkops.torch_device import autocast, internals, symbolic_tensor, tensors
 from torch_vkops.torch_device.internals import Function
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, KEY, ON_PRIVATEUSE1
 
@@ -38,7 +38,8 @@ def implements(
     def register(kernel: Function) -> Function:
         def or_on_cpu(*args: Any, **kwargs: Any) -> Any:
             try:
-                return kernel(*args, **kwargs)
+                with autocast.suspended():
+                    return kernel(*args, **kwargs)
             except NoShader as reason:
                 why = str(reason)
             if operator in _SECOND_KERNELS:
@@ -109,7 +110,8 @@ def overrides(operator: internals.Overload, stock: Callable[..., Any] | None = N
         @functools.wraps(kernel)
         def or_stock(*args: Any, **kwargs: Any) -> Any:
             try:
-                return kernel(*args, **kwargs)
+                with autocast.suspended():
+                    return kernel(*args, **kwargs)
             except NoShader:
                 if stock:
                     raise

@@ -124,7 +124,7 @@ class Allocator:
         self._freed: deque[_Lease] = deque()
         self._free: Callable[[Any], None] = self._freed.append
         self._busy, self._consistent = False, True
-        self.allocated = self.peak = self.reserved = 0
+        self.allocated = self.peak = self.reserved = self.peak_reserved = 0
 
     def reuse(self, nbytes: int) -> Buffer | None:
         """Returns a buffer from free memory, or None if no span fits or the call is reentrant."""
@@ -273,6 +273,7 @@ class Allocator:
         block = self._create(block_size)
         span = _Span(block, self._small if size < _SMALL else self._large, 0, block.size)
         self.reserved += block.size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
         self._firsts.append(span)
         return self._claim(span, size, asked)
 

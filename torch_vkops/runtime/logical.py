@@ -96,6 +96,11 @@ class Context:
             f"in one piece; {self.allocator.allocated:,} are allocated and {self.allocator.reserved:,} reserved."
         )
 
+    def available_memory(self) -> int:
+        """Returns the bytes that the driver could still give us. Only a driver with budgets counts other processes."""
+        unused, unreserved = self._physical.unused_budget(), self.adapter.total_memory - self.allocator.reserved
+        return max(0, unreserved if unused is None else min(unused, unreserved))
+
     def synchronize(self) -> None:
         """Waits for all queued work, and raises if one of this thread's calls has failed."""
         self.stream.synchronize()

@@ -111,6 +111,14 @@ class PhysicalDevice:
         heaps = {memory.heap for memory in self.memory_types}
         return {heap for heap in heaps if 0 < now.heapBudget[heap] < now.heapUsage[heap] + nbytes}
 
+    def unused_budget(self) -> int | None:
+        """Returns the bytes that the heaps for tensors have left in their budgets, or None if the driver has none."""
+        now = self._budgets()
+        heaps = blocks.heaps(self.memory_types, [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT])
+        if not any(now.heapBudget[heap] for heap in heaps):
+            return None
+        return sum(max(0, now.heapBudget[heap] - now.heapUsage[heap]) for heap in heaps)
+
     def _budgets(self) -> Any:
         """Returns each heap's present budget and usage, or zeros if the driver reports none."""
         budgets, head = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(), vk.VkPhysicalDeviceMemoryProperties2()

@@ -22,16 +22,26 @@ __all__ = [
     "benchmark",
     "current_device",
     "current_stream",
+    "device",
     "device_count",
     "empty_cache",
     "get_device_name",
     "get_device_properties",
+    "get_rng_state",
     "is_available",
+    "is_bf16_supported",
     "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
     "memory_allocated",
     "memory_reserved",
+    "memory_stats",
     "reset_peak_memory_stats",
+    "set_device",
+    "set_rng_state",
     "stream",
     "synchronize",
 ]
@@ -93,6 +103,25 @@ def current_device() -> int:
     return 0
 
 
+def set_device(device: _Device) -> None:
+    """Like `torch.cuda.set_device`, which also ignores a negative index. There is only one device to choose."""
+    if not (isinstance(device, int) and device < 0):
+        check_device(device)
+
+
+class device(contextlib.nullcontext):
+    """Like `torch.cuda.device`."""
+
+    def __init__(self, device: _Device) -> None:
+        set_device(device)
+        super().__init__()
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Every device computes in bf16. Without emulation, that needs cooperative matrices for it."""
+    return is_available() and (including_emulation or runtime.adapter().limits.bfloat16_fragment is not None)
+
+
 def get_device_properties(device: _Device = None) -> _DeviceProperties:
     check_device(device)
     found = runtime.adapter()
@@ -123,51 +152,82 @@ def empty_cache() -> None:
         context.empty_cache()
 
 
-def _statistics(device: _Device, reset_peak: bool = False) -> tuple[int, int, int]:
-    """Returns the bytes allocated, the peak bytes allocated and the bytes reserved."""
+def memory_stats(device: _Device = None) -> dict[str, int]:
+    """Returns the present and peak bytes, under the keys that `torch.cuda.memory_stats` has for them."""
     check_device(device)
-    context = _context()
-    if context is None:
-        return 0, 0, 0
-    with context.lock:
-        allocator = context.allocator
-        allocator.collect()
-        if reset_peak:
-            allocator.peak = allocator.allocated
-        return allocator.allocated, allocator.peak, allocator.reserved
+    allocated = peak = reserved = peak_reserved = 0
+    if context := _context():
+        with context.lock:
+            allocator = context.allocator
+            allocator.collect()
+            allocated, peak = allocator.allocated, allocator.peak
+            reserved, peak_reserved = allocator.reserved, allocator.peak_reserved
+    return {
+        "active_bytes.all.current": allocated,
+        "active_bytes.all.peak": peak,
+        "allocated_bytes.all.current": allocated,
+        "allocated_bytes.all.peak": peak,
+        "reserved_bytes.all.current": reserved,
+        "reserved_bytes.all.peak": peak_reserved,
+    }
 
 
 def memory_allocated(device: _Device = None) -> int:
     """Returns the bytes held by tensors and packed weights."""
-    return _statistics(device)[0]
+    return memory_stats(device)["allocated_bytes.all.current"]
 
 
 def max_memory_allocated(device: _Device = None) -> int:
-    return _statistics(device)[1]
+    return memory_stats(device)["allocated_bytes.all.peak"]
 
 
 def memory_reserved(device: _Device = None) -> int:
     """Returns the bytes that the allocator holds, in use or cached."""
-    return _statistics(device)[2]
+    return memory_stats(device)["reserved_bytes.all.current"]
+
+
+def max_memory_reserved(device: _Device = None) -> int:
+    return memory_stats(device)["reserved_bytes.all.peak"]
 
 
 def reset_peak_memory_stats(device: _Device = None) -> None:
-    _statistics(device, reset_peak=True)
+    check_device(device)
+    if context := _context():
+        with context.lock:
+            allocator = context.allocator
+            allocator.collect()
+            allocator.peak, allocator.peak_reserved = allocator.allocated, allocator.reserved
 
 
-# torch calls the functions below on the PrivateUse1 device. Random numbers come from the CPU's generator, which torch
-# seeds itself.
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """Returns the device's free and total bytes. As in CUDA, memory that our allocator has cached is not free."""
+    check_device(device)
+    context = runtime.context()
+    return context.available_memory(), context.adapter.total_memory
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds the CPU's default generator, from which the device's random numbers come too."""
+    torch.default_generator.manual_seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def get_rng_state(device: _Device = None) -> torch.Tensor:
+    check_device(device)
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
+    check_device(device)
+    torch.set_rng_state(new_state)
+
+
+# torch calls the functions below on the PrivateUse1 device.
 def _is_in_bad_fork() -> bool:
     return False
 
 
-def manual_seed_all(seed: int) -> None:
-    pass
-
-
-def get_rng_state(device: _Device = None) -> torch.Tensor:
-    return torch.get_rng_state()
-
-
-def set_rng_state(state: torch.Tensor, device: _Device = None) -> None:
-    torch.set_rng_state(state)
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

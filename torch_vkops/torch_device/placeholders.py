@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch_vkops.runtime import shutdown
+from torch_vkops.torch_device import internals
 
 _Result = TypeVar("_Result")
 _SIGNALS = sorted(map(int, signal.valid_signals() & set(signal.Signals)))  # on Windows, `Signals` has console events
@@ -76,7 +77,8 @@ def capturing(capture: Any, function: Callable[..., _Result], *args: Any) -> _Re
             gc.disable()
             for number, handler in outside.items():
                 _set_handler(number, handler)
-            return with_capture(capture, function, *args)
+            with internals.without_autocast():  # a captured plan serves calls with and without it
+                return with_capture(capture, function, *args)
         finally:
             restore_collector()
             for number, handler in handlers.items():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._higher_order_ops.wrap import wrap_with_autocast
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import compute_elementwise_output_strides as pointwise_strides
 from torch._subclasses.fake_tensor import (
@@ -33,13 +34,12 @@ __all__ = [
     "tree_unflatten",
 ]
 
-is_autocast_enabled = torch._C.is_autocast_enabled
-# Restores the caller's dispatch state inside a dispatch mode, where autocast otherwise appears to be off.
-caller_dispatch_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+is_autocast_enabled, autocast_dtype = torch._C.is_autocast_enabled, torch._C.get_autocast_dtype
 without_tracing = torch.utils._python_dispatch._disable_current_modes  # suspends the tracing dispatch modes
 VALUE_DEPENDENT = DataDependentOutputException, DynamicOutputShapeException  # what fake tensors cannot compute
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
+AUTOCAST_BLOCK = wrap_with_autocast  # what export makes of the operators between those two
 # These calls appear in Dynamo's graphs. The compiler's trace ignores them, as it ignores changes of grad mode.
 INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,

@@ -11,11 +11,14 @@ from torch_vkops.torch_device.patches import (
     autograd,
     encoder,
     fake,
+    generator,
     local_response_norm,
+    methods,
     privateuse1,
     sparse,
     storage,
     streams,
+    torchscript,
 )
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, ON_PRIVATEUSE1
 
@@ -89,6 +92,9 @@ def apply() -> None:
     _keep_parameters_when_modules_move()
     _explain_dlpack()
     autocast.apply()
+    generator.apply()
+    methods.apply()
+    torchscript.apply()
     sparse.apply()
     storage.apply()
     streams.apply()

@@ -1,55 +1,32 @@
-"""Keeps autocast off on the Vulkan device. Unpatched, torch raises even for querying or disabling it there."""
+"""Makes torch's functions for autocast state take the Vulkan device. `torch.autocast` is built on them."""
 
-import contextlib
-import functools
 from typing import Any
 
 import torch
 
+from torch_vkops.torch_device import autocast
+from torch_vkops.torch_device.patches.replacing import replace_builtin
 from torch_vkops.torch_device.registration import NAME
 
-_stock_is_enabled = torch.is_autocast_enabled
+QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
 
 
-class _IsEnabled:
-    """Replaces `torch.is_autocast_enabled`.
-
-    It compares equal to the original, because Dynamo's tables hold whichever of the two it found when it was imported.
-    """
-
-    def __call__(self, *args: Any, **kwargs: Any) -> bool:
-        if args == (NAME,) or kwargs.get("device_type") == NAME:
-            return False
-        return _stock_is_enabled(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is _stock_is_enabled
-
-    def __hash__(self) -> int:
-        return hash(_stock_is_enabled)
-
-    def __reduce__(self) -> str:
-        return _stock_is_enabled.__name__
+def _on_our_state(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    if args and args[0] == NAME:
+        return stock(autocast.STATE, *args[1:], **kwargs)
+    if kwargs and kwargs.get("device_type") == NAME:
+        kwargs["device_type"] = autocast.STATE
+    return stock(*args, **kwargs)
 
 
-class _Off(contextlib.nullcontext, contextlib.ContextDecorator):
-    """The no-op context manager and decorator that `torch.autocast` returns when disabled on the Vulkan device."""
-
-
-@functools.wraps(torch.autocast.__init__)  # Dynamo reads the class's signature
-def _new(cls: type, device_type: Any = None, dtype: Any = None, enabled: Any = True, *args: Any, **kwargs: Any) -> Any:
-    """Replaces `torch.autocast.__new__`."""
-    if device_type != NAME:
-        return object.__new__(cls)
-    if enabled:
-        raise RuntimeError(
-            f"there is no autocast on {NAME}. Cast the model and its inputs with .half() or .bfloat16()."
-        )
-    return _Off()
+def _set_enabled(stock: Any, *args: Any, **kwargs: Any) -> None:
+    if (args[0] if args else kwargs.get("device_type")) != NAME:
+        return stock(*args, **kwargs)
+    return autocast.set_enabled(kwargs["enabled"] if "enabled" in kwargs else args[1])
 
 
 def apply() -> None:
-    is_enabled: Any = functools.update_wrapper(_IsEnabled(), _stock_is_enabled)
-    torch.jit._builtins._register_builtin(is_enabled, "aten::is_autocast_enabled")
-    torch.is_autocast_enabled = is_enabled
-    torch.autocast.__new__ = staticmethod(_new)  # type: ignore[method-assign]
+    for name in QUERIES:
+        replace_builtin(torch, name, _on_our_state)
+    replace_builtin(torch._C, "_is_autocast_available", _on_our_state)
+    replace_builtin(torch, "set_autocast_enabled", _set_enabled)

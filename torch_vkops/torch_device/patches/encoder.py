@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_vkops.torch_device import tensors
+from torch_vkops.torch_device.registration import NAME
 
 _stock = torch.nn.TransformerEncoder.forward
 _thread = threading.local()
@@ -43,7 +44,9 @@ def _would_nest(encoder: Any, src: torch.Tensor) -> bool:
     first = encoder.layers[0]
     if not (torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)):
         return False
-    if first.training or src.dim() != 3 or src.is_nested or torch.is_autocast_enabled():
+    if first.training or src.dim() != 3 or src.is_nested:
+        return False
+    if torch.is_autocast_enabled() or torch.is_autocast_enabled(NAME):
         return False
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (src, *first.parameters())))
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.overrides import has_torch_function_unary
 
 from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device.registration import NAME
 
 _public: Any = F.local_response_norm
 _stock = functools.wraps(_public)(types.FunctionType(_public.__code__, vars(F), argdefs=_public.__defaults__))
@@ -25,6 +26,8 @@ def _vkops_local_response_norm(input: torch.Tensor, size: int, alpha: float, bet
         return _stock(input, size, alpha, beta, k)
     if internals.differentiated((input,), {}):
         return _stock(input, size, alpha, beta, k)
+    if torch.is_autocast_enabled(NAME) and input.dtype in (torch.float16, torch.bfloat16):
+        input = input.float()  # as on CUDA, where `pow` does this
     return torch.ops.vkops.local_response_norm.default(input, size, alpha, beta, k)
 
 

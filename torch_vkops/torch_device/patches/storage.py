@@ -114,31 +114,9 @@ def _collate_on_the_device() -> None:
     collate.default_collate_fn_map[torch.Tensor] = stack
 
 
-def _explain_torchscript(name: str) -> None:
-    """Adds advice to the error that `torch.jit.load` raises for Vulkan tensors.
-
-    TorchScript can save them, but its loader has a fixed list of device types.
-    """
-    stock = getattr(torch._C, name)
-
-    @functools.wraps(stock)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(*args, **kwargs)
-        except RuntimeError as error:
-            if "however got VULKAN" not in str(error):
-                raise
-            advice = f'torch.jit.load(file, map_location="cpu").to("{NAME}")'
-            raise RuntimeError(f"torch.jit.load cannot put tensors on {NAME}. Use {advice}.") from None
-
-    setattr(torch._C, name, load)
-
-
 def apply() -> None:
     ForkingPickler.register(torch.UntypedStorage, _send)
     _collate_on_the_device()
-    _explain_torchscript("import_ir_module")
-    _explain_torchscript("import_ir_module_from_buffer")
     torch.serialization.register_package(15, _tag, _restore)
     _replace(torch.TypedStorage, "__reduce__", _reduce)
     methods: dict[str, Callable[..., Any]] = {
