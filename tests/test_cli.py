@@ -70,7 +70,7 @@ def test_a_bad_setting_is_one_line(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("argv", "text"), [([], "{info,demo,check,bench,cache}"), (["bench", "nothing"], "no suite 'nothing'")]
+    ("argv", "text"), [([], "{info,run,demo,check,bench,cache}"), (["bench", "nothing"], "no suite 'nothing'")]
 )
 def test_bad_usage(argv, text, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -44,7 +44,9 @@ def test_nothing_is_imported_before_it_is_needed(reports):
     modules = set(reports[0]["modules"])
     foreign = {name for name in modules if name.partition(".")[0] not in {"torch_vkops", *sys.stdlib_module_names}}
     assert foreign <= {"torch.vulkan", "torch.privateuseone"}
-    assert not modules & {f"torch_vkops.{name}" for name in ("compiler", "cli", "bench", "demo", "runtime.loader")}
+    assert not modules & {
+        f"torch_vkops.{name}" for name in ("compiler", "tools", "integrations.cuda", "runtime.loader")
+    }
 
 
 def test_the_import_takes_under_150_ms(reports):

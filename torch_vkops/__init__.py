@@ -14,7 +14,7 @@ import torch
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    from torch_vkops import functional, ops  # noqa: F401  (importing ops registers the operators)
+    from torch_vkops import functional, integrations, ops  # noqa: F401  (importing ops registers the operators)
     from torch_vkops.errors import FallbackError, FallbackWarning, NoDeviceError, VulkanError
     from torch_vkops.profiler import profile
     from torch_vkops.torch_device import patches, registration
@@ -23,11 +23,17 @@ finally:
         gc.enable()
 
 # Public names that are imported on first use, and their modules.
-_DEFERRED = {"compile": "compiler.frozen", "define_operator": "custom", "explain": "compiler.explain"}
+_DEFERRED = {
+    "compile": "compiler.frozen",
+    "define_operator": "custom",
+    "explain": "compiler.explain",
+    "replace_cuda": "integrations.cuda",
+}
 if typing.TYPE_CHECKING:
     from torch_vkops.compiler.explain import explain
     from torch_vkops.compiler.frozen import compile
     from torch_vkops.custom import define_operator
+    from torch_vkops.integrations.cuda import replace_cuda
 else:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
@@ -51,10 +57,12 @@ __all__ = [
     "explain",
     "functional",
     "profile",
+    "replace_cuda",
 ]
 __version__ = "0.1.0"
 
 patches.apply()
+integrations.apply()
 
 
 def device() -> torch.device:

@@ -140,7 +140,7 @@ def training(device):
 def accelerator_and_pinned_memory():
     yield torch.accelerator.current_accelerator(), torch.accelerator.is_available(), torch.accelerator.device_count()
     yield torch._C._get_privateuse1_backend_name(), torch.get_default_device(), torch.get_device_module().__name__
-    yield attempt(lambda: torch.ones(2).pin_memory().is_pinned())
+    yield torch.cuda.is_available() and torch.ones(2).pin_memory().is_pinned()
     for workers in (0, 1):
         loader = torch.utils.data.DataLoader([1, 2, 3], shuffle=True, pin_memory=True, num_workers=workers)
         yield [(batch, batch.is_pinned()) for batch in loader]
@@ -167,6 +167,18 @@ def autocast(device):
     yield casts(x[0, 0]), torch.compile(casts, backend="eager", fullgraph=True)(x[0, 0])
     yield inspect.signature(torch.autocast), type(copy.copy(torch.autocast(device)))
     yield torch.cpu.amp.autocast(False)._enabled, attempt(torch.autocast)
+
+
+@observation
+def generators_and_legacy_methods(device):
+    generator, x = torch.Generator(device).manual_seed(1), torch.ones(2, device=device)
+    yield type(generator), torch.Generator.__doc__, pickle.dumps(generator)[:80], attempt(torch.Generator, "abacus")
+    yield x.type(), x.type(torch.int8), x.type("torch.LongTensor"), x.new([1]), attempt(x.type, "abacus")
+
+    def legacy(x):
+        return x.type(torch.half).type(x.type()) + x.new(2).zero_() + x.new([1, 2])
+
+    yield torch.compile(legacy, backend="eager", fullgraph=True)(x)
 
 
 @observation
@@ -244,11 +256,12 @@ def observe(names):
 
 
 def process_state():
+    finders = [finder for finder in sys.meta_path if "torch_vkops" not in repr(finder)]  # ours only waits for imports
     return {
         "environment": dict(os.environ),
         "warning filters": repr(warnings.filters),
         "signal handlers": {int(number): repr(signal.getsignal(number)) for number in signal.valid_signals()},
-        "hooks": repr((sys.excepthook, sys.meta_path, sys.path, warnings.formatwarning, logging.root.handlers)),
+        "hooks": repr((sys.excepthook, finders, sys.path, warnings.formatwarning, logging.root.handlers)),
         "interpreter": (gc.isenabled(), gc.get_threshold(), sys.getswitchinterval(), sys.getrecursionlimit()),
         "random numbers": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         "torch": (torch.get_num_threads(), str(torch.get_default_dtype()), torch.is_grad_enabled()),

@@ -1,7 +1,7 @@
 """Finds the casts that autocast would make, so that tracing can add them to the graph.
 
-Autocast does not reach the operators that a trace decomposes. Nor does the CPU's reach a CPU model at all, since that is
-traced on fake tensors of our device.
+Autocast does not reach the operators that a trace decomposes. Nor does the CPU's reach a CPU model at all, since that
+is traced on fake tensors of our device.
 """
 
 import contextlib

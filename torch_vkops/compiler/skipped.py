@@ -15,11 +15,16 @@ from torch_vkops.torch_device.patches import encoder
 _ARITHMETIC = ("RNN", "Dynamic shape operator")
 
 
-def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
-    """Returns whether a frame's variables include tensors or modules on the CPU, and none on our device."""
+def tensors_in(variables: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Returns the tensors among a frame's variables, and one parameter of each module."""
     items = internals.leaves(list(variables.values()))
     firsts = [next(item.parameters(), None) if isinstance(item, torch.nn.Module) else item for item in items]
-    found = [item for item in firsts if isinstance(item, torch.Tensor)]
+    return [item for item in firsts if isinstance(item, torch.Tensor)]
+
+
+def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
+    """Returns whether a frame's variables include tensors or modules on the CPU, and none on our device."""
+    found = tensors_in(variables)
     return any(item.is_cpu for item in found) and not any(map(tensors.is_ours, found))
 
 

@@ -124,6 +124,11 @@ def run(operator: internals.Overload, /, *args: Any, **kwargs: Any) -> Any:
             f"torch.distributed cannot send or receive a {DEVICE} tensor ({operator.name()}). "
             "Pass tensor.cpu(), and move the result back."
         )
+    if internals.is_only_for_cuda(operator):
+        raise NotImplementedError(
+            f"{operator.name()} has a kernel only for CUDA, so it can run neither on {DEVICE} nor on the CPU. "
+            "Use the program's or the library's plain PyTorch path."
+        )
     return run_with_reason(NO_SHADER, operator, *args, **kwargs)
 
 

@@ -14,7 +14,7 @@ import torch
 import torch_vkops
 from torch_vkops import config
 from torch_vkops.errors import VulkanError
-from torch_vkops.tools.commands import bench, cache, check, demo, info
+from torch_vkops.tools.commands import bench, cache, check, demo, info, run
 
 _AS_MODULE = "python -m torch_vkops"
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # the exit statuses that a shell gives for SIGINT and SIGPIPE
@@ -25,7 +25,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"torch_vkops {torch_vkops.__version__}")
     parser.set_defaults(prog=prog)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (info, demo, check, bench, cache):
+    for module in (info, run, demo, check, bench, cache):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
@@ -60,13 +60,16 @@ def _run(arguments: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status, which is 1 for a wrong result, a bad setting or no usable device."""
     prog = "vkops" if Path(sys.argv[0]).stem == "vkops" else _AS_MODULE
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["run"]:  # the program gets Python's own handling of output, warnings and errors
+        return run.run(_parser(prog).parse_args(words))
     # Print warnings without a file and line, since there is no user code to point at.
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n".replace(_AS_MODULE, prog)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         try:
-            return _run(_parser(prog).parse_args(argv))
+            return _run(_parser(prog).parse_args(words))
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:

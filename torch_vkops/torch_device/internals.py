@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_has_cuda = torch.cuda.is_available
 _forward_ad, _grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +22,14 @@ any_requires_grad = _C._any_requires_grad
 parse_schema = _C.parse_schema
 leaves = _pytree.tree_leaves
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
+
+
+def other_accelerator() -> torch.device | None:
+    """Returns torch's own accelerator if one is available, whatever `replace_cuda` has made `torch.accelerator` say."""
+    device = _C._accelerator_getAccelerator()
+    if device is None:
+        return None
+    return device if (_has_cuda if device.type == "cuda" else getattr(torch, device.type).is_available)() else None
 
 
 def schema(operator: Overload) -> Any:
@@ -52,6 +61,11 @@ def is_composite(operator: Overload) -> bool:
     The operator's own method for this also counts Python decompositions, on which `composite_kernel` would crash.
     """
     return _C._dispatch_has_kernel_for_dispatch_key(operator.name(), _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_only_for_cuda(operator: Overload) -> bool:
+    has_kernel = functools.partial(_C._dispatch_has_computed_kernel_for_dispatch_key, operator.name())
+    return has_kernel("CUDA") and not has_kernel("CPU")
 
 
 def generic_kernel(operator: Overload) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ def _start_engine() -> None:
         return  # compiled autograd takes over every pass: it starts no threads, and fails on an empty pass
     with _lock:
         if _has_device_threads is None:
-            accelerated = torch.accelerator.is_available()
+            accelerated = internals.other_accelerator() is not None
             threads = [thread for thread in threading.enumerate() if thread.name != runtime.BACKGROUND_THREAD]
             others_may_need_the_guard = module.is_initialized() and len(threads) > 1
             if not accelerated and not others_may_need_the_guard:

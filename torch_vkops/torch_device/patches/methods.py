@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_vkops.torch_device import tensors
+from torch_vkops.torch_device import internals, tensors
 from torch_vkops.torch_device.patches.replacing import replace_function
 from torch_vkops.torch_device.registration import DEVICE, NAME, check_device
 
@@ -59,11 +59,7 @@ def _new(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.T
 
 def _pin_memory(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Returns an ordinary copy where torch has no accelerator to pin memory for. Uploads gain nothing from pinning."""
-    return tensor.clone() if tensor.is_cpu and not can_pin_memory() else stock(tensor, *args, **kwargs)
-
-
-def can_pin_memory() -> bool:
-    return torch.accelerator.is_available()
+    return tensor.clone() if tensor.is_cpu and not internals.other_accelerator() else stock(tensor, *args, **kwargs)
 
 
 def apply() -> None:

@@ -42,7 +42,7 @@ def _allow_backward() -> None:
     @functools.wraps(stock)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if runtime.is_open():
-            other = torch.accelerator.current_accelerator(check_available=True)
+            other = internals.other_accelerator()
             if other is None:
                 _become_the_accelerator()
             elif any(map(tensors.is_ours, roots)):

@@ -9,8 +9,6 @@ import torch
 
 from torch_vkops.torch_device import internals
 
-_metaclasses: list[type] = []  # a class defined in C holds no reference to its metaclass
-
 
 class _Builtin:
     """Stands in for a built-in function.
@@ -70,6 +68,8 @@ def replace_constructor(cls: type, replacement: Callable[..., Any]) -> None:
     def call(called: type, *args: Any, **kwargs: Any) -> Any:
         return replacement(stock, *args, **kwargs) if called is cls else base.__call__(called, *args, **kwargs)
 
-    _metaclasses.append(metaclass := type(base.__name__, (base,), {"__call__": call}))
+    members = {"__call__": call, "__module__": cls.__module__, "__doc__": cls.__doc__}  # these two hide the class's own
+    metaclass = type(base.__name__, (base,), members)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(metaclass))
     type_field = id(cls) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # an object's header ends with it
     ctypes.c_void_p.from_address(type_field).value = id(metaclass)

@@ -15,6 +15,7 @@ from torch.utils.data._utils import collate
 
 from torch_vkops.errors import VulkanError, warn
 from torch_vkops.torch_device import internals, tensors
+from torch_vkops.torch_device.patches.replacing import replace_function
 from torch_vkops.torch_device.registration import DEVICE, NAME, check_device
 
 
@@ -54,6 +55,13 @@ def _restore(storage: Any, location: str) -> Any:
         return _empty(storage.nbytes()).copy_(storage)
     moved = _restore(internals.untyped(storage), location)  # for `torch.package`
     return torch.TypedStorage(wrap_storage=moved, dtype=storage.dtype, _internal=True)
+
+
+def _to(stock: Any, storage: Any, device: torch.device, non_blocking: bool) -> Any:
+    """Implements `storage.to(device)`."""
+    if device.type != NAME:
+        return stock(storage, device, non_blocking)
+    return storage if _is_ours(storage) else _restore(storage, str(device))
 
 
 def _reduce(storage: Any) -> tuple[Any, ...]:
@@ -117,6 +125,7 @@ def _collate_on_the_device() -> None:
 def apply() -> None:
     ForkingPickler.register(torch.UntypedStorage, _send)
     _collate_on_the_device()
+    replace_function(torch.storage, "_to", _to)
     torch.serialization.register_package(15, _tag, _restore)
     _replace(torch.TypedStorage, "__reduce__", _reduce)
     methods: dict[str, Callable[..., Any]] = {
