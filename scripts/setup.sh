@@ -93,3 +93,12 @@ set_up_tests() {
   say "Installing glslc, for the tests of users' own shaders"
   (install_packages glslc glslc shaderc) || say "Going on without glslc"
 }
+
+# On lavapipe most of the time goes to compiling pipelines. So LLVM is told not to optimise them and to use subgroups
+# of 4, and Mesa keeps them between runs. Cooperative matrices need a vector width of 256.
+set_up_lavapipe_for_tests() {
+  export GALLIVM_PERF=${GALLIVM_PERF-nopt} LP_NATIVE_VECTOR_WIDTH=${LP_NATIVE_VECTOR_WIDTH:-128}
+  export MESA_SHADER_CACHE_DIR=${MESA_SHADER_CACHE_DIR:-$PWD/.mesa_cache/$LP_NATIVE_VECTOR_WIDTH}
+  mkdir -p "$MESA_SHADER_CACHE_DIR"
+  unset PYTHONDONTWRITEBYTECODE
+}

@@ -24,6 +24,7 @@ jobs:
         pass: [lint, packages, default, exhaustive, portable, coopmat]
         include:
           - { torch: "2.13.0", pass: windows }
+          - { torch: "2.14.1", pass: libraries }
     env:
       TORCH_VERSION: ${{ matrix.torch }}
       UV_TORCH_BACKEND: cpu
