@@ -33,6 +33,7 @@ READ_ONCE = {
     "assignment": lambda x, m: assigned(x, m[..., 0], x[0, 0]),
     "assignment to a view": lambda x, m: assigned(x.permute(1, 0, 2), m[..., 0].t(), x[0, 0]),
     "assignment with an index": lambda x, m: assigned(x, (m[..., 0], torch.tensor([2], device=x.device)), 7.0),
+    "accumulation": lambda x, m: x.index_put((m[..., 0],), x[0, 0], accumulate=True),
     "unique": lambda x, m: (x.round() * m).unique(return_inverse=True, return_counts=True),
     "unique keeps each NaN": lambda x, m: x.round().masked_fill(m, torch.nan).unique(return_counts=True),
     "unique_consecutive": lambda x, m: m.mT.unique_consecutive(return_inverse=True, return_counts=True),

@@ -2,7 +2,7 @@
 
 Boxes are taken in bands. One launch finds the overlapping pairs in a band, one workgroup then makes the greedy pass
 over it, and a third launch drops the later boxes that its survivors overlap. So memory does not grow with the square of
-the number of boxes, and a box that has been dropped costs little.
+the number of boxes, and a dropped box is never compared with those of later bands.
 """
 
 import math
