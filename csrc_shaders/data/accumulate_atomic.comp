@@ -1,5 +1,5 @@
 // Adds each element of the source to the exact sum for its place in the target.
-// The three tensors of indexing.glsl are target, source and index. The table has an entry for each offset in the target.
+// The tensors of indexing.glsl are target, source and index. The table has an entry for each offset in the target.
 #version 460
 #include "include/common.glsl"
 #include "data/accumulate.glsl"

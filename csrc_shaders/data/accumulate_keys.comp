@@ -1,5 +1,6 @@
 // Writes a record for each row that is to be added, ready for sorting: its offset in the target as the key, and its
-// offset in the source. An index out of range gets the key -1. The tensors of indexing.glsl are target, source and index.
+// offset in the source. An index out of range gets the key -1.
+// The three tensors of indexing.glsl are target, source and index.
 #version 460
 #include "include/common.glsl"
 

@@ -1,8 +1,8 @@
 // Adds up each run of rows that have the same key, given their sorted records, and adds that sum to the target.
 // An invocation sums VECTOR adjacent elements of each row in a run.
 //
-// Long runs are summed as trees. A block of level n is an aligned 16^n records, and earlier launches, with PARTIAL, have
-// summed each block that lies within one run. A run is then covered by the largest blocks that fit, which are few.
+// Long runs are summed as trees. A block of level n is an aligned 16^n records, and earlier launches, with PARTIAL,
+// have summed each block that lies within one run. A run is then covered by the largest blocks that fit, which are few.
 #version 460
 #include "include/common.glsl"
 #include "data/accumulate.glsl"

@@ -1,5 +1,5 @@
-// Adds each exact sum in a table to the target's element at the same offset. Where a sum is zero it writes nothing, which
-// leaves the gaps of a strided target alone.
+// Adds each exact sum in a table to the target's element at the same offset. Where a sum is zero it writes nothing,
+// which leaves the gaps of a strided target alone.
 #version 460
 #include "include/common.glsl"
 #include "data/accumulate.glsl"

@@ -12,6 +12,7 @@ layout(constant_id = 6) const bool COLUMNS = false;  // these three are as in re
 layout(constant_id = 7) const bool RAGGED = false;
 layout(constant_id = 8) const bool WHOLE = false;
 layout(constant_id = 9) const bool SEEDED = false;  // `seeds` holds the prefix sums of the segments' totals
+layout(constant_id = 10) const bool PRODUCT = false;  // every "sum" is a product instead
 
 layout(push_constant) uniform Arguments {
   Source source, seeds;
@@ -27,7 +28,10 @@ const bool INTEGER = !IS_FLOATING(FROM);
 const int SUM_TYPE = INTEGER ? SIGNED + 8 : FLOAT32;
 const int FROM_SIZE = SIZE_OF(FROM), TO_SIZE = SIZE_OF(TO), SUM_SIZE = SIZE_OF(SUM_TYPE);
 
+#define NOTHING Sum(!PRODUCT ? 0u : INTEGER ? 1u : 0x3F800000u, 0)
+
 Sum add(Sum a, Sum b) {
+  if (PRODUCT) return INTEGER ? multiply64(a, b) : Sum(floatBitsToUint(uintBitsToFloat(a.x) * uintBitsToFloat(b.x)), 0);
   return INTEGER ? add64(a, b) : Sum(floatBitsToUint(uintBitsToFloat(a.x) + uintBitsToFloat(b.x)), 0);
 }
 

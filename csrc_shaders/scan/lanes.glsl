@@ -11,7 +11,7 @@ void scan_lanes(int lane, inout Sum parts[PARTS], out Sum totals[PARTS]) {
   if (LANES == 1) {
     UNROLLED(p, PARTS) {
       totals[p] = parts[p];
-      parts[p] = Sum(0);
+      parts[p] = NOTHING;
     }
     return;
   }
@@ -28,7 +28,7 @@ void scan_lanes(int lane, inout Sum parts[PARTS], out Sum totals[PARTS]) {
         parts[p] = lane >= distance ? add(earlier, parts[p]) : parts[p];
       } else {
         Sum earlier = READ(p, lane > 0 ? self - SPACING : self);
-        parts[p] = lane > 0 ? earlier : Sum(0);
+        parts[p] = lane > 0 ? earlier : NOTHING;
         totals[p] = READ(p, self + (LANES - 1 - lane) * SPACING);
       }
     }

@@ -17,7 +17,7 @@ void main() {
   uint end = live ? uint(length) : 0u;
 
   Sum carried[PARTS], parts[PARTS], totals[PARTS];
-  UNROLLED(v, VECTOR) carried[v] = SEEDED && live && segment > 0 ? seed(int(walk) * VECTOR - inner + v) : Sum(0);
+  UNROLLED(v, VECTOR) carried[v] = SEEDED && live && segment > 0 ? seed(int(walk) * VECTOR - inner + v) : NOTHING;
   for (int step = 0; step < steps; step++) {
     uint first = uint(((segment * steps + step) * LANES + lane) * LOADS);
     uvec4 bits[LOADS];
@@ -25,7 +25,7 @@ void main() {
       bits[i] = load(advance(from, first + i < end ? int(first + i) * inner : 0, FROM_SIZE), VECTOR * FROM_SIZE);
     Sum sums[LOADS * VECTOR];
     UNROLLED(i, LOADS) UNROLLED(v, VECTOR) {
-      Sum x = first + i < end ? term(bits[i], v) : Sum(0);
+      Sum x = first + i < end ? term(bits[i], v) : NOTHING;
       sums[i * VECTOR + v] = parts[v] = i == 0 ? x : add(parts[v], x);
     }
     scan_lanes(lane, parts, totals);

@@ -18,7 +18,7 @@ void main() {
   Address from = advance(Address(source), start, FROM_SIZE), to = advance(Address(target), start, TO_SIZE);
 #define INSIDE(at, v) (RAGGED ? (at) + (v) >= skipped && (at) + (v) < end : (at) < end)
 
-  Sum carried = SEEDED && live && segment > 0 ? seed(int(walk) - 1) : Sum(0), parts[PARTS], totals[PARTS];
+  Sum carried = SEEDED && live && segment > 0 ? seed(int(walk) - 1) : NOTHING, parts[PARTS], totals[PARTS];
   for (int step = 0; step < steps; step++) {
     uint first = uint(((segment * steps + step) * LOADS * LANES + lane) * VECTOR);
     uvec4 bits[LOADS];
@@ -30,13 +30,13 @@ void main() {
     UNROLLED(i, LOADS) {
       Sum sum;
       UNROLLED(v, VECTOR) {
-        Sum x = INSIDE(first + i * LANES * VECTOR, v) ? term(bits[i], v) : Sum(0);
+        Sum x = INSIDE(first + i * LANES * VECTOR, v) ? term(bits[i], v) : NOTHING;
         sums[i * VECTOR + v] = sum = v == 0 ? x : add(sum, x);
       }
       parts[i] = sum;
     }
     scan_lanes(lane, parts, totals);
-    Sum passed = Sum(0);
+    Sum passed = NOTHING;
     UNROLLED(i, PARTS) {
       uint at = first + i * LANES * VECTOR;
       Sum before = add(carried, add(passed, parts[i]));

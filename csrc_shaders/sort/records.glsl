@@ -4,6 +4,7 @@
 
 layout(constant_id = 1) const int TYPE = FLOAT32;  // of the elements, which may also be fp64
 layout(constant_id = 2) const bool FINAL = true;   // write the elements and int64 indices, and not records
+layout(constant_id = 4) const bool KEYS = true;    // write the elements or keys as well as the indices
 
 const int ITEMS = 8, TILE = THREADS * ITEMS;
 const int SIZE = SIZE_OF(TYPE), KEY_SIZE = SIZE == 8 ? 8 : 4;
@@ -82,7 +83,7 @@ void write_tile(ivec2 places[ITEMS]) {
   UNROLLED(i, ITEMS) if (places[i].y >= 0) {
     ivec2 place = places[i];
     int at = FINAL ? element_at(uint(place.x), place.y, target_length) : place.x * target_length + place.y;
-    store(advance(Address(target), at, FIRST_SIZE), FIRST_SIZE, uvec4(elements[i], 0, 0));
+    if (KEYS) store(advance(Address(target), at, FIRST_SIZE), FIRST_SIZE, uvec4(elements[i], 0, 0));
     store(advance(Address(target_indices), at, INDEX_SIZE), INDEX_SIZE, uvec4(held[i].z, 0, 0, 0));
   }
 }

@@ -128,11 +128,9 @@ def only_wide(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def test_a_dtype_that_only_cuda_takes_is_computed_in_a_wider_one():
-    x = torch.tensor([2, 0, 2, 1])
-    for dtype in (torch.int32, torch.int64, torch.uint8):
-        ours, expected = x.to(DEVICE, dtype), torch.tensor([1, 1, 2], dtype=dtype)
-        torch.testing.assert_close(torch.histc(ours, 3, 0, 2).cpu(), expected)
-        assert torch.histc(ours, 3, 0, 2, out=(out := ours.new_empty(0))) is out and out.tolist() == [1, 1, 2]
+    ours = torch.tensor([2, 0, 2, 1], device=DEVICE) << 40  # too wide a range for the shader
+    torch.testing.assert_close(torch.histc(ours, 3).cpu(), torch.tensor([1, 1, 2]))
+    assert torch.histc(ours, 3, out=(out := ours.new_empty(0))) is out and out.tolist() == [1, 1, 2]
     points = torch.tensor([[0.0, 0], [3, 4]]).half()
     torch.testing.assert_close(torch.pdist(points.to(DEVICE)).cpu(), torch.tensor([5.0]).half())
     doubled, order = only_wide(points[1].flip(0).to(DEVICE))

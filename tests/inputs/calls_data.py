@@ -122,4 +122,5 @@ add(
     masked_scatter=masked_scatter,
     nonzero_static=lambda d: call(torch.nonzero_static, d.input(1), size=d.size(), fill_value=d.one_of(-1, 2**40)),
 )
+add("data", (torch.float32,), histc=lambda d: call(torch.histc, d.input(), d.one_of(1, 7, 3000), -2, d.one_of(2, 2.5)))
 add("searchsorted", NUMBERS, bucketize=bucketize, searchsorted=searchsorted)

@@ -34,16 +34,15 @@ def spread_terms(c):
     return (result[0] + floor, size) if isinstance(result, tuple) else result + floor
 
 
-def short_product(d):
-    x = d.input()
-    return call(torch.prod, x[..., :5] if x.dim() else x, -1)
+def short_product(function):
+    return lambda d: call(function, x[..., :5] if (x := d.input()).dim() else x, -1)
 
 
 add(
     "reductions", ANY, magnitudes, 1e30, **each("sum", over_dims), **each("cumsum", along), **each("sum__with_all", one)
 )
 add("reductions", FLOATS, magnitudes, 1e30, **each("mean", over_dims))
-add("reductions", ANY, itself, 1e6, prod=short_product)
+add("reductions", ANY, itself, 1e6, prod=short_product(torch.prod), cumprod=short_product(torch.cumprod))
 add("reductions", ANY, **each("amax amin any all", over_dims), **each("max min aminmax", over_dim))
 add("reductions", NUMBERS, **each("argmax argmin", over_dim), **each("argmax__with_all max__with_all", one))
 add("reductions", ANY, count_nonzero=lambda d: call(torch.count_nonzero, x := d.input(), d.dims(x)))

@@ -22,6 +22,7 @@ _UNREAD_KEPT = 256
 _OTHER_FAULTS = {
     -1: "ZeroDivisionError: integers were divided by 0",
     -2: "a probability or a standard deviation was out of range",
+    -3: "invalid multinomial distribution: a probability was negative, inf or NaN, or all of a row's were 0,",
 }
 _Results = tuple[tuple[weakref.ref[Buffer], int], ...]  # the buffers that a call wrote, each with the write's epoch
 

@@ -33,6 +33,9 @@ CALLS = {
     "normal into out": lambda x: torch.normal(x.clone(), x.clone(), out=x),
     "dropout": lambda x: (F.dropout(x, 0.5), F.dropout1d(x, 0.3), F.alpha_dropout(x, 0.2, True)),
     "dropout in place": lambda x: F.dropout(x, 0.3, inplace=True),
+    "multinomial": lambda x: (torch.multinomial(x, 1), x[0].multinomial(1, True), torch.multinomial(x.float(), 4)),
+    "multinomial with replacement": lambda x: torch.multinomial(x.float(), 30, True),
+    "multinomial's generator": lambda x: torch.multinomial(x, 1, generator=torch.Generator().manual_seed(2)),
     "native_dropout": lambda x: (torch.native_dropout(x, 0.3, True), torch.native_dropout(x, 0.3, False)),
 }
 LAYOUTS = {"dense": lambda x: x, "transposed": torch.t, "gaps": lambda x: x[1:, ::2], "both": lambda x: x.t()[1:, ::2]}
@@ -85,6 +88,17 @@ def test_a_bad_tensor_is_reported_at_the_next_read(function, value):
         result.cpu()
 
 
+@pytest.mark.parametrize("replacement", [False, True])
+@pytest.mark.parametrize("row", [[1, -1e-9, 1], [1, torch.inf, 1], [1, 1, torch.nan], [0, 0, -0.0]], ids=str)
+def test_a_bad_distribution_is_reported_at_the_next_read(row, replacement):
+    with downloads() as download:
+        samples = torch.multinomial(torch.tensor([[1.0, 0, 1], row], device=DEVICE), 2, replacement)
+    assert not download.called
+    with pytest.raises(RuntimeError, match="invalid multinomial distribution"):
+        samples.cpu()
+    assert set(samples.flatten().tolist()) <= {0, 1, 2}
+
+
 class Noisy(torch.nn.Module):
     """Has draws that look alike, draws that depend only on a weight, and one that is not used."""
 
@@ -95,7 +109,8 @@ class Noisy(torch.nn.Module):
     def forward(self, x):
         torch.rand_like(x)
         alike = torch.randn_like(x) - torch.randn_like(x), F.dropout(x, 0.5) + F.dropout(x, 0.5)
-        return *alike, x + torch.normal(self.weight, self.weight), x * torch.bernoulli(self.weight)
+        chosen = torch.multinomial(self.weight, 3) - torch.multinomial(self.weight, 3) + torch.multinomial(x, 3, True)
+        return *alike, x + torch.normal(self.weight, self.weight), x * torch.bernoulli(self.weight), chosen
 
 
 @torch.no_grad()

@@ -15,5 +15,6 @@ def cases() -> list[Case]:
         i32("scatter", lambda x, i, y: x.scatter(1, i, y), (9, 7), i32.indices(7, 9, 1), (9, 1)),
         f32("scatter_add", lambda x, i, y: x.scatter_add(0, i, y), (37,), f32.indices(37, 20_011), (20_011,)),
         f32("index_add", lambda x, i, y: x.index_add(0, i, y), (5, 24), f32.indices(5, 301), (301, 24)),
+        i32("bincount", torch.bincount, i32.indices(37, 20_011)),
         CaseMaker(torch.int8)("tril", torch.tril, (9, 7)),
     ]

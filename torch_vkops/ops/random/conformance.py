@@ -9,6 +9,13 @@ def _bernoulli(p: torch.Tensor) -> torch.Tensor:
     return torch.bernoulli(p.float(), generator=torch.Generator().manual_seed(0)).bool()
 
 
+def _multinomial(p: torch.Tensor) -> torch.Tensor:
+    return torch.multinomial(p, 20, True, generator=torch.Generator().manual_seed(0))
+
+
 def cases() -> list[Case]:
     f32 = CaseMaker(torch.float32)
-    return [f32("bernoulli", _bernoulli, f32.random(1001).sigmoid())]
+    return [
+        f32("bernoulli", _bernoulli, f32.random(1001).sigmoid()),
+        f32("multinomial", _multinomial, f32.random(3, 37).relu()),
+    ]

@@ -1,3 +1,3 @@
-"""Prefix sums (`cumsum`)."""
+"""Prefix sums and products (`cumsum`, `cumprod`)."""
 
-from torch_vkops.ops.scan import cumsum
+from torch_vkops.ops.scan import cumprod, cumsum

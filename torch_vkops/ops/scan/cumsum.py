@@ -8,8 +8,9 @@ from torch_vkops.dispatch.out import in_dtype_of_out
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import passes, tiling
-from torch_vkops.plan.operand import FLOATS, Operand
-from torch_vkops.plan.planner import Planner, ceil_div, power_of_two
+from torch_vkops.ops.scan.passes import plan_scan
+from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.planner import Planner
 
 aten = torch.ops.aten
 
@@ -24,29 +25,8 @@ def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch
     return widened(input.to(checks.sum_dtype(input, dtype))).cumsum(dim)
 
 
-def _plan_scan(planner: Planner, target: Operand, source: Operand, shape: tiling.Shape) -> None:
-    """Plans prefix sums over the middle axis of a dense (outer, length, inner).
-
-    No workgroup waits for another. An axis that is too long for one workgroup is cut into segments: one pass sums each
-    segment, those totals are scanned recursively, and each segment then starts from the total of the earlier ones.
-    """
-    outer, length, inner = shape
-    most = target.vector(most=8 if source.dtype in FLOATS else 4)  # what shared memory has room for
-    vector = source.vector(inner, most=most) if inner > 1 else source.vector(most=min(most, power_of_two(length)))
-    columns = ceil_div(inner, vector)
-    walk = tiling.choose_walk(planner, outer * columns, tiling.loads_along(shape, vector), columns * (inner > 1), True)
-    tiled, seeds = tiling.AxisTiling(shape, vector, walk), None
-    if tiled.segments > 1:
-        shorter = outer, tiled.segments, inner
-        totals, seeds = (planner.scratch(shorter, passes.accumulator(source.dtype)) for _ in range(2))
-        passes.plan_pass(planner, tiled, passes.SUM, source, source, [totals])
-        _plan_scan(planner, seeds, totals, shorter)
-    named = {"source": source, "seeds": seeds, "target": target, "steps": walk.steps, "SEEDED": seeds is not None}
-    tiled.add_launch(planner, "scan_columns" if inner > 1 else "scan_rows", FROM=source.code, TO=target.code, **named)
-
-
 def plan(planner: Planner, result: Operand, input: Operand, dim: int, dtype: torch.dtype | None) -> None:
-    _plan_scan(planner, result, passes.terms(planner, input, result.dtype), tiling.shape_around(input.shape, dim))
+    plan_scan(planner, result, passes.terms(planner, input, result.dtype), tiling.shape_around(input.shape, dim))
 
 
 cumsum = Operator("cumsum(Tensor input, int dim, *, ScalarType? dtype=None) -> Tensor", check, reference, plan)

@@ -104,6 +104,7 @@ def _plan(
             accessed=rows * each.length * (2 * key.itemsize + 8 + each.merges * _BYTES_OF_A_MERGE),
             THREADS=threads,
             FINAL=final,
+            KEYS=target.keys is not target.indices,
             source=elements if final or not records else None,
             keys=records and records.keys,
             indices=records and records.indices,
@@ -120,12 +121,21 @@ def _plan(
 
 
 def plan_sort(
-    planner: Planner, values: Operand, indices: Operand, source: Operand, shape: Shape, count: int, descending: bool
+    planner: Planner,
+    values: Operand | None,
+    indices: Operand,
+    source: Operand,
+    shape: Shape,
+    count: int,
+    descending: bool,
 ) -> None:
-    """Plans a sort along the middle axis of a dense (outer, length, inner), into two dense (outer, count, inner)."""
+    """Plans a sort along the middle axis of a dense (outer, length, inner), into two dense (outer, count, inner).
+
+    With no `values`, it writes only the indices.
+    """
     if source.dtype != torch.float64:
         checks.needs_shader(source.dtype, integers=True)
-    _plan(planner, source, shape, count, descending, (values, indices))
+    _plan(planner, source, shape, count, descending, (values or indices, indices))
 
 
 def sorted_records(planner: Planner, records: Records) -> Records:
