@@ -92,7 +92,7 @@ histogram = Operator(
 @eager.cached
 def _extremes(input: torch.Tensor) -> torch.Tensor:
     """Returns the least and the greatest element in one tensor, so that one transfer reads both."""
-    return torch.stack(torch.aminmax(input))
+    return aten.cat.default([extreme.view(1) for extreme in aten.aminmax.default(input)])
 
 
 @implements(aten.histc.default)

@@ -58,7 +58,7 @@ def _passes(length: int, count: int, tile: int) -> Iterator[_Pass]:
         arguments = {"pieces": divisor(pieces), "shift": shift, "keep": run}
         yield _Pass("sort_tiles", length, left := _kept(length, piece, run), pieces, shift, arguments)
         length = left
-        if pieces == 1 or 2 * run >= tile:
+        if pieces == 1 or 4 * run > tile:
             break
     while length > run:
         keep, pairs = min(2 * run, count), ceil_div(length, 2 * run)
