@@ -69,6 +69,20 @@ def test_bench_keeps_batch_1_apart_in_dropin(bench, monkeypatch):
     assert figure["value"] == pytest.approx(case["peers_us"]["torch"] / case["us"])
 
 
+@pytest.mark.parametrize("match", ["nonzero", "scatter_add"])
+def test_bench_times_cases_with_integers_and_with_reads(bench, monkeypatch, match):
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    status, found, _ = bench("indexing", match)
+    (case,), (mean, least) = found["cases"], found["summary"]
+    assert status == 0 and (mean["least"], least["least"]) == (0.7, 0.25)
+    assert mean["value"] == pytest.approx(case["peers_us"]["torch"] / case["us"])
+
+
+def test_one_wrong_integer_or_a_wrong_count_is_a_wrong_result():
+    expected = torch.arange(10**6)
+    assert measure.error(expected.clamp(min=1), expected) == 1 and measure.error(expected[1:], expected) > 1
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the peer is CUDA")
 @pytest.mark.parametrize(("threads", "text"), [(1, "1 thread;"), (2, "2 threads;")])
 def test_bench_counts_the_peers_threads(bench, monkeypatch, threads, text):
@@ -188,7 +202,7 @@ def stored(peer="CUDA on a card", names=SUITES):
         made.compare([11.0, 10.0])
         return made
 
-    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:7]}
+    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:8]}
     rows |= {
         "eager": [row("AlexNet batch 1 fp16 on the device", ["CNNs"], ["eager"])],
         "start": [row("ResNet-50: first result", ["first result, empty caches"], [])],
@@ -206,7 +220,7 @@ def stored(peer="CUDA on a card", names=SUITES):
 
 @needs_matplotlib
 @pytest.mark.parametrize(
-    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 23), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
+    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 24), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
 )
 def test_the_plot_shows_wins_and_losses(peer, names, bars):
     picture = importlib.import_module("torch_vkops.tools.bench.plot").draw(stored(peer, names))

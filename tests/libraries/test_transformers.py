@@ -65,6 +65,7 @@ def test_device_map_auto_takes_the_device_only_in_place_of_cuda(llama, device):
 def test_a_model_may_be_larger_than_one_allocation(llama, device, monkeypatch):
     context = runtime.context()
     allocate, sizes = context.allocate, []
+    monkeypatch.setattr(context.allocator, "reuse", lambda nbytes: None)  # which cached calls try first
     monkeypatch.setattr(context, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, device_map=device)
     assert max(sizes) == model.lm_head.weight.nbytes

@@ -35,6 +35,10 @@ class BenchCase:
     host_to_host: bool = False  # whether to time from CPU inputs to a CPU result
     burst: bool = False  # whether to time host overhead, over many calls, instead of device time
     alternate: bool = False  # whether the sides of a `host_to_host` case take turns, as short calls need
+    synchronised: bool = False  # whether to time whole calls on an idle device, as those that use the host need
+    make: Callable[[], list[torch.Tensor]] | None = None  # makes CPU inputs, in place of random ones of `shapes`
+    tolerance: float | None = None  # the largest relative error that passes, if it is not the dtype's usual one
+    library: str = ""  # an optional module that it needs
     # Maps a call's number and the inputs to that call's arguments, if no two calls of a `burst` may have the same.
     fresh: Callable[..., tuple[Any, ...]] | None = None
     # Maps the inputs to the `Operator` that `ours` calls and its arguments, so that pipelines can be created early.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,7 +73,13 @@ def copy_bandwidth(shrink: int) -> float:
     return 2 * there.nbytes / min(times)
 
 
+def _with_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
 def inputs(case: BenchCase, device: torch.device) -> list[torch.Tensor]:
+    if case.make:
+        return [_with_dtype(tensor, case.dtype).to(device) for tensor in case.make()]
     tensors = [torch.randn(shape, device=device) for shape in case.shapes]
     tensors[0] *= case.scale
     formats = (torch.channels_last if case.channels_last and t.dim() == 4 else torch.contiguous_format for t in tensors)
@@ -90,7 +97,12 @@ def create_pipelines(cases: Sequence[BenchCase], tune: bool) -> None:
 
 
 def error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    """Returns the relative error: the norm of the difference, divided by the norm of `expected`."""
+    """Returns the norm of the difference, divided by the norm of `expected`. Integers get 0 or 1."""
+    if result.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return float(not torch.equal(result.to(expected.device), expected))
+    expected = expected.to(torch.promote_types(expected.dtype, torch.float32))
     return ((result.to(expected.device) - expected).norm() / expected.norm()).item()
 
 
@@ -125,7 +137,7 @@ def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
     theirs = inputs(case, timing.peer_device())
     with cudnn(benchmark=False):  # the reference runs only once, so tuning it would waste time
         wider = torch.float64 if case.dtype == torch.float32 else torch.float32
-        expected = case.reference(*_arguments(case, 0, [t.to(wider) for t in theirs]))
+        expected = case.reference(*_arguments(case, 0, [_with_dtype(t, wider) for t in theirs]))
     ours = [t.to("cpu" if case.host_to_host else DEVICE) for t in theirs]
     clock: Callable[[timing.Body], float] = timing.wall_us if case.host_to_host else timing.vulkan_us
     row, numbers, times = Row(case.name, sorted(case.tags), error=0.0), itertools.count(1), []
@@ -134,24 +146,26 @@ def measure(case: BenchCase, bandwidth: float, tune: bool) -> Row:
             call = functools.partial(case.ours, *_arguments(case, 0, ours))
             result = call()
             row.error = max(error(result, expected), row.error)  # `max` keeps a NaN only if it comes first
-            if not row.error <= _TOLERANCE[case.dtype]:
+            if not row.error <= (case.tolerance or _TOLERANCE[case.dtype]):
                 return row
             if case.burst:
                 us, *others = _bursts_us(case, ours, theirs, numbers)
                 row.peers = dict(zip(case.peers, others, strict=True))
-            elif case.alternate:
-                peers = _round_trips(case, ours)
-                cpu = torch.device("cpu")
-                us, *others = timing.latencies_us((call, cpu), *((body, cpu) for body in peers.values()))
+            elif case.alternate or case.synchronised:
+                direct = {name: functools.partial(function, *theirs) for name, function in case.peers.items()}
+                peers = _round_trips(case, ours) if case.host_to_host else direct
+                device = (ours if case.host_to_host else theirs)[0].device
+                us, *others = timing.latencies_us((call, ours[0].device), *((body, device) for body in peers.values()))
                 row.peers = dict(zip(peers, others, strict=True))
             else:
                 us = clock(call)
             times.append(us)
     if case.host_to_host and not case.alternate:
         row.peers = {name: clock(body) for name, body in _round_trips(case, ours).items()}
-    elif not (case.host_to_host or case.burst):
+    elif not (case.host_to_host or case.burst or case.synchronised):
         row.peers = {name: timing.peer_us(functools.partial(f, *theirs)) for name, f in case.peers.items()}
-        row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
+        if not case.make:  # those cases may read only a part of their inputs
+            row.ratios["copy"] = sum(t.nbytes for t in (*ours, result)) / us / bandwidth
         row.tflops = case.flops / us / 1e6 or None
     row.compare(times)
     return row

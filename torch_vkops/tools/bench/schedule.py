@@ -17,7 +17,7 @@ from torch_vkops import runtime
 from torch_vkops.tools.bench import measure, sides
 from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.tools.bench.measure import Row
-from torch_vkops.tools.bench.trials import Setup, Trial
+from torch_vkops.tools.bench.trials import Setup, Trial, lacks_library
 from torch_vkops.tools.bench.workers import Worker
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ def run(
     trials: dict[str, list[Trial]] = {suite: [] for suite in suites}
     for suite, cases in suites.items():
         for trial in (case for case in cases if isinstance(case, Trial)):
-            if trial.lacks_library():
+            if lacks_library(trial):
                 why = f"it needs {trial.library}: pip install {trial.library}"
                 yield suite, [Row(trial.name, [], 0.0, failures={"ours": why})]
             else:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from torch_vkops.tools.bench import cases, library_trials, trials
+from torch_vkops.tools.bench import cases, indexing, library_trials, trials
 
 
 class Target(NamedTuple):
@@ -50,6 +50,7 @@ SUITES = {
             Target("least", "torch", 0.9, "one row"),
         ),
     ),
+    "indexing": Suite(indexing.cases, (Target("mean", "torch", 0.7), Target("least", "torch", 0.25))),
     "host": Suite(
         cases.host,
         (

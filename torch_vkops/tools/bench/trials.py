@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from torch_vkops.tools.bench import sides, timing
+from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.networks import CONVOLUTIONAL, NETWORKS, Workload
 from torch_vkops.tools.bench.workers import Outcome, Side, Worker, attempt
@@ -53,8 +54,9 @@ class Trial(NamedTuple):
     spread: bool = False  # whether its workers have several turns, which alternate with those of other such trials
     self_checked: bool = False  # whether its sides check their own results, and need no expected one
 
-    def lacks_library(self) -> bool:
-        return bool(self.library) and not importlib.util.find_spec(self.library)
+
+def lacks_library(case: BenchCase | Trial) -> bool:
+    return bool(case.library) and not importlib.util.find_spec(case.library)
 
 
 def row_of(name: str, tag: str, ours: Outcome, peers: dict[str, Outcome], figures: slice = slice(None)) -> Row:

@@ -20,7 +20,7 @@ from torch_vkops.tools.bench import report as reports
 from torch_vkops.tools.bench.cases import BenchCase
 from torch_vkops.tools.bench.report import Record
 from torch_vkops.tools.bench.suites import SUITES
-from torch_vkops.tools.bench.trials import Trial
+from torch_vkops.tools.bench.trials import Trial, lacks_library
 
 _QUICK_SHRINK = 128  # --quick divides batch sizes by this
 _NO_MATPLOTLIB = "A plot needs matplotlib: pip install matplotlib"
@@ -142,7 +142,7 @@ def _chosen(arguments: argparse.Namespace, shrink: int) -> dict[str, list[BenchC
     if not suites:
         raise SystemExit(f"no case has {arguments.match!r} in its name")
     for name, cases in list(suites.items()):
-        if missing := sorted({case.library for case in cases if isinstance(case, Trial) and case.lacks_library()}):
+        if missing := sorted({case.library for case in cases if lacks_library(case)}):
             effect = "has cases that will fail" if arguments.suites else "is left out"
             print(f"The suite {name} {effect}, since it needs: pip install {' '.join(missing)}", flush=True)
             if not arguments.suites:
