@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, downloads, guarded, moved, random
+from support import DEVICE, downloads, guarded, in_smallest_parts, moved, random
 
 from ops.detection.samples import boxes, nms_oracle
 from torch_vkops.ops.detection import torchvision_kernels
+from torch_vkops.ops.detection.roi_align import reference as roi_align_reference
 
 roi_align = torch.ops.vkops._roi_align
 
@@ -54,9 +55,20 @@ def test_a_bad_image_index_is_reported_at_the_next_read(index):
     assert result.nan_to_num(7).flatten().tolist() == [1, 1, 1, 7, 7, 7]
 
 
-@pytest.mark.parametrize("sampling_ratio", [0, 2])
-def test_a_region_of_any_size_ends_and_reads_only_the_image(sampling_ratio):
-    rois = torch.tensor([[0, -far, -far, far, far] for far in (1e6, 1e30, 3e38, math.inf, math.nan)])
+@pytest.mark.parametrize(("sampling_ratio", "side"), [(0, 4), (2, 4), (0, 300)])
+def test_a_region_of_any_size_ends_and_reads_only_the_image(sampling_ratio, side):
+    rois = torch.tensor([[0, -far, -far, far, far] for far in (1e8, 1e30, 3e38, math.inf, math.nan)])
     with guarded():
-        result = roi_align(torch.ones(1, 3, 4, 4, device=DEVICE), moved(rois), 1.0, 2, 2, sampling_ratio, True)
+        result = roi_align(torch.ones(1, 3, side, side, device=DEVICE), moved(rois), 1.0, 2, 2, sampling_ratio, True)
     assert result.abs().max() < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("size", "region"), [((1, 1), (-9, 3, 330, 290)), ((2, 3), (5, -40, 420, 310)), ((9, 9), (-800, -800, 250, 280))]
+)
+def test_a_bin_may_cover_a_whole_large_image(size, region):
+    """One invocation's loop over so many samples would be cut short by lavapipe, and could reset a GPU."""
+    image, rois = random(2, 9, 300, 320) + 1, torch.tensor([[0, 2.5, 3, 40, 31], [1, *region]])
+    with guarded(), in_smallest_parts():
+        result = roi_align(moved(image), moved(rois), 1.0, *size, 0, True)
+    torch.testing.assert_close(result.cpu(), roi_align_reference(image, rois, 1.0, *size, 0, True))

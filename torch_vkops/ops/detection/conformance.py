@@ -15,4 +15,5 @@ def cases() -> list[Case]:
     return [
         f32("nms", lambda x: nms(x, 0.25), boxes),
         f32("roi_align", lambda x, r: roi_align(x, r, 0.5, 3, 2, 0, True), (2, 11, 9, 7), rois),
+        f32("roi_align of large bins", lambda x, r: roi_align(x, r, 30.0, 2, 1, 0, True), (2, 3, 150, 130), rois),
     ]

@@ -1,6 +1,7 @@
 """The `roi_align` operator, which resamples regions of images to one size."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -13,9 +14,11 @@ from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import FAULT, NoShader, Planner, ceil_div, divisor
 
-_CHANNELS = 8  # for each invocation of detection/roi_align.comp
+_CHANNELS, _RUN = 8, 64  # as in detection/roi_align.comp
 _MOST_SAMPLES = 128  # along a side of a bin
 _USUAL_SAMPLES = 4  # where the regions' sizes decide that
+_MOST_ALONE = 1 << 13  # samples of a bin that one invocation loops over. A workgroup shares those of a larger one
+_MOST_SHARED = 40_000  # and of those, the most that may fall to one of its invocations
 
 
 def check(
@@ -62,6 +65,14 @@ def reference(
     return result
 
 
+def _team(planner: Planner, rows: int, columns: int) -> int:
+    """Returns the size of a workgroup that shares large bins. It is small if it can be, since most have no work."""
+    samples = (rows + 2 * _RUN) * (columns + 2 * _RUN)  # the most that a run of bins has near the image
+    if samples > planner.threads * _MOST_SHARED:
+        raise NoShader(f"its shader needs a positive sampling_ratio for images as large as {rows}x{columns}")
+    return 64 if samples <= 64 * _MOST_ALONE else planner.threads
+
+
 def plan(
     planner: Planner,
     result: Operand,
@@ -80,28 +91,34 @@ def plan(
     image_step, channel_step, row_step, column_step = walk.used_strides(input)
     adjacent = channel_step == 1 and channels % _CHANNELS == 0
     parts, samples = ceil_div(channels, _CHANNELS), sampling_ratio if sampling_ratio > 0 else _USUAL_SAMPLES
-    planner.launch_each(
-        "roi_align",
-        rois.shape[0] * parts * height * width,
-        accessed=result.numel * result.itemsize * (1 + 4 * samples * samples),
-        TYPE=input.code,
-        REGION_TYPE=rois.code,
-        VECTOR=input.vector(image_step, row_step, column_step) if adjacent else 1,
-        source=input if input.numel else None,
-        regions=strided.dense(planner, rois),
-        target=result,
-        fault=FAULT,
-        strides=(column_step, row_step, channel_step, image_step),
-        out_width=divisor(width),
-        out_height=divisor(height),
-        parts=divisor(parts),
-        size=(columns, rows),
-        images=images,
-        channels=channels,
-        sampling_ratio=max(sampling_ratio, 0),
-        scale=scale,
-        aligned=int(aligned),
-    )
+    # Only the device knows the regions' sizes, but a bin takes at most 8 more samples along a side than the image has.
+    shared = sampling_ratio <= 0 and (rows + 8) * (columns + 8) > _MOST_ALONE
+    named: dict[str, Any] = {
+        "TYPE": input.code,
+        "REGION_TYPE": rois.code,
+        "VECTOR": input.vector(image_step, row_step, column_step) if adjacent else 1,
+        "source": input if input.numel else None,
+        "regions": strided.dense(planner, rois),
+        "target": result,
+        "fault": FAULT,
+        "strides": (column_step, row_step, channel_step, image_step),
+        "out_width": divisor(width),
+        "out_height": divisor(height),
+        "parts": divisor(parts),
+        "size": (columns, rows),
+        "images": images,
+        "channels": channels,
+        "sampling_ratio": max(sampling_ratio, 0),
+        "scale": scale,
+        "most_alone": float(_MOST_ALONE) if shared else math.inf,
+        "aligned": int(aligned),
+    }
+    accessed = result.numel * result.itemsize * (1 + 4 * samples * samples)
+    planner.launch_each("roi_align", rois.shape[0] * parts * height * width, accessed=accessed, **named)
+    if shared:
+        groups, threads = rois.shape[0] * parts * ceil_div(height * width, _RUN), _team(planner, rows, columns)
+        accessed = 4 * channels * rows * columns * input.itemsize  # as for one region. Most have no such bins
+        planner.launch("roi_align", groups, accessed=accessed, THREADS=threads, TOGETHER=True, count=groups, **named)
 
 
 # As torchvision's, except that `rois` may have another floating dtype than `input`, as it does under autocast.
