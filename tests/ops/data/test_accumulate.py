@@ -53,3 +53,15 @@ def test_deterministic_algorithms_need_no_fallback(function):
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(result.cpu(), function(x, index))
+
+
+@pytest.mark.parametrize("frames", [9, 1500])
+def test_rows_of_a_target_may_overlap(frames):
+    """Adding through `unfold` is an overlap-add, in which several rows change one element."""
+
+    def add(x):
+        x.unfold(0, 17, 16).index_put_((torch.arange(frames, device=x.device),), x.new_ones(frames, 17), True)
+        return x.cpu()
+
+    x = torch.zeros(16 * frames + 1)
+    assert torch.equal(add(x.to(DEVICE)), add(x))

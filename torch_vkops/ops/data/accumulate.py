@@ -27,6 +27,16 @@ _BLOCK = 16  # sums in each sum of the next level, as in data/accumulate_runs.co
 _TOP_BLOCKS = 64  # the most sums at the highest level, which bounds the rounding error
 
 
+def _may_repeat(target: Operand) -> bool:
+    """Whether elements may share memory other than by a stride of 0, as those of `unfold` do."""
+    span = 1
+    for stride, size in sorted(zip(walk.used_strides(target), target.shape, strict=True)):
+        if 0 < stride < span:
+            return True
+        span += (size - 1) * stride
+    return False
+
+
 def _plan_table(planner: Planner, target: Operand, size: int, adding: dict[str, Any], scaling: dict[str, Any]) -> None:
     """Plans exact sums in a table with an entry for each of the `size` elements that the target spans."""
     table = planner.scratch((size * (12 if target.dtype in FLOATS else 2),), torch.int32)  # see data/exact_sums.glsl
@@ -82,9 +92,10 @@ def plan_accumulate(
     del named["SIZE"]
     factor = strided.element_of(alpha, torch.float32 if output.dtype in FLOATS else output.dtype)
     scaling = {"TYPE": output.code, "alpha": strided.pattern(factor)[:2]}
-    # A row is the elements that share an index, along at most two dimensions.
+    # A row is the elements that share an index, along at most two dimensions. Different rows are updated at the same
+    # time, so where they might overlap, each element is a row.
     along = (d for d, dim in enumerate(dims) if dim.strides[0] and not dim.strides[2])
-    chosen = sorted(along, key=lambda d: dims[d].strides[0])[:2]
+    chosen = [] if _may_repeat(output) else sorted(along, key=lambda d: dims[d].strides[0])[:2]
     single = walk.Dim(1, (0, 0, 0))
     row = [*(dims[d] for d in chosen), single, single][:2]
     size = extent(output.shape, output.strides)
