@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if page.stem != "recipes"  # tests/libraries runs those
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 ]
 

@@ -57,7 +57,7 @@ def _faster_rcnn(backbone):
 
 def _retinanet(backbone):
     model = detection.RetinaNet(backbone, 4, 96, 96, score_thresh=0.01, detections_per_img=10)
-    for weight in model.head.classification_head.parameters():
+    for weight in model.head.classification_head.conv.parameters():
         if weight.dim() == 4:
             torch.nn.init.kaiming_normal_(weight)  # with the initial ones, all scores are the same in fp16
     return model

@@ -14,7 +14,7 @@ from torch_vkops.torch_device import autocast, internals, tracing
 from torch_vkops.torch_device.registration import NAME
 
 
-class State(NamedTuple):
+class AutocastState(NamedTuple):
     """A thread's autocast settings. A dtype counts even while it is off, since an inner block may inherit it."""
 
     on_cpu: bool
@@ -23,13 +23,13 @@ class State(NamedTuple):
     device_dtype: torch.dtype
 
 
-def state() -> State:
+def state() -> AutocastState:
     enabled, dtype = tracing.is_autocast_enabled, tracing.autocast_dtype
-    return State(enabled("cpu"), dtype("cpu"), enabled(autocast.STATE), dtype(autocast.STATE))
+    return AutocastState(enabled("cpu"), dtype("cpu"), enabled(autocast.STATE), dtype(autocast.STATE))
 
 
 @contextlib.contextmanager
-def restored(to: State) -> Iterator[None]:
+def restored(to: AutocastState) -> Iterator[None]:
     with torch.autocast("cpu", to.cpu_dtype, to.on_cpu), torch.autocast(NAME, to.device_dtype, to.on_device):
         yield
 

@@ -272,7 +272,7 @@ class _Tracer(Interpreter):
 
 
 def _call_eagerly(
-    interpreter: Interpreter, state: autocast.State, kind: str, target: Any, /, *args: Any, **kwargs: Any
+    interpreter: Interpreter, state: autocast.AutocastState, kind: str, target: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     with autocast.restored(state) if state.on_cpu or state.on_device else contextlib.nullcontext():
         return getattr(interpreter, kind)(target, args, kwargs)

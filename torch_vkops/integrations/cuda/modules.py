@@ -60,12 +60,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _Device(module.device):
+class _CudaDevice(module.device):
     def __init__(self, device: Any) -> None:
         super().__init__(translated(device))
 
 
-class _Stream(module.Stream):
+class _CudaStream(module.Stream):
     def __new__(cls, device: Any = None, priority: int = 0) -> Any:
         return super().__new__(cls, translated(device), priority)
 
@@ -130,8 +130,8 @@ def apply() -> None:
     replace_all(dict.fromkeys(("mark", "range_end", "range_pop", "range_push", "range_start"), _nothing), cuda.nvtx)
     replace_all(dict.fromkeys(("start", "stop"), _nothing), cuda.profiler)
     replace_builtin(torch._C, "_get_accelerator", lambda stock, *_, **__: torch.device(NAME))
-    cuda.Event, cuda.Stream, cuda.default_generators = module.Event, _Stream, (torch.default_generator,)
-    cuda.device = torch.accelerator.device_index = _Device  # type: ignore[assignment, misc]
+    cuda.Event, cuda.Stream, cuda.default_generators = module.Event, _CudaStream, (torch.default_generator,)
+    cuda.device = torch.accelerator.device_index = _CudaDevice  # type: ignore[assignment, misc]
     cuda.device_of = cuda.StreamContext = contextlib.nullcontext
     # With one device, `DataParallel` only moves its inputs there.
     replace_function(torch.nn.parallel.comm, "scatter", lambda stock, tensor, *_, **__: (tensor.to(DEVICE),))
