@@ -2,7 +2,7 @@
 // It uses shared memory and no subgroup operations, so that every device adds in the same order.
 // The including file defines SPACING, and PARTS, the number of independent sums.
 
-const int WORDS = INTEGER ? 2 : 1;
+const int WORDS = IS_WIDE ? 2 : 1;
 shared uint exchange[LANES == 1 ? 1 : 2 * PARTS * WORDS * THREADS];
 
 // Replaces each part by its sum over the earlier lanes, and sets `totals` to the sums over all lanes. Every invocation
@@ -17,7 +17,7 @@ void scan_lanes(int lane, inout Sum parts[PARTS], out Sum totals[PARTS]) {
   }
   int self = int(gl_LocalInvocationID.x);
 #define SLOT(p, thread) (((round & 1) * PARTS + (p)) * WORDS * THREADS + (thread))
-#define READ(p, thread) Sum(exchange[SLOT(p, thread)], INTEGER ? exchange[SLOT(p, thread) + (WORDS - 1) * THREADS] : 0u)
+#define READ(p, thread) Sum(exchange[SLOT(p, thread)], IS_WIDE ? exchange[SLOT(p, thread) + (WORDS - 1) * THREADS] : 0u)
   UNROLLED(round, findMSB(LANES) + 1) {
     UNROLLED(p, PARTS) UNROLLED(word, WORDS) exchange[SLOT(p, self) + word * THREADS] = parts[p][word];
     barrier();

@@ -8,7 +8,7 @@ from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.reduce.passes import Reduction, State, plan_reduction
-from torch_vkops.ops.scan.passes import plan_scan
+from torch_vkops.ops.scan.passes import plan_sums
 from torch_vkops.ops.sort.passes import plan_sort
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import FAULT, Planner, divisor
@@ -75,7 +75,7 @@ def plan(planner: Planner, result: Operand, input: Operand, noise: Operand, coun
         plan_sort(planner, None, result, weights, (rows, length, 1), count, descending=True)
         return
     sums = planner.scratch(source.shape, torch.int64)
-    plan_scan(planner, sums, weights, (rows, length, 1))
+    plan_sums(planner, sums, weights, (rows, length, 1))
     planner.launch_each(
         "multinomial_search",
         result.numel,

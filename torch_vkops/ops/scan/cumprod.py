@@ -8,7 +8,7 @@ from torch_vkops.dispatch.out import in_dtype_of_out
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import passes, tiling
-from torch_vkops.ops.scan.passes import plan_scan
+from torch_vkops.ops.scan.passes import plan_products
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
@@ -27,7 +27,7 @@ def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch
 
 def plan(planner: Planner, result: Operand, input: Operand, dim: int, dtype: torch.dtype | None) -> None:
     factors = passes.terms(planner, input, result.dtype)
-    plan_scan(planner, result, factors, tiling.shape_around(input.shape, dim), product=True)
+    plan_products(planner, result, factors, tiling.shape_around(input.shape, dim))
 
 
 cumprod = Operator("_cumprod(Tensor input, int dim, *, ScalarType? dtype=None) -> Tensor", check, reference, plan)

@@ -8,7 +8,7 @@ from torch_vkops.dispatch.out import in_dtype_of_out
 from torch_vkops.dispatch.registry import implements
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.reduce import passes, tiling
-from torch_vkops.ops.scan.passes import plan_scan
+from torch_vkops.ops.scan.passes import plan_sums
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
@@ -26,7 +26,7 @@ def reference(input: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch
 
 
 def plan(planner: Planner, result: Operand, input: Operand, dim: int, dtype: torch.dtype | None) -> None:
-    plan_scan(planner, result, passes.terms(planner, input, result.dtype), tiling.shape_around(input.shape, dim))
+    plan_sums(planner, result, passes.terms(planner, input, result.dtype), tiling.shape_around(input.shape, dim))
 
 
 cumsum = Operator("cumsum(Tensor input, int dim, *, ScalarType? dtype=None) -> Tensor", check, reference, plan)

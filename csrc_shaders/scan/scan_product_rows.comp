@@ -1,0 +1,6 @@
+// Prefix products along rows.
+#version 460
+#include "include/common.glsl"
+#include "scan/common.glsl"
+#include "scan/product.glsl"
+#include "scan/rows.glsl"
