@@ -74,6 +74,12 @@ def call(function, device, *args, **kwargs):
     return function(*(moved(a, device) for a in args), **{name: moved(a, device) for name, a in kwargs.items()})
 
 
+def assert_as_on_cpu(function, *args, **kwargs):
+    with guarded():
+        actual = call(function, DEVICE, *args, **kwargs)
+    torch.testing.assert_close(actual, function(*args, **kwargs), equal_nan=True, check_device=False)
+
+
 class _Guarded(Buffer):
     """Its size leaves out the guards, since a later model may take all of an earlier one's arena."""
 

@@ -37,6 +37,11 @@ def scatter_add(d):
     return call(torch.scatter_add, x, dim, d.indices(x.shape[dim], *shape), d.tensor(*shape))
 
 
+def scatter_reduce(d):
+    reduce = d.one_of("sum", "amax", "amin")
+    return call(torch.scatter_reduce, *scatter_add(d).args, reduce, include_self=d.flag())
+
+
 def index_add(d):
     index = d.indices((x := d.input(1)).shape[dim := d.dim(x)], d.size())
     return call(torch.index_add, x, dim, index, d.tensor(*resized(x, dim, len(index))), alpha=d.one_of(1, 1, 2))
@@ -114,6 +119,13 @@ add(
     embedding=lambda d: call(torch.embedding, x := d.input(2, 2), d.indices(len(x), d.size(), d.size())),
 )
 add("indexing", ANY, magnitudes, 1e30, scatter_add=scatter_add, index_add=index_add, accumulate=index_put_accumulate)
+add(
+    "indexing",
+    NUMBERS,
+    lambda c: magnitudes(c._replace(args=(*c.args[:4], "sum"))),
+    1e30,
+    scatter_reduce=scatter_reduce,
+)
 mark("indexing", accumulate=Quirk.INDICES_MAY_BE_ON_THE_CPU)
 mark("indexing", index=Quirk.INDICES_MAY_BE_ON_THE_CPU, index_put=Quirk.INDICES_MAY_BE_ON_THE_CPU)
 add(

@@ -32,6 +32,7 @@ add(
     **each("acos acosh asin asinh atan atanh cos cosh erf exp exp2 expm1 log log10 log1p", one),
 )
 add("functions", ANY, itself, **each("log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh", one))
+add("functions", ANY, itself, **each("erfc erfinv", one))
 add("activations", FLOATS, itself, **each("celu elu selu leaky_relu logsigmoid mish silu softplus softshrink", one))
 add("activations", FLOATS, at_least_1, **each("hardsigmoid", one))
 add("activations", FLOATS, operands, 1e30, True, **each("gelu hardswish", one))

@@ -41,7 +41,7 @@ def short_product(function):
 add(
     "reductions", ANY, magnitudes, 1e30, **each("sum", over_dims), **each("cumsum", along), **each("sum__with_all", one)
 )
-add("reductions", FLOATS, magnitudes, 1e30, **each("mean", over_dims))
+add("reductions", FLOATS, magnitudes, 1e30, **each("mean nansum", over_dims))
 add("reductions", ANY, itself, 1e6, prod=short_product(torch.prod), cumprod=short_product(torch.cumprod))
 add("reductions", ANY, **each("amax amin any all", over_dims), **each("max min aminmax", over_dim))
 add("reductions", NUMBERS, **each("argmax argmin", over_dim), **each("argmax__with_all max__with_all", one))

@@ -18,6 +18,7 @@ class Excuse(NamedTuple):
 
 _FLOAT_ONLY = """mm bmm mv dot vdot matmul __rmatmul__ addmm addmm.decomposed addmv addbmm baddbmm einsum inner
     tensordot linalg.multi_dot linspace linspace.tensor_overload nn.functional.linear nn.functional.bilinear
+    logspace logspace.tensor_overload
     nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose1d nn.functional.conv_transpose2d
     nn.functional.conv3d nn.functional.conv_transpose3d
     nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d nn.functional.local_response_norm"""
@@ -45,9 +46,9 @@ EXCUSES = [
         "training is not a goal",
     ),
     Excuse(
-        ("scatter",),
+        ("scatter", "scatter_reduce.prod", "index_reduce.prod"),
         "fell back: no shader multiplies",
-        "PyTorch has deprecated it",
+        "products through indices are rare, and PyTorch has deprecated `scatter`'s",
     ),
     Excuse(
         ("unique_consecutive",),

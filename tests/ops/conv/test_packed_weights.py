@@ -43,7 +43,7 @@ WRITES = {
     "fill_through_a_view": lambda w, new: w.view(-1)[5:9].fill_(3),
     "upload_through_a_view": lambda w, new: w[2].copy_(new[2]),
     "out": lambda w, new: torch.cumsum(new.to(DEVICE), 0, out=w),
-    "fallback": lambda w, new: w.erfinv_().nan_to_num_(0, 0, 0),
+    "fallback": lambda w, new: w.lgamma_().nan_to_num_(0, 0, 0),
 }
 
 

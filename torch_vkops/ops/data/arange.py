@@ -131,6 +131,15 @@ def linspace_out(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torc
     return _write_ramp(out, length, first, (last - first) / max(steps - 1, 1), last)
 
 
+@implements(aten.logspace.out, cached=False)
+def logspace_out(start: Any, end: Any, steps: int, base: float = 10.0, *, out: torch.Tensor) -> torch.Tensor:
+    checks.needs_shader(out.dtype)
+    powers = base ** linspace_out(start, end, steps, out=out.new_empty(0, dtype=torch.float32))
+    if out.numel() != steps:
+        resize_out(out, (steps,))
+    return out.copy_(powers.view(out.shape))
+
+
 @implements(aten.eye.m_out, cached=False)
 def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
     for name, size in (("n", n), ("m", m)):
@@ -144,5 +153,5 @@ def eye_out(n: int, m: int, *, out: torch.Tensor) -> torch.Tensor:
 implements(aten.eye.out, cached=False)(lambda n, *, out: eye_out(n, n, out=out))
 
 # PyTorch's factories make several calls into Python. Registering them caches each as a single call.
-for _operator in (aten.linspace.default, aten.eye.default, aten.eye.m):
+for _operator in (aten.linspace.default, aten.logspace.default, aten.eye.default, aten.eye.m):
     implements(_operator)(internals.cpu_kernel(_operator))

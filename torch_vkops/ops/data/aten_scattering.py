@@ -50,14 +50,14 @@ def _scalar(like: torch.Tensor, value: Any) -> torch.Tensor:
     return like.new_empty(2).fill_(value)[0]
 
 
-@implements(aten.scatter_.src, deterministic=False)
-def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, alpha: Any = None) -> torch.Tensor:
+def scattered_values(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> torch.Tensor | None:
+    """Checks a scatter's arguments, and returns the part of `src` that `index` covers, or None if that is empty."""
     checks.dimension("scatter", dim, input.dim())
     checks.same_device("scatter", input=input, index=index, src=src)
     checks.same_dtype("scatter", input=input, src=src)
     refuse_expanded(input)
     if index.numel() == 0:
-        return input
+        return None
     selections.check_index("scatter", input, index)
     index, src = torch.atleast_1d(index, clone_if_overlapping(input, src))
     if index.dim() != src.dim() or any(size > most for size, most in zip(index.shape, src.shape, strict=True)):
@@ -65,8 +65,14 @@ def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tens
             "scatter: index must have as many dimensions as src and be no larger, "
             f"but their shapes are {tuple(index.shape)} and {tuple(src.shape)}"
         )
-    selection = selections.elements("scatter", input, dim, index)
-    return _write("scatter", input, selection, src.as_strided(index.shape, src.stride()), alpha=alpha)
+    return src.as_strided(index.shape, src.stride())
+
+
+@implements(aten.scatter_.src, deterministic=False)
+def scatter_(input: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, alpha: Any = None) -> torch.Tensor:
+    if (values := scattered_values(input, dim, index, src)) is None:
+        return input
+    return _write("scatter", input, selections.elements("scatter", input, dim, index), values, alpha=alpha)
 
 
 @implements(aten.scatter_.value)
@@ -86,20 +92,26 @@ def scatter_add_(input: torch.Tensor, dim: int, index: torch.Tensor, src: Any, *
     return scatter_(input, dim, index, src, alpha=1)
 
 
+def check_slices(operator: str, input: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> int:
+    """Checks that `source` has one slice of `input` for each index, and returns `dim` as a non-negative index."""
+    dim = checks.dimension(operator, dim, input.dim())
+    selections.check_vector(operator, index)
+    selections.check_index(operator, input, index)
+    shape = tuple(index.numel() if d == dim else size for d, size in enumerate(input.shape))
+    if source.dim() == 0 and index.numel() != 1:
+        raise IndexError(f"{operator}: a source with no dimensions takes 1 index, but got {index.numel()}")
+    if source.shape != shape:
+        raise RuntimeError(
+            f"{operator}: source must have shape {shape} for these indices, but has {tuple(source.shape)}"
+        )
+    return dim
+
+
 @implements(aten.index_add_.default)
 def index_add_(
     input: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, *, alpha: Any = 1
 ) -> torch.Tensor:
-    dim = checks.dimension("index_add", dim, input.dim())
-    selections.check_vector("index_add", index)
-    selections.check_index("index_add", input, index)
-    shape = tuple(index.numel() if d == dim else size for d, size in enumerate(input.shape))
-    if source.dim() == 0 and index.numel() != 1:
-        raise IndexError(f"index_add: a source with no dimensions takes 1 index, but got {index.numel()}")
-    if source.shape != shape:
-        raise RuntimeError(
-            f"index_add: source must have shape {shape} for these indices, but has {tuple(source.shape)}"
-        )
+    dim = check_slices("index_add", input, dim, index, source)
     refuse_expanded(input)
     return _write("index_add", input, selections.slices("index_add", input, dim, index.view(-1)), source, alpha=alpha)
 
@@ -154,7 +166,7 @@ def index_put_(
     return _write("index_put", input, selection, values, wrap=True, alpha=1 if accumulate else None)
 
 
-def _on_a_copy(in_place: internals.Overload) -> Callable[..., torch.Tensor]:
+def on_a_copy(in_place: internals.Overload) -> Callable[..., torch.Tensor]:
     """Makes a functional kernel that runs the in-place operator on a contiguous copy of its input."""
     return lambda input, *args, **named: in_place(input.clone(memory_format=torch.contiguous_format), *args, **named)
 
@@ -169,5 +181,5 @@ for _functional, _in_place, _out in (
     (aten.index_add.default, aten.index_add_.default, aten.index_add.out),
 ):
     _any_writer_wins = _functional in (aten.scatter.src, aten.index_copy.default)
-    implements(_functional, deterministic=not _any_writer_wins)(_on_a_copy(_in_place))
+    implements(_functional, deterministic=not _any_writer_wins)(on_a_copy(_in_place))
     implements_out_no_overlap(_out, _functional, may_overlap_first=True)

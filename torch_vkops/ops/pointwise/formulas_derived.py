@@ -1,6 +1,8 @@
 """Formulas for functions with no bytecode operation of their own, written to avoid cancellation and early overflow."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -8,6 +10,11 @@ from torch_vkops.ops.pointwise.expression import Term, apply, cast
 from torch_vkops.ops.pointwise.formulas import Value, compare, formula, unrounded, where
 
 _LARGE = 1e4  # above this, x * x + 1 equals x * x in fp32
+# Minimax fits, highest power first, for the formulas below. Their relative errors are 1.5e-7 and 2.3e-6.
+_ERFC = [0.011691295, -0.120105945, 0.42171144, -0.6606837, 0.4137779]
+_ERFC += [-0.094458655, 0.22427191, 0.23890169, 0.28282815, 0.28206587]
+_ERFINV = [134269310.0, 8894644.0, -2018430.1, -185825.39, 9995.925]
+_ERFINV += [2041.3672, 77.78617, -13.475845, -4.2734118, 0.5464662]
 
 
 def _sqrt_one_minus_square(x: Term) -> Term:
@@ -80,3 +87,45 @@ def logaddexp(dtype: torch.dtype, a: Value, b: Value) -> Term:
     gap = where(torch.float32, compare("eq", dtype, a, b), 0, unrounded("sub", a, b))  # inf - inf would be NaN
     rest = unrounded("log1p", unrounded("exp", unrounded("copysign", gap, -1.0)))
     return apply("add", dtype, unrounded("maximum", a, b), rest)
+
+
+@formula("logit")
+def logit(dtype: torch.dtype, x: Term, eps: float | None = None) -> Term:
+    x = cast(x, dtype)
+    if eps is not None and eps >= 0:
+        low, high = cast(eps, torch.float32), unrounded("sub", 1.0, float(eps))
+        x = where(torch.float32, compare("lt", torch.float32, x, low), low, unrounded("minimum", x, high))
+    return apply("log", dtype, unrounded("div", x, unrounded("sub", 1.0, x)))
+
+
+@formula("xlogy.Tensor")
+def xlogy(dtype: torch.dtype, x: Value, y: Value) -> Term:
+    """Builds x * log(y), which is 0 where x is, unless y is NaN."""
+    x, y = cast(x, dtype), cast(y, dtype)
+    at_zero = where(dtype, compare("eq", dtype, y, y), 0, y)
+    return where(dtype, compare("eq", dtype, x, 0), at_zero, apply("mul", dtype, x, unrounded("log", y)))
+
+
+def _polynomial(coefficients: Sequence[float], x: Term) -> Term:
+    first, *rest = (cast(coefficient, torch.float32) for coefficient in coefficients)
+    return functools.reduce(lambda total, coefficient: unrounded("mul_add", total, x, coefficient), rest, first)
+
+
+@formula("erfc")
+def erfc(dtype: torch.dtype, x: Term) -> Term:
+    """Builds exp(-x * x) * t * P(t) with t = 2 / (2 + |x|), which stays accurate where 1 - erf(x) would be 0."""
+    x, two = cast(x, dtype), cast(2.0, torch.float32)
+    t = unrounded("div", two, unrounded("add", two, unrounded("abs", x)))
+    bell = unrounded("exp", unrounded("neg", unrounded("mul", x, x)))
+    tail = unrounded("mul", bell, unrounded("mul", t, _polynomial(_ERFC, t)))
+    return apply("where", dtype, apply("signbit", torch.bool, x), unrounded("sub", two, tail), tail)
+
+
+@formula("erfinv")
+def erfinv(dtype: torch.dtype, x: Term) -> Term:
+    """Builds x * P(t - 0.256) / t with t = 1 / sqrt(10 - log(1 - x * x)). The `abs` keeps the sign where t is 0."""
+    x = cast(x, dtype)
+    log = unrounded("add", unrounded("log1p", x), unrounded("log1p", unrounded("neg", x)))
+    t = unrounded("rsqrt", unrounded("sub", 10.0, log))
+    factor = unrounded("abs", _polynomial(_ERFINV, unrounded("sub", t, 0.256)))
+    return apply("mul", dtype, x, unrounded("div", factor, t))

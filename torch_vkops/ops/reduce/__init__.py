@@ -1,3 +1,3 @@
 """Sums and the other reductions."""
 
-from torch_vkops.ops.reduce import aten
+from torch_vkops.ops.reduce import aten, aten_composed

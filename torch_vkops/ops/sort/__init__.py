@@ -1,3 +1,3 @@
-"""Sorting, and what is built on it: `topk`, `kthvalue` and medians."""
+"""Sorting, and what is built on it: `topk`, `kthvalue`, medians and `quantile`."""
 
-from torch_vkops.ops.sort import aten
+from torch_vkops.ops.sort import aten, aten_quantile
