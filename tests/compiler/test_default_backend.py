@@ -39,3 +39,28 @@ def test_other_devices_still_go_to_inductor():
     with mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=lambda graph, *_, **__: graph) as inductor:
         assert compiled(torch.ones(1, device=DEVICE)).item() == 2 and not inductor.called
         assert compiled(torch.ones(1)).item() == 2 and inductor.call_count == 1
+
+
+def test_a_call_that_needs_gradients_gets_them_uncompiled(monkeypatch):
+    monkeypatch.setenv("VKOPS_FALLBACK", "allow")
+    model = torch.nn.Linear(2, 1).to(DEVICE)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="runs uncompiled"):
+        torch.compile(model)(torch.tensor([1.0, 2.0], device=DEVICE)).backward()
+    assert model.weight.grad.tolist() == [[1, 2]]
+
+
+def test_any_variables_may_be_in_a_frame():
+    class Unfinished(torch.nn.Module):
+        def __init__(self, x):
+            torch._dynamo.graph_break()
+            super().__init__()
+            self.x = x
+
+    (cycle := []).append(cycle)
+    assert torch.compile(lambda x, other: Unfinished(x).x + 1)(torch.ones(1, device=DEVICE), cycle).item() == 2
+
+
+def test_a_generator_on_our_device_is_taken():
+    draw = torch.compile(lambda x, generator: x + torch.rand(2, device=x.device, generator=generator))
+    actual = draw(torch.zeros(2, device=DEVICE), torch.Generator(DEVICE).manual_seed(1))
+    assert_close(actual, torch.rand(2, generator=torch.Generator().manual_seed(1)))

@@ -178,7 +178,8 @@ def generators_and_legacy_methods(device):
     def legacy(x):
         return x.type(torch.half).type(x.type()) + x.new(2).zero_() + x.new([1, 2])
 
-    yield torch.compile(legacy, backend="eager", fullgraph=True)(x)
+    yield [torch.compile(legacy, backend="eager", fullgraph=True)(y) for y in (x, x.as_subclass(Subclass))]
+    yield pickle.loads(pickle.dumps(torch.Tensor.type))(x), pickle.loads(pickle.dumps(torch.get_autocast_dtype))("cpu")
 
 
 @observation

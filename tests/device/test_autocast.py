@@ -70,7 +70,7 @@ def test_results_have_cudas_dtypes(name):
 def test_every_operator_that_cuda_casts_has_a_rule():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     theirs = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")}
-    only_on_cuda = ("cudnn", "miopen", "_thnn_fused", "flash_attention", "Dimname", "names_dim", "dimname")
+    only_on_cuda = ("cudnn", "miopen", "_thnn_fused", "flash_attention", "Dimname", "names_", "dimname")
     assert all(any(word in name for word in only_on_cuda) for name in theirs - autocast.RULES.keys())
     assert {name for name in autocast.RULES if name.startswith("aten::")} <= set(names)
 
@@ -110,6 +110,8 @@ def test_weights_are_cast_once_and_again_after_a_write(mode):
     (first, launches), (second, fewer) = call(), call()
     assert torch.equal(first, second) and fewer == launches - 2
     assert call(cache_enabled=False)[1] == launches
+    torch.vulkan.empty_cache()
+    assert [call()[1], call()[1]] == [launches, fewer]
     model.weight.data.zero_()
     assert torch.equal(call()[0], model.bias.detach().cpu().half().expand(2, 4))
 

@@ -13,6 +13,7 @@ IDIOMS = {
     "new_empty_strided": lambda x: x.new_empty_strided((2, 3), (1, 2)).copy_(x),
     "new": lambda x: x.new(),
     "new sizes": lambda x: x.new(2, 3).zero_(),
+    "new NumPy size": lambda x: x.new(np.prod(x.shape)).zero_(),
     "new Size": lambda x: x.new(x.shape).fill_(2),
     "new data": lambda x: x.new([[1, 2]]),
     "new tuple": lambda x: x.new((2, 3)),
@@ -62,6 +63,9 @@ def test_new_shares_a_tensor_or_a_storage():
     assert x.tolist() == [2, 4, 6]
     with pytest.raises(TypeError, match="FloatTensor"):
         x.new(x.long())
+    for args, kwargs in (((1.5,), {}), ((2,), {"dtype": torch.half})):
+        with pytest.raises(TypeError):
+            x.new(*args, **kwargs)
 
 
 def test_a_module_moves_with_its_weights_tied():

@@ -148,14 +148,17 @@ def test_a_scripted_model_is_saved_and_loaded(tmp_path):
     torch.testing.assert_close(torch.jit.load(path, map_location="cpu").to(DEVICE)(x).cpu(), model(x).cpu())
 
 
+with_a_constant = torch.jit.trace(lambda x, offsets=torch.arange(3.0): x + offsets, torch.ones(3))  # noqa: B008
+
+
 class WithAttributes(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.shift, self.scales = torch.nn.Linear(3, 3), torch.randn(3), [torch.randn(3)]
-        self.tied = self.layer.weight
+        self.tied, self.part = self.layer.weight, self.shift[1:]
 
     def forward(self, x):
-        return (self.layer(x) + self.shift) * self.scales[0] @ self.tied
+        return with_a_constant(self.layer(x) + self.shift) * self.scales[0] @ self.tied
 
 
 @pytest.mark.parametrize("script", ["script", "trace", "freeze"])
@@ -170,3 +173,13 @@ def test_torchscript_loads_onto_the_device_with_its_attributes_and_constants(scr
             torch.testing.assert_close(loaded(x.to(DEVICE)).cpu(), model(x))
     assert extra == {"note": b"kept"}
     assert script == "freeze" or (loaded.tied is loaded.layer.weight and loaded.tied.requires_grad)
+    if script == "script":
+        loaded.part.zero_()
+        assert loaded.shift.tolist() == [model.shift[0], 0, 0]
+
+
+@pytest.mark.skipif(DEVICE.type != "vulkan", reason="TorchScript knows PrivateUse1")
+def test_torchscript_with_tensors_on_two_devices_needs_a_location(tmp_path):
+    torch.jit.save(torch.jit.script(WithAttributes().to(DEVICE)), path := tmp_path / "model.pt")
+    with pytest.raises(RuntimeError, match=r"both the CPU and a GPU.*map_location"):
+        torch.jit.load(path)

@@ -9,6 +9,7 @@ import traceback
 import zipfile
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -112,6 +113,7 @@ def the_accelerator_module():
 def seeds():
     torch.cuda.manual_seed_all(1)
     expected = torch.randn(3, generator=torch.Generator().manual_seed(1))
+    torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))  # as CUDA saves it
     with torch.random.fork_rng():
         assert torch.randn(3, device="cuda").cpu().equal(expected)
     assert torch.randn(3, device="cuda").cpu().equal(expected)
@@ -125,6 +127,33 @@ def autocast():
         with block:
             assert torch.is_autocast_enabled() and (x @ x).dtype == torch.get_autocast_gpu_dtype() != torch.float32
     assert (x @ x).dtype == torch.float32
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+    def forward(context, x):
+        return x * x
+
+
+@habit
+def a_function_that_leaves_autocast():
+    with torch.autocast("cuda"):
+        assert Square.apply(torch.tensor([300.0]).half().cuda()).item() == 90_000
+
+
+@habit
+def lazy_modules():
+    assert nn.LazyLinear(2).to("cuda").cuda()(torch.ones(3, device=np.int64(0))).device == DEVICE
+
+
+@habit
+def banners_and_profiles():
+    assert torch.backends.cudnn.version() is None and isinstance(torch.cuda.current_stream(), torch.cuda.Stream)
+    activities = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activities.CPU, activities.CUDA]) as profile:
+        torch.ones(2).cuda().neg()
+    assert "aten::neg" in profile.key_averages().table()
 
 
 def _from_cuda(save):
@@ -169,7 +198,7 @@ def data_parallel():
 @habit
 def a_training_step():
     layer, scaler = nn.Linear(2, 1, bias=False).cuda(), torch.amp.GradScaler("cuda", init_scale=4)
-    before, optimizer = layer.weight.detach().cpu(), torch.optim.SGD(layer.parameters(), lr=1)
+    before, optimizer = layer.weight.detach().cpu(), torch.optim.SGD(layer.parameters(), lr=1, fused=True)
     with mock.patch.dict(os.environ, VKOPS_FALLBACK="allow"):
         with torch.autocast("cuda"):
             loss = layer(torch.ones(1, 2).cuda()).sum()
@@ -210,6 +239,7 @@ def what_only_cuda_can_do_is_refused():
     for work in (
         torch.cuda.CUDAGraph,
         torch.cuda.current_blas_handle,
+        lambda: torch.distributed.init_process_group("nccl"),
         lambda: cpp_extension.include_paths("cuda"),
         lambda: torch._C._VariableFunctions.ones(1, device="cuda"),
     ):

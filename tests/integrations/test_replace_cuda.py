@@ -38,6 +38,21 @@ def test_a_program_gets_its_arguments_and_neighbours_and_sets_the_exit_status(as
     assert isolation.python("-c", start, "run", *program, *words, status=3).stdout == f"{words} 2.0 True neighbour\n"
 
 
+LATE = """
+import atexit, os, pickle
+class Own: pass
+atexit.register(lambda: print(os.path.exists(__file__), type(pickle.loads(pickle.dumps(Own()))) is Own))
+os.chdir(os.sep)
+"""
+
+
+@pytest.mark.parametrize("program", ["__main__.py", "."])
+def test_a_program_stays_the_main_module_until_the_process_ends(program, tmp_path):
+    (tmp_path / "__main__.py").write_text(LATE)
+    start = f"import os; os.chdir({str(tmp_path)!r}); import torch_vkops.__main__ as m; exit(m.main())"
+    assert isolation.python("-c", start, "run", program).stdout == "True True\n"
+
+
 def test_a_programs_exception_is_its_own(tmp_path):
     (program := tmp_path / "program.py").write_text("import torch\nraise torch.OutOfMemoryError('too large')")
     assert 'program.py", line 2' in run(program, status=1).stderr

@@ -1,6 +1,6 @@
 """A Stable Diffusion pipeline gives the CPU's image for a seed."""
 
-import diffusers
+import diffusers.models.transformers.transformer_flux
 import pytest
 import tiny_models
 import torch
@@ -44,3 +44,8 @@ def test_other_schedulers(folder, device, scheduler):
         return draw(pipeline, device)
 
     torch.testing.assert_close(image(device), image("cpu"), rtol=0, atol=1e-4)
+
+
+def test_flux_computes_its_positions_on_the_device(device):
+    embed, ids = diffusers.models.transformers.transformer_flux.FluxPosEmbed(10000, [4, 6]), torch.rand(5, 2) * 64
+    torch.testing.assert_close(embed(ids.to(device)), embed(ids), check_device=False, rtol=0, atol=1e-5)

@@ -1,12 +1,14 @@
 """YOLO, and torchvision's models and transforms, in fp32 and under autocast."""
 
 import copy
+import itertools
+import types
 
 import pytest
 import tiny_models
 import torch
 import torchvision
-import ultralytics
+import ultralytics.utils.nms
 from support import DEVICE, shaders
 from torchvision.models import detection, optical_flow, video
 from torchvision.transforms import v2
@@ -49,6 +51,13 @@ def test_yolo_on_a_batch(device, mixed, tmp_path):
     assert names
     for pair in zip(actual, detect("cpu"), strict=True):
         assert_same_detections(*pair, mixed)
+
+
+def test_a_slow_first_call_loses_no_detections(device, monkeypatch):
+    clock = types.SimpleNamespace(time=itertools.count(0, 60).__next__)
+    monkeypatch.setattr(ultralytics.utils.nms, "time", clock)
+    prediction = torch.tensor([50, 50, 20, 20, 0.9]).view(1, 5, 1).repeat(3, 1, 1).to(device)
+    assert [len(boxes) for boxes in ultralytics.utils.nms.non_max_suppression(prediction)] == [1, 1, 1]
 
 
 def _faster_rcnn(backbone):

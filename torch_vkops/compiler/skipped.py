@@ -1,30 +1,37 @@
 """Reports the parts of a CPU model that Dynamo gives up on. They never reach our backend, and run on the CPU."""
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from torch_vkops.dispatch import fallback
-from torch_vkops.torch_device import internals, tensors, tracing
+from torch_vkops.torch_device import tensors, tracing
 from torch_vkops.torch_device.patches import encoder
 
 # A graph break whose reason contains one of these leaves real computation outside every graph.
 _ARITHMETIC = ("RNN", "Dynamic shape operator")
 
 
-def tensors_in(variables: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Returns the tensors among a frame's variables, and one parameter of each module."""
-    items = internals.leaves(list(variables.values()))
-    firsts = [next(item.parameters(), None) if isinstance(item, torch.nn.Module) else item for item in items]
-    return [item for item in firsts if isinstance(item, torch.Tensor)]
+def tensors_in(item: Any, depth: int = 5) -> list[torch.Tensor]:
+    """Returns the tensors among a frame's variables, and one parameter of each module.
+
+    The variables may refer to themselves, and a module may still be in its constructor.
+    """
+    if isinstance(item, torch.nn.Module):
+        item = next(item.parameters(), None) if "_modules" in vars(item) else None
+    if depth and isinstance(item, list | tuple | dict):
+        return [
+            found
+            for part in (item.values() if isinstance(item, dict) else item)
+            for found in tensors_in(part, depth - 1)
+        ]
+    return [item] if isinstance(item, torch.Tensor) else []
 
 
 def _is_on_cpu(variables: Mapping[str, Any]) -> bool:
     """Returns whether a frame's variables include tensors or modules on the CPU, and none on our device."""
-    found = tensors_in(variables)
+    found = tensors_in(dict(variables))
     return any(item.is_cpu for item in found) and not any(map(tensors.is_ours, found))
 
 
@@ -37,22 +44,18 @@ def _report(given: Mapping[str, Any], what: str, reason: str) -> None:
 
 
 def watch(backend: Callable[..., Any]) -> None:
-    """Patches Dynamo's `_compile`, which compiles one frame, to report skipped code. Other backends are unaffected."""
-    frames = tracing.dynamo_frames()
-    original, signature = frames._compile, inspect.signature(frames._compile)
+    """Makes Dynamo report the code that it skips for `backend`. Other backends are unaffected."""
 
-    @functools.wraps(original)
-    def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+    def compile_frame(given: Mapping[str, Any], original: Callable[[], Any]) -> Any:
         if tracing.backend_in(given["compiler_fn"]) is not backend:
-            return original(*args, **kwargs)
+            return original()
         if tracing.is_past_limit(given):
             _report(given, "", "it has been compiled as often as torch._dynamo.config.recompile_limit allows")
             return tracing.run_eagerly_this_time()
         breaks = tracing.graph_breaks()
         try:
             with encoder.for_our_compiler(), tracing.dynamo_settings():
-                compiled = original(*args, **kwargs)
+                compiled = original()
         except tracing.unsupported() as error:
             if not given["one_graph"]:  # with fullgraph=True the caller gets the error instead
                 _report(given, "", f"Dynamo cannot trace it: {str(error).partition(chr(10))[0]}")
@@ -62,4 +65,4 @@ def watch(backend: Callable[..., Any]) -> None:
                 _report(given, "a part of ", f"Dynamo leaves it out of the graph: {title}")
         return compiled
 
-    frames._compile = compile_frame
+    tracing.around_frames(compile_frame)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from torch_vkops.integrations.calls import skip_warmup
 from torch_vkops.torch_device.registration import NAME
 
@@ -17,8 +19,15 @@ def _skip_warmup(loading: Any) -> None:
     skip_warmup(loading, "_caching_allocator_warmup")
 
 
+def _avoid_float64(utilities: Any) -> None:
+    """Makes models such as Flux compute their rotary embeddings in fp32, as they do on Apple's GPUs."""
+    lacking = utilities._DTYPE_UNSUPPORTED_DEVICES
+    lacking[torch.float64] = {*lacking.get(torch.float64, ()), NAME}
+
+
 PATCHES = {
     PIPELINES: allow_device_map,
     "diffusers.loaders.single_file_model": _skip_warmup,
     "diffusers.models.modeling_utils": _skip_warmup,
+    "diffusers.utils.torch_utils": _avoid_float64,
 }

@@ -1,52 +1,62 @@
 """Makes `torch.compile` with no backend named use our compiler for graphs on our device. Others go to Inductor."""
 
 import functools
-import inspect
-from types import ModuleType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from torch_vkops import runtime
 from torch_vkops.compiler import skipped
+from torch_vkops.errors import warn
 from torch_vkops.torch_device import internals, tensors, tracing
+from torch_vkops.torch_device.patches.generator import Generator
+from torch_vkops.torch_device.patches.replacing import TensorMethod
+
+_DefaultBackend: Any = torch._TorchCompileInductorWrapper
+_inductor = _DefaultBackend.__call__
 
 
-def _route_graphs(default: Any) -> None:
-    stock = default.__call__
-
-    @functools.wraps(stock)
-    def compile_graph(backend: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        values = internals.leaves([inputs, [node.meta.get("example_value") for node in graph.graph.nodes]])
-        if not any(map(tensors.is_ours, values)):
-            return stock(backend, graph, inputs, *args, **kwargs)
-        from torch_vkops.compiler import dynamo
-
-        return dynamo.backend(graph, inputs, mode="max-autotune" if backend.config.get("max_autotune") else None)
-
-    default.__call__ = compile_graph
+def _values(nodes: Any) -> list[Any]:
+    return internals.leaves([node.meta.get("example_value") for node in nodes])
 
 
-def _trace_as_for_our_backend(default: type) -> None:
-    """Gives frames that work on our device the settings of `tracing.dynamo_settings`."""
-    frames = tracing.dynamo_frames()
-    stock, signature = frames._compile, inspect.signature(frames._compile)
+@functools.wraps(_inductor)
+def _compile_graph(backend: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(tensors.is_ours, _values(graph.graph.nodes))):
+        return _inductor(backend, graph, inputs, *args, **kwargs)
+    if any(getattr(result, "requires_grad", False) for result in _values(graph.graph.output_node().all_input_nodes)):
+        warn("Our compiler gives no gradients, so this runs uncompiled. For inference, call it under torch.no_grad().")
+        return graph.forward
+    from torch_vkops.compiler import dynamo
 
-    @functools.wraps(stock)
-    def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        is_default = runtime.is_open() and isinstance(tracing.backend_in(given["compiler_fn"]), default)
-        if not (is_default and any(map(tensors.is_ours, skipped.tensors_in(given["locals"])))):
-            return stock(*args, **kwargs)
-        with tracing.dynamo_settings():
-            return stock(*args, **kwargs)
-
-    frames._compile = compile_frame
+    return dynamo.backend(graph, inputs, mode="max-autotune" if backend.config.get("max_autotune") else None)
 
 
-def _patch(dynamo: ModuleType) -> None:
-    _route_graphs(torch._TorchCompileInductorWrapper)
-    _trace_as_for_our_backend(torch._TorchCompileInductorWrapper)
+def _compile_frame(given: Mapping[str, Any], original: Callable[[], Any]) -> Any:
+    """Traces a frame that works on our device with the settings that our own backend gets."""
+    is_default = runtime.is_open() and isinstance(tracing.backend_in(given["compiler_fn"]), _DefaultBackend)
+    if not (is_default and any(map(tensors.is_ours, skipped.tensors_in(dict(given["locals"]))))):
+        return original()
+    with tracing.dynamo_settings():
+        return original()
+
+
+def _introduce_our_classes(variables: Any) -> None:
+    """Makes Dynamo treat our generators and patched methods as it does torch's, which it knows by their classes."""
+
+    def as_stock(_: Any, method: Any) -> Any:
+        return variables.TorchInGraphFunctionVariable(getattr(torch._C.TensorBase, method.__name__))
+
+    builder = variables.builder.VariableBuilder
+    builder._type_dispatch().update({Generator: builder.wrap_user_defined, TensorMethod: as_stock})
+    variables.builder.SourcelessBuilder._type_handlers[TensorMethod] = as_stock
+
+
+def _patch(dynamo: Any) -> None:
+    _DefaultBackend.__call__ = _compile_graph
+    tracing.around_frames(_compile_frame)
+    _introduce_our_classes(dynamo.variables)
 
 
 PATCHES = {"torch._dynamo": _patch}

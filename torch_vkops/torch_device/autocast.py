@@ -7,12 +7,15 @@ it also reaches fake tensors, and costs nothing while autocast is off.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_vkops.torch_device import internals, tensors
 from torch_vkops.torch_device.registration import ON_PRIVATEUSE1
+
+if TYPE_CHECKING:
+    from torch_vkops.runtime.logical import Context
 
 _C: Any = torch._C
 STATE = "privateuseone" if ON_PRIVATEUSE1 else "ipu"  # the device type whose state we use
@@ -63,6 +66,14 @@ def _cast_weight(weight: torch.Tensor, to: torch.dtype) -> torch.Tensor:
     if key not in copies:
         copies[key], buffer.packed = weight.to(to), copies
     return copies[key]
+
+
+def forget_weights(context: "Context") -> None:
+    """Drops the copies that `_cast_weight` has made. The other packed copies are buffers, not tensors."""
+    with context.lock:
+        for buffer in context.allocator.buffers():
+            if buffer.packed:
+                buffer.packed = {key: copy for key, copy in buffer.packed.items() if not isinstance(copy, torch.Tensor)}
 
 
 def _in_low_precision(operator: Any, *args: Any, **kwargs: Any) -> Any:

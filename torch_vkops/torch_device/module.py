@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_vkops import runtime
+from torch_vkops.torch_device import autocast
 from torch_vkops.torch_device.registration import DEVICE, check_device
 
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ class _DeviceProperties:
 class Event(torch.Event):
     """Like `torch.cuda.Event`. Its methods are implemented in `patches/streams.py`."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> Event:
         if interprocess:
             raise RuntimeError(f"processes cannot share an event on {DEVICE}")
         return super().__new__(cls, DEVICE, enable_timing=enable_timing, blocking=blocking)
@@ -147,8 +150,9 @@ def synchronize(device: _Device = None) -> None:
 
 
 def empty_cache() -> None:
-    """Gives cached memory that no tensor uses back to the driver."""
+    """Drops autocast's copies of weights, and gives cached memory that no tensor uses back to the driver."""
     if context := _context():
+        autocast.forget_weights(context)
         context.empty_cache()
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -92,6 +93,18 @@ def dynamo_frames() -> Any:
     from torch._dynamo import convert_frame
 
     return convert_frame
+
+
+def around_frames(wrapper: Callable[[Mapping[str, Any], Callable[[], Any]], Any]) -> None:
+    """Patches Dynamo's `_compile`, which compiles one frame. `wrapper` gets its arguments by name, and the call."""
+    frames = dynamo_frames()
+    original, signature = frames._compile, inspect.signature(frames._compile)
+
+    @functools.wraps(original)
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(signature.bind(*args, **kwargs).arguments, functools.partial(original, *args, **kwargs))
+
+    frames._compile = compile_frame
 
 
 def backend_in(wrapped: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 import importlib
 
 from torch_vkops.integrations import diffusers
-from torch_vkops.integrations.cuda import arguments, loading, modules, refusals, tensor_types
+from torch_vkops.integrations.cuda import arguments, features, loading, modules, refusals, tensor_types
 from torch_vkops.integrations.importing import after_import
 
 
@@ -15,6 +15,7 @@ def _replace() -> None:
     tensor_types.apply()
     loading.apply()
     modules.apply()
+    features.apply()
     refusals.apply()
     after_import(diffusers.PIPELINES, functools.partial(diffusers.allow_device_map, name="cuda"))
 

@@ -7,6 +7,7 @@ it reaches only one thread, and slows every other call.
 import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._device import _device_constructors
 
@@ -19,14 +20,14 @@ _C: Any = torch._C
 _MORE_FACTORIES = ("from_file", "frombuffer", "normal")  # that `torch.device` does not reach as a context manager
 
 
-def _with_index(index: int | str) -> str:
+def _with_index(index: object) -> str:
     """Under `torchrun` a program names the device by its rank, but a process's one device always has the index 0."""
     return f"{NAME}:{0 if str(index) == os.environ.get('LOCAL_RANK') else index}"
 
 
 def translated(device: Any) -> Any:
     """Returns our device's name for a CUDA device or an index. Anything else passes through."""
-    if type(device) is int and device >= 0:
+    if (type(device) is int or isinstance(device, np.integer)) and device >= 0:
         return _with_index(device)
     if isinstance(device, str | torch.device) and (parts := str(device).partition(":"))[0] == "cuda":
         return _with_index(parts[2]) if parts[1] else NAME
@@ -79,6 +80,10 @@ def _autocast_state(stock: Any, *args: Any, **kwargs: Any) -> Any:
     return stock(NAME, *args, **kwargs)
 
 
+def _cast_for_custom_fwd(stock: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    return stock(value, translated(device_type), dtype)
+
+
 def _count_as_cuda() -> None:
     """Makes `x.is_cuda` true on our device, in compiled code too, since programs move data by it."""
     variables: Any = torch._dynamo.variables
@@ -96,12 +101,12 @@ def apply() -> None:
         replace_builtin(torch.fft, name, _factory)
     for name in dir(torch.Tensor):
         if name.partition("_")[0] == "new":
-            replace_function(torch.Tensor, name, _factory)
-    replace_function(torch.Tensor, "to", _method)
+            replace_builtin(torch.Tensor, name, _factory)
+    replace_builtin(torch.Tensor, "to", _method)
     replace_builtin(_C._nn, "_parse_to", with_device_first)  # for `Module.to`
-    replace_function(torch.Tensor, "cuda", _cuda)
+    replace_builtin(torch.Tensor, "cuda", _cuda)
     replace_function(torch.nn.Module, "cuda", _cuda)
-    replace_function(torch.Tensor, "pin_memory", lambda stock, tensor, *_, **__: tensor.clone())
+    replace_builtin(torch.Tensor, "pin_memory", lambda stock, tensor, *_, **__: tensor.clone())
     _count_as_cuda()
     replace_constructor(torch.device, _device)
     replace_constructor(torch.Generator, with_device_first)
@@ -109,5 +114,6 @@ def apply() -> None:
     replace_constructor(torch.Event, _stream_or_event)
     for name in (*autocast.QUERIES, "set_autocast_enabled"):
         replace_builtin(torch, name, _autocast_state)
+    replace_function(torch.amp.autocast_mode, "_cast", _cast_for_custom_fwd)
     replace_builtin(torch, "get_autocast_gpu_dtype", lambda stock: torch.get_autocast_dtype(NAME))
     replace_builtin(torch, "set_autocast_gpu_dtype", lambda stock, dtype: torch.set_autocast_dtype(NAME, dtype))

@@ -14,8 +14,8 @@ from torch_vkops.dispatch import fallback
 from torch_vkops.errors import NoDeviceError
 from torch_vkops.integrations.cuda.arguments import translated, with_device_first
 from torch_vkops.torch_device import module
-from torch_vkops.torch_device.patches.replacing import replace_builtin, replace_function
-from torch_vkops.torch_device.registration import DEVICE, NAME
+from torch_vkops.torch_device.patches.replacing import replace_builtin
+from torch_vkops.torch_device.registration import NAME
 
 # The compute capability that we report. It has fp16, but libraries find it too old for Triton and FlashAttention.
 _CAPABILITY = 6, 0
@@ -23,7 +23,7 @@ _CAPABILITY = 6, 0
 _MEMORY = """
     max_memory_allocated max_memory_reserved memory_allocated memory_reserved memory_stats reset_peak_memory_stats
 """.split()  # noqa: SIM905
-_WITH_A_DEVICE = [*_MEMORY, "current_stream", "synchronize"]
+_WITH_A_DEVICE = [*_MEMORY, "synchronize"]
 _WITHOUT_EFFECT = """
     init ipc_collect reset_accumulated_memory_stats set_per_process_memory_fraction set_stream set_sync_debug_mode
 """.split()  # noqa: SIM905
@@ -52,6 +52,12 @@ def _summary(device: Any = None, abbreviated: bool = False) -> str:
     return "\n".join(f"{name}: {nbytes:,}" for name, nbytes in module.memory_stats(translated(device)).items())
 
 
+def _set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    """Ignores a state that was saved from CUDA. The checkpoint's state for the CPU covers our device too."""
+    if new_state.numel() == torch.get_rng_state().numel():
+        module.set_rng_state(new_state, translated(device))
+
+
 def _taking_a_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: with_device_first(function, *args, **kwargs)
 
@@ -71,6 +77,7 @@ class _CudaStream(module.Stream):
 
 
 _SHARED: dict[str, Callable[..., Any]] = {
+    "current_stream": lambda device=None: _CudaStream(device),
     "device_count": lambda: int(_is_available()),
     "empty_cache": module.empty_cache,
     "is_available": _is_available,
@@ -99,8 +106,8 @@ CUDA_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "seed": torch.default_generator.seed,
     "seed_all": torch.default_generator.seed,
     "set_device": _taking_a_device(module.set_device),
-    "set_rng_state": lambda new_state, device=None: module.set_rng_state(new_state, translated(device)),
-    "set_rng_state_all": lambda new_states: module.set_rng_state(next(iter(new_states))),
+    "set_rng_state": _set_rng_state,
+    "set_rng_state_all": lambda new_states: _set_rng_state(next(iter(new_states))),
 }
 _ACCELERATOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_SHARED,
@@ -133,5 +140,4 @@ def apply() -> None:
     cuda.Event, cuda.Stream, cuda.default_generators = module.Event, _CudaStream, (torch.default_generator,)
     cuda.device = torch.accelerator.device_index = _CudaDevice  # type: ignore[assignment, misc]
     cuda.device_of = cuda.StreamContext = contextlib.nullcontext
-    # With one device, `DataParallel` only moves its inputs there.
-    replace_function(torch.nn.parallel.comm, "scatter", lambda stock, tensor, *_, **__: (tensor.to(DEVICE),))
+    cuda.streams.Event, cuda.streams.Stream = cuda.Event, cuda.Stream

@@ -8,6 +8,7 @@ import torch
 
 from torch_vkops.integrations.cuda import modules
 from torch_vkops.integrations.importing import after_import
+from torch_vkops.torch_device.patches.replacing import replace_function
 from torch_vkops.torch_device.registration import DEVICE
 
 _CLASSES = ("CUDAGraph", "CUDAPluggableAllocator", "ExternalStream", "MemPool")
@@ -31,6 +32,12 @@ def _refuse_building(cpp_extension: Any) -> None:
     cpp_extension._join_cuda_home = _refusal("A CUDA extension")  # every build with CUDA asks it for a path
 
 
+def _refuse_nccl(stock: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if "nccl" in str(backend):
+        _refusal("NCCL", 'Use the backend "gloo", with tensors on the CPU')()
+    return stock(backend or "gloo", *args, **kwargs)
+
+
 def _no_array_interface(tensor: torch.Tensor) -> NoReturn:
     """CuPy and Numba would take the address for a CUDA pointer. They test for this attribute with `hasattr`."""
     raise AttributeError(f"a {tensor.device} tensor has no __cuda_array_interface__")
@@ -45,5 +52,7 @@ def apply() -> None:
         getattr(cuda, name).__new__ = _refusal(f"torch.cuda.{name}", advice)
     cuda._lazy_init = _refusal("This call")  # torch calls it for any CUDA device that reaches C++
     torch.Tensor.__cuda_array_interface__ = property(_no_array_interface)  # type: ignore[assignment]
+    if torch.distributed.is_available():
+        replace_function(torch.distributed, "init_process_group", _refuse_nccl)
     after_import("triton.runtime.jit", _refuse_triton)
     after_import("torch.utils.cpp_extension", _refuse_building)

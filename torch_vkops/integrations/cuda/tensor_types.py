@@ -6,7 +6,7 @@ import torch
 
 from torch_vkops.torch_device import tensors
 from torch_vkops.torch_device.patches.methods import TYPE_PREFIX
-from torch_vkops.torch_device.patches.replacing import replace_function
+from torch_vkops.torch_device.patches.replacing import replace_builtin, replace_function
 from torch_vkops.torch_device.registration import DEVICE
 
 _CUDA_PREFIX = "torch.cuda."
@@ -48,5 +48,5 @@ def apply() -> None:
     for name in (f"{kind}Tensor" for kind in _KINDS):
         members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}
         setattr(torch.cuda, name, _TensorType(name, (), members))
-    replace_function(torch.Tensor, "type", _type)
+    replace_builtin(torch.Tensor, "type", _type)
     replace_function(torch, "set_default_tensor_type", _set_default)

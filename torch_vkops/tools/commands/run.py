@@ -1,10 +1,14 @@
 """Run a Python program that was written for CUDA, with the Vulkan device in its place."""
 
 import argparse
+import builtins
 import os
+import pkgutil
 import runpy
 import sys
+import types
 from multiprocessing import spawn
+from pathlib import Path
 from typing import Any
 
 import torch_vkops
@@ -25,6 +29,23 @@ class _ReplacesCuda:
         return torch_vkops.replace_cuda, ()
 
 
+def _execute(program: str, is_module: bool) -> None:
+    """Runs a module, a file, a folder or a zip file in a new `__main__`.
+
+    `runpy`'s public functions restore the old one when they return, although threads and exit handlers still need it.
+    """
+    path, main = os.path.abspath(program), types.ModuleType("__main__")
+    vars(main)["__builtins__"], sys.modules["__main__"] = builtins, main
+    is_script = not is_module and pkgutil.get_importer(path) is None
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)) if is_script else path
+    sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [first]  # in place of this command's own folder
+    if is_script:
+        main.__file__ = path
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    else:
+        runpy._run_module_as_main(program if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Runs the program in this process as `python` would. Its exceptions, `SystemExit` included, pass through."""
     if not arguments.words:
@@ -36,9 +57,5 @@ def run(arguments: argparse.Namespace) -> int:
     # A process that `multiprocessing` spawns unpickles this data before it imports the program.
     replace_function(spawn, "get_preparation_data", lambda stock, name: stock(name) | {"vkops": _ReplacesCuda()})
     sys.argv = list(arguments.words)
-    sys.path.insert(0, os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(program)))
-    if arguments.is_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(program, run_name="__main__")
+    _execute(program, arguments.is_module)
     return 0

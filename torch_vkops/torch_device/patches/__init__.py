@@ -1,4 +1,4 @@
-"""Every process-wide patch that this package applies to torch. None affects tensors on other devices."""
+"""Every process-wide patch that this package applies to torch. None changes a call that works without it."""
 
 import functools
 from typing import Any

@@ -1,11 +1,12 @@
 """Adds `vulkan()` to tensors and modules, and mends the tensor methods that have a fixed list of device types."""
 
+import numbers
 from typing import Any, TypeVar
 
 import torch
 
 from torch_vkops.torch_device import internals, tensors
-from torch_vkops.torch_device.patches.replacing import replace_function
+from torch_vkops.torch_device.patches.replacing import replace_builtin
 from torch_vkops.torch_device.registration import DEVICE, NAME, check_device
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -30,9 +31,14 @@ def _module_to_device(self: _Module, device: _Device = None) -> _Module:
     return self._apply(_tensor_to_device)
 
 
+def _is_ours(tensor: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunction():  # which would see a call that the program did not make
+        return tensors.is_ours(tensor)
+
+
 def _type(stock: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Implements `Tensor.type`, which names a device and a dtype together."""
-    if dtype is None and tensors.is_ours(tensor):
+    if dtype is None and _is_ours(tensor):
         return stock(torch.empty(0, dtype=tensor.dtype, device="cpu")).replace("torch.", TYPE_PREFIX)
     if isinstance(dtype, str) and dtype.startswith(TYPE_PREFIX):
         on_cpu = stock(torch.empty(0, device="cpu"), dtype.replace(TYPE_PREFIX, "torch."))
@@ -42,19 +48,19 @@ def _type(stock: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwa
 
 def _new(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Implements `Tensor.new`, which takes sizes, data, or a tensor or storage to share."""
-    if not tensors.is_ours(tensor):
+    if not _is_ours(tensor):
         return stock(tensor, *args, **kwargs)
     check_device(kwargs.pop("device", None))
-    first = (*args, *kwargs.values(), 0)[0]
-    if isinstance(first, torch.Size) or "size" in kwargs:
-        return tensor.new_empty(first)
-    if isinstance(first, int | torch.SymInt) or len(args) > 1:
-        return tensor.new_empty(args or 0)
-    if isinstance(first, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
+    first = args[0] if args and not kwargs else None
+    if isinstance(first, torch.Size):
+        return tensor.new_empty(*args)
+    if isinstance(first, numbers.Integral | torch.SymInt):
+        return tensor.new_empty(args)
+    if isinstance(first, torch.Tensor | torch.UntypedStorage | torch.TypedStorage) and len(args) == 1:
         if first.device != DEVICE or getattr(first, "dtype", tensor.dtype) != tensor.dtype:
             raise TypeError(f"new() expected a {tensor.type()}, or its storage, but got a {first.type()}")
         return first[...] if isinstance(first, torch.Tensor) else tensor.new_empty(0).set_(first)
-    return tensor.new_tensor(first)
+    return stock(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args, **kwargs).to(DEVICE)
 
 
 def _pin_memory(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -65,6 +71,6 @@ def _pin_memory(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> 
 def apply() -> None:
     torch.Tensor.vulkan = _tensor_to_device  # type: ignore[attr-defined]
     torch.nn.Module.vulkan = _module_to_device  # type: ignore[attr-defined]
-    replace_function(torch.Tensor, "type", _type)
-    replace_function(torch.Tensor, "new", _new)
-    replace_function(torch.Tensor, "pin_memory", _pin_memory)
+    replace_builtin(torch.Tensor, "type", _type)
+    replace_builtin(torch.Tensor, "new", _new)
+    replace_builtin(torch.Tensor, "pin_memory", _pin_memory)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,7 @@ from torch_vkops.torch_device import internals
 
 
 class _Builtin:
-    """Stands in for a built-in function.
-
-    It compares equal to the original, because Dynamo's tables hold whichever of the two it found when it was imported.
-    """
+    """Stands in for a built-in function. It compares equal to the original, since torch's tables may hold either."""
 
     def __init__(self, stock: Any, replacement: Callable[..., Any]) -> None:
         functools.update_wrapper(self, stock, updated=())
@@ -30,21 +28,31 @@ class _Builtin:
     def __hash__(self) -> int:
         return hash(self._stock)
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> Any:
         return self._stock.__name__
 
 
+class TensorMethod(_Builtin):
+    """Stands in for a built-in method of tensors. Dynamo would take a Python function for a subclass's own method."""
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        return self if tensor is None else types.MethodType(self, tensor)
+
+    def __reduce__(self) -> Any:
+        return getattr, (torch.Tensor, self._stock.__name__)
+
+
 def replace_builtin(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Makes calls of a module's built-in function go to `replacement`, which gets the original first."""
+    """Makes calls of a built-in function or tensor method go to `replacement`, which gets the original first."""
     stock = getattr(owner, name)
-    patched = _Builtin(stock, replacement)
+    patched = (TensorMethod if owner is torch.Tensor else _Builtin)(stock, replacement)
     if operator := torch.jit._builtins._find_builtin(stock):
         torch.jit._builtins._register_builtin(patched, operator)
     setattr(owner, name, patched)
 
 
 def replace_function(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Makes calls of a Python function, or of any method, go to `replacement`, which gets the original first."""
+    """Makes calls of a Python function or method go to `replacement`, which gets the original first."""
     stock = getattr(owner, name)
 
     @internals.untraced
@@ -68,8 +76,8 @@ def replace_constructor(cls: type, replacement: Callable[..., Any]) -> None:
     def call(called: type, *args: Any, **kwargs: Any) -> Any:
         return replacement(stock, *args, **kwargs) if called is cls else base.__call__(called, *args, **kwargs)
 
-    members = {"__call__": call, "__module__": cls.__module__, "__doc__": cls.__doc__}  # these two hide the class's own
-    metaclass = type(base.__name__, (base,), members)
+    inherited = {name: vars(base)[name] for name in ("__doc__", "__module__")}  # new ones would hide the class's own
+    metaclass = type(base.__name__, (base,), inherited | {"__call__": call})
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(metaclass))
     type_field = id(cls) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # an object's header ends with it
     ctypes.c_void_p.from_address(type_field).value = id(metaclass)
