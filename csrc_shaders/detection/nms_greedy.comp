@@ -15,6 +15,10 @@ layout(push_constant) uniform Arguments {
 
 shared uint survivors[BLOCKS];
 
+// Returns a word filled with bit `i` of `bits`. A `?:` for each box would be BLOCK branches in a row within the loop,
+// which SwiftShader runs out of memory compiling.
+uint spread(uint bits, int i) { return uint(int(bits << 31 - i) >> 31); }
+
 void main() {
   uint self = gl_LocalInvocationID.x, first = self * uint(BLOCK), alive = first_band != 0u ? ~0u : 0u;
   if (first_band == 0u) {
@@ -27,12 +31,12 @@ void main() {
     uvec4 words[BLOCK / 4];
     UNROLLED(i, BLOCK / 4) words[i] = load(word_at(Address(matrix), step * uint(BLOCK) + 4u * i, block), 16);
     if (self == step) {
-      UNROLLED(i, BLOCK) alive &= (alive >> i & 1u) != 0u ? ~(words[i / 4][i & 3] & ~1u << i) : ~0u;
+      UNROLLED(i, BLOCK) alive &= ~(words[i / 4][i & 3] & ~1u << i & spread(alive, i));
       survivors[step] = alive;
     }
     barrier();
     uint settled = self > step ? survivors[step] : 0u;
-    UNROLLED(i, BLOCK) alive &= (settled >> i & 1u) != 0u ? ~words[i / 4][i & 3] : ~0u;
+    UNROLLED(i, BLOCK) alive &= ~(words[i / 4][i & 3] & spread(settled, i));
   }
   UNROLLED(i, BLOCK / 4) {
     uint at = first + 4u * i, bytes = (alive >> 4 * i & 15u) * 0x204081u & 0x01010101u;
