@@ -38,7 +38,7 @@ def others(names):
 def block():
     def forward(self, x):
         y = self.norm(self.first(x)).relu_()
-        y = self.second(y.clone().mT.clone().mT)
+        y = self.second(y.clone().mT.clone().mT) * 0.5
         y += x
         y = F.local_response_norm(y.relu_(), 3)
         return self.head((y * 2).tanh().flatten(1))
@@ -65,6 +65,35 @@ def test_a_3d_block_is_fused_and_stays_channels_last(compiler):
     assert others(launches(model, torch.randn(2, 8, 3, 4, 5), compiler=compiler)) == ["copy"]
 
 
+def frozen_norm(self, x):
+    """As torchvision's `FrozenBatchNorm2d` computes it."""
+    norm = self.norm
+    scale = (norm.weight * (norm.running_var + 1e-5).rsqrt()).reshape(1, -1, 1, 1)
+    return (self.conv(x) * scale + (norm.bias.view(-1, 1, 1) - norm.running_mean.view(-1, 1, 1) * scale)).relu()
+
+
+@both
+@pytest.mark.parametrize(
+    "function",
+    [
+        frozen_norm,
+        lambda self, x: (self.conv(x) - self.norm.bias.view(8, 1, 1)) / self.norm.weight.view(8, 1, 1) * 3 + x,
+        lambda self, x: (self.norm.weight[0] * self.norm(self.conv(x))).add_(1),
+    ],
+)
+def test_scales_and_shifts_fold_into_a_convolution(function, compiler):
+    assert others(launches(Module(function, conv=conv(), norm=nn.BatchNorm2d(8)), image(), compiler=compiler)) == []
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1e-3, 1e5), (1e3, 1e-6)])
+def test_a_scale_that_fp16_weights_cannot_hold_stays_apart(size, scale):
+    layer = nn.Conv2d(8, 8, 1, bias=False)
+    layer.weight.data = torch.eye(8).view(8, 8, 1, 1) * (1 if scale > 1 else 0.01)
+    model = Module(lambda self, x: self.conv(x) * scale, conv=layer).half().vulkan()
+    x = (image() * size).half().vulkan()
+    torch.testing.assert_close(torch_vkops.compile(model, x)(x).cpu(), model(x).cpu(), rtol=2e-3, atol=0)
+
+
 @pytest.mark.parametrize("name", [name for name in passes.NAMES if name != "channels_last"])
 def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
     model, x, frozen = block(), image(), {"compiler": torch_vkops.compile, "device": "cpu"}
@@ -73,7 +102,7 @@ def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
 
 
 def test_all_passes_can_be_skipped():
-    assert others(launches(block(), image(), options={"skip": passes.NAMES})).count("pointwise") == 6
+    assert others(launches(block(), image(), options={"skip": passes.NAMES})).count("pointwise") == 7
 
 
 def test_images_are_converted_only_at_the_edges():
@@ -110,6 +139,13 @@ def test_a_bias_fuses():
         lambda self, x: (y := self.conv(x)) + y,
         lambda self, x: self.conv(x) + x[:1],
         lambda self, x: self.conv(x) + x.int(),
+        lambda self, x: self.conv(x) * self.norm.weight[:6],
+        lambda self, x: self.conv(x) * self.norm.weight.view(8, 1, 1, 1, 1),
+        lambda self, x: self.norm.weight.view(8, 1, 1) / (self.conv(x) + 9),
+        lambda self, x: self.norm.weight.view(8, 1, 1) - self.conv(x),
+        lambda self, x: self.conv(x) * x.mean((0, 2, 3), keepdim=True),
+        lambda self, x: (y := self.conv(x) * 2, y + 1),
+        lambda self, x: (y := self.conv(x) * 2, y[0].zero_(), y + 1)[2],
         lambda self, x: self.conv(x).clamp(0, 5),
         lambda self, x: self.conv(x) + self.conv(x * 2) + x,
         lambda self, x: (self.conv(x), x.mul_(2))[0] + x,

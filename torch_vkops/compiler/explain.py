@@ -9,6 +9,23 @@ from torch_vkops.compiler import segment
 from torch_vkops.execution import bound, console
 from torch_vkops.profiler import profile
 
+# Why a launch of these shaders stands alone, where no pass has a more particular reason.
+_REASONS = {
+    "pointwise": "only a bias, a residual and a common activation fuse, and only into a convolution or a matmul",
+    "copy": "it changes a layout or a dtype, which the launches beside it cannot",
+    "cat": "its inputs are not written straight into their slices",
+    "pad": "the next launch does not pad as it reads",
+}
+
+
+def _unexplained(rows: Sequence[tuple[str, ...]], notes: Sequence[str]) -> list[str]:
+    """Returns a note for each launch that only moves data or is pointwise, unless one of its operators has a note."""
+    noted = {name for note in notes for name in note.partition(":")[0].split(" + ")}
+    reasons = ((label, _REASONS.get(shader.partition("_")[0])) for label, shader, _ in rows)
+    return list(
+        dict.fromkeys(f"{label}: {why}" for label, why in reasons if why and noted.isdisjoint(label.split(" + ")))
+    )
+
 
 def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Calls a model from either front end twice, and prints the second call's launches and what was not fused."""
@@ -37,5 +54,6 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     print(console.table(("computes", "shader", "device us"), rows))
     print(f"{len(timed)} launches, {sum(t.device_us for t in timed):.1f} us, from {len(notes)} compiled graphs")
     lines = [note for each in notes.values() for note in each]
+    lines += _unexplained(rows, lines)
     lines += [f"{name}: ran on the CPU, {count} times" for name, count in measured.fallbacks.items()]
     print("\n  ".join(["Not fused:", *lines]) if lines else "Everything that could be fused was fused.")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection
 
 from torch_vkops.compiler.graph import Graph
-from torch_vkops.compiler.passes import batch_norm, epilogues, layout, lrn, pointwise, simplify
+from torch_vkops.compiler.passes import batch_norm, epilogues, layout, lrn, pointwise, scales, simplify
 
 PASSES: dict[str, Callable[[Graph], None]] = {
     "in_place": simplify.remove_in_place,
     "copies": simplify.remove_copies,
     "lrn": lrn.recognise,
     "batch_norm": batch_norm.fold,
+    "scales": scales.fold,
     "epilogues": epilogues.fuse,
     "pointwise": pointwise.fuse,
     "channels_last": layout.channels_last,

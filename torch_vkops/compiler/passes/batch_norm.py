@@ -1,8 +1,10 @@
 """Folds an eval-mode batch norm into the weight and bias of the convolution before it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
 from torch_vkops.ops.conv import FUSED
@@ -40,8 +42,44 @@ def fits(statistics: Sequence[torch.Tensor]) -> bool:
     return bool(((largest * factors).half().isfinite() & bias.isfinite() & ~lost).all())
 
 
+def obstacle(graph: Graph, conv: Node, nodes: Sequence[Node], fixed: bool, mutated: set[object]) -> str:
+    """Returns why `nodes` cannot fold into `conv`, or "". `fixed` says whether the weights and their terms are."""
+    if (
+        only_user(conv) is not nodes[0]
+        or arguments(conv)["activation"] != "none"
+        or touches(mutated, conv, *nodes[:-1])
+    ):
+        return "the convolution's own result is needed too"
+    if not fixed:
+        return "its statistics or the convolution's weights change from call to call"
+    if value(conv).dtype == torch.float16 and not graph.may_fold(nodes[-1].name):
+        return "its folded weights might not fit in fp16"
+    return ""
+
+
+def weights_of(conv: Node) -> list[Node]:
+    return list(filter(None, map(arguments(conv).get, ("weight", "bias"))))
+
+
+def fold_into(
+    graph: Graph, conv: Node, nodes: Sequence[Node], factors: Node, mean: Any, shift: Any, variance: Node
+) -> None:
+    """Replaces `nodes`, which compute `(conv - mean) * factors + shift`, by new weights for `conv`.
+
+    The four vectors must come before `conv`. In fp16 it also adds a node whose value `fits` checks later.
+    """
+    old, vector = arguments(conv), value(conv).resized(value(conv).shape[1:2])
+    unfolded = value(old["weight"])
+    weight = graph.add(conv, _weight, old["weight"], factors, like=unfolded.resized(unfolded.shape))
+    bias = graph.add(conv, _bias, old["bias"], mean, factors, shift, vector.dtype, like=vector)
+    if vector.dtype == torch.float16 and 0 not in value(weight).shape:
+        statistics = graph.add(conv, _fp16_statistics, old["weight"], factors, bias, variance)
+        graph.fp16_checks[statistics] = nodes[-1].name
+    conv.args, conv.kwargs = tuple((old | {"weight": weight, "bias": bias}).values()), {}
+    graph.replace(nodes[-1], conv, conv, *nodes)
+
+
 def fold(graph: Graph) -> None:
-    """Folds each batch norm that can be folded. In fp16 it also adds a node whose value `fits` checks later."""
     foldable, mutated = graph.foldable(), graph.mutated()
     for norm in graph.calls(aten.batch_norm.default):
         given = arguments(norm)
@@ -49,26 +87,11 @@ def fold(graph: Graph) -> None:
         if conv.target not in FUSED or value(conv).dtype not in FLOATS:
             graph.note(norm, "no convolution comes right before it")
             continue
-        old = arguments(conv)
-        if only_user(conv) is not norm or old["activation"] != "none" or touches(mutated, conv):
-            graph.note(norm, "the convolution's own result is needed too")
-        elif not foldable.issuperset(filter(None, (old["weight"], old["bias"], *norm.all_input_nodes[1:]))):
-            graph.note(norm, "its statistics or the convolution's weights change from call to call")
-        elif value(conv).dtype == torch.float16 and not graph.may_fold(norm.name):
-            graph.note(norm, "its folded weights might not fit in fp16")
-        else:
-            # The new nodes go where the convolution is, so move the batch norm's other inputs before it.
-            for node in ancestors(norm.all_input_nodes[1:], after=conv):
-                conv.prepend(node)
-            vector = value(conv).resized(value(conv).shape[1:2])
-            factors = graph.add(conv, _factors, given["weight"], given["running_var"], given["eps"])
-            unfolded = value(old["weight"])
-            weight = graph.add(conv, _weight, old["weight"], factors, like=unfolded.resized(unfolded.shape))
-            parts = old["bias"], given["running_mean"], factors, given["bias"], vector.dtype
-            bias = graph.add(conv, _bias, *parts, like=vector)
-            if vector.dtype == torch.float16 and 0 not in value(weight).shape:
-                statistics = graph.add(conv, _fp16_statistics, old["weight"], factors, bias, given["running_var"])
-                graph.fp16_checks[statistics] = norm.name
-            conv.args = tuple((old | {"weight": weight, "bias": bias}).values())
-            conv.kwargs = {}
-            graph.replace(norm, conv, conv, norm)
+        fixed = foldable.issuperset([*weights_of(conv), *norm.all_input_nodes[1:]])
+        if reason := obstacle(graph, conv, [norm], fixed, mutated):
+            graph.note(norm, reason)
+            continue
+        for node in ancestors(norm.all_input_nodes[1:], after=conv):
+            conv.prepend(node)
+        factors = graph.add(conv, _factors, given["weight"], given["running_var"], given["eps"])
+        fold_into(graph, conv, [norm], factors, given["running_mean"], given["bias"], given["running_var"])
