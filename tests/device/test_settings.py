@@ -19,6 +19,7 @@ import torch_vkops.functional as V
 from torch_vkops import config, runtime
 from torch_vkops.execution import bound
 from torch_vkops.shaders import spirv
+from torch_vkops.torch_device import internals
 
 SYSTEMS = "Ubuntu.*mesa-vulkan-drivers.*Windows.*macOS.*molten-vk"
 # SPIR-V capabilities
@@ -159,7 +160,7 @@ def use_privateuse1():
         expected = layer(tokens := torch.randn(1, 3, 8))
         torch.testing.assert_close(layer.to(DEVICE)(tokens.to(DEVICE)).cpu(), expected)
     accelerator, loss = torch.accelerator.current_accelerator(), (x.requires_grad_() * x).sum()
-    another = mock.patch.object(torch.accelerator, "current_accelerator", return_value=torch.device("cuda"))
+    another = mock.patch.object(internals, "other_accelerator", return_value=torch.device("cuda"))
     with another, pytest.raises(RuntimeError, match=r"backward pass on privateuseone:0.*cuda"):
         loss.backward()
     if not torch.accelerator.is_available():

@@ -21,7 +21,7 @@ ACTIVATIONS = {
 
 
 def conv2d(input, weight, bias=None, *, activation="none", residual=None, **window):
-    sums = (F.conv2d if weight.dim() == 4 else F.conv3d)(input, weight, bias, **window)
+    sums = (F.conv3d if getattr(weight, "ndim", 4) == 5 else F.conv2d)(input, weight, bias, **window)
     return ACTIVATIONS[activation](sums if residual is None else sums.add_(residual))
 
 

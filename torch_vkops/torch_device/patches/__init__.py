@@ -22,6 +22,7 @@ from torch_vkops.torch_device.patches import (
 )
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, ON_PRIVATEUSE1
 
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -51,9 +52,7 @@ def _keep_parameters_when_modules_move() -> None:
 
     def plain(tensor: torch.Tensor) -> bool:
         dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
-        return (
-            dense and tensor.device.type in (NAME, "cpu", "cuda") and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        )
+        return dense and tensor.device.type in (NAME, "cpu", "cuda") and type(tensor) in _PLAIN_TYPES
 
     def compatible(a: torch.Tensor, b: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
