@@ -7,6 +7,8 @@ from support import DEVICE, call, moved, random
 
 import torch_vkops
 
+TRACES_QUANTILE = torch.__version__ >= "2.13"  # 2.11 cannot with dynamic sizes, on any device
+
 
 def model(x, classes):
     return (
@@ -15,7 +17,7 @@ def model(x, classes):
         F.embedding_bag(classes.view(-1, 2), x),
         F.fold(x.t(), (2, len(x) + 1), 2),
         x.scatter_reduce(0, classes[:, None].expand_as(x), x, "amax"),
-        x.quantile(0.3, 1),
+        x.quantile(0.3, 1) if TRACES_QUANTILE else x + 1,
         x.logcumsumexp(0),
         torch.cdist(x, x, 1),
         x.nanmean(0),

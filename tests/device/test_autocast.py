@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from torch_vkops.torch_device import autocast
 
+SINCE_2_14 = "aten::linalg_matrix_sqrth"
 # Each takes an fp32 and an fp16 tensor of shape (2, 4, 4, 4).
 CALLS = {
     "linear": lambda x, h: F.linear(x, x.mean((0, 1)), x.mean((0, 1, 2))),
@@ -72,7 +73,7 @@ def test_every_operator_that_cuda_casts_has_a_rule():
     theirs = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")}
     only_on_cuda = ("cudnn", "miopen", "_thnn_fused", "flash_attention", "Dimname", "names_", "dimname")
     assert all(any(word in name for word in only_on_cuda) for name in theirs - autocast.RULES.keys())
-    assert {name for name in autocast.RULES if name.startswith("aten::")} <= set(names)
+    assert {name for name in autocast.RULES if name.startswith("aten::")} <= {*names, SINCE_2_14}
 
 
 def test_it_reaches_only_this_thread_and_device_and_ends_with_its_block():

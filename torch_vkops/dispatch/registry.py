@@ -38,13 +38,12 @@ def implements(
     def register(kernel: Function) -> Function:
         def or_on_cpu(*args: Any, **kwargs: Any) -> Any:
             try:
-                with autocast.suspended():
-                    return kernel(*args, **kwargs)
+                return autocast.call_without(kernel, args, kwargs)
             except NoShader as reason:
                 why = str(reason)
             if operator in _SECOND_KERNELS:
                 with contextlib.suppress(NoShader):
-                    return _SECOND_KERNELS[operator](*args, **kwargs)
+                    return autocast.call_without(_SECOND_KERNELS[operator], args, kwargs)
             return fallback.run_with_reason(why, operator, *args, **kwargs)
 
         wrapped = internals.untraced(or_on_cpu)
@@ -110,8 +109,7 @@ def overrides(operator: internals.Overload, stock: Callable[..., Any] | None = N
         @functools.wraps(kernel)
         def or_stock(*args: Any, **kwargs: Any) -> Any:
             try:
-                with autocast.suspended():
-                    return kernel(*args, **kwargs)
+                return autocast.call_without(kernel, args, kwargs)
             except NoShader:
                 if stock:
                     raise

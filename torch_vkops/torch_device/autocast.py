@@ -6,6 +6,7 @@ it also reaches fake tensors, and costs nothing while autocast is off.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ _C: Any = torch._C
 STATE = "privateuseone" if ON_PRIVATEUSE1 else "ipu"  # the device type whose state we use
 _KEY_NAME = "AutocastPrivateUse1" if ON_PRIVATEUSE1 else "AutocastIPU"
 _KEY = _C._dispatch_key_parse(_KEY_NAME)
+_lock = threading.Lock()
 suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_KEY))  # a context with our autocast off
 
 _LOW_PRECISION = """
@@ -32,11 +34,11 @@ _FLOAT32 = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh
     cosine_embedding_loss cosine_similarity dist erfinv exp expm1 frobenius_norm.dim group_norm hinge_embedding_loss
-    huber_loss kl_div l1_loss layer_norm log log10 log1p log2 logsumexp margin_ranking_loss mse_loss multi_margin_loss
-    multilabel_margin_loss native_layer_norm nll_loss nll_loss2d norm.Scalar norm.ScalarOpt_dim nuclear_norm
-    nuclear_norm.dim pdist poisson_nll_loss pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal renorm rms_norm
-    rsqrt sinh smooth_l1_loss soft_margin_loss softplus tan triplet_margin_loss upsample_bicubic2d upsample_bilinear2d
-    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    huber_loss kl_div l1_loss layer_norm linalg_matrix_sqrth log log10 log1p log2 logsumexp margin_ranking_loss mse_loss
+    multi_margin_loss multilabel_margin_loss native_layer_norm nll_loss nll_loss2d norm.Scalar norm.ScalarOpt_dim
+    nuclear_norm nuclear_norm.dim pdist poisson_nll_loss pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal
+    renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softplus tan triplet_margin_loss upsample_bicubic2d
+    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 # `F.interpolate` calls these overloads, which our kernels take before they reach those above.
 _FLOAT32 += " ".join(f"{name}.vec" for name in _FLOAT32.split() if "upsample" in name)
@@ -46,6 +48,14 @@ _FLOAT32_RESULT = """
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 _TORCHVISION = "deform_conv2d nms ps_roi_align ps_roi_pool roi_align roi_pool"
+
+
+def call_without(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a kernel with our autocast off. It asks first, since that takes less time than suspending does."""
+    if not _C.is_autocast_enabled(STATE):
+        return kernel(*args, **kwargs)
+    with suspended():
+        return kernel(*args, **kwargs)
 
 
 def _is_eligible(value: Any) -> bool:
@@ -148,6 +158,7 @@ def _register() -> dict[str, torch.library.Library]:
 def set_enabled(enabled: bool) -> None:
     """Turns autocast on or off for this thread. Turning it off excludes the key, which outranks including it."""
     if enabled:
-        _register()
+        with _lock:
+            _register()
         _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
     _C.set_autocast_enabled(STATE, enabled)
