@@ -22,7 +22,7 @@ from torch_vkops.ops.conv import depthwise
 from torch_vkops.ops.conv.conv2d import conv2d as conv2d_operator
 from torch_vkops.ops.norm.local_response_norm import local_response_norm as lrn_operator
 from torch_vkops.ops.reduce.sum import sum as sum_operator
-from torch_vkops.ops.scan.cumsum import cumsum as cumsum_operator
+from torch_vkops.ops.scan.cumulative import cumsum as cumsum_operator
 from torch_vkops.torch_device import internals, transfer
 from torch_vkops.torch_device.registration import DEVICE
 

@@ -1,3 +1,3 @@
 """Prefix sums and products (`cumsum`, `cumprod`, `logcumsumexp`)."""
 
-from torch_vkops.ops.scan import aten_composed, cumprod, cumsum
+from torch_vkops.ops.scan import aten_composed, cumulative
