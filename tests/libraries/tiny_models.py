@@ -10,7 +10,7 @@ import transformers
 _TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def _save(folder, *parts):
+def save(folder, *parts):
     for part in parts:
         part.save_pretrained(folder)
     return str(folder)
@@ -21,7 +21,7 @@ def language_model(folder, kind="llama", **settings):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = _TEXT | {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "initializer_range": 0.5}
     config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
-    return _save(folder, transformers.AutoModelForCausalLM.from_config(config), tokenizer)
+    return save(folder, transformers.AutoModelForCausalLM.from_config(config), tokenizer)
 
 
 def whisper(folder):
@@ -33,7 +33,7 @@ def whisper(folder):
     model.generation_config = transformers.GenerationConfig.from_pretrained(
         name, max_length=8, alignment_heads=[[0, 0]]
     )
-    return _save(folder, model, transformers.AutoProcessor.from_pretrained(name))
+    return save(folder, model, transformers.AutoProcessor.from_pretrained(name))
 
 
 def audio(seconds=1):
@@ -69,7 +69,7 @@ def stable_diffusion(folder):
         feature_extractor=None,
         requires_safety_checker=False,
     )
-    return _save(folder, pipeline)
+    return save(folder, pipeline)
 
 
 def with_batch_statistics(model, *inputs):
@@ -88,12 +88,13 @@ def photographs():
     return [np.ascontiguousarray(image[::4, ::4]) for image in (data.astronaut(), data.coffee())]
 
 
-def yolo(path):
+def yolo(path, images=None):
     import ultralytics
 
     torch.manual_seed(0)
     model = ultralytics.YOLO("yolo11n.yaml")
-    images = torch.stack([torch.from_numpy(image[:96, :96]).permute(2, 0, 1) / 255 for image in photographs()])
+    if images is None:
+        images = torch.stack([torch.from_numpy(image[:96, :96]).permute(2, 0, 1) / 255 for image in photographs()])
     with_batch_statistics(model.model, images)
     for head in model.model.model[-1].cv3:
         head[-1].bias.data.fill_(-3)  # so that some boxes pass the threshold
