@@ -1,4 +1,4 @@
-// Depthwise convolution of a dense NHWC or NCHW input, with weights from depthwise_pack.comp. An invocation computes
+// Depthwise convolution of an NHWC or NCHW input, with weights from depthwise_pack.comp. An invocation computes
 // VECTOR channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps
 // (window positions). Within a block, each input is loaded once, AHEAD rows before it is used.
 // For NHWC it also handles groups of a few input channels (INPUTS), whose windows are consecutive in the weights.
@@ -19,6 +19,8 @@ layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
 layout(constant_id = 10) const int BLOCK_W = 1;  // 1 or KERNEL_W
 layout(constant_id = 11) const int AHEAD = 1;
 layout(constant_id = 12) const int INPUTS = 1;  // input channels per group
+layout(constant_id = 13) const int IN_GAP = 0;  // elements skipped after each pixel of an NHWC slice of channels
+layout(constant_id = 14) const int OUT_GAP = 0;
 
 layout(push_constant) uniform Arguments {
   Source source, weight, bias;
@@ -32,7 +34,7 @@ const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS / INPUTS * MULTIPLIER, TAPS =
 const int SPAN_H = (TILE_H - 1) * STRIDE_H + (BLOCK_H - 1) * DILATION_H + 1;
 const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
 const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
-const int IN_STEP = PLANAR ? 1 : CHANNELS, OUT_STEP = PLANAR ? 1 : OUTPUTS;
+const int IN_STEP = PLANAR ? 1 : CHANNELS + IN_GAP, OUT_STEP = PLANAR ? 1 : OUTPUTS + OUT_GAP;
 const bool ONE_BLOCK = BLOCK_H * BLOCK_W == TAPS;
 const bool CHAINED = TAPS > 512;  // so many additions in sequence would drift
 
@@ -85,8 +87,9 @@ void main() {
   out_x = split(rest, tiles_x) * TILE_W;
   out_y = split(rest, tiles_y) * TILE_H;
   if (PLANAR) channel = split(rest, OUTPUTS);
-  in_start = int(rest) * CHANNELS * height * width + channel / MULTIPLIER * (PLANAR ? height * width : INPUTS);
-  out_start = int(rest) * OUTPUTS * out_height * out_width + channel * (PLANAR ? out_height * out_width : 1);
+  in_start = int(rest) * (CHANNELS + IN_GAP) * height * width + channel / MULTIPLIER * (PLANAR ? height * width : INPUTS);
+  int out_area = out_height * out_width;
+  out_start = int(rest) * (OUTPUTS + OUT_GAP) * out_area + channel * (PLANAR ? out_area : 1);
 
   vec4 first = BIAS ? unpack4(load(advance(Address(bias), channel, SIZE), VECTOR * SIZE), 0, TYPE) : vec4(0);
   UNROLLED(i, TILE_H * TILE_W) sums[i] = first;

@@ -23,7 +23,7 @@ layout(constant_id = 8) const int B_VECTOR = 4;
 layout(constant_id = 9) const int OUT_KIND = ALONG_K;  // NHWC, NCHW, or else contiguous matrices
 layout(constant_id = 10) const bool K_TAIL = true;  // k is not a multiple of TILE_K
 layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // the image's channels per group
-layout(constant_id = 12) const int CHANNELS = 1;
+layout(constant_id = 12) const int CHANNELS = 1;  // of the image, or for NHWC, of the wider one that it is a slice of
 
 layout(push_constant) uniform Arguments {
   Source a, b, bias, residual, zeros;
@@ -131,12 +131,13 @@ void store_strip(Job job, int row_in_tile, vec4 sums) {
   bool inside = uint(job.row + row_in_tile) < uint(m);
   int row = inside ? job.row + row_in_tile : 0;
   int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n);
+  int rows_before = OUT_KIND == NHWC ? row : job.batch * m + row;
   uvec4 row_bias = BIAS == BIAS_BY_ROW ? load_bias(job.batch * m + row) : uvec4(0);
   UNROLLED(v, STRIP / OUT_VECTOR) {
     vec4 some = vec4(0);
     UNROLLED(i, OUT_VECTOR) some[i] = sums[v * OUT_VECTOR + i];
     bool wanted = inside && uint(strip_column + v * OUT_VECTOR) < uint(n);
     uvec4 biases = BIAS == BIAS_BY_COLUMN ? strip_biases[v] : row_bias;
-    store_sums(at + strip_offsets[v], wanted, some, biases, job.part, batches * m * n);
+    store_sums(at + strip_offsets[v], rows_before, wanted, some, biases, job.part, batches * m * n);
   }
 }

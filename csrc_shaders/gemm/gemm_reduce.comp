@@ -1,5 +1,5 @@
 // Adds the partial sums of a GEMM in a fixed order, and applies the epilogue.
-// Element i of the dense result uses bias number (i / bias_run) % biases if the bias is by row, and else i % biases.
+// Element i is in row i / row_length. It uses bias number row % biases if the bias is by row, and else i % biases.
 #version 460
 #include "include/common.glsl"
 
@@ -9,7 +9,7 @@ const int LOADS = SPLITS == 0 ? 8 : SPLITS < 16 ? SPLITS : 16;  // loads in flig
 layout(push_constant) uniform Arguments {
   Source partials, bias, residual;
   Target target;
-  Divisor bias_run, biases;
+  Divisor row_length, biases;
   uint count;  // vectors in the result
   int splits;
   float alpha, beta;
@@ -21,8 +21,9 @@ void main() {
   uint index = item_index();
   if (index >= count) return;
   int at = int(index) * OUT_VECTOR, parts = SPLITS == 0 ? splits : SPLITS;
-  uint rest = uint(at);
-  if (BIAS == BIAS_BY_ROW) split(rest, bias_run);
+  uint row = uint(at);
+  split(row, row_length);
+  uint rest = BIAS == BIAS_BY_ROW ? row : uint(at);
   uvec4 own_biases = load_bias(split(rest, biases));
   vec4 sums = vec4(0);
   for (int first = 0; first < parts; first += LOADS) {
@@ -34,5 +35,5 @@ void main() {
     }
     sums += recent;
   }
-  store_results(at, true, sums, own_biases);
+  store_results(at, int(row), true, sums, own_biases);
 }

@@ -58,6 +58,6 @@ void main() {
   }
   if (live && lane == 0) {
     UNROLLED(i, OWN)
-      store_sums(batch * n + column + i, true, vec4(sums[i]), load_bias(column + i), part, batches * n);
+      store_sums(batch * n + column + i, batch, true, vec4(sums[i]), load_bias(column + i), part, batches * n);
   }
 }

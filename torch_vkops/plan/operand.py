@@ -92,6 +92,21 @@ class Operand:
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         return is_dense(self.shape, self.strides, order)
 
+    def row_gap(self, order: Sequence[int] | None = None) -> int | None:
+        """Returns the elements skipped after each row, a row being the innermost dimension in `order`.
+
+        That is 0 for a dense operand, and None for one that is not even a slice of the columns of a dense tensor.
+        """
+        if self.is_dense(order):
+            return 0
+        *outer, inner = range(len(self.shape)) if order is None else order
+        pitch = next((self.strides[dim] for dim in reversed(outer) if self.shape[dim] != 1), 0)
+        wider = [pitch if dim == inner else size for dim, size in enumerate(self.shape)]
+        fits = all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense_strides(wider, order), strict=True)
+        )
+        return pitch - self.shape[inner] if fits and pitch > self.shape[inner] else None
+
     def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> Operand:
         """Returns another layout of the same memory, starting `skip` elements in. It is contiguous by default."""
         strides = dense_strides(shape) if strides is None else tuple(strides)

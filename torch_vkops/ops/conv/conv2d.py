@@ -18,6 +18,7 @@ from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.window import CHANNELS_LAST
 from torch_vkops.ops.conv import depthwise, implicit_gemm
+from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
@@ -80,7 +81,13 @@ def plan(
 ) -> None:
     checks.needs_shader(input.dtype)
     window = windows.window("conv2d", weight.shape[2:], stride, padding, dilation)
-    nhwc = result.is_dense(CHANNELS_LAST)
+    nhwc = result.row_gap(CHANNELS_LAST) is not None
+    if not nhwc and not result.is_dense():
+        order = CHANNELS_LAST if result.strides[1] == 1 else None
+        strided.staged(
+            planner, result, order, plan, input, weight, bias, stride, padding, dilation, groups, activation, residual
+        )
+        return
     # A GEMM tile of one narrow group would read only a few bytes of each pixel. The depthwise shader reads across
     # groups.
     narrow = nhwc and groups >= 4 and max(weight.shape[1], weight.shape[0] // groups) <= 8

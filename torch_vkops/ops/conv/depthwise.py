@@ -146,14 +146,16 @@ def plan_packed(
     batch, outputs, *image = result.shape
     channels, inputs = input.shape[1], packed.shape[1] // window.size[0]
     multiplier = outputs * inputs // channels
-    planar = not result.is_dense(CHANNELS_LAST) or channels == outputs == 1
-    source = strided.dense(planner, input, None if planar else CHANNELS_LAST)
-    step = 1 if planar else channels
+    out_gap = result.row_gap(CHANNELS_LAST)
+    planar = out_gap is None or (channels == outputs == 1 and not out_gap)
+    source = strided.dense(planner, input) if planar else strided.in_rows(planner, input, CHANNELS_LAST)
+    in_gap, out_gap = 0 if planar else source.row_gap(CHANNELS_LAST) or 0, out_gap or 0
+    step = 1 if planar else channels + in_gap
     packed, bias = strided.dense(planner, packed), bias and strided.dense(planner, bias)
     # The shader computes addresses from the start of a row's left padding, so the padding must be indexable too.
     check_indexable("a row of the input, with its padding,", (input.shape[3] + window.padding[1]) * step)
-    vector = source.vector(channels, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
-    vector = 1 if planar else min(operand.vector(most=vector) for operand in (packed, bias or packed))
+    vector = source.vector(channels, in_gap, most=4) if multiplier == inputs == 1 else math.gcd(multiplier, 4)
+    vector = 1 if planar else min(operand.vector(out_gap, most=vector) for operand in (result, packed, bias or packed))
     patch = _patch(window, image, vector, planar, inputs > 1, result.numel // planner.limits.compute_units)
     tiles_y, tiles_x = map(ceil_div, image, patch.tile)
     planner.launch_each(
@@ -166,6 +168,8 @@ def plan_packed(
         MULTIPLIER=multiplier,
         INPUTS=inputs,
         PLANAR=planar,
+        IN_GAP=in_gap,
+        OUT_GAP=out_gap,
         BIAS=bias is not None,
         **activations.constants(activation),
         VECTOR=patch.vector,

@@ -18,10 +18,11 @@ def _by_group(tensor: Operand, dim: int, groups: int) -> Operand:
     return tensor.view(shape, strides)
 
 
-def _image_factor(planner: Planner, input: Operand, groups: int, window: Window, nhwc: bool) -> tuple[Factor, int]:
+def _image_factor(planner: Planner, input: Operand, groups: int, window: Window, nhwc: bool) -> tuple[Factor, int, int]:
     """Describes the input image to the GEMM, after copying it if its layout is unsuitable.
 
-    Also returns the number of channels per group, which the copy may have padded with zeros.
+    Also returns the number of channels per group, which the copy may have padded with zeros, and the number of
+    elements skipped after each pixel.
     """
     batch, channels, *sides = input.shape
     each, area = channels // groups, math.prod(sides)
@@ -29,18 +30,19 @@ def _image_factor(planner: Planner, input: Operand, groups: int, window: Window,
     planes = sides[0] if len(sides) == 3 else 0
     # Narrow loads would starve cooperative matrices, so an extra pass that allows wide loads is worth its time.
     least = 4 if gemm.fragment(planner.limits, input.dtype) else 1
-    if not (input.is_dense(channels_last_order(len(input.shape))) and input.vector(each) >= least):
+    gap = input.row_gap(channels_last_order(len(input.shape)))
+    if gap is None or input.vector(each, gap) < (4 if gap else least):
         vector = input.vector(area) if pointwise else 1
         if least == 1 and not nhwc and not input.is_dense():
             return _image_factor(planner, strided.dense(planner, input), groups, window, nhwc)
         if input.is_dense() and vector >= least:
-            return Factor(input, Kind.NCHW, vector, planes, each * area), each
+            return Factor(input, Kind.NCHW, vector, planes, each * area), each, 0
         each = round_up(each, 8 if least > 1 and each > 4 else 4)
         padded = planner.scratch((batch, *sides, groups, each), input.dtype)
         strided.copy_padded(planner, padded, _by_group(input, 1, groups).permute(0, *range(3, 3 + len(sides)), 1, 2))
-        input = padded
-    kind, pitch = (Kind.ALONG_K, groups * each) if pointwise else (Kind.NHWC, planes)
-    return Factor(input, kind, input.vector(each), pitch, each), each
+        input, gap = padded, 0
+    kind, pitch = (Kind.ALONG_K, groups * each + gap) if pointwise else (Kind.NHWC, planes)
+    return Factor(input, kind, input.vector(each, gap), pitch, each), each, gap
 
 
 def _weight_factor(planner: Planner, weight: Operand, groups: int, each: int) -> Factor:
@@ -73,11 +75,12 @@ def plan(
     activation: str,
     residual: Operand | None,
 ) -> None:
+    """Plans the convolution. `result` is contiguous, channels_last, or a slice of the channels of the latter."""
     last = channels_last_order(len(input.shape))
-    nhwc = result.is_dense(last)
-    image, each = _image_factor(planner, input, groups, window, nhwc)
+    nhwc = result.row_gap(last) is not None
+    image, each, gap = _image_factor(planner, input, groups, window, nhwc)
     weights = _weight_factor(planner, weight, groups, each)
-    constants = window.constants(input.shape[2:]) | {"GROUP_CHANNELS": each, "CHANNELS": groups * each}
+    constants = window.constants(input.shape[2:]) | {"GROUP_CHANNELS": each, "CHANNELS": groups * each + gap}
     geometry = gemm.Geometry(
         Kind.NHWC if nhwc else Kind.NCHW,
         input.shape[2:],
@@ -86,7 +89,7 @@ def plan(
     )
     epilogue = gemm.Epilogue(
         bias and strided.dense(planner, bias),
-        residual and strided.dense(planner, residual, last if nhwc else None),
+        residual and (strided.in_rows(planner, residual, last) if nhwc else strided.dense(planner, residual)),
         activation,
     )
     pixels, own = result.numel // result.shape[1], result.shape[1] // groups

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -174,3 +174,20 @@ def dense(
     result = planner.scratch(source.shape, dtype or source.dtype, order)
     copy(planner, result, source)
     return result
+
+
+def in_rows(planner: Planner, source: Operand, order: Sequence[int] | None = None) -> Operand:
+    """As `dense`, but also keeps a slice of the columns of a dense tensor, if its rows allow accesses as wide."""
+    gap, length = source.row_gap(order), source.shape[order[-1] if order else -1]
+    if gap and source.vector(length, gap, most=4) == gcd(length, 4, VECTOR_BYTES // source.itemsize):
+        return source
+    return dense(planner, source, order)
+
+
+def staged(
+    planner: Planner, result: Operand, order: Sequence[int] | None, plan: Callable[..., None], *rest: Any
+) -> None:
+    """Calls `plan` for a scratch result that is dense in `order`, and then copies that to `result`."""
+    target = planner.scratch(result.shape, result.dtype, order)
+    plan(planner, target, *rest)
+    copy(planner, result, target)

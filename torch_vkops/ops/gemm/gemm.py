@@ -10,7 +10,7 @@ import torch
 from torch_vkops.ops.common import activation
 from torch_vkops.ops.gemm import ranking, tiles
 from torch_vkops.ops.gemm.ranking import Problem
-from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.operand import Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
 
@@ -41,7 +41,8 @@ class Factor(NamedTuple):
 class Epilogue(NamedTuple):
     """What a GEMM does to its sums: activation(alpha * sums + beta * (bias + residual)).
 
-    The bias and the residual must be dense, and the residual in the result's memory order.
+    The bias must be dense, and the residual in the result's memory order. The residual and the result may have a
+    `row_gap`, unless they are NCHW.
     """
 
     bias: Operand | None = None
@@ -95,6 +96,8 @@ def _plan_with_epilogue(
     planar = geometry.out_kind == Kind.NCHW
     run = math.prod(geometry.out_size) if planar else problem.n
     vectors = [result, epilogue.residual or result, result if planar else epilogue.bias or result]
+    order = channels_last_order(len(result.shape)) if geometry.out_kind == Kind.NHWC else None
+    out_gap, residual_gap = (operand.row_gap(order) or 0 for operand in vectors[:2])
 
     def arguments(epilogue: Epilogue, target: Operand, most: int) -> dict[str, Any]:
         return {
@@ -102,7 +105,9 @@ def _plan_with_epilogue(
             "BIAS": 0 if epilogue.bias is None else _BY_ROW if planar else _BY_COLUMN,
             "RESIDUAL": epilogue.residual is not None,
             **activation.constants(epilogue.activation),
-            "OUT_VECTOR": min(operand.vector(run, most=most) for operand in (target, *vectors)),
+            "OUT_VECTOR": min(operand.vector(run, out_gap, residual_gap, most=most) for operand in (target, *vectors)),
+            "OUT_GAP": out_gap if target is result else 0,
+            "RESIDUAL_GAP": residual_gap if epilogue.residual else 0,
             "bias": epilogue.bias,
             "residual": epilogue.residual,
             "target": target,
@@ -123,7 +128,7 @@ def _plan_with_epilogue(
         SPLITS=0 if geometry.out_kind == Kind.ALONG_K else splits,  # a matmul's changes with m
         partials=partials,
         splits=splits,
-        bias_run=divisor(run),
+        row_length=divisor(result.shape[1] if order else run),
         biases=divisor(epilogue.bias.numel if epilogue.bias else 1),
         **last,
     )

@@ -82,6 +82,10 @@ def plan(
     activation: str,
 ) -> None:
     checks.needs_shader(a.dtype)
+    gap = result.row_gap()
+    if gap is None or (gap and result.shape[-1] == 1):
+        strided.staged(planner, result, None, plan, a, b, bias, residual, alpha, beta, activation)
+        return
     a, b = (x if len(x.shape) == 3 else x.view((1, *x.shape), (0, *x.strides)) for x in (a, b))
     (batches, m, k), n = a.shape, b.shape[2]
     if k == 0:  # multiply zeros instead, so that the epilogue still runs
@@ -103,7 +107,7 @@ def plan(
 
     plan_rows(planner, m)
     if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
-        limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], not bias, not residual, activation)
+        limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], not bias, not residual, activation, gap)
         planner.in_series(
             key, m, lambda: [1, *ranking.sample_rows(problem, limits, gemm.fragment(limits, a.dtype))], plan_rows
         )
