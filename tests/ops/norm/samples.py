@@ -101,6 +101,13 @@ norm("groups", T(2, 12, 4, 6), 3, T(12), T(12), 1e-5, **_SAVED)
 norm("groups_of_single_pixels", T(3, 24), 2, T(24), T(24), 1e-5, dtypes=FP32)
 norm("large_groups", T(1, 6, 99, 99), 2, T(6), T(6), 1e-5, dtypes=FP32)
 norm("interleaved", T(2, 40, 9, 7), 4, T(40), T(40), 1e-5, channels_last=True, layouts=LAST, **_SAVED)
+_LAST = {"channels_last": True, "layouts": LAST}
+norm("interleaved_segments", T(2, 80, 41, 41), 8, T(80), T(80), 1e-5, **_LAST, **_SAVED)
+norm("interleaved_many_segments", T(1, 64, 70, 70), 32, None, T(64), 1e-5, dtypes=FP16, **_LAST)
+norm("interleaved_short_last_band", T(2, 44, 5, 3), 11, T(44), None, 1e-5, dtypes=FP32, **_LAST, **_SAVED)
+norm("interleaved_wide_groups", T(2, 402, 3, 2), 2, T(402), T(402), 1e-5, dtypes=FP32, **_LAST, **_SAVED)
+norm("interleaved_slice", T(2, 40, 5, 3, view=lambda x: x[:, 8:32]), 8, T(24), T(24), 1e-5, dtypes=BF16, **_LAST)
+norm("interleaved_crop", T(2, 8, 5, 6, view=lambda x: x[..., 1:4]), 2, None, None, 1e-5, dtypes=FP32, **_LAST)
 norm("empty", T(0, 8), 1, T(8), None, 1e-5, dtypes=FP32)
 
 
@@ -109,4 +116,6 @@ large("local_response_norm", HUGE_DEPTH, 9)
 for input, dim in itertools.product((HUGE_IMAGE, HUGE_DEPTH, T(2, 2**30 - 1)), (1, -1)):
     large("_softmax", input, dim)
 large("_normalize", T(2**28, 7), 1, T(7), T(7), 1e-5)
+large("_normalize", HUGE_IMAGE, 8, T(32), T(32), 1e-5, True, True)
+large("_normalize", HUGE_DEPTH, 2, None, None, 1e-5, True, True)
 large("_normalize", T(1, 2**30), 1, None, None, 1e-5)

@@ -80,6 +80,26 @@ def test_layer_norm_of_extreme_rows(length):
     check(lambda x: F.layer_norm(x, (length,)), x)
 
 
+@pytest.mark.parametrize("pixels", [5, 3001, 20001], ids=["held", "segments", "merged"])
+def test_channels_last_group_norm_of_extreme_groups(pixels):
+    x = random(1, pixels, 1, 36).permute(0, 3, 1, 2)
+    x[:, :6], x[:, 6:12], x[:, 12:18] = 1234.567, x[:, 6:12] + 1e6, x[:, 12:18] * 1e30
+    x[0, 18, 1], x[0, 29, -1] = math.inf, math.nan
+    actual = F.group_norm(x.to(DEVICE), 6).cpu()
+    expected = F.layer_norm(x.double().reshape(6, -1), (6 * pixels,)).view(x.shape)
+    torch.testing.assert_close(actual, expected.float(), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "launches"), [((2, 1280, 16, 16), 1), ((2, 320, 64, 64), 2), ((1, 128, 512, 512), 3)], ids=str
+)
+def test_channels_last_group_norm_reads_whole_vectors_in_few_launches(shape, launches):
+    x = torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
+    (plan,) = normalize.plans([x, 32, None, None, 1e-5, True, True, None], DEVICES["large"])
+    assert len(plan.launches) == launches
+    assert dict(plan.launches[0].constants)["VECTOR"] == dict(plan.launches[-1].constants)["VECTOR"] == 8
+
+
 def test_statistics_of_no_elements():
     check(lambda x: torch.native_layer_norm(x, (0,), None, None, 1e-5), random(3, 0))
 

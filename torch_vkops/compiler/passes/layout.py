@@ -2,8 +2,9 @@
 
 import torch
 
-from torch_vkops.compiler.graph import Graph, is_tensor, value
+from torch_vkops.compiler.graph import Graph, arguments, is_tensor, value
 from torch_vkops.ops.conv import FUSED
+from torch_vkops.ops.norm.normalize import normalize
 from torch_vkops.plan.operand import channels_last_order, dense_strides
 
 
@@ -17,7 +18,13 @@ def restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def channels_last(graph: Graph) -> None:
-    """Makes constant convolution weights channels-last. The results follow, and later operators keep that layout."""
+    """Makes constant convolution weights channels-last. The results follow, and later operators keep that layout.
+
+    Group and instance norm were traced with eager mode's layout, and are told to follow their input instead.
+    """
+    for node in graph.calls(normalize.overload):
+        if len(value(node.args[0]).shape) > 2 and (given := arguments(node))["centred"]:
+            node.args, node.kwargs = tuple((given | {"channels_last": None}).values()), {}
     foldable = graph.foldable()
     for node in graph.calls(*FUSED):
         weight = node.args[1]

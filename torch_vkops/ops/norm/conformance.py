@@ -14,4 +14,5 @@ def cases() -> list[Case]:
         f32("log_softmax of NaN and infinities", lambda x: x.log_softmax(1), f32.non_finite()),
         f32("rms_norm of NaN and infinities", lambda x: F.rms_norm(x, (37,), eps=1e-5), f32.non_finite()),
         f32("layer_norm", lambda x, w, b: F.layer_norm(x, (77,), w, b), (5, 77), (77,), (77,)),
+        f32("group_norm, channels-last", lambda x, w: F.group_norm(x, 8, w, w), f32.nhwc_with_nan(), (16,)),
     ]

@@ -1,6 +1,7 @@
 """The operator behind layer, group, instance and RMS norm, which normalises groups of channels of an (N, C, ...)."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.norm import group_norm
 from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand
@@ -24,7 +26,7 @@ def check(
     bias: torch.Tensor | None,
     eps: float,
     centred: bool,
-    channels_last: bool,
+    channels_last: bool | None,
     saved: torch.dtype | None,
 ) -> Results:
     if input.dim() < 2:
@@ -32,13 +34,15 @@ def check(
     batch, channels, *pixels = input.shape
     if groups < 1 or channels % groups:
         raise RuntimeError(f"normalize: {channels} channels cannot be divided into {groups} groups")
+    if not centred and channels_last is not False:
+        raise RuntimeError("normalize: only a centred norm can be channels-last")
     for name, tensor in {"input": input, "weight": weight, "bias": bias}.items():
         if tensor is not None and not tensor.is_floating_point():
             raise NotImplementedError(f"normalize: {name} must be of a real floating type, but is {tensor.dtype}")
         if tensor is not None and name != "input" and tensor.shape != (channels,):
             raise RuntimeError(f"normalize: {name} must have shape ({channels},), but has {tuple(tensor.shape)}")
     result = input.new_empty(input.shape)
-    if channels_last:
+    if channels_last or (channels_last is None and channels > 1 and input.stride(1) == 1):
         result = input.new_empty_strided(input.shape, input.new_empty(batch, *pixels, channels).movedim(-1, 1).stride())
     means, scales = (
         input.new_empty((batch, groups) if saved and wanted else (0,), dtype=saved) for wanted in (centred, True)
@@ -53,7 +57,7 @@ def reference(
     bias: torch.Tensor | None,
     eps: float,
     centred: bool,
-    channels_last: bool,
+    channels_last: bool | None,
     saved: torch.dtype | None,
 ) -> Results:
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
@@ -82,7 +86,7 @@ def plan(
     bias: Operand | None,
     eps: float,
     centred: bool,
-    channels_last: bool,
+    channels_last: bool | None,
     saved: torch.dtype | None,
 ) -> None:
     result, means, scales = results
@@ -94,53 +98,53 @@ def plan(
         return
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
     members = channels // groups
-    interleaved = channels_last and channels > 1 and pixels > 1
-    planar = pixels > 1 and not interleaved
-    source = strided.dense(planner, input, result.order)
     weight, bias = (operand and strided.dense(planner, operand) for operand in (weight, bias))
-    if interleaved:
-        shape, vector = (batch, pixels, channels), source.vector(channels)
-        source, dims = source.view((batch, pixels, groups, members)), [1, 3]
-    else:
-        shape, vector = (batch * groups, members * pixels, 1), source.vector(pixels if planar else members)
-        source, dims = source.view(shape), [1]
-    if not planar:
-        vector = gcd(vector, *(operand.vector() for operand in (weight, bias) if operand))
-    tiled = tiling.for_normalization(planner, shape, vector, may_hold=not interleaved)
+    widest = gcd(result.vector(), *(operand.vector() for operand in (weight, bias) if operand))  # across channels
+    applying: dict[str, Any] = {
+        "CENTRED": centred,
+        "WEIGHT": weight.code if weight else 0,
+        "BIAS": bias.code if bias else 0,
+        "SAVED": scales.code if saved else 0,
+        "weight": weight,
+        "bias": bias,
+        "target": result,
+        "means": means if means.numel else result,
+        "scales": scales if saved else result,
+        "share": 1 / (members * pixels),
+        "eps": eps,
+    }
+    if not result.is_dense():
+        group_norm.plan(planner, input, groups, widest, applying)
+        return
+    shape, planar = (batch * groups, members * pixels, 1), pixels > 1
+    source = strided.dense(planner, input).view(shape)
+    vector = source.vector(pixels) if planar else source.vector(members, most=widest)
+    tiled = tiling.for_normalization(planner, shape, vector)
     statistics = None
     if not tiled.whole:
         reduction = Reduction(State.MOMENTS) if centred else Reduction(State.POWERS, power=2.0)
-        statistics = passes.plan_reduction(planner, reduction, source, dims, range(len(source.shape)))
+        statistics = passes.plan_reduction(planner, reduction, source, [1], range(3))
     tiled.add_launch(
         planner,
         "normalize",
         FROM=input.code,
         TO=input.code,
-        CENTRED=centred,
-        WEIGHT=weight.code if weight else 0,
-        BIAS=bias.code if bias else 0,
-        SAVED=scales.code if saved else 0,
         PLANAR=planar,
         source=source,
         statistics=statistics,
-        weight=weight,
-        bias=bias,
-        target=result,
-        means=means if means.numel else result,
-        scales=scales if saved else result,
         groups_of_sample=divisor(groups),
-        members=divisor(members),
+        members=members,
         pixels=divisor(pixels),
-        share=1 / (members * pixels),
-        eps=eps,
+        **applying,
     )
 
 
 # Returns the result, and each group's mean and reciprocal standard deviation in the dtype `saved`. Both statistics are
 # empty if `saved` is None, and the means also without `centred`, which is false for RMS norm.
+# If `channels_last` is None, the result is channels-last if the input's channels are adjacent.
 normalize = Operator(
     "_normalize(Tensor input, int groups, Tensor? weight, Tensor? bias, float eps, bool centred=True, "
-    "bool channels_last=False, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",
+    "bool? channels_last=False, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",
     check,
     reference,
     plan,

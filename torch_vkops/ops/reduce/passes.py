@@ -18,7 +18,7 @@ from torch_vkops.ops.reduce import tiling
 from torch_vkops.plan.operand import FLOATS, Operand
 from torch_vkops.plan.planner import Planner, power_of_two
 
-_STATE_DTYPE = torch.complex128  # chosen only for its size: a state takes 16 bytes
+STATE_DTYPE = torch.complex128  # chosen only for its size: a state takes 16 bytes
 
 
 class State(enum.IntEnum):
@@ -106,13 +106,15 @@ def plan_reduction(
     dims: Collection[int],
     order: Sequence[int],
     results: Sequence[Operand] = (),
+    of: Operand | None = None,
 ) -> Operand:
     """Plans all the passes that reduce `dims`. `source` and `results` must be dense in `order`.
 
     Returns the first of `results`. If there are none, returns the final states, for another shader to read.
+    If `source` already holds states, `of` is the tensor whose elements they came from.
     """
     sizes, pending = _runs(source, dims, order) if source.numel else ([results[0].numel, 0], [1])
-    elements = source
+    elements = of or source
     while pending:
         run = pending[0]
         _, length, inner = shape = tiling.shape_around(sizes, run)
@@ -137,7 +139,7 @@ def plan_pass(
     The pass writes `results`, or new states if `results` is empty. Returns the first result, or the states.
     """
     outer, length, inner = tiled.shape
-    targets = results or [planner.scratch((outer, tiled.segments, inner), _STATE_DTYPE)]
+    targets = results or [planner.scratch((outer, tiled.segments, inner), STATE_DTYPE)]
     named: dict[str, Any] = {"source": source if length else None, "target": targets[0], "second": targets[-1]}
     named |= {"FROM": elements.code, "TO": (results or [elements])[0].code, "steps": tiled.walk.steps}
     tiled.add_launch(

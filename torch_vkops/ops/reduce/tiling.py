@@ -133,11 +133,10 @@ def for_reduction(planner: Planner, shape: Shape, vector: int) -> AxisTiling:
     return AxisTiling(shape, vector, walk)
 
 
-def for_normalization(planner: Planner, shape: Shape, vector: int, may_hold: bool = True) -> AxisTiling:
+def for_normalization(planner: Planner, shape: Shape, vector: int) -> AxisTiling:
     """Chooses the tiling for softmax or normalisation, which write every element.
 
-    The tiling is `whole` if `may_hold` is true and the axis fits in registers. Otherwise its segments take one step
-    each.
+    The tiling is `whole` if the axis fits in registers. Otherwise its segments take one step each.
     """
     inner = shape[2]
     along = vector if inner == 1 else 1
@@ -145,7 +144,7 @@ def for_normalization(planner: Planner, shape: Shape, vector: int, may_hold: boo
     wanted = power_of_two(ceil_div(items, 16 if inner > 1 else 4 if vector >= 4 else 8))
     lanes = min(wanted, threads // min(8, power_of_two(inner)))
     loads = ceil_div(items, lanes)
-    if may_hold and loads <= min(_HELD_LOADS, _HELD_ELEMENTS // along):
+    if loads <= min(_HELD_LOADS, _HELD_ELEMENTS // along):
         # Small workgroups wait less at their barriers.
         return AxisTiling(shape, along, Walk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True)
     return AxisTiling(shape, vector, Walk(threads, lanes, 4, 1) if inner == 1 else Walk(threads, 1, 8, 1))
