@@ -44,7 +44,7 @@ void swap_tile(int next) {
 
 void fetch_mask_step(int start) {
   UNROLLED(i, MASK_SHARE) {
-    ivec2 at = chunk_of(lane, SUBGROUP, i, FRAGMENT_M, MASK_LINE);
+    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN_ROWS, MASK_LINE);
     held_mask[i] = fetch_mask(own_row + at.x, start + 16 / MASK_SIZE * at.y);
   }
 }
@@ -52,7 +52,7 @@ void fetch_mask_step(int start) {
 // Moves a step's mask from registers to the desk, and fetches the mask of the step at key `next`.
 void swap_mask(int next) {
   UNROLLED(i, MASK_SHARE) {
-    ivec2 at = chunk_of(lane, SUBGROUP, i, FRAGMENT_M, MASK_LINE);
+    ivec2 at = chunk_of(lane, SUBGROUP, i, OWN_ROWS, MASK_LINE);
     tiles[desk + at.x * MASK_GAP + at.y] = held_mask[i];
   }
   fetch_mask_step(next);
@@ -82,23 +82,28 @@ void begin() {
     tiles[at.x * KEY_GAP + at.y] = held[i];
   }
   barrier();
-  uint first = gl_SubgroupID * FRAGMENT_M * KEY_GAP;
-  UNROLLED(d, DEEP) coopMatLoad(own_queries[d], tiles, first + d * FRAGMENT_N / 8, KEY_GAP, BY_ROWS);
+  int first = (own_row - first_row) * KEY_GAP + slice * DEEP * (FRAGMENT_N / 8);
+  UNROLLED(n, DEEP * DOWN) {
+    int at = first + n % DOWN * FRAGMENT_M * KEY_GAP + n / DOWN * (FRAGMENT_N / 8);
+    coopMatLoad(own_queries[n], tiles, at, KEY_GAP, BY_ROWS);
+  }
 }
 
 // Stores the normalised result, or the partial result if the keys are split.
 void finish() {
-  Sums factors;
-  UNROLLED(i, LENGTH) {
-    factors[i] = SPLITS > 1 ? 1.0 : normalizer(totals[i]);
-    if (SPLITS > 1 && column_of(i) == 0) store_peak(own_row + row_of(i), peaks[i], totals[i]);
+  Sums factors[DOWN];
+  UNROLLED(e, OWN) {
+    float total = totals[e / LENGTH][e % LENGTH];
+    factors[e / LENGTH][e % LENGTH] = SPLITS > 1 ? 1.0 : normalizer(total);
+    if (SPLITS > 1 && slice == 0 && column_of(e % LENGTH) == 0) store_peak(own_row + own_row_of(e), peaks[e], total);
   }
-  UNROLLED(n, WIDE) sums[n] = sums[n] * factors;
-  [[dont_unroll]] for (int turn = 0; turn < WIDE; turn++) {
-    UNROLLED(n, WIDE) if (n == turn) put_on_desk(sums[n]);
+  UNROLLED(n, WIDE * DOWN) sums[n] = sums[n] * factors[n % DOWN];
+  [[dont_unroll]] for (int turn = 0; turn < WIDE * DOWN; turn++) {
+    UNROLLED(n, WIDE * DOWN) if (n == turn) put_on_desk(sums[n]);
     share_desk();
     if (lane < STRIPS) {
-      int row = own_row + strip_row(), column = first_column + turn * FRAGMENT_N + strip_column();
+      int row = own_row + turn % DOWN * FRAGMENT_M + strip_row();
+      int column = first_column + (slice * WIDE + turn / DOWN) * FRAGMENT_N + strip_column();
       vec4 low = read_desk(strip_at()), high = read_desk(strip_at() + 1);
       if (SPLITS > 1) store_sums(row, column, low), store_sums(row, column + 4, high);
       else store_result(row, column, low, high);

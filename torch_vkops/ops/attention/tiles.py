@@ -54,6 +54,9 @@ class _Workgroup(NamedTuple):
     subgroups: int
     across: int  # fragments of keys in a step
     keys: int  # fragments of keys in a tile
+    down: int = 1  # fragments of queries in a subgroup
+    slices: int = 1  # subgroups that share the same queries
+    columns: int = _MAX_COLUMNS  # the most result columns in a subgroup
     direct: bool = True  # the shader's DIRECT
 
 
@@ -86,22 +89,23 @@ def _loading_registers(problem: AttentionSizes, rows: int, line: int, threads: i
 def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, group: _Workgroup) -> Tiling | None:
     """Returns a tiling for cooperative matrices, or None if the shader cannot take the fragment shape or the depth."""
     m, n, k = fragment
-    lanes = limits.subgroup_size
-    parts = ceil_div(problem.width, _MAX_COLUMNS)
-    columns, depth = round_up(ceil_div(problem.width, parts), n), round_up(problem.depth, n)
+    lanes, slices = limits.subgroup_size, group.slices
+    parts = ceil_div(problem.width, slices * group.columns)
+    columns, depth = round_up(ceil_div(problem.width, parts), slices * n), round_up(problem.depth, slices * n)
     if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
         return None
     # A step's row of the mask must fill a 16-byte chunk.
-    if not depth or depth > _MAX_DEPTH or group.across * n * (problem.mask_size or 2) < 16:
+    if not depth or depth > slices * _MAX_DEPTH or group.across * n * (problem.mask_size or 2) < 16:
         return None
-    rows, keys, key_gap = group.subgroups * m, group.keys * n, depth // 8 | 1
-    scratch = max(n // 4 + 1, group.across * n * max(problem.mask_size, 1) // 16 | 1)
-    chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + rows * scratch)
+    own, keys, step, key_gap = group.down * m, group.keys * n, group.across * n, depth // 8 | 1
+    rows, threads = group.subgroups // slices * own, group.subgroups * lanes
+    exchanged = group.down * group.across if slices > 1 else 1
+    desk = max(exchanged * m * (n // 4 + 1), own * (step * problem.mask_size // 16 | 1) * bool(problem.mask_size))
+    chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + group.subgroups * desk)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
-    constants |= {"ACROSS": group.across, "DIRECT": group.direct}
-    threads, step = group.subgroups * lanes, group.across * n
-    operands = m * (depth + step) * limits.operand_copies // 2
-    sums = m * (columns + step * (3 if problem.mask_size else 2))
+    constants |= {"ACROSS": group.across, "DOWN": group.down, "SLICES": slices, "DIRECT": group.direct}
+    operands = own * (depth // slices + step) * limits.operand_copies // 2
+    sums = own * (columns // slices + step * (3 if problem.mask_size else 2)) + 2 * (own - m) * n
     loaded = sum(_loading_registers(problem, keys, line // 8, threads) for line in (depth, columns))
     registers, shader = (operands + sums) // lanes + loaded + 56, _COOPERATIVE[problem.dtype]
     return Tiling(shader, threads, rows, columns, keys, 16 * chunks, registers, tuple(constants.items()))
@@ -134,7 +138,7 @@ def _split(problem: AttentionSizes, limits: Limits, tiling: Tiling) -> Tiling:
 def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
     """Returns the autotuning candidates, with the default first."""
     tilings = []
-    if fragment := gemm.fragment(limits, problem.dtype):
+    if problem.dtype in _COOPERATIVE and (fragment := gemm.fragment(limits, problem.dtype)):
         # Lavapipe is slow to compile steps of many fragments.
         groups = sorted(_WORKGROUPS, key=lambda g: (g.across, g.subgroups)) if limits.software else _WORKGROUPS
         groups = groups + _FRUGAL_WORKGROUPS * bool(limits.registers)
