@@ -10,6 +10,9 @@
 #include "include/common.glsl"
 
 #define CHUNK_OF(vector) 8
+#ifdef PLANES
+void put_split(bool is_b, uint row, uint depth, uvec4 first, uvec4 second);
+#endif
 #include "gemm/core.glsl"
 
 layout(constant_id = 20) const int OWN_M = 32;  // at most seven fragments
@@ -29,11 +32,11 @@ layout(constant_id = 28) const bool REPEAT = false;  // each workgroup runs seve
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
 // The number of a subgroup's fragments along m, n and k. DEEP is 2 or 4.
-const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = TILE_K / SLICES / FRAGMENT_K;
+const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = PLANES * TILE_K / SLICES / FRAGMENT_K;
 // To avoid bank conflicts, a fragment's rows are an odd number of 16-byte chunks apart. To keep that padding small, an
 // operand with stride 1 along k puts the same row of all its fragments in one line.
-const int A_LINES = a_along ? FRAGMENT_M : TILE_K, A_PITCH = a_chunks / A_LINES | 1;
-const int B_LINES = b_along ? FRAGMENT_N : TILE_K, B_PITCH = b_chunks / B_LINES | 1;
+const int A_LINES = a_along ? FRAGMENT_M : PLANES * TILE_K, A_PITCH = PLANES * a_chunks / A_LINES | 1;
+const int B_LINES = b_along ? FRAGMENT_N : PLANES * TILE_K, B_PITCH = PLANES * b_chunks / B_LINES | 1;
 const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
 // Results are stored in bands of FRAGMENT_M x BAND_N, which are halved if whole ones would need more shared memory than
 // the operands. Their rows have two chunks of padding, to avoid bank conflicts.
@@ -52,7 +55,7 @@ uint own_row, own_column, slice;
 // Returns the index, within an operand's tile, of the chunk that holds (row, depth).
 uint chunk_at(bool is_b, uint row, uint depth) {
   uint pitch = is_b ? B_PITCH : A_PITCH, lines = is_b ? B_LINES : A_LINES;
-  if (is_b ? b_along : a_along) return row % lines * pitch + row / lines * (TILE_K / 8) + depth / 8;
+  if (is_b ? b_along : a_along) return row % lines * pitch + row / lines * (PLANES * TILE_K / 8) + depth / 8;
   return depth * pitch + row / 8;
 }
 
@@ -60,16 +63,21 @@ void put(bool is_b, uint row, uint depth, uvec4 chunk) {
   tiles[(is_b ? B_START : 0) + chunk_at(is_b, row, depth)] = chunk;
 }
 
+#if PLANES == 2
+#include "gemm/split.glsl"
+#endif
+
 void load_fragments(int depth) {
-  uint first = slice * DEEP * FRAGMENT_K;
+  uint first = slice * (TILE_K / SLICES);
+  int deeper = depth / PLANES * FRAGMENT_K + depth % PLANES * TILE_K;
   uint a_at = chunk_at(false, own_row, first), b_at = B_START + chunk_at(true, own_column, first);
   UNROLLED(j, ACROSS) {
-    uint at = b_at + chunk_at(true, j * FRAGMENT_N, depth * FRAGMENT_K);
+    uint at = b_at + chunk_at(true, j * FRAGMENT_N, deeper);
     if (b_along) coopMatLoad(right[depth % 2 * ACROSS + j], tiles, at, B_PITCH, BY_COLUMNS);
     else coopMatLoad(right[depth % 2 * ACROSS + j], tiles, at, B_PITCH, BY_ROWS);
   }
   UNROLLED(i, DOWN) {
-    uint at = a_at + chunk_at(false, i * FRAGMENT_M, depth * FRAGMENT_K);
+    uint at = a_at + chunk_at(false, i * FRAGMENT_M, deeper);
     if (a_along) coopMatLoad(left[depth % 2 * DOWN + i], tiles, at, A_PITCH, BY_ROWS);
     else coopMatLoad(left[depth % 2 * DOWN + i], tiles, at, A_PITCH, BY_COLUMNS);
   }
@@ -81,7 +89,14 @@ void multiply_half(int depth, int which) {
     sums[i] = coopMatMulAdd(left[depth % 2 * DOWN + i / ACROSS], right[depth % 2 * ACROSS + i % ACROSS], sums[i]);
 }
 
+// With two planes, multiplies the high parts. They are in different buffers, so this comes before the next load.
+void multiply_across(int depth) {
+  if (PLANES == 2 && depth % 2 == 1)
+    UNROLLED(i, DOWN * ACROSS) sums[i] = coopMatMulAdd(left[i / ACROSS], right[ACROSS + i % ACROSS], sums[i]);
+}
+
 void multiply(int depth) {
+  multiply_across(depth);
   if (depth + 1 < DEEP) load_fragments(depth + 1);
   multiply_half(depth, 0);
   multiply_half(depth, 1);
@@ -110,6 +125,7 @@ void accumulate(uint step, uint last) {
     multiply_all_but_last();
     stash();
     if (EARLY) fetch(min(step + 1, last));
+    multiply_across(DEEP - 1);
     multiply_half(DEEP - 1, 0);
     barrier();
     load_fragments(0);

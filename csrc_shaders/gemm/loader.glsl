@@ -2,6 +2,9 @@
 // A tile is a number of lines, each contiguous in memory and cut into chunks. One or more loads, its pieces, fill a
 // chunk. Rows past the end repeat the last row, since their results are dropped. Loads past k or in the padding read
 // `zeros`, so that no load needs a branch.
+#ifndef PLANES
+#define PLANES 1  // 16-byte vectors in a chunk; see split.glsl
+#endif
 #define KIND OPERAND(kind)
 #define VECTOR OPERAND(vector)
 #define ALONG OPERAND(along)
@@ -27,7 +30,7 @@ uint OPERAND(outside)[SHARE * PIECES];  // ten bits each for the window's column
 ivec2 OPERAND(corners)[SHARE * PIECES];  // the top left of each pixel's window
 uint OPERAND(outside)[SHARE * PIECES];  // bits 0 to 15: rows of the window in the padding; 16 to 31: columns
 #endif
-uvec4 OPERAND(held)[SHARE];
+uvec4 OPERAND(held)[SHARE * PLANES];
 
 // Returns the (row, depth) in the tile of one piece of this invocation's chunk `i`. The first formula for `at` lets the
 // driver see what an invocation's chunks have in common.
@@ -109,8 +112,9 @@ void OPERAND(fetch)(uint first) {
     }
     Address at = advance(OPERAND(base), OPERAND(starts)[j] + int(depth) * OPERAND(depth_stride) + offset, SIZE);
     uvec4 bits = load(valid ? at : Address(zeros), VECTOR * SIZE);
-    if (piece == 0) OPERAND(held)[i] = bits;
-    else set_item(OPERAND(held)[i], piece, VECTOR * SIZE, bits);
+    int word = j * PLANES / PIECES, item = piece - piece * PLANES / PIECES * (PIECES / PLANES);
+    if (item == 0) OPERAND(held)[word] = bits;
+    else set_item(OPERAND(held)[word], item, VECTOR * SIZE, bits);
   }
 }
 
@@ -118,7 +122,13 @@ void OPERAND(fetch)(uint first) {
 void OPERAND(stash)() {
   UNROLLED(i, SHARE) {
     uvec2 at = OPERAND(place)(i, 0);
-    if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) put(IS_B, at.x, at.y, OPERAND(held)[i]);
+    if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) {
+#if PLANES == 2
+      put_split(IS_B, at.x, at.y, OPERAND(held)[2 * i], OPERAND(held)[2 * i + 1]);
+#else
+      put(IS_B, at.x, at.y, OPERAND(held)[i]);
+#endif
+    }
   }
 }
 

@@ -17,7 +17,7 @@ from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
 from torch_vkops.compiler.step_schedule import StepSchedule
 from torch_vkops.compiler.steps import Binder, BoundStep, Source, Unbindable
-from torch_vkops.execution import capture, eager
+from torch_vkops.execution import capture, eager, precision
 from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.torch_device import internals, placeholders, tensors
 
@@ -75,7 +75,7 @@ class Segment:
         self._lock = threading.RLock()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        parts: list[Any] = []
+        parts: list[Any] = [precision.current()]
         buffers: list[Buffer] = []
         addresses: list[int] = []
         eager.describe(inputs, parts, buffers, addresses)

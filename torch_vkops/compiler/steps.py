@@ -17,7 +17,7 @@ from torch.fx import Node, map_arg
 
 from torch_vkops.compiler.graph import is_size, is_tensor, reads_raw_memory, value
 from torch_vkops.dispatch.library import DEFINED
-from torch_vkops.execution import templates
+from torch_vkops.execution import precision, templates
 from torch_vkops.execution.bound import BoundLaunch, BoundPlan, Layout, selector
 from torch_vkops.execution.capture import Output, has_placeholder
 from torch_vkops.plan.operand import VECTOR_BYTES
@@ -157,7 +157,8 @@ class Binder:
 
     def bind(self, inputs: Iterable[Any]) -> tuple[list[BoundStep], list[Source]]:
         """Returns each node's step, and the source for each value. Raises `Unbindable` if a node needs the host."""
-        settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), module.benchmark
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        settings = torch.get_default_dtype(), deterministic, module.benchmark, precision.current()
         if settings != self._settings or len(self._steps) + len(self._interned) > _KEPT:
             self._settings, self._steps, self._interned = settings, {}, {}
             if len(self._forms) > _KEPT:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import capture, templates
+from torch_vkops.execution import capture, precision, templates
 from torch_vkops.execution.bound import BoundPlan
 from torch_vkops.execution.calls import Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES
@@ -136,14 +136,14 @@ def cached(kernel: Kernel, mutates: bool = False, at_autograd: bool = False, tra
     kernel is ever given symbols.
     """
     state, result, get_context = placeholders.state, recycling.result, runtime.context
-    default_dtype, intercepted = torch.get_default_dtype, internals.intercepted
+    default_dtype, fp32_precision, intercepted = torch.get_default_dtype, precision.current, internals.intercepted
 
     @internals.untraced
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
         if state.capture is not None or (at_autograd and intercepted(args, kwargs)):
             return kernel(*args, **kwargs)
-        parts: list[Any] = [kernel, module.benchmark, default_dtype()]
+        parts: list[Any] = [kernel, module.benchmark, default_dtype(), fp32_precision()]
         buffers: list[Buffer] = []
         addresses: list[int] = []
         try:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import autotune
+from torch_vkops.execution import autotune, precision
 from torch_vkops.execution.bound import layout_at, recipe, shared_binding
 from torch_vkops.plan.operand import VECTOR_BYTES, Operand, extent
 from torch_vkops.plan.planner import Plan, Planner, Series
@@ -85,7 +85,7 @@ def run_plan(function: Callable[..., None], *arguments: Any) -> None:
     places = [tensors.locate(tensor) for tensor, _ in found]
     capture = placeholders.state.capture
     tuned = bool(module.benchmark) if capture is None else capture.tuned
-    limits = runtime.context().limits
+    limits = precision.applied_to(runtime.context().limits)
     plan, *others = plans(function, arguments, limits, candidates=tuned)
     if plan.series and not tuned and _prepares_early(limits):
         _prepare_series(plan.series, limits)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from torch_vkops.execution import calls
+from torch_vkops.execution import calls, precision
 from torch_vkops.execution.bound import BoundPlan, Layout
 from torch_vkops.execution.calls import CapturedCall, EagerCall, Kernel
 from torch_vkops.plan.operand import VECTOR_BYTES, extent
@@ -134,7 +134,7 @@ def _trace(
 
 def _describe(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
     """Returns the key that alike calls share, and this call's numbers."""
-    parts: list[Any] = [kernel, torch.get_default_dtype()]
+    parts: list[Any] = [kernel, torch.get_default_dtype(), precision.current()]
     numbers: list[Any] = []
     _split(args, parts, numbers)
     if kwargs:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import templates
+from torch_vkops.execution import precision, templates
 from torch_vkops.execution.bound import Layout
 from torch_vkops.execution.calls import EagerCall
 from torch_vkops.torch_device import internals, module, tensors, transfer
@@ -38,7 +38,7 @@ def run(operator: internals.Overload, args: Sequence[Any], kwargs: dict[str, Any
     The call must be valid, and `transfer.can_upload_together` must hold. `signature` stands for all but its data.
     """
     args = [transfer.dense(a) if isinstance(a, torch.Tensor) else a for a in args]
-    call: Any = _calls.get(key := (signature, module.benchmark, torch.get_default_dtype()), False)
+    call: Any = _calls.get(key := (signature, module.benchmark, torch.get_default_dtype(), precision.current()), False)
     if call is False:
         if len(_calls) >= _CALLS_KEPT:
             forget()

@@ -19,6 +19,7 @@ without_autocast = _C._DisableAutocast
 without_dispatch_modes = _C._DisableTorchDispatch
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 any_requires_grad = _C._any_requires_grad
+fp32_precision = _C._get_fp32_precision_getter
 parse_schema = _C.parse_schema
 leaves = _pytree.tree_leaves
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)

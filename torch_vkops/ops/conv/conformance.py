@@ -5,6 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
+from torch_vkops.execution import precision
 from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
@@ -19,5 +20,6 @@ def cases() -> list[Case]:
         f32("conv_transpose2d", lambda x, w: F.conv_transpose2d(x, w, stride=2), (2, 4, 9, 7), (4, 3, 2, 2)),
         f16("depthwise conv2d of NaN, channels last", lambda x, w: F.conv2d(x, w, None, 2, 1, groups=16), *depthwise),
         f16("depthwise conv3d", functools.partial(_conv3d, groups=8), volume, (8, 1, 3, 3, 3)),
+        f32("conv3d, high precision", precision.high()(_conv3d), volume, (12, 8, 3, 3, 3), feature="coopmat"),
         *(case("conv3d", _conv3d, volume, (12, 8, 3, 3, 3), feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
     ]

@@ -16,7 +16,11 @@ from torch_vkops.runtime.adapters import Fragment, Limits
 
 _BY_COLUMN, _BY_ROW = 1, 2  # values of BIAS in gemm/epilogue.glsl
 _CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
-_COOPERATIVE = {torch.float16: "gemm_coopmat_f16", torch.bfloat16: "gemm_coopmat_bf16"}
+_COOPERATIVE = {
+    torch.float16: "gemm_coopmat_f16",
+    torch.bfloat16: "gemm_coopmat_bf16",
+    torch.float32: "gemm_coopmat_split",
+}
 
 
 class Kind(enum.IntEnum):
@@ -63,8 +67,20 @@ class Geometry(NamedTuple):
 
 def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
     """Returns the (m, n, k) of the device's cooperative matrices for `dtype`, or None if no tile can use them."""
-    shape = {torch.float16: limits.float16_fragment, torch.bfloat16: limits.bfloat16_fragment}.get(dtype)
+    element = torch.bfloat16 if dtype == torch.float32 and limits.splits_float32 else dtype
+    shape = {torch.float16: limits.float16_fragment, torch.bfloat16: limits.bfloat16_fragment}.get(element)
     return shape if tiles.available(limits, shape) else None
+
+
+def _planes(limits: Limits, dtype: torch.dtype) -> int:
+    """Returns 2 if each value is split into two bf16, and otherwise 1. Tiles are ranked for that multiple of k."""
+    return 2 if dtype == torch.float32 and fragment(limits, dtype) else 1
+
+
+def sample_rows(problem: Problem, limits: Limits, dtype: torch.dtype) -> list[int]:
+    """Returns an m for each pipeline that a matmul uses as m grows."""
+    tiled = problem._replace(k=_planes(limits, dtype) * problem.k)
+    return [1, *ranking.sample_rows(tiled, limits, fragment(limits, dtype))]
 
 
 def tiled_shader(limits: Limits, dtype: torch.dtype, volume: bool = False) -> str:
@@ -143,9 +159,11 @@ def plan_tiled(
     narrowest accesses, and is not specialized on k or on the number of jobs.
     """
     limits, is_matmul = planner.limits, geometry.out_kind == Kind.ALONG_K
-    shape, thin = fragment(limits, result.dtype), is_matmul and problem.thin
+    shape, parts = fragment(limits, result.dtype), _planes(limits, result.dtype)
+    tiled = problem._replace(k=parts * problem.k)
+    thin = is_matmul and tiled.thin
     tile, splits = planner.choose(
-        ranking.ranked, problem, limits, shape, default=ranking.for_matmul if is_matmul else None
+        ranking.ranked, tiled, limits, shape, default=ranking.for_matmul if is_matmul else None
     )
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
@@ -153,8 +171,8 @@ def plan_tiled(
     own: dict[str, Any]
     widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
-        widest = 8
-        jobs = ranking.jobs_per_workgroup(problem, tile, splits, limits, shape)
+        widest = 8 // parts
+        jobs = ranking.jobs_per_workgroup(tiled, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early}
@@ -172,7 +190,7 @@ def plan_tiled(
             THREADS=tiles.threads(tile, limits, shape),
             TILE_M=tile.m,
             TILE_N=tile.n,
-            TILE_K=tile.k,
+            TILE_K=tile.k // parts,
             OWN_M=tile.own_m,
             OWN_N=tile.own_n,
             A_KIND=a.kind,
@@ -180,7 +198,7 @@ def plan_tiled(
             A_VECTOR=a_vector,
             B_VECTOR=b_vector,
             OUT_KIND=geometry.out_kind,
-            K_TAIL=thin or problem.k % tile.k != 0,
+            K_TAIL=thin or tiled.k % tile.k != 0,
             a=a.operand,
             b=b.operand,
             zeros=None,

@@ -11,7 +11,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
-from torch_vkops.ops.gemm import gemm, ranking
+from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.plan.operand import Operand
@@ -108,9 +108,7 @@ def plan(
     plan_rows(planner, m)
     if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
         limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], not bias, not residual, activation, gap)
-        planner.in_series(
-            key, m, lambda: [1, *ranking.sample_rows(problem, limits, gemm.fragment(limits, a.dtype))], plan_rows
-        )
+        planner.in_series(key, m, lambda: gemm.sample_rows(problem, limits, a.dtype), plan_rows)
 
 
 matmul = Operator(

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from torch_vkops import functional as V
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.execution import precision
+from torch_vkops.ops.attention.attention import attention as attention_operator
 from torch_vkops.ops.conv.conv2d import conv2d
 from torch_vkops.ops.gemm.matmul import matmul as matmul_operator
 
@@ -90,6 +92,17 @@ AWKWARD = [
     Layer(28, 58, 58, 1),
     Layer(28, 100, 100, 3),
 ]
+# Layers that arithmetic bounds, with their batch sizes.
+LARGE = [
+    (Layer(57, 96, 96, 3), 128),
+    (Layer(35, 192, 192, 3), 128),
+    (Layer(45, 256, 256, 3), 32),
+    (Layer(17, 384, 384, 3), 256),
+    (Layer(23, 512, 512, 3), 64),
+    (Layer(17, 768, 768, 3), 64),
+    (Layer(35, 288, 384, 3, 2), 128),
+    (Layer(27, 128, 256, 5), 64),
+]
 # MobileNetV2's depthwise layers, then EfficientNet-B0's first 5x5 with stride 1, and ConvNeXt's first 7x7.
 DEPTHWISE = [
     Layer(image, channels, channels, kernel_size, stride, groups=channels)
@@ -99,6 +112,8 @@ DEPTHWISE = [
     )
 ]
 ONE_IMAGE = [Layer(56, 64, 64, 3), Layer(28, 128, 512, 1), Layer(14, 256, 256, 3), Layer(7, 512, 512, 3)]
+# Attention in ViT-B, Whisper-small, Stable Diffusion's UNet, a 7B Llama and Stable Diffusion's VAE.
+_HEADS = (64, 12, 197, 64), (4, 12, 1500, 64), (2, 8, 4096, 40), (1, 32, 2048, 128), (1, 1, 4096, 512)
 _IN_PLACE: dict[str, Function] = {"none": lambda y: y, "relu": torch.relu_, "relu6": lambda y: F.relu6(y, inplace=True)}
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16"}
 
@@ -201,11 +216,23 @@ def dropin(shrink: int) -> Iterator[BenchCase]:
         yield replace(case, tags=frozenset({"batch 1"}), alternate=True)
 
 
+def _at_high_precision(case: BenchCase) -> BenchCase:
+    """Returns an fp32 case with the precision set to "high" for our side alone."""
+    tags = frozenset({"fp32, high precision"})
+    return replace(
+        case, name=f"{case.name}, high", ours=precision.high()(case.ours), tags=tags, tolerance=2e-5, ends_in=None
+    )
+
+
 def conv(shrink: int) -> Iterator[BenchCase]:
     batch = max(1, 64 // shrink)
     for size, dtype in dict.fromkeys(((batch, torch.float16), (1, torch.float16), (batch, torch.float32))):
         for layer in RESNET50 + ALEXNET:
             yield _convolution(layer, size, dtype, "relu")
+    for layer in RESNET50 + ALEXNET:
+        yield _at_high_precision(_convolution(layer, batch, torch.float32, "relu"))
+    for layer, size in LARGE:
+        yield replace(_convolution(layer, max(1, size // shrink), torch.float16, "relu"), tags=frozenset({"large"}))
     for layer in AWKWARD:
         yield _convolution(layer, max(1, 32 // shrink), torch.float16, "relu")
 
@@ -235,6 +262,22 @@ def matmul(shrink: int) -> Iterator[BenchCase]:
                 flops=2 * rows * k * n,
                 ends_in=functools.partial(_matmul_call, form),
             )
+
+
+def attention(shrink: int) -> Iterator[BenchCase]:
+    attend = F.scaled_dot_product_attention
+    for batch, heads, length, head in _HEADS:
+        shape = max(1, batch // shrink), heads, max(16, length // shrink), head
+        yield BenchCase(
+            f"attention {_size(shape)} fp16",
+            (shape,) * 3,
+            torch.float16,
+            attend,
+            attend,
+            {"torch": attend},
+            flops=4 * math.prod(shape) * shape[2],
+            ends_in=lambda *tensors: (attention_operator, (*tensors, None, False, None, False)),
+        )
 
 
 def small_operators() -> Iterator[BenchCase]:

@@ -35,21 +35,24 @@ SUITES = {
     "conv": Suite(
         cases.conv,
         (
-            Target("mean", "bare", 0.6, "fp16 batch 64"),
+            Target("mean", "bare", 0.72, "fp16 batch 64"),
             Target("mean", "torch", 1.2, "fp16 batch 64"),
             Target("least", "bare", 0.3, "fp16 batch 64"),
             Target("mean", "bare", 0.8, "fp16 batch 1"),
             Target("mean", "bare", 0.6, "fp32 batch 64"),
+            Target("mean", "bare", 1.7, "fp32, high precision"),
+            Target("mean", "bare", 0.58, "large"),
         ),
     ),
     "matmul": Suite(
         cases.matmul,
         (
-            Target("least", "torch", 0.45, "fp16"),
+            Target("least", "torch", 0.5, "fp16"),
             Target("least", "torch", 0.65, "fp32"),
             Target("least", "torch", 0.9, "one row"),
         ),
     ),
+    "attention": Suite(cases.attention, (Target("mean", "torch", 0.45), Target("least", "torch", 0.25))),
     "indexing": Suite(indexing.cases, (Target("mean", "torch", 0.7), Target("least", "torch", 0.25))),
     "host": Suite(
         cases.host,
@@ -76,10 +79,10 @@ SUITES = {
     "models": Suite(
         trials.models,
         (
-            Target("mean", "fastest", 1.0, "CNNs, torch_vkops.compile"),
+            Target("mean", "fastest", 1.5, "CNNs, torch_vkops.compile"),
             Target("mean", "inductor", 1.0, "CNNs, torch.compile"),
             Target("least", "ncnn", 3, "host to host"),
-            Target("mean", "fastest", 0.6, "ViT, torch_vkops.compile"),
+            Target("mean", "fastest", 0.8, "ViT, torch_vkops.compile"),
         ),
     ),
     "work": Suite(
