@@ -15,7 +15,7 @@ def rolled(code):
     from torch_vkops.shaders import spirv
 
     words = array("I", code)
-    for at, opcode, operands in spirv._instructions(words):
+    for at, opcode, operands in spirv.instructions(words):
         if opcode == _LOOP_MERGE and operands[2] == _UNROLL:
             words[at + 3] = _DONT_UNROLL
     return words.tobytes()

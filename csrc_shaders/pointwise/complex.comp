@@ -2,7 +2,7 @@
 // An invocation computes ITEMS elements that are a workgroup apart, so accesses are coalesced at any alignment.
 #version 460
 #include "include/common.glsl"
-#include "include/activation.glsl"
+#include "pointwise/distributions.glsl"
 #include "include/convert.glsl"
 #include "include/slices.glsl"
 #include "pointwise/exact.glsl"

@@ -8,7 +8,7 @@ from vulkan import ffi, lib
 
 from torch_vkops import runtime
 from torch_vkops.runtime import api, physical, pipelines
-from torch_vkops.runtime.adapters import PUSH_BYTES, Recipe
+from torch_vkops.runtime.adapters import MOST_PUSH_BYTES, Recipe
 
 _EXTENSIONS = {"VK_KHR_pipeline_executable_properties", physical._COOPMAT, physical._BFLOAT16, physical._DOT}
 
@@ -38,7 +38,7 @@ class Compiler:
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=card.family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(pNext=described, pQueueCreateInfos=[queue], ppEnabledExtensionNames=names)
         self._device = api.create("VkDevice", lib.vkCreateDevice, card.handle, info)
-        push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
+        push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=MOST_PUSH_BYTES)
         layout = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self._layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, self._device, layout)
 

@@ -26,7 +26,6 @@ from torch_vkops.torch_device import internals
 
 pytestmark = pytest.mark.no_device
 
-PUSH_BYTES = 128
 _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float16=True, int64=True)
 _MATRICES = dataclasses.replace(_FULL, float16_fragment=(16, 16, 16))
 DEVICES = {
@@ -90,7 +89,7 @@ def resources_of(recipe):
 def assert_launch_fits(launch, limits):
     interface = catalog.shader(launch.shader, limits).interface
     constants, arguments = dict(launch.constants), dict(launch.arguments)
-    assert interface.push_bytes <= PUSH_BYTES
+    assert interface.push_bytes <= limits.push_bytes
     assert arguments.keys() == interface.fields.keys()
     assert constants.keys() <= interface.constants.keys()
     needs = resources_of(bound.recipe(launch, limits))

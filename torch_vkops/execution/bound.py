@@ -137,8 +137,9 @@ class BoundLaunch:
                 formats += f"{field.offset - end}x{field.format[: len(value) if isinstance(value, tuple) else 1]}"
                 end = 8 * len(slots) + struct.calcsize(formats)
         self.select = selector(slots)
+        ours = not catalog.is_user_shader(launch.shader)
         self._shared = (
-            context.launchers(recipe(launch, limits), launch.shader, not catalog.is_user_shader(launch.shader)),
+            context.launchers(recipe(launch, limits), self.name if ours else launch.shader, ours),
             struct.Struct(f"<{len(slots)}Q").pack,
             struct.Struct(f"{formats}{interface.push_bytes - end}x").pack,
         )

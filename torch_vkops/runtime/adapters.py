@@ -19,6 +19,7 @@ To get a Vulkan 1.2 driver:
   macOS           brew install vulkan-loader molten-vk; export DYLD_FALLBACK_LIBRARY_PATH=$(brew --prefix)/lib"""
 
 PUSH_BYTES = 128  # the size of push constants that Vulkan guarantees
+MOST_PUSH_BYTES = 256  # the most that we use, which most GPUs have
 Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix multiply
 
 
@@ -29,6 +30,7 @@ class Limits:
     max_invocations: int = 128
     max_groups: int = 65535
     shared_bytes: int = 16384
+    push_bytes: int = PUSH_BYTES
     compute_units: int = 16
     software: bool = False
     subgroup_size: int = 0  # 0 where a shader cannot rely on one size

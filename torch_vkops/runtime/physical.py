@@ -13,7 +13,7 @@ from vulkan import ffi, lib
 from torch_vkops import config
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, blocks, families
-from torch_vkops.runtime.adapters import Adapter, Fragment, Limits
+from torch_vkops.runtime.adapters import MOST_PUSH_BYTES, Adapter, Fragment, Limits
 
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _COOPMAT = "VK_KHR_cooperative_matrix"
@@ -250,6 +250,7 @@ class PhysicalDevice:
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
             shared_bytes=native.maxComputeSharedMemorySize,
+            push_bytes=min(native.maxPushConstantsSize, MOST_PUSH_BYTES),
             compute_units=self._compute_units(family),
             software=self._kind == "software",
             subgroup_size=subgroup_size,

@@ -19,7 +19,7 @@ from vulkan import ffi, lib
 from torch_vkops import runtime
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, disk, families
-from torch_vkops.runtime.adapters import PUSH_BYTES, Adapter, Recipe
+from torch_vkops.runtime.adapters import Adapter, Recipe
 from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
@@ -60,7 +60,7 @@ class Pipelines:
         self, device: api.Handle, adapter: Adapter, stream: CommandStream, validate: Callable[[], None]
     ) -> None:
         self._device, self._stream, self._validate = device, stream, validate
-        push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
+        push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=adapter.limits.push_bytes)
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, device, layout_info)
         self._most = _KEPT_IN_SOFTWARE if adapter.limits.software else _KEPT

@@ -1,4 +1,4 @@
-"""Looks up SPIR-V by shader name, among the shaders that ship in spv/ and those that users add."""
+"""Looks up SPIR-V by shader name, among the shaders that ship in spv/, their variants, and those that users add."""
 
 import functools
 import hashlib
@@ -7,10 +7,12 @@ from pathlib import Path
 
 from torch_vkops.plan.planner import Launch, Pointer
 from torch_vkops.runtime.adapters import Limits
-from torch_vkops.shaders import spirv
+from torch_vkops.shaders import generate, spirv
 
 FOLDER = Path(__file__).parent / "spv"
+_SHADERS_KEPT = 1024
 _added: dict[str, bytes] = {}
+_variants: dict[str, generate.Variant] = {}
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,48 @@ def add(title: str, code: bytes) -> str:
     return name
 
 
+def add_variant(shader: str, variant: generate.Variant) -> str:
+    """Registers a variant of a shader with hooks, and returns the name to launch it by. Its code is generated later."""
+    name = f"{shader}#{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
+    _variants[name] = variant
+    return name
+
+
 def is_user_shader(name: str) -> bool:
     """Whether the shader was registered with `add`."""
     return name in _added
 
 
 def title(name: str) -> str:
-    """Returns a shader's display name, without the hash that `add` appends."""
+    """Returns a shader's display name, without the hash that `add` and `add_variant` append."""
     return name.partition("#")[0]
 
 
+def _built(name: str, portable: bool) -> bytes:
+    return (FOLDER / (f"{name}.portable.spv" if portable else f"{name}.spv")).read_bytes()
+
+
 @functools.cache
+def base(name: str, portable: bool) -> generate.Base:
+    """Returns a shader with hooks, ready to generate variants."""
+    return generate.Base(_built(name, portable))
+
+
+@functools.lru_cache(_SHADERS_KEPT)
 def shader(name: str, limits: Limits) -> Shader:
     """Loads the build of a shader that suits a device, with the float controls that the device supports."""
-    code = _added.get(name) or (FOLDER / (f"{name}.portable.spv" if limits.portable else f"{name}.spv")).read_bytes()
+    if variant := _variants.get(name):
+        hooked = base(title(name), limits.portable)
+        code, interface = hooked.code(variant), hooked.interface(variant)
+    else:
+        code = _added.get(name) or _built(name, limits.portable)
+        interface = spirv.reflect(code)
     controls = [spirv.PRESERVE_NAN_32] if limits.preserves_nan else []
     if not limits.portable:
         controls += [(*spirv.ROUND_TO_EVEN, width) for width in limits.rounded_to_even]
     if limits.preserves_float16_denormals and not limits.portable:
         controls.append(spirv.PRESERVE_DENORMALS_16)
-    return Shader(spirv.with_float_controls(code, controls), spirv.reflect(code))
+    return Shader(spirv.with_float_controls(code, controls), interface)
 
 
 def accesses(launch: Launch, limits: Limits) -> tuple[set[int], set[int]]:

@@ -5,15 +5,15 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_HEADER_WORDS = 5
+HEADER_WORDS = 5
 # Opcodes, decorations and other enumerants, by their numbers in the SPIR-V specification.
-_NAME, _MEMBER_NAME, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 5, 6, 15, 16, 17
+NAME, MEMBER_NAME, ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 5, 6, 15, 16, 17
 BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, RUNTIME_ARRAY, STRUCT, POINTER = 20, 21, 22, 23, 24, 28, 29, 30, 32
 TRUE, CONSTANT, COMPOSITE = 41, 43, 44
 SPEC_TRUE, SPEC_COMPOSITE, SPEC_OPERATION = 48, 51, 52
-_FUNCTION, _FUNCTION_END, _CALL, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 54, 56, 57, 59, 71, 72
-SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, _NON_READABLE, BINDING, _OFFSET = 1, 6, 11, 24, 25, 33, 35
-_LOCAL_SIZE, _PUSH_CONSTANT = 17, 9
+FUNCTION, FUNCTION_END, CALL, VARIABLE, DECORATE, MEMBER_DECORATE = 54, 56, 57, 59, 71, 72
+SPEC_ID, ARRAY_STRIDE, BUILT_IN, _NON_WRITABLE, _NON_READABLE, BINDING, OFFSET = 1, 6, 11, 24, 25, 33, 35
+_LOCAL_SIZE, PUSH_CONSTANT = 17, 9
 COOPERATIVE_MATRIX = 6022
 PRESERVE_NAN_32 = (4466, 4461, 32)  # capability, execution mode, bit width
 ROUND_TO_EVEN = (4467, 4462)  # for any width
@@ -46,9 +46,9 @@ class Interface:
         return max(field.offset + struct.calcsize("<" + field.format) for field in self.fields.values())
 
 
-def _instructions(words: array) -> Iterator[tuple[int, int, array]]:
+def instructions(words: array) -> Iterator[tuple[int, int, array]]:
     """Yields each instruction's word offset, opcode and operands."""
-    at = _HEADER_WORDS
+    at = HEADER_WORDS
     while at < len(words):
         length = words[at] >> 16
         if not 0 < length <= len(words) - at:
@@ -63,10 +63,10 @@ def _string(words: array) -> str:
 
 def is_complete(code: bytes) -> bool:
     """Checks SPIR-V for truncation: it must end with a complete function, and define every function it calls."""
-    found = [(opcode, operands) for _, opcode, operands in _instructions(array("I", code))]
-    called = {operands[2] for opcode, operands in found if opcode == _CALL}
-    defined = {operands[1] for opcode, operands in found if opcode == _FUNCTION}
-    return bool(found) and found[-1][0] == _FUNCTION_END and called <= defined
+    found = [(opcode, operands) for _, opcode, operands in instructions(array("I", code))]
+    called = {operands[2] for opcode, operands in found if opcode == CALL}
+    defined = {operands[1] for opcode, operands in found if opcode == FUNCTION}
+    return bool(found) and found[-1][0] == FUNCTION_END and called <= defined
 
 
 class Module:
@@ -85,33 +85,33 @@ class Module:
         self.types: dict[int, tuple[int, array]] = {}  # opcode and operands
         self.constants: dict[int, tuple[int, int, array]] = {}  # opcode, type and operands
         self.variables: list[tuple[int, int]] = []  # storage class and type
-        for _, opcode, operands in _instructions(array("I", code)):
-            if opcode == _FUNCTION:
+        for _, opcode, operands in instructions(array("I", code)):
+            if opcode == FUNCTION:
                 break
             self._declare(opcode, operands)
 
     def _declare(self, opcode: int, operands: array) -> None:
         if opcode == _CAPABILITY:
             self.capabilities.add(operands[0])
-        elif opcode == _ENTRY_POINT:
+        elif opcode == ENTRY_POINT:
             self.entry_points.append((operands[0], _string(operands[2:])))
         elif opcode == _EXECUTION_MODE and operands[1] == _LOCAL_SIZE:
             self.local_size = tuple(operands[2:])
-        elif opcode == _NAME:
+        elif opcode == NAME:
             self.names.append((_string(operands[1:]), operands[0]))
-        elif opcode == _MEMBER_NAME:
+        elif opcode == MEMBER_NAME:
             self.member_names[operands[0], operands[1]] = _string(operands[2:])
-        elif opcode == _DECORATE and len(operands) > 2:
+        elif opcode == DECORATE and len(operands) > 2:
             self.decorations.setdefault(operands[1], {})[operands[0]] = operands[2]
-        elif opcode == _MEMBER_DECORATE and operands[2] == _OFFSET:
+        elif opcode == MEMBER_DECORATE and operands[2] == OFFSET:
             self.offsets[operands[0], operands[1]] = operands[3]
-        elif opcode == _MEMBER_DECORATE and operands[2] in (_NON_WRITABLE, _NON_READABLE):
+        elif opcode == MEMBER_DECORATE and operands[2] in (_NON_WRITABLE, _NON_READABLE):
             (self.read_only if operands[2] == _NON_WRITABLE else self.write_only).add(operands[0])
         elif BOOL <= opcode <= POINTER:
             self.types[operands[0]] = opcode, operands[1:]
         elif TRUE <= opcode <= SPEC_OPERATION:
             self.constants[operands[1]] = opcode, operands[0], operands[2:]
-        elif opcode == _VARIABLE:
+        elif opcode == VARIABLE:
             self.variables.append((operands[2], self.types[operands[0]][1][1]))
 
     def decorated(self, decoration: int) -> dict[int, int]:
@@ -123,7 +123,7 @@ class Module:
         return {
             self.member_names.get((block, index), ""): (kind, self.offsets[block, index])
             for storage, block in self.variables
-            if storage == _PUSH_CONSTANT
+            if storage == PUSH_CONSTANT
             for index, kind in enumerate(self.types[block][1])
         }
 
@@ -163,9 +163,9 @@ def with_float_controls(code: bytes, controls: list[tuple[int, int, int]]) -> by
     Patching them in avoids shipping a build for each combination that devices support.
     """
     words = array("I", code)
-    at, entry = next((at, operands[0]) for at, opcode, operands in _instructions(words) if opcode == _EXECUTION_MODE)
+    at, entry = next((at, operands[0]) for at, opcode, operands in instructions(words) if opcode == _EXECUTION_MODE)
     capabilities, modes = array("I"), array("I")
     for capability, mode, width in controls:
         capabilities.extend([2 << 16 | _CAPABILITY, capability])
         modes.extend([4 << 16 | _EXECUTION_MODE, entry, mode, width])
-    return (words[:_HEADER_WORDS] + capabilities + words[_HEADER_WORDS:at] + modes + words[at:]).tobytes()
+    return (words[:HEADER_WORDS] + capabilities + words[HEADER_WORDS:at] + modes + words[at:]).tobytes()

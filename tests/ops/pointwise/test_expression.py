@@ -5,8 +5,8 @@ import torch
 from support import DEVICE, assert_same_layout, guarded, moved, random, shaders
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_vkops.ops.pointwise.bytecode import MAX_INPUTS, MAX_SCALAR_WORDS, MAX_STEPS, OPERATIONS, Step, encode
-from torch_vkops.ops.pointwise.expression import Expression, cast, evaluate, fits
+from torch_vkops.ops.pointwise.bytecode import OPERATIONS, Step, encode
+from torch_vkops.ops.pointwise.expression import cast, evaluate, evaluate_all
 from torch_vkops.ops.pointwise.formulas import FORMULAS
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def gated(do, x, y):
 
 
 def long(do, x, y):
-    for _ in range(MAX_STEPS // 3):
+    for _ in range(12):
         x = do(aten.where.self, do(aten.lt.Tensor, x, y), do(aten.add.Tensor, x, y), x)
     return x
 
@@ -64,7 +64,6 @@ def inputs():
 def test_a_chain_is_one_launch_with_the_same_bits(chain):
     x, y = map(moved, inputs())
     expression, expected = chain(fused, x, y), chain(separately, x, y)
-    assert fits(expression)
     with guarded(), shaders() as names:
         actual = evaluate(expression)
     assert len(names) == 1
@@ -83,31 +82,47 @@ def test_a_chain_of_fake_tensors(chain):
     x, y = map(moved, inputs())
     with FakeTensorMode() as mode:
         expression = chain(fused, mode.from_tensor(x), mode.from_tensor(y))
-        assert fits(expression)
         fake = evaluate(expression)
     real = chain(fused, x, y)
     assert (fake.dtype, fake.device) == (real.dtype, DEVICE)
     assert_same_layout(fake, torch.empty_strided(real.shape, real.strides))
 
 
-@pytest.mark.parametrize(
-    ("grow", "most"),
-    [
-        (lambda e: FORMULAS[aten.neg.default](e), MAX_STEPS),
-        (lambda e: FORMULAS[aten.add.Tensor](e, torch.ones(2)), MAX_INPUTS - 1),
-        (lambda e: FORMULAS[aten.add.Tensor](e, 2.0), MAX_SCALAR_WORDS),
-    ],
-    ids=["steps", "inputs", "scalars"],
-)
-def test_fits_until_the_operator_would_refuse(grow, most):
-    expression = Expression.of(torch.ones(2))
-    for _ in range(most):
-        expression = grow(expression)
-    assert fits(expression)
-    assert evaluate(expression).shape == (2,)
-    assert not fits(grow(expression))
-    with pytest.raises(RuntimeError, match="_pointwise"):
-        evaluate(grow(expression))
+def many_inputs(do, x, y):
+    first = do(aten.mul.Tensor, x, y)
+    for k in range(40):
+        x = do(aten.add.Tensor, x, y[k])
+    return do(aten.sub.Tensor, x, first)
+
+
+def many_scalars(do, x, y):
+    for k in range(70):
+        y = do(aten.add.Tensor, y, 0.01 * k)
+    return do(aten.mul.Tensor, x, y)
+
+
+@pytest.mark.parametrize("chain", [many_inputs, many_scalars])
+def test_a_chain_with_too_many_push_constants_is_split(chain):
+    x, y = map(moved, inputs())
+    with guarded(), shaders() as names:
+        actual = evaluate(chain(fused, x, y))
+    assert 2 <= len(names) <= 5
+    torch.testing.assert_close(actual.cpu(), chain(separately, x, y).cpu(), rtol=0, atol=0)
+
+
+def test_several_results_take_one_launch():
+    def results(do, x, y):
+        total = do(aten.add.Tensor, x, y)
+        planar = do(aten._to_copy.default, total, dtype=torch.float32, memory_format=torch.contiguous_format)
+        return total, do(aten.lt.Tensor, total, y), planar, do(aten.mul.Tensor, total, total)
+
+    x, y = map(moved, inputs())
+    with guarded(), shaders() as names:
+        actual = evaluate_all(results(fused, x, y))
+    assert len(names) == 1
+    for one, expected in zip(actual, results(separately, x, y), strict=True):
+        assert one.stride() == expected.stride()
+        torch.testing.assert_close(one.cpu(), expected.cpu(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

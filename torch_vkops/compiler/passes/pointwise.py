@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops.compiler.graph import Graph, is_size, is_tensor, title, touches, value
 from torch_vkops.execution import eager
-from torch_vkops.ops.pointwise.expression import Expression, evaluate, fits
+from torch_vkops.ops.pointwise.expression import Expression, evaluate, evaluate_all
 from torch_vkops.ops.pointwise.formulas import FORMULAS
 from torch_vkops.plan.planner import NoShader
+
+LONGEST = 64  # operators in a chain. It bounds the time that a driver takes to compile one
+_MOST_RESULTS = 4
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class _Chain:
 
     text: str  # unlike the steps, this tells 1 from 1.0
     steps: Sequence[tuple[Any, Any, Any]] = field(compare=False)  # each operator, with its args and kwargs
+    results: tuple[int, ...]  # numbered like a `_StepInput`
 
-    def _run(self, function_of: Callable[[Any], Any], inputs: Sequence[Any]) -> Any:
+    def _run(self, function_of: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
         values = list(inputs)
 
         def fetch(item: Any) -> Any:
@@ -38,77 +42,97 @@ class _Chain:
 
         for target, args, kwargs in self.steps:
             values.append(function_of(target)(*map(fetch, args), **{name: fetch(kwargs[name]) for name in kwargs}))
-        return values[-1]
+        return [values[index] for index in self.results]
 
-    def express(self, *inputs: Any) -> Expression:
-        """Returns the chain as one pointwise expression."""
+    def express(self, *inputs: Any) -> list[Expression]:
+        """Returns each result as a pointwise expression."""
         return self._run(FORMULAS.__getitem__, inputs)
 
-    def compute(self, *inputs: Any) -> torch.Tensor:
+    def compute(self, *inputs: Any) -> Any:
         """Computes the chain in one launch or, if a dynamic scalar's value prevents that, in one for each step."""
-        if all(isinstance(item, torch.Tensor) for item in inputs):
-            return evaluate(self.express(*inputs))
         with contextlib.suppress(NoShader):
-            if fits(expression := self.express(*inputs)):
-                return evaluate(expression)
-        return self._run(lambda target: target, inputs)
+            expressions = self.express(*inputs)
+            return evaluate_all(expressions) if expressions[1:] else evaluate(expressions[0])
+        results = self._run(lambda target: target, inputs)
+        return tuple(results) if results[1:] else results[0]
 
 
-def _chain(members: list[Node]) -> tuple[_Chain, list[Node]]:
+def _chain(members: list[Node], results: list[Node]) -> tuple[_Chain, list[Node]]:
     """Returns the chain that computes `members`, and the nodes that are its inputs."""
     sources = (source for node in members for source in node.all_input_nodes)
     inputs = [source for source in dict.fromkeys(sources) if source not in members]
     slot: Any = {node: _StepInput(index) for index, node in enumerate((*inputs, *members))}.__getitem__
     steps = [(node.target, map_arg(node.args, slot), map_arg(node.kwargs, slot)) for node in members]
-    return _Chain(repr(steps), steps), inputs
+    return _Chain(repr(steps), steps, tuple(slot(node).index for node in results)), inputs
 
 
 @functools.lru_cache(1024)
-def _kernel(chain: _Chain) -> Callable[..., torch.Tensor]:
+def _kernel(chain: _Chain) -> Callable[..., Any]:
     """Returns the target of a fused node."""
 
-    def pointwise(*inputs: Any) -> torch.Tensor:
+    def pointwise(*inputs: Any) -> Any:
         return chain.compute(*inputs)
 
     return eager.cached(pointwise)
 
 
-def _obstacle(graph: Graph, members: list[Node]) -> str:
-    """Returns the reason why `members` cannot be one launch, or "" if they can."""
-    chain, inputs = _chain(members)
+def _obstacle(graph: Graph, node: Node) -> str:
+    """Returns the reason why the formula of `node` has no shader, or "" if it has one."""
+    chain, inputs = _chain([node], [node])
     try:
-        expression = chain.express(*map(graph.example_of, inputs))
+        chain.express(*map(graph.example_of, inputs))
     except NoShader as reason:
         return str(reason)
-    return "" if fits(expression) else "the chain is too long for one launch"
+    return ""
+
+
+def is_pointwise(node: Node) -> bool:
+    """Returns whether `node` has a formula, and works on the device alone."""
+    items = (node, *node.all_input_nodes)
+    return node.target in FORMULAS and all(is_size(i) or (is_tensor(i) and value(i).on_device) for i in items)
+
+
+def _can_also_return(source: Node, members: list[Node]) -> bool:
+    """Returns whether a chain can store `source` too: it has the chain's shape, and nothing else needs it sooner."""
+    last = members[-1]
+    return value(source).shape == value(last).shape and all(user in members or user > last for user in source.users)
+
+
+def _replace(graph: Graph, members: list[Node], results: list[Node]) -> None:
+    """Replaces `members` with one node."""
+    chain, inputs = _chain(members, results)
+    last = members[-1]
+    fused = graph.add(last, _kernel(chain), *inputs)
+    fused.meta["title"] = " + ".join(map(title, members))
+    for index, node in enumerate(results):
+        graph.replace(node, graph.add(last, operator.getitem, fused, index) if results[1:] else fused, *members)
+    for node in reversed(members):
+        graph.fx.erase_node(node)
 
 
 def fuse(graph: Graph) -> None:
-    """Grows each chain backwards from its last operator, adding operators whose results only the chain uses."""
+    """Grows each chain backwards from its last operator. A value that is also needed elsewhere is another result."""
     mutated, foldable = graph.mutated(), graph.foldable()
-    unfused = {
-        node
-        for node in graph.calls(*FORMULAS)
-        if node not in foldable
-        and all(is_size(item) or (is_tensor(item) and value(item).on_device) for item in (node, *node.all_input_nodes))
-    }
+    unfused = {node for node in graph.calls(*FORMULAS) if node not in foldable and is_pointwise(node)}
+    obstacle = functools.cache(functools.partial(_obstacle, graph))
     for last in sorted(unfused, reverse=True):
         if last not in unfused:
             continue
-        members, tried = [last], {last}
+        members, results, tried = [last], [last], {last}
         while sources := {source for node in members for source in node.all_input_nodes if source in unfused} - tried:
             tried.add(source := max(sources))
-            if not set(members).issuperset(source.users):
+            shared = not set(members).issuperset(source.users)
+            if shared and not (len(results) < _MOST_RESULTS and _can_also_return(source, members)):
                 reason = "its result is needed elsewhere too"
             elif touches(mutated, source, *source.all_input_nodes):
                 reason = "its tensors are written to later"
-            elif not (reason := _obstacle(graph, [source, *members])):
+            elif len(members) == LONGEST:
+                reason = "the chain is too long for one launch"
+            elif not (reason := obstacle(last) or obstacle(source)):
                 members.insert(0, source)
+                results[:0] = [source] * shared
             if reason:
                 graph.note(source, f"not fused into {title(last)}: {reason}")
         unfused.difference_update(members)
         if len(members) > 1:
-            chain, inputs = _chain(members)
-            graph.replace(last, graph.add(last, _kernel(chain), *inputs), *members)
-            for node in reversed(members):
-                graph.fx.erase_node(node)
+            _replace(graph, members, results)

@@ -1,4 +1,4 @@
-"""The bytecode that the pointwise shader runs, and an interpreter for it on the CPU.
+"""The bytecode from which pointwise shaders are generated, and an interpreter for it on the CPU.
 
 Bytecode is a list of steps. Registers are numbered through the input tensors, then the scalars, then the results of the
 steps, and the last register is the result. A register holds an fp32 or an int64, and each step rounds or wraps its
@@ -12,9 +12,6 @@ import torch
 
 from torch_vkops.plan.operand import FLOATS
 
-MAX_INPUTS = 6
-MAX_STEPS = 24
-MAX_SCALAR_WORDS = 12  # 32-bit words; see `scalar_words`
 STEP_LENGTH = 5  # integers in an encoded step: the operation, the dtype and three registers
 DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -24,7 +21,7 @@ def _named(names: str, prefix: str = "") -> dict[str, Callable[..., torch.Tensor
     return {prefix + name: getattr(torch, name) for name in names.split()}
 
 
-# Each operation and its CPU implementation, in the order in which pointwise/operations.glsl numbers them.
+# Each operation and its CPU implementation. pointwise/operations.glsl has a function for each but "copy".
 OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("add sub mul"),
     "mul_add": lambda a, b, c: a * b + c,
@@ -44,6 +41,7 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "int_trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     **_named("remainder floor_divide", "int_"),
 }
+_NAMES = list(OPERATIONS)
 NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # these report division by zero
 _ABSENT = -1
@@ -57,11 +55,6 @@ class Step(NamedTuple):
     operands: tuple[int, ...]
 
 
-def scalar_words(scalars: Sequence[Any]) -> int:
-    """Returns the 32-bit words that the scalars take: one for a float, and two for an integer."""
-    return sum(1 if isinstance(scalar, float) else 2 for scalar in scalars)
-
-
 def encode(steps: Sequence[Step]) -> list[int]:
     """Flattens steps to five integers each, because an operator's schema cannot take records."""
     rows = ((NUMBERS[name], DTYPES.index(dtype), *operands, _ABSENT, _ABSENT) for name, dtype, operands in steps)
@@ -70,8 +63,8 @@ def encode(steps: Sequence[Step]) -> list[int]:
 
 def decode(code: Sequence[int], leaves: int) -> list[Step]:
     """Validates and unpacks what `encode` returned. `leaves` is the number of inputs and scalars."""
-    if len(code) % STEP_LENGTH or not 0 < len(code) <= STEP_LENGTH * MAX_STEPS:
-        raise RuntimeError(f"_pointwise: bytecode must be 1 to {MAX_STEPS} steps of 5 integers, but has {len(code)}")
+    if len(code) % STEP_LENGTH or not code:
+        raise RuntimeError(f"_pointwise: bytecode must be one or more steps of 5 integers, but has {len(code)}")
     steps: list[Step] = []
     for start in range(0, len(code), STEP_LENGTH):
         number, dtype, *registers = code[start : start + STEP_LENGTH]
@@ -81,7 +74,7 @@ def decode(code: Sequence[int], leaves: int) -> list[Step]:
             raise RuntimeError(
                 f"_pointwise: step {len(steps)} of the bytecode has an unknown operation, dtype or register"
             )
-        steps.append(Step(list(OPERATIONS)[number], DTYPES[dtype], operands))
+        steps.append(Step(_NAMES[number], DTYPES[dtype], operands))
     return steps
 
 

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -124,63 +124,63 @@ def cast(value: Term | float, dtype: torch.dtype) -> Term:
     return apply("to_float" if dtype.is_floating_point else "to_integer", dtype, value)
 
 
-def _topological(root: Term) -> list[Term]:
-    """Returns every term under `root` once, each after its operands."""
+def _topological(*roots: Term) -> list[Term]:
+    """Returns every term under `roots` once, each after its operands."""
     seen: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in seen:
-            for operand in term.operands:
-                visit(operand)
-            seen[term] = None
-
-    visit(root)
+    pending = list(reversed(roots))
+    while pending:
+        if waiting := [operand for operand in pending[-1].operands if operand not in seen]:
+            pending += reversed(waiting)
+        else:
+            seen[pending.pop()] = None
     return list(seen)
 
 
-class _PointwiseArguments(NamedTuple):
-    """The arguments of the `pointwise` operator."""
+class Lowered(NamedTuple):
+    """Bytecode with its leaves, as operators take them."""
 
-    inputs: list[torch.Tensor]
+    inputs: list[Any]
     code: list[int]
     scalars: list[float]
-    order: list[int]
 
 
-def _lowered(expression: Expression) -> _PointwiseArguments:
-    """Compiles an expression to bytecode, inputs and scalars."""
-    root = expression.term if expression.term.operation else apply("copy", expression.dtype, expression.term)
-    terms = _topological(root)
-    inputs = {id(term.leaf): term.leaf for term in terms if isinstance(term.leaf, torch.Tensor)}
+def lowered(results: Sequence[Term], first: Sequence[torch.Tensor] = ()) -> Lowered:
+    """Compiles terms to bytecode whose last steps are the `results`. Its inputs start with the tensors in `first`."""
+    if len(results) > 1 or not results[0].operation:
+        results = [apply("copy", term.dtype, term) for term in results]
+    terms = [*(term for term in _topological(*results) if term not in results), *results]
+    inputs = {id(leaf): leaf for leaf in (*first, *(term.leaf for term in terms)) if isinstance(leaf, torch.Tensor)}
     scalars = [term for term in terms if isinstance(term.leaf, int | float)]
     registers = {term: list(inputs).index(id(term.leaf)) for term in terms if id(term.leaf) in inputs}
     registers |= {term: register for register, term in enumerate(scalars, len(inputs))}
     steps: list[bytecode.Step] = []
     for term in (term for term in terms if term.operation):
-        first = term.operands[0]
-        if term.operation == "copy" and term is not root and torch.promote_types(first.dtype, term.dtype) == term.dtype:
-            registers[term] = registers[first]  # registers are already fp32 or int64, so widening needs no step
+        source = term.operands[0]
+        widens = term.operation == "copy" and torch.promote_types(source.dtype, term.dtype) == term.dtype
+        if widens and term not in results:
+            registers[term] = registers[source]  # registers are already fp32 or int64, so widening needs no step
         else:
             registers[term] = len(inputs) + len(scalars) + len(steps)
             steps.append(bytecode.Step(term.operation, term.dtype, tuple(registers[o] for o in term.operands)))
+    return Lowered(list(inputs.values()), bytecode.encode(steps), [term.leaf for term in scalars])
+
+
+def _order(expression: Expression) -> list[int]:
     shape, strides = expression.layout
-    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], -shape[dim]))
-    return _PointwiseArguments(list(inputs.values()), bytecode.encode(steps), [term.leaf for term in scalars], order)
-
-
-def fits(expression: Expression) -> bool:
-    """Whether an expression is within the bytecode's limits on inputs, steps and scalars."""
-    inputs, code, scalars, _ = _lowered(expression)
-    return (
-        len(inputs) <= bytecode.MAX_INPUTS
-        and len(code) <= bytecode.MAX_STEPS * bytecode.STEP_LENGTH
-        and bytecode.scalar_words(scalars) <= bytecode.MAX_SCALAR_WORDS
-    )
+    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], -shape[dim]))
 
 
 def evaluate(expression: Expression) -> torch.Tensor:
     """Computes an expression into a new tensor."""
-    return pointwise(*_lowered(expression))
+    return pointwise(*lowered([expression.term]), _order(expression))
+
+
+def evaluate_all(expressions: Sequence[Expression]) -> tuple[torch.Tensor, ...]:
+    """Computes expressions of one shape on our device, and what they have in common only once."""
+    arguments = lowered([expression.term for expression in expressions])
+    results = tuple(arguments.inputs[0].new_empty_strided(*e.layout, dtype=e.dtype) for e in expressions)
+    pointwise.into(results, *arguments, _order(expressions[-1]))
+    return results
 
 
 def evaluate_into(target: torch.Tensor, expression: Expression) -> None:
@@ -188,4 +188,4 @@ def evaluate_into(target: torch.Tensor, expression: Expression) -> None:
 
     `target` may be one of the inputs, but must not overlap an input in any other way.
     """
-    pointwise.into(target, *_lowered(replace(expression, term=cast(expression.term, target.dtype))))
+    pointwise.into(target, *lowered([cast(expression.term, target.dtype)]), _order(expression))
