@@ -110,6 +110,7 @@ class Executable:
         )
         self._on_cpu, self._tuned = on_cpu, settings.tuned or bool(module.benchmark)
         passes.run(graph, settings.skip)
+        self._places = "placement" not in settings.skip
         self._stages: list[stages.Stage] | None = None
         self.accepts = symbols.program.checker()  # whether the graph is valid for a call's `symbols.numbers_of`
         self.fixed, self._dynamic, self._number_count = symbols.fixed(), symbols.is_dynamic(), len(symbols.numbers)
@@ -209,7 +210,9 @@ class Executable:
         if not stage.replayed:
             return eagerly, stage.inputs, stage.outputs, dead
         kind = DynamicSegment if self._dynamic else Segment
-        segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned)
+        # A dynamic graph keeps its copies: a size would otherwise need new pipelines at the call that records it.
+        notes = self._graph.notes if self._places and not self._dynamic else None
+        segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned, notes)
         if self._samples and isinstance(segment, DynamicSegment):
             calls = samples.calls(stage.inputs, self._program, self._samples)
             segment.prepare(calls, len(stage.nodes) / sum(len(each.nodes) for each in self._stages or ()))

@@ -13,7 +13,7 @@ from torch_vkops.profiler import profile
 _REASONS = {
     "pointwise": "only a bias, a residual and a common activation fuse, and only into a convolution or a matmul",
     "copy": "it changes a layout or a dtype, which the launches beside it cannot",
-    "cat": "its inputs are not written straight into their slices",
+    "cat": "its sources are computed in their slices only in a static graph, by the placement pass",
     "pad": "the next launch does not pad as it reads",
 }
 

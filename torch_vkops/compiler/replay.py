@@ -41,7 +41,7 @@ class Replay:
         limits, operands = context.limits, len(constants) + varying
         context.pipelines.prepare(bound.recipes(plan, limits))
         accesses = [catalog.accesses(launch, limits) for launch in plan.launches]
-        order = schedule.levels(accesses)
+        order = schedule.levels(accesses, plan.written_once)
         self._varying = slice(len(constants), operands)
         self._levels = [[BoundLaunch(plan.launches[index], limits) for index in level] for level in order]
         launches = list(itertools.chain(*self._levels))

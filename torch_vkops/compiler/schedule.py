@@ -5,7 +5,7 @@ buffer, in which temporaries that are never alive at the same time can share byt
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch_vkops.plan.planner import round_up
@@ -29,18 +29,22 @@ class Arena(NamedTuple):
     offsets: dict[int, int]  # the byte offset of each temporary, by its slot
 
 
-def levels(accesses: Sequence[Accesses]) -> list[list[int]]:
-    """Returns the indices of the launches in each level. A launch goes as early as its data and `_HOIST` allow."""
+def levels(accesses: Sequence[Accesses], written_once: Collection[int] = ()) -> list[list[int]]:
+    """Returns the indices of the launches in each level. A launch goes as early as its data and `_HOIST` allow.
+
+    A write to a slot in `written_once` waits for no earlier use of that slot.
+    """
     found: list[list[int]] = []
     last_write: dict[int, int] = {}
     last_use: dict[int, int] = {}
     for index, (reads, writes) in enumerate(accesses):
-        after = [last_write.get(slot, -1) for slot in reads] + [last_use.get(slot, -1) for slot in writes]
+        after = [last_write.get(slot, -1) for slot in reads]
+        after += [last_use.get(slot, -1) for slot in writes if slot not in written_once]
         level = max(max(after, default=-1) + 1, len(found) - 1 - _HOIST)
         if level == len(found):
             found.append([])
         found[level].append(index)
-        last_write |= dict.fromkeys(writes, level)
+        last_write |= {slot: max(level, last_write.get(slot, 0)) for slot in writes}
         last_use |= {slot: max(level, last_use.get(slot, 0)) for slot in reads | writes}
     return found
 

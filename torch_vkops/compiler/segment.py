@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops import runtime
-from torch_vkops.compiler import samples
+from torch_vkops.compiler import placement, samples
 from torch_vkops.compiler.graph import is_size, title
 from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.compiler.replay import Replay
@@ -53,7 +54,8 @@ class _Recorded(NamedTuple):
 class Segment:
     """A function from the values of `inputs` to those of `outputs`. It records a replay for each input layout.
 
-    It runs the nodes eagerly instead if they cannot be recorded, or if inputs share a buffer and one is written.
+    It runs the nodes eagerly instead if they cannot be recorded, or if inputs share a buffer and one is written. With
+    `notes`, a replay has its copies removed by `placement`, which adds its reasons to them.
     """
 
     _rounded = False  # whether to round the arena's size up
@@ -65,7 +67,9 @@ class Segment:
         outputs: Sequence[Node],
         constants: dict[Node, Any],
         tuned: bool,
+        notes: list[str] | None = None,
     ) -> None:
+        self._notes = notes
         self._nodes, self._inputs, self._outputs, self._tuned = nodes, inputs, outputs, tuned
         self._constants = {
             source: constants[source] for n in nodes for source in n.all_input_nodes if source in constants
@@ -122,7 +126,8 @@ class Segment:
             # Copy any result that is a view of a constant, since the caller may write to it.
             return [t.clone() if tensors.locate(t)[0] in fixed else t for t in outputs]
 
-        captured = capture.capture(call, given[len(constants) :], given, len(constants), self._tuned)
+        function = call if self._notes is None else functools.partial(placement.run, self._notes, call, given)
+        captured = capture.capture(function, given[len(constants) :], given, len(constants), self._tuned)
         if captured is None:
             return None
         places, count = list(map(tensors.locate, constants.values())), self._tensor_count

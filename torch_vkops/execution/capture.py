@@ -56,10 +56,15 @@ class Capture:
         self._packed: dict[tuple[Place, Plan], PlaceholderBuffer] = {}
         self._traffic = 0
         self.label = ""  # the `Launch.label` for launches added from now on
+        self.written_once: set[PlaceholderBuffer] = set()  # see `Plan.written_once`
 
     def pack_on_each_call(self, buffers: Sequence[Any]) -> None:
         """Stops treating these placeholder buffers as lasting."""
         self._unwritten.difference_update(buffers)
+
+    def add_call(self, function: Any, arguments: Sequence[Any], plan: Plan, places: Sequence[Place]) -> None:
+        """Appends the plan that `function` made for `arguments`. A subclass may keep the call, to plan it again."""
+        self.add(plan, places)
 
     def add(self, plan: Plan, places: Sequence[Place]) -> None:
         """Appends the launches of a plan whose operands are at `places`.
@@ -107,7 +112,8 @@ class Capture:
             return launch.relocated(lambda old: pointer(slots[old.slot][0], slots[old.slot][1] + old.offset))
 
         launches = tuple(relocated(launch, slots) for launch, slots in self._launches)
-        return Plan(launches, tuple(temporaries), self._traffic)
+        once = frozenset(found[placeholder].slot for placeholder in self.written_once)
+        return Plan(launches, tuple(temporaries), self._traffic, written_once=once)
 
 
 class Output(NamedTuple):

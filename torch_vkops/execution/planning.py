@@ -94,4 +94,4 @@ def run_plan(function: Callable[..., None], *arguments: Any) -> None:
     if capture is None:
         shared_binding(plan).run(places)
     else:
-        capture.add(plan, places)
+        capture.add_call(function, arguments, plan, places)

@@ -88,6 +88,8 @@ class Plan:
     temporaries: tuple[Temporary, ...]
     traffic: int  # the operands' total size in bytes
     series: Series | None = field(default=None, compare=False, repr=False)
+    # The slots that several launches fill. Each writes its own part, which nothing has read yet, so they need no order.
+    written_once: frozenset[int] = field(default=frozenset(), compare=False, repr=False)
 
 
 def ceil_div(a: int, b: int) -> int:

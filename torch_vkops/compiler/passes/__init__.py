@@ -15,7 +15,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "pointwise": pointwise.fuse,
     "channels_last": layout.channels_last,
 }
-NAMES = (*PASSES, "constants")
+NAMES = (*PASSES, "constants", "placement")
 
 
 def run(graph: Graph, skip: Collection[str] = ()) -> None:

@@ -30,8 +30,8 @@ class _Piece(NamedTuple):
 
     source: Operand
     target: Operand
-    width: int = 0
-    stride: int = 0
+    width: int
+    stride: int
 
 
 def _is_included(shape: Sequence[int]) -> bool:
@@ -64,14 +64,12 @@ def check(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     return tensors[0].new_empty_strided(shape, strides, dtype=dtype)
 
 
-def _piece(source: Operand, target: Operand, dim: int) -> _Piece:
-    """Describes a source as a matrix for data/cat.comp, if it needs no cast and its strides allow."""
-    inner = [d for d in target.order if d == dim or target.strides[d] < target.strides[dim]]
-    outer = [d for d in target.order if d not in inner]
-    (row, *more), (rows, *still_more) = walk.merged(inner, source), walk.merged(outer, source)
-    if source.dtype != target.dtype or more or still_more or (row.size > 1 and row.strides != (1,)):
-        return _Piece(source, target)
-    return _Piece(source, target, row.size, rows.strides[0] if rows.size > 1 else row.size)
+def _as_matrix(operand: Operand, inner: Sequence[int], outer: Sequence[int]) -> tuple[int, int]:
+    """Returns the width and the stride of rows that span the `inner` dimensions, or zeros if there are no such rows."""
+    (row, *more), (rows, *still_more) = walk.merged(inner, operand), walk.merged(outer, operand)
+    if more or still_more or (row.size > 1 and row.strides != (1,)):
+        return 0, 0
+    return row.size, rows.strides[0] if rows.size > 1 else row.size
 
 
 def _has_gaps(pieces: Sequence[_Piece]) -> bool:
@@ -79,11 +77,11 @@ def _has_gaps(pieces: Sequence[_Piece]) -> bool:
     return any(piece.stride != piece.width for piece in pieces)
 
 
-def _plan_group(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
-    """Adds one launch that copies consecutive pieces. `total` is the number of elements in the whole result."""
+def _plan_group(planner: Planner, pieces: Sequence[_Piece], stride: int) -> None:
+    """Adds one launch that copies consecutive pieces. `stride` is that of the result's rows."""
     target = pieces[0].target
     rows = target.numel // pieces[0].width
-    unit = gcd(target.vector(total // rows), *(p.source.vector(p.width, p.stride) for p in pieces))
+    unit = gcd(target.vector(stride), *(p.source.vector(p.width, p.stride) for p in pieces))
     ends = list(itertools.accumulate(piece.width // unit for piece in pieces))
     columns = ends[-1]
     ends += [columns] * (_SOURCES - len(ends))
@@ -100,16 +98,20 @@ def _plan_group(planner: Planner, pieces: Sequence[_Piece], total: int) -> None:
         target=target,
         columns=divisor(columns),
         ends=tuple(ends),
-        target_stride=total // rows // unit,
+        target_stride=stride // unit,
         **sources,
     )
 
 
 def plan(planner: Planner, result: Operand, tensors: Sequence[Operand], dim: int) -> None:
     dim, start = dim % len(result.shape), 0
+    inner = [d for d in result.order if d == dim or result.strides[d] < result.strides[dim]]
+    outer = [d for d in result.order if d not in inner]
+    width, stride = _as_matrix(result, inner, outer)
     groups: list[list[_Piece]] = []
     for source in (tensor for tensor in tensors if tensor.numel):
-        piece = _piece(source, result.view(source.shape, result.strides, start * result.strides[dim]), dim)
+        matrix = _as_matrix(source, inner, outer) if width and source.dtype == result.dtype else (0, 0)
+        piece = _Piece(source, result.view(source.shape, result.strides, start * result.strides[dim]), *matrix)
         start += source.shape[dim]
         group = [*groups[-1], piece] if groups else []
         if group and all(p.width for p in group) and len(group) <= (_STRIDED_SOURCES if _has_gaps(group) else _SOURCES):
@@ -118,7 +120,7 @@ def plan(planner: Planner, result: Operand, tensors: Sequence[Operand], dim: int
             groups.append([piece])
     for group in groups:
         if len(group) > 1:
-            _plan_group(planner, group, result.numel)
+            _plan_group(planner, group, stride)
         else:
             strided.copy(planner, group[0].target, group[0].source)
 
