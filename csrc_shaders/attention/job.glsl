@@ -32,6 +32,9 @@ layout(constant_id = 13) const int SIZE_2 = 1;
 layout(constant_id = 14) const int SIZE_3 = 1;
 layout(constant_id = 15) const int SIZE_4 = 1;
 layout(constant_id = 16) const int RANK = 1;  // batch dimensions; the slowest needs no size
+// SPELLED_OUT gives the values of a matmul, a softmax and a matmul. FILL is `fill` of ops/attention/attention.py.
+layout(constant_id = 70) const bool SPELLED_OUT = false;
+layout(constant_id = 71) const uint FILL = 0u;  // as the bits of an fp32
 
 // Declares a tensor's strides, and a function that returns the address of its matrix for the current batch.
 #define LAYOUT_OF(NAME, name, id)                                                                            \
@@ -122,18 +125,26 @@ float weight(float score, float peak) {
   return keep_nan(score - peak, exp2(ADDITIVE ? (score - peak) * LOG2_E : score - peak));
 }
 
+// Applies an additive mask. Spelled out, the sum is rounded, so that a huge term swamps the score as in eager mode.
+float masked(float score, float term) {
+  float sum = score + term;
+  uint zero = uint(batches) >> 31;  // unknown to the driver, which would otherwise drop both conversions
+  if (SPELLED_OUT && MASK_SIZE == 2) sum = unpack(uvec4(pack_pair(sum, 0.0, MASK_TYPE) | zero), 0, MASK_TYPE);
+  return FILL != 0u && floatBitsToUint(term) == FILL ? term : sum;
+}
+
 // Scales the dot product of a query and a key, and applies the mask.
 float score_of(float product, uint mask_bits) {
   float factor = ADDITIVE ? scale : scale * LOG2_E;
   float score = rounded_product(product, factor);  // subtracting the peak must give exactly 0
-  if (ADDITIVE) return score + unpack(uvec4(mask_bits), 0, MASK_TYPE);
+  if (ADDITIVE) return masked(score, unpack(uvec4(mask_bits), 0, MASK_TYPE));
   return MASK_TYPE != 0 && mask_bits == 0u ? score - INFINITY : score;
 }
 
 bool is_hidden(int row, int column) { return column >= end_key || (CAUSAL && column > row); }
 
-// Returns 1 / total, or 0 for a row whose keys are all hidden.
-float normalizer(float total) { return total == 0.0 ? 0.0 : 1.0 / total; }
+// Returns 1 / total, or for a row whose keys are all hidden, 0 or the NaN of a softmax.
+float normalizer(float total) { return total == 0.0 ? (SPELLED_OUT ? NOT_A_NUMBER : 0.0) : 1.0 / total; }
 
 void store_result(int row, int column, vec4 values, vec4 more) {
   uvec4 bits = pack(values, more, TYPE);

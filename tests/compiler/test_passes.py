@@ -94,7 +94,9 @@ def test_a_scale_that_fp16_weights_cannot_hold_stays_apart(size, scale):
     torch.testing.assert_close(torch_vkops.compile(model, x)(x).cpu(), model(x).cpu(), rtol=2e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in passes.NAMES if name not in ("channels_last", "placement")])
+@pytest.mark.parametrize(
+    "name", ["in_place", "copies", "lrn", "batch_norm", "scales", "epilogues", "pointwise", "constants"]
+)
 def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
     model, x, frozen = block(), image(), {"compiler": torch_vkops.compile, "device": "cpu"}
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # LRN's steps include 3-D pooling

@@ -3,15 +3,31 @@
 from collections.abc import Callable, Collection
 
 from torch_vkops.compiler.graph import Graph
-from torch_vkops.compiler.passes import batch_norm, epilogues, layout, lrn, pointwise, scales, simplify
+from torch_vkops.compiler.passes import (
+    attention,
+    batch_norm,
+    constant_writes,
+    epilogues,
+    layout,
+    lrn,
+    pointwise,
+    repeats,
+    scales,
+    siblings,
+    simplify,
+)
 
 PASSES: dict[str, Callable[[Graph], None]] = {
+    "constant_writes": constant_writes.fold,
     "in_place": simplify.remove_in_place,
     "copies": simplify.remove_copies,
     "lrn": lrn.recognise,
+    "attention": attention.recognise,
+    "repeats": repeats.merge,
     "batch_norm": batch_norm.fold,
     "scales": scales.fold,
     "epilogues": epilogues.fuse,
+    "siblings": siblings.merge,
     "pointwise": pointwise.fuse,
     "channels_last": layout.channels_last,
 }

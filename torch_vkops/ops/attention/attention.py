@@ -2,10 +2,15 @@
 
 The operator is private. Users reach it through `scaled_dot_product_attention`, whose arguments it takes, except for
 dropout.
+
+The compiler also calls it for attention that a model spells out, and then passes `fill`. A row whose keys are all
+hidden is then NaN, as from a softmax, and the result is in the query's memory order. Elements of a floating mask that
+equal `fill`, unless that is 0, replace their scores as `masked_fill` does.
 """
 
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +22,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.attention import tiles
 from torch_vkops.ops.common.layout import broadcast
 from torch_vkops.ops.common.walk import Dim, used_strides
-from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
 from torch_vkops.plan.symbols import tape_of
 
@@ -68,6 +73,7 @@ def check(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    fill: float | None,
 ) -> torch.Tensor:
     checks.same_dtype(_NAME, query=query, key=key, value=value)
     if not query.is_floating_point():
@@ -90,7 +96,11 @@ def check(
             raise RuntimeError(f"{_NAME}: attn_mask of shape {tuple(mask.shape)} does not broadcast to {scores}")
         if is_causal and not fused:
             raise RuntimeError(f"{_NAME}: attn_mask should not be set when is_causal=True")
-    return torch.empty_like(query) if fused else query.new_empty((*batch, query.shape[-2], value.shape[-1]))
+    shape = (*batch, query.shape[-2], value.shape[-1])
+    if fill is not None and query.dim() == len(shape):
+        order = sorted(range(len(shape) - 1), key=lambda dim: -query.stride()[dim])
+        return query.new_empty_strided(shape, dense_strides(shape, (*order, len(shape) - 1)))
+    return torch.empty_like(query) if fused else query.new_empty(shape)
 
 
 def _scale(scale: float | None, depth: int) -> float:
@@ -106,15 +116,19 @@ def reference(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    fill: float | None,
 ) -> torch.Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // max(x.size(-3), 1), -3) for x in (key, value))
     scores = widened(query) @ widened(key).mT * _scale(scale, query.shape[-1])
     if mask is not None:
         scores += torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        if fill is not None and mask.is_floating_point():
+            scores = torch.where((mask == fill) & (mask != 0), mask, scores.to(mask.dtype)).to(scores.dtype)
     if is_causal:
         scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0.0) @ widened(value)
+    hidden = scores.isneginf().all(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(hidden, 0.0 if fill is None else math.nan) @ widened(value)
 
 
 def _batch_dims(operands: Sequence[Operand]) -> list[Dim]:
@@ -174,6 +188,7 @@ def _plan_launches(
     mask: Operand | None,
     is_causal: bool,
     scale: float | None,
+    fill: float | None,
 ) -> None:
     (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
     if max(queries, keys, width) > _MAX_LENGTH or depth > _MAX_DEPTH:
@@ -192,6 +207,8 @@ def _plan_launches(
     shared = _layouts({"query": query, "key": key, "value": value, "mask": matrix, "target": result})
     shared |= {"TYPE": query.code, "MASK_TYPE": mask.code if mask else 0, "WIDTH": width, "SPLITS": tiling.splits}
     shared |= {"batches": problem.batches, "queries": queries, "keys": keys, "scale": _scale(scale, depth)}
+    if fill is not None and keys:
+        shared |= {"SPELLED_OUT": True, "FILL": struct.unpack("I", struct.pack("f", fill))[0]}
     own, target = dict(tiling.constants), result
     if tiling.shader == "attention_plain":
         vector = min(vector, 4)
@@ -246,9 +263,10 @@ def plan(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    fill: float | None,
 ) -> None:
     checks.needs_shader(query.dtype)
-    _plan_launches(planner, result, query, key, value, mask, is_causal, scale)
+    _plan_launches(planner, result, query, key, value, mask, is_causal, scale, fill)
     queries, keys, inputs = query.shape[-2], key.shape[-2], (query, key, value)
     # A template needs no series, and comparisons would narrow it. With fewer than two keys, strides mean nothing.
     if tape_of((queries, keys)) or keys < 2:
@@ -261,10 +279,10 @@ def plan(
             sizes = [new if old > 1 else 1 for old, new in zip(mask.shape[::-1], (length, rows), strict=False)]
             resized = mask.view((*mask.shape[:-2], *sizes[::-1]))
         out, q, k, v = map(_with_rows, (result, *inputs), (rows, rows, length, length))
-        _plan_launches(planner, out, q, k, v, resized, is_causal, scale)
+        _plan_launches(planner, out, q, k, v, resized, is_causal, scale, fill)
 
     layouts = tuple((x.shape[:-2], x.shape[-1], *used_strides(x)[-2:]) for x in inputs)
-    series = layouts, query.dtype, mask and mask.dtype, is_causal, None if queries == keys else queries
+    series = layouts, query.dtype, mask and mask.dtype, is_causal, fill, None if queries == keys else queries
     # A mask's rows are read in vectors that divide their length.
     lengths = [usual + more for usual in _USUAL_LENGTHS for more in ((0, 1, 2, 4) if mask else (0,))]
     planner.in_series(series, keys, lambda: lengths, plan_keys)
@@ -272,7 +290,7 @@ def plan(
 
 attention = Operator(
     "_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
-    "float? scale=None, bool enable_gqa=False) -> Tensor",
+    "float? scale=None, bool enable_gqa=False, float? fill=None) -> Tensor",
     check,
     reference,
     plan,
