@@ -22,6 +22,7 @@ from torch_vkops.execution.capture import Capture, Place
 from torch_vkops.ops.common import walk
 from torch_vkops.ops.conv import conv2d
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.data import rows
 from torch_vkops.ops.data.cat import cat
 from torch_vkops.ops.data.gather import gather
 from torch_vkops.ops.gemm.matmul import matmul
@@ -33,7 +34,7 @@ from torch_vkops.torch_device import placeholders, tensors
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
 # The operators and plan functions that can write a result with any strides.
-_ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, strided.copy, strided.fill}
+_ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, rows.plan, strided.copy, strided.fill}
 
 
 @dataclass(eq=False)
