@@ -94,7 +94,7 @@ def test_stable_diffusion(device, tmp_path):
 
 @precisions
 def test_yolo_on_a_batch(device, mixed, tmp_path):
-    path = tiny_models.yolo(tmp_path / "yolo.pt", torch.stack(IMAGES))
+    path = tiny_models.yolo(tmp_path / "yolo.pt", torch.nn.functional.interpolate(torch.stack(IMAGES), (480, 640)))
 
     def detect(device):
         results = ultralytics.YOLO(path).predict(PHOTOGRAPHS, device=device)

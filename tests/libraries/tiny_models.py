@@ -95,6 +95,8 @@ def yolo(path, images=None):
     model = ultralytics.YOLO("yolo11n.yaml")
     if images is None:
         images = torch.stack([torch.from_numpy(image[:96, :96]).permute(2, 0, 1) / 255 for image in photographs()])
+    for norm in (module for module in model.model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.bias.data.fill_(1)  # a deep random network otherwise magnifies every rounding error
     with_batch_statistics(model.model, images)
     for head in model.model.model[-1].cv3:
         head[-1].bias.data.fill_(-3)  # so that some boxes pass the threshold
