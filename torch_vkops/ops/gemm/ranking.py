@@ -16,13 +16,15 @@ _MAX_K = 16384  # terms of a sum that one workgroup should add; a longer k is sp
 _MAX_PARTIALS = 1 << 28  # partial sums in scratch memory, which would otherwise grow as m * n * k
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHORT_K = 1024  # up to this k, starting a workgroup is a noticeable part of computing a tile
+_UNIT_SHARED_BYTES = 96 << 10  # of a multiprocessor, on NVIDIA's compute-only queue
 _MAX_JOBS = 16  # tiles that one workgroup computes in turn
 _TABLE_ROWS = 8192  # up to this m, a matmul's choice comes from a table
 _MAX_PIPELINES = 10  # in one table. A single row needs one more, and so does the launch that adds partial sums
 _NEGLIGIBLE = 0.02  # a share of a matmul's time that is not worth another pipeline
 _THIN_HEAD, _THIN_LENGTH = 128, 2048
 # The five that together lose least on thin problems. The plain ones are listed with whether they split k.
-_THIN_COOPERATIVE = [tile for tile in COOPERATIVE if tile[:2] in ((128, 128), (96, 64), (64, 64), (64, 32), (16, 16))]
+_THIN_SIZES = (128, 128, 32), (96, 64, 64), (64, 64, 64), (64, 32, 64), (16, 16, 512)
+_THIN_COOPERATIVE = [tile for tile in COOPERATIVE if tile[:3] in _THIN_SIZES]
 _THIN_PLAIN = {(tile, False) for tile in PLAIN if tile[:2] in ((128, 64), (64, 64), (16, 128), (32, 32))}
 _THIN_PLAIN |= {(tile, True) for tile in PLAIN if tile[:2] == (16, 128)}
 
@@ -55,12 +57,12 @@ class Problem(NamedTuple):
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
     """Estimates how many workgroups a compute unit runs at once, from their shared memory and registers.
 
-    Vulkan reports only one workgroup's limit on shared memory, so this takes that as the whole compute unit's. On
-    NVIDIA's compute-only queue a multiprocessor has twice that, but the costs below were fitted on its graphics queue.
+    Vulkan reports only one workgroup's limit on shared memory, so this assumes what the costs below were fitted with.
     """
     count = threads(tile, limits, fragment)
     registers = min(255, 64 + 3 * tile.m * tile.n * tile.slices // (2 * count))
-    return max(1, min(limits.shared_bytes // shared_bytes(tile, fragment), UNIT_REGISTERS // (count * registers)))
+    room = _UNIT_SHARED_BYTES if fragment else limits.shared_bytes
+    return max(1, min(room // shared_bytes(tile, fragment), UNIT_REGISTERS // (count * registers)))
 
 
 def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits, fragment: Fragment) -> int:
@@ -75,8 +77,8 @@ def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits
 
 
 # Microseconds per unit of each term in `_times`, fitted to timings of every tile on an H200. Only the ratios matter.
-_COOPERATIVE_COSTS = (0.28, 0.02, 0.049, 0.2, 0.7, 2.6, 0.16)
-_PLAIN_COSTS = (4.5, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
+_COOPERATIVE_COSTS = (0.147, 0.0407, 0.0201, 0.0695, 0.217, 0.459, 2.62, 0.211)
+_PLAIN_COSTS = (4.5, 0, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
 
 
 class _Candidates(NamedTuple):
@@ -116,6 +118,7 @@ def _times(problem: Problem, candidates: _Candidates, limits: Limits, fragment: 
     depth = jobs * steps * tile.k
     work: tuple[Any, ...] = (
         depth * tile.m * tile.n / 1e6,  # multiplying
+        depth * tile.m * tile.n * (1 / tile.own_m + 1 / tile.own_n) / 1e4,  # reading shared memory
         depth * (tile.m + tile.n) / 1e3,  # loading
         jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
         waves * steps,  # waiting at each step

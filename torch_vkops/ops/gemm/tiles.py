@@ -38,6 +38,7 @@ COOPERATIVE = [
     Tile(128, 192, 64, 32, 64, repeat=True),
     Tile(128, 256, 32, 64, 64, early=True, repeat=True),
     Tile(256, 128, 32, 64, 64, early=True, repeat=True),
+    Tile(128, 128, 64, 64, 64),
     Tile(128, 128, 32, 64, 64, early=True, repeat=True),
     Tile(256, 64, 32, 64, 64, repeat=True),
     Tile(96, 128, 64, 48, 64, slices=2, early=True),
