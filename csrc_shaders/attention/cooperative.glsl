@@ -129,13 +129,14 @@ void raise_peaks() {
   if (DOWN > 1) raise_row(DOWN - 1, highest);
 }
 
-// Turns the scores into softmax weights, and adds the weights times the step's values to the sums.
-void add_values(int line) {
+// Turns the scores into softmax weights, and adds the weights times the step's values to the sums. Unless `direct`, the
+// weights change layout on the desk.
+void add_values(int line, const bool direct) {
   Left weights[ACROSS * DOWN];
   UNROLLED(e, ACROSS * OWN) scores[e] = weight(scores[e], peaks[e % OWN]);
   UNROLLED(n, ACROSS * DOWN) weights[n] = Left(ELEMENT(0.0));
-  if (DIRECT) UNROLLED(e, ACROSS * OWN) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
-  if (!alike) [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
+  if (direct) UNROLLED(e, ACROSS * OWN) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
+  else [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
     Sums wide = Sums(0.0);
     UNROLLED(e, ACROSS * OWN) wide[e % LENGTH] = e / LENGTH == turn ? scores[e] : wide[e % LENGTH];
     put_on_desk(wide);
@@ -169,7 +170,9 @@ void main() {
     [[dont_unroll]] for (int line = 0; line < lines; line += STEP) {
       find_scores(start + line, line);
       raise_peaks();
-      add_values(line);
+      // Two copies, so that no branch keeps the driver from overlapping the exponentials with the multiplies.
+      if (DIRECT && alike) add_values(line, true);
+      else add_values(line, false);
     }
   }
   if (first_key >= end_key) barrier();  // the desks reuse the memory of the queries

@@ -56,7 +56,7 @@ LAYOUT_OF(VALUE, value, 50)
 LAYOUT_OF(MASK, mask, 55)
 LAYOUT_OF(TARGET, target, 60)
 
-const int SIZE = SIZE_OF(TYPE), MASK_SIZE = MASK_TYPE == 0 ? 1 : SIZE_OF(MASK_TYPE);
+const int SIZE = SIZE_OF(TYPE), MASK_SIZE = MASK_TYPE == 0 ? 2 : SIZE_OF(MASK_TYPE);
 const int PART = (WIDTH + 3) / 4 * 4 + 4;
 // A peak starts at LOWEST and not at -inf, so that a hidden key always has weight 0, and never NaN.
 const float LOWEST = -3.4028234663852886e38, LOG2_E = 1.4426950408889634;

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, call, label, limits, planning_with, shaders
+from support import DEVICE, call, first_and_exhaustive, label, limits, planning_with, shaders
 
 from ops.attention.samples import judge, oracle
 from ops.oracles import check_function
@@ -90,6 +90,24 @@ def test_the_tilings_for_a_register_budget(candidate):
 
     with planning_with(tiles, "ranked", forced):
         check(*operands(torch.float16), torch.randn(20, 70, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["causal", "masked"])
+@pytest.mark.parametrize("group", first_and_exhaustive(tiles._TALL_WORKGROUPS.values()), ids=str)
+def test_the_workgroups_for_many_queries(group, masked):
+    query, key, value = operands(torch.float16, queries=150)
+    key[..., 50:, :] *= 9  # so that peaks are raised after the first step
+    with planning_with(tiles, "_whole_heads", lambda *_: [group]):
+        check(query, key, value, torch.rand(150, 70) < 0.7 if masked else None, is_causal=not masked)
+
+
+@pytest.mark.parametrize("head", first_and_exhaustive([(264, 72, True), (512, 512, False)]), ids=str)
+def test_large_heads_run_on_cooperative_matrices(head):
+    depth, width, mask = head
+    query, key, value = (torch.randn(1, 2, *sizes).half() for sizes in ((21, depth), (37, depth), (37, width)))
+    with shaders() as ran:
+        check(query, key, value, torch.rand(21, 37) < 0.7 if mask else None, is_causal=not mask)
+    assert ("attention_coopmat_f16" in ran) == bool(limits().float16_fragment)
 
 
 def test_a_very_long_cache_is_added_to_its_end():

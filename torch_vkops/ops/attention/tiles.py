@@ -10,8 +10,9 @@ from torch_vkops.plan.planner import ceil_div, power_of_two, round_up
 from torch_vkops.runtime.adapters import Fragment, Limits
 
 _COOPERATIVE = {torch.float16: "attention_coopmat_f16", torch.bfloat16: "attention_coopmat_bf16"}
-_MAX_COLUMNS = 128  # result columns per workgroup; a wider result is divided among workgroups
-_MAX_DEPTH = 256  # with cooperative matrices, so that the queries fit in a subgroup's registers
+_MAX_COLUMNS = 128  # result columns in a subgroup or a plain workgroup; a wider result is divided
+_MAX_DEPTH = 256  # in one subgroup, so that its queries fit in registers
+_MAX_CANDIDATES = 8
 _MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a workgroup of their own
 _SOFTWARE_WORK = 1 << 17  # the most keys times depth per workgroup on lavapipe, which ends long loops early
 
@@ -67,10 +68,18 @@ _WORKGROUPS = [
     _Workgroup(4, 2, 2),
     _Workgroup(2, 2, 2),
     _Workgroup(8, 4, 8),
-    _Workgroup(4, 4, 8),
     _Workgroup(2, 2, 2, direct=False),
 ]
 _FRUGAL_WORKGROUPS = [_Workgroup(8, 2, 2), _Workgroup(4, 1, 1)]  # where those above need too many registers
+# Those with twice the rows come first if there are rows enough, by the largest depth that each suits.
+_TALL_WORKGROUPS = {48: _Workgroup(4, 2, 4, down=2), 64: _Workgroup(4, 1, 4, down=2), 128: _Workgroup(8, 2, 4)}
+# For heads that none of those can take. Fewer columns need less shared memory, but compute the scores more often.
+_SLICED_WORKGROUPS = [
+    _Workgroup(subgroups, across, across, slices=slices, columns=columns)
+    for columns in (128, 64)
+    for subgroups, slices in ((8, 4), (4, 4), (8, 8))
+    for across in (1, 2)
+]
 # (threads, lanes that share a row, rows, keys) for attention_plain: for problems that fill the device, for smaller
 # ones, and for software drivers.
 _BUSY_PLAIN = [(128, 8, 64, 32), (128, 16, 64, 64)]
@@ -135,15 +144,25 @@ def _split(problem: AttentionSizes, limits: Limits, tiling: Tiling) -> Tiling:
     return tiling._replace(splits=power_of_two(max(ceil_div(problem.keys, longest), wanted if wanted > 2 else 1)))
 
 
+def _whole_heads(problem: AttentionSizes, limits: Limits) -> list[_Workgroup]:
+    """Returns the workgroups in which each subgroup has the whole depth, the fastest first."""
+    if limits.software:  # lavapipe is slow to compile steps of many fragments
+        groups = sorted(_WORKGROUPS, key=lambda group: (group.across, group.subgroups))
+    elif problem.mask_size or problem.queries <= 128 or problem.batches * problem.queries < 256 * limits.compute_units:
+        groups = _WORKGROUPS
+    else:
+        depth = max(problem.depth, problem.width)
+        groups = [group for most, group in _TALL_WORKGROUPS.items() if depth <= most] + _WORKGROUPS
+    return groups + _FRUGAL_WORKGROUPS * bool(limits.registers)
+
+
 def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
     """Returns the autotuning candidates, with the default first."""
-    tilings = []
+    tilings: list[Tiling] = []
     if problem.dtype in _COOPERATIVE and (fragment := gemm.fragment(limits, problem.dtype)):
-        # Lavapipe is slow to compile steps of many fragments.
-        groups = sorted(_WORKGROUPS, key=lambda g: (g.across, g.subgroups)) if limits.software else _WORKGROUPS
-        groups = groups + _FRUGAL_WORKGROUPS * bool(limits.registers)
-        tilings = _fitting([_cooperative(problem, limits, fragment, group) for group in groups], limits)
-        tilings = _within_budget(tilings, limits)
+        for groups in (_whole_heads(problem, limits), _SLICED_WORKGROUPS):
+            found = _fitting([_cooperative(problem, limits, fragment, group) for group in groups], limits)
+            tilings = tilings or _within_budget(found, limits)[:_MAX_CANDIDATES]
     if not tilings:
         busy = problem.queries > 32 and problem.batches * problem.queries > 64 * limits.compute_units
         idle = sorted(_IDLE_PLAIN, key=lambda shape: shape[2] >= 2 * max(problem.queries, 8))
