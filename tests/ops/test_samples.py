@@ -58,7 +58,9 @@ def test_leaves_its_arguments_alone(case, device):
     args, kwargs = case.make()
     copies = tree_map_only(torch.Tensor, lambda a: a.clone().to(device), args)
     call(getattr(torch.ops.vkops, case.operator), device, *copies, **kwargs)
-    torch.testing.assert_close(copies, args, rtol=0, atol=0, check_device=False)
+    pairs = zip(tree_leaves(copies), tree_leaves(args), strict=True)
+    for copy, given in (pair for pair in pairs if isinstance(pair[1], torch.Tensor)):
+        torch.testing.assert_close(copy, given, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("case", first_and_exhaustive(typical + split, len(typical)), ids=str)

@@ -1,12 +1,13 @@
-"""A seed gives the CPU's numbers and leaves the generator as the CPU does, with no fallback and no read."""
+"""A seed gives the CPU's numbers and leaves the generator as the CPU does, with no fallback."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, downloads, first_and_exhaustive, moved
+from support import DEVICE, downloads, first_and_exhaustive, moved, shaders
 from torch.utils._pytree import tree_leaves
 
 import torch_vkops
+from torch_vkops.torch_device import transfer
 
 # Each takes a tensor of probabilities, which it may overwrite.
 CALLS = {
@@ -63,6 +64,26 @@ def test_numbers_and_state_are_the_cpus(name, dtype):
             actual = seeded(run, iter(given))
         assert not download.called and {tensor.device for tensor in actual[0]} == {DEVICE}
         assert_same(actual, seeded(run, iter(inputs)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_vocabulary_is_sampled_on_the_device_with_the_cpus_tokens_and_state(dtype):
+    def sample(p):
+        own = torch.Generator(p.device).manual_seed(4)
+        return torch.randn(3), p.multinomial(1), p[0].multinomial(9, generator=own), own.get_state(), torch.randn(1)
+
+    p = torch.rand(2, 20011).to(dtype)
+    with shaders() as names:
+        actual = seeded(sample, p.to(DEVICE))
+    assert "twister" in names
+    assert_same(actual, seeded(sample, p))
+
+
+def test_numbers_that_another_thread_draws_meanwhile_are_not_drawn_again(monkeypatch):
+    p, to_host = torch.rand(20011), transfer.to_host
+    expected = seeded(lambda: (torch.rand(1), p.multinomial(3))[1])
+    monkeypatch.setattr(transfer, "to_host", lambda state: (torch.rand(1), to_host(state))[1])
+    assert_same(seeded(p.to(DEVICE).multinomial, 3), expected)
 
 
 def test_a_draw_leaves_a_views_gaps_alone():

@@ -1,4 +1,4 @@
-"""`multinomial`: the host draws the noise that PyTorch's CPU kernel would, and an operator makes samples of it."""
+"""`multinomial`: draws the noise that PyTorch's CPU kernel would, and makes samples of it with an operator."""
 
 import torch
 
@@ -6,15 +6,19 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements
+from torch_vkops.execution import eager
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.random import exponential
 from torch_vkops.ops.reduce.passes import Reduction, State, plan_reduction
 from torch_vkops.ops.scan.passes import plan_sums
 from torch_vkops.ops.sort.passes import plan_sort
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import FAULT, Planner, divisor
+from torch_vkops.torch_device import transfer
 
 aten = torch.ops.aten
 _MAX_CATEGORIES = 2**24  # PyTorch's limit. It also keeps a row's sum within int64
+_WORTH_A_WAIT = 2**14  # the host takes longer to draw this many numbers than to read a generator's state back
 _UNIFORM = 2**53  # the CPU makes a uniform double from an integer below this
 
 
@@ -95,6 +99,23 @@ choose = Operator(
 )
 
 
+@eager.cached
+def _choose_from_state(input: torch.Tensor, state: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    noise, state = exponential.exponential(state, input.numel(), input.dtype)
+    return choose(input, noise.view(input.shape), count), state
+
+
+def _drawn_on_device(input: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor | None:
+    """Returns samples without replacement, or None if another thread used the generator while this one waited."""
+    saved = generator.get_state()
+    samples, state = _choose_from_state(input, transfer.to_device(exponential.state_of(saved)), count)
+    advanced = exponential.with_state(saved, transfer.to_host(state))
+    if not torch.equal(generator.get_state(), saved):
+        return None
+    generator.set_state(advanced)
+    return samples
+
+
 @implements(aten.multinomial.default, cached=False)
 def multinomial(
     input: torch.Tensor, num_samples: int, replacement: bool = False, *, generator: torch.Generator | None = None
@@ -104,6 +125,10 @@ def multinomial(
     if replacement and num_samples > 1:
         uniform = input.new_empty(shape, dtype=torch.int64).random_(0, _UNIFORM, generator=generator)
         return choose(input, uniform, num_samples, True)
+    if _WORTH_A_WAIT <= input.numel() <= exponential.MOST_NUMBERS and input.is_contiguous():
+        samples = _drawn_on_device(input, num_samples, generator or torch.default_generator)
+        if samples is not None:
+            return samples
     return choose(input, torch.empty_like(input).exponential_(generator=generator), num_samples)
 
 
