@@ -67,6 +67,20 @@ def test_nearest_upsampling_folds_into_a_convolution(case):
     assert ("resize" not in launches(nn.Sequential(*layers), image(128)[:, :, :3, :2])) == folds
 
 
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_nearest_upsampling_writes_into_its_slice_of_a_cat(memory_format):
+    def function(small, large):
+        return torch.cat([F.interpolate(small, scale_factor=(2, 3)), large * 2], 1).relu()
+
+    small, large = (torch.randn(2, 8, *sides).contiguous(memory_format=memory_format) for sides in ((3, 2), (6, 6)))
+    assert movers(function, small, large) == ["copy"]
+
+
+def test_a_transpose_that_moves_nothing_does_not_keep_a_residual_from_its_matmul():
+    model = Module(lambda self, x: self.layer(x).transpose(0, 1) + x.view(4, 1, 8), layer=nn.Linear(8, 8))
+    assert others(launches(model, torch.randn(1, 4, 8))) == []
+
+
 def test_a_channel_shuffle_keeps_the_image_channels_last():
     def forward(self, x):
         y = self.first(x).view(2, 2, 4, 6, 6).transpose(1, 2).contiguous().view(2, 8, 6, 6)

@@ -129,7 +129,7 @@ class _Move:
         if source.itemsize == 1:  # launches that run together must not mix atomic and plain stores to a word
             return "its elements are single bytes"
         if not source.is_dense(source.order) or source.numel * source.itemsize != self._buffer.nbytes:
-            return "it copies only part of a tensor"
+            return "its source is only part of a tensor, or repeats elements"
         widest = source.vector(first.size)
         if first.strides != (1, 1) or _operand(self._target).vector(widest, *(d.strides[1] for d in others)) < widest:
             return "its source would have to be written in narrow accesses"

@@ -1,4 +1,4 @@
-"""Drops operators that move nothing, and folds zero padding and nearest upsampling into the convolution after them."""
+"""Drops operators that move nothing, and folds or rewrites pads, shuffles and upsampling so that they cost less."""
 
 import itertools
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, touches, value
+from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, only_user, touches, value
+from torch_vkops.ops.common import images
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.conv.conv2d import fused
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
+from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.spatial.resize import resize
-from torch_vkops.plan.operand import FLOATS
+from torch_vkops.plan.operand import FLOATS, is_dense
 
 aten = torch.ops.aten
 # With fewer input channels, the multiplies that a transposed convolution saves cost less than its interleaving.
@@ -63,6 +65,24 @@ def _spread(weight: torch.Tensor, down: int, across: int) -> torch.Tensor:
     return sums.to(weight.dtype)
 
 
+def _whole_factors(node: Node) -> list[int] | None:
+    """Returns how often the `resize` of an image repeats each pixel along each axis, if that is all that it does."""
+    source, _, mode, _, scales = arguments(node).values()
+    before, after = value(source).shape, value(node).shape
+    if len(before) != 4 or not mode.startswith("nearest") or not _are_numbers((*before, *after)):
+        return None
+    factors, rests = zip(*map(divmod, after[2:], before[2:]), strict=True)
+    return list(factors) if not any(rests) and tuple(scales or factors) in (factors, (0, 0)) else None
+
+
+def upsample(image: torch.Tensor, down: int, across: int) -> torch.Tensor:
+    """Repeats each pixel by a strided copy, which unlike `resize` can write into a slice of a `cat`."""
+    batch, channels, height, width = image.shape
+    result = images.result(image, (height * down, width * across))
+    result.view(batch, channels, height, down, width, across).copy_(image[:, :, :, None, :, None])
+    return result
+
+
 def _fold_upsampling(graph: Graph, conv: Node, foldable: set[Node], mutated: set[object]) -> str:
     """Replaces nearest upsampling and `conv` with one transposed convolution. Returns "" or why it cannot.
 
@@ -70,14 +90,9 @@ def _fold_upsampling(graph: Graph, conv: Node, foldable: set[Node], mutated: set
     """
     given = arguments(conv)
     larger, weight = given["input"], given["weight"]
-    source, _, mode, _, scales = arguments(larger).values()
-    before, after, window = value(source).shape[2:], value(larger).shape[2:], value(weight).shape[2:]
-    if not _are_numbers((*value(source).shape, *after, *window)):
-        return "its sizes are dynamic"
-    factors = [large // small for small, large in zip(before, after, strict=True)]
-    whole = tuple(factor * small for factor, small in zip(factors, before, strict=True)) == after
-    if not mode.startswith("nearest") or not whole or list(scales or factors) not in (factors, [0, 0]):
-        return "only nearest upsampling by whole factors folds into a convolution"
+    source, window = arguments(larger)["input"], value(weight).shape[2:]
+    if not (factors := _whole_factors(larger)) or not _are_numbers(value(weight).shape):
+        return "only nearest upsampling by whole factors, of static sizes, folds into a convolution"
     stride, padding, dilation = (_per_axis(given[name], 2) for name in ("stride", "padding", "dilation"))
     if (stride, dilation, given["groups"]) != ([1, 1], [1, 1], 1) or not _are_numbers(padding):
         return "the convolution after it has a stride, a dilation or groups"
@@ -108,6 +123,17 @@ def _channel_shuffle(node: Node) -> tuple[Node, int] | None:
     return None
 
 
+def _reshapes_a_matmul(node: Node) -> bool:
+    """Returns whether the view `node` has the elements of a matmul's result in the same order."""
+    source, own = node.all_input_nodes[0], value(node)
+    while source.target in RESHAPES:
+        source = source.all_input_nodes[0]
+    if source.target is not matmul.overload or not _are_numbers((*own.shape, *own.strides)):
+        return False
+    before = value(node.args[0])
+    return is_dense(before.shape, before.strides) and is_dense(own.shape, own.strides)
+
+
 def simplify(graph: Graph) -> None:
     mutated, exposed, foldable = graph.mutated(), graph.exposed(), graph.foldable()
     for node in graph.calls(aten.constant_pad_nd.default, aten.roll.default, aten.cat.default):
@@ -123,6 +149,14 @@ def simplify(graph: Graph) -> None:
     for node in graph.calls(aten.reshape.default):
         if (found := _channel_shuffle(node)) and not touches(mutated | exposed, node, found[0]):
             graph.replace(node, graph.add(node, aten.channel_shuffle.default, *found))
+    for node in graph.calls(resize.overload):
+        joined = not graph.sizes and any(user.target is aten.cat.default for user in node.users)
+        if joined and value(node).on_device and (factors := _whole_factors(node)):
+            graph.replace(node, graph.add(node, upsample, node.args[0], *factors), node)
+    # A transpose of dimensions of size 1, as of a single window, would keep a matmul apart from the sum after it.
+    for node in graph.calls(aten.permute.default, aten.transpose.int):
+        if _reshapes_a_matmul(node) and not touches(mutated | exposed, node):
+            node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], value(node).shape), {}
     for conv in graph.calls(*FUSED):
         if not value(conv).on_device or value(conv).dtype not in FLOATS:
             continue
