@@ -4,15 +4,14 @@
 // For NHWC it also handles groups of a few input channels (INPUTS), whose windows are consecutive in the weights.
 #version 460
 #include "include/common.glsl"
-#include "include/activation.glsl"
 #include "include/window.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int CHANNELS = 1;  // of the input
 layout(constant_id = 3) const int MULTIPLIER = 1;  // output channels per group
 layout(constant_id = 4) const bool PLANAR = false;  // NCHW
 layout(constant_id = 5) const bool BIAS = false;
-layout(constant_id = 6) const int VECTOR = 1;  // 1, 2 or 4; 1 if PLANAR
 layout(constant_id = 7) const int TILE_H = 1;
 layout(constant_id = 8) const int TILE_W = 1;
 layout(constant_id = 9) const int BLOCK_H = 1;  // 1 or KERNEL_H
@@ -30,6 +29,7 @@ layout(push_constant) uniform Arguments {
   int height, width, out_height, out_width;
 };
 
+const int VECTOR = OUT_VECTOR;  // 1 if PLANAR
 const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS / INPUTS * MULTIPLIER, TAPS = INPUTS * KERNEL_H * KERNEL_W;
 const int SPAN_H = (TILE_H - 1) * STRIDE_H + (BLOCK_H - 1) * DILATION_H + 1;
 const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
@@ -40,7 +40,8 @@ const bool CHAINED = TAPS > 512;  // so many additions in sequence would drift
 
 vec4 sums[TILE_H * TILE_W];
 uvec4 inputs[SPAN_H * SPAN_W];
-int in_start, out_start, out_x, out_y;
+int in_start, out_start, out_x, out_y, channel, first_pixel;
+Preloaded preloaded;
 
 void load_row(int row, int top, int left) {
   bool row_inside = uint(top + row) < uint(height);
@@ -52,10 +53,14 @@ void load_row(int row, int top, int left) {
 }
 
 void store_row(int y) {
-  Address at = advance(Address(target), out_start + ((out_y + y) * out_width + out_x) * OUT_STEP, SIZE);
+  int start = (out_y + y) * out_width + out_x;
+  Address at = advance(Address(target), out_start + start * OUT_STEP, OUT_SIZE);
   UNROLLED(x, TILE_W) {
-    uvec4 bits = pack(activate(sums[y * TILE_W + x]), vec4(0), TYPE);
-    if (out_y + y < out_height && out_x + x < out_width) store(advance(at, x * OUT_STEP, SIZE), VECTOR * SIZE, bits);
+    bool inside = out_y + y < out_height && out_x + x < out_width;
+    int pixel = inside ? start + x : 0;
+    vec4 results = epilogue(sums[y * TILE_W + x], preloaded, channel, first_pixel + pixel, out_start + pixel * OUT_STEP);
+    uvec4 bits = pack(results, vec4(0), OUT_TYPE);
+    if (inside) store(advance(at, x * OUT_STEP, OUT_SIZE), VECTOR * OUT_SIZE, bits);
   }
 }
 
@@ -83,13 +88,15 @@ void add_block(Address taps_at, int top, int left) {
 void main() {
   uint rest = item_index();
   if (rest >= count) return;
-  int channel = PLANAR ? 0 : split(rest, OUTPUTS / VECTOR) * VECTOR;
+  channel = PLANAR ? 0 : split(rest, OUTPUTS / VECTOR) * VECTOR;
   out_x = split(rest, tiles_x) * TILE_W;
   out_y = split(rest, tiles_y) * TILE_H;
   if (PLANAR) channel = split(rest, OUTPUTS);
   in_start = int(rest) * (CHANNELS + IN_GAP) * height * width + channel / MULTIPLIER * (PLANAR ? height * width : INPUTS);
   int out_area = out_height * out_width;
   out_start = int(rest) * (OUTPUTS + OUT_GAP) * out_area + channel * (PLANAR ? out_area : 1);
+  first_pixel = int(rest) * out_area;
+  preloaded = preload(channel);
 
   vec4 first = BIAS ? unpack4(load(advance(Address(bias), channel, SIZE), VECTOR * SIZE), 0, TYPE) : vec4(0);
   UNROLLED(i, TILE_H * TILE_W) sums[i] = first;

@@ -1,13 +1,12 @@
-// Depthwise 3-D convolution, with a bias and an activation. The images are dense: NCDHW if PLANAR, and otherwise
+// Depthwise 3-D convolution, with a bias and an epilogue. The images are dense: NCDHW if PLANAR, and otherwise
 // channels_last_3d. The weight is (depth, height, width, channels). An invocation computes VECTOR channels of one pixel.
 #version 460
 #define VOLUME
 #include "include/common.glsl"
-#include "include/activation.glsl"
 #include "include/window.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
-layout(constant_id = 2) const int VECTOR = 1;  // at most 4
 layout(constant_id = 3) const int CHANNELS = 1;
 layout(constant_id = 4) const bool PLANAR = false;
 layout(constant_id = 5) const bool BIAS = false;
@@ -20,7 +19,7 @@ layout(push_constant) uniform Arguments {
   uint count;
 };
 
-const int SIZE = SIZE_OF(TYPE), INNER = PLANAR ? 1 : CHANNELS;
+const int VECTOR = OUT_VECTOR, SIZE = SIZE_OF(TYPE), INNER = PLANAR ? 1 : CHANNELS;
 
 vec4 vector_at(Address base, int index) { return unpack4(load(advance(base, index, SIZE), VECTOR * SIZE), 0, TYPE); }
 
@@ -47,5 +46,8 @@ void main() {
     }
   }
   if (BIAS) sums += vector_at(Address(bias), channel);
-  store(advance(Address(target), int(item_index()) * VECTOR, SIZE), VECTOR * SIZE, pack(activate(sums), vec4(0), TYPE));
+  // The epilogue's `inner` is the index of the whole element, so it needs no `outer`.
+  int at = int(item_index()) * VECTOR;
+  vec4 results = epilogue(sums, preload(at), at, 0, at);
+  store(advance(Address(target), at, OUT_SIZE), VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
 }

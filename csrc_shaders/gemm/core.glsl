@@ -26,7 +26,7 @@ layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // the image's channels 
 layout(constant_id = 12) const int CHANNELS = 1;  // of the image, or for NHWC, of the wider one that it is a slice of
 
 layout(push_constant) uniform Arguments {
-  Source a, b, bias, residual, zeros;
+  Source a, b, zeros;
   Target target;
   Divisor out_width, out_area;
 #ifdef VOLUME
@@ -35,7 +35,6 @@ layout(push_constant) uniform Arguments {
   int m, n, k, batches, splits;
   int a_pitch, b_pitch, a_batch_stride, b_batch_stride;
   int height, width;
-  float alpha, beta;
   uint workgroups;  // in the whole launch, which may be run as several smaller grids
 };
 
@@ -110,14 +109,15 @@ void start(Job job) {
 
 // An invocation stores "strips" of STRIP adjacent columns. `locate_strip` precomputes what is the same for every row.
 const int STRIP = 4;
-int strip_column, strip_offsets[STRIP];
-uvec4 strip_biases[STRIP];
+int strip_column, strip_offsets[STRIP], strip_inners[STRIP];
+Preloaded strip_preloads[STRIP];
 
 void locate_strip(Job job, int column) {
   strip_column = job.column + column;
   UNROLLED(v, STRIP / OUT_VECTOR) {
     int at = int(min(uint(strip_column + v * OUT_VECTOR), uint(n - OUT_VECTOR)));
-    if (BIAS == BIAS_BY_COLUMN) strip_biases[v] = load_bias((OUT_KIND == NHWC ? job.batch * n : 0) + at);
+    strip_inners[v] = (OUT_KIND == NHWC ? job.batch * n : 0) + at;
+    strip_preloads[v] = preload(strip_inners[v]);
     if (OUT_KIND == NCHW) {
       uint image = uint(at);
       int pixel = split(image, out_area);
@@ -132,12 +132,11 @@ void store_strip(Job job, int row_in_tile, vec4 sums) {
   int row = inside ? job.row + row_in_tile : 0;
   int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n);
   int rows_before = OUT_KIND == NHWC ? row : job.batch * m + row;
-  uvec4 row_bias = BIAS == BIAS_BY_ROW ? load_bias(job.batch * m + row) : uvec4(0);
   UNROLLED(v, STRIP / OUT_VECTOR) {
     vec4 some = vec4(0);
     UNROLLED(i, OUT_VECTOR) some[i] = sums[v * OUT_VECTOR + i];
     bool wanted = inside && uint(strip_column + v * OUT_VECTOR) < uint(n);
-    uvec4 biases = BIAS == BIAS_BY_COLUMN ? strip_biases[v] : row_bias;
-    store_sums(at + strip_offsets[v], rows_before, wanted, some, biases, job.part, batches * m * n);
+    store_sums(at + strip_offsets[v], rows_before, strip_inners[v], wanted, some, strip_preloads[v], job.part,
+               batches * m * n);
   }
 }

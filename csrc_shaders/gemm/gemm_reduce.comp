@@ -1,5 +1,4 @@
 // Adds the partial sums of a GEMM in a fixed order, and applies the epilogue.
-// Element i is in row i / row_length. It uses bias number row % biases if the bias is by row, and else i % biases.
 #version 460
 #include "include/common.glsl"
 
@@ -7,12 +6,11 @@ layout(constant_id = 1) const int SPLITS = 2;  // `splits`, or 0 for a pipeline 
 const int LOADS = SPLITS == 0 ? 8 : SPLITS < 16 ? SPLITS : 16;  // loads in flight
 
 layout(push_constant) uniform Arguments {
-  Source partials, bias, residual;
+  Source partials;
   Target target;
-  Divisor row_length, biases;
+  Divisor row_length;
   uint count;  // vectors in the result
   int splits;
-  float alpha, beta;
 };
 
 #include "gemm/epilogue.glsl"
@@ -22,9 +20,8 @@ void main() {
   if (index >= count) return;
   int at = int(index) * OUT_VECTOR, parts = SPLITS == 0 ? splits : SPLITS;
   uint row = uint(at);
-  split(row, row_length);
-  uint rest = BIAS == BIAS_BY_ROW ? row : uint(at);
-  uvec4 own_biases = load_bias(split(rest, biases));
+  int column = split(row, row_length);
+  Preloaded preloaded = preload(column);
   vec4 sums = vec4(0);
   for (int first = 0; first < parts; first += LOADS) {
     vec4 recent = vec4(0);
@@ -35,5 +32,5 @@ void main() {
     }
     sums += recent;
   }
-  store_results(at, int(row), true, sums, own_biases);
+  store_results(at, int(row), column, true, sums, preloaded);
 }

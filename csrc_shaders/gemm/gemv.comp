@@ -9,11 +9,10 @@ layout(constant_id = 3) const int LANES = 32;  // a power of two
 layout(constant_id = 4) const int LOADS = 4;  // loads in flight
 
 layout(push_constant) uniform Arguments {
-  Source a, b, bias, residual, zeros;
+  Source a, b, zeros;
   Target target;
   Divisor columns;  // n / OWN
   int k, batches, splits, b_pitch, a_batch_stride, b_batch_stride;
-  float alpha, beta;
 };
 
 #include "gemm/epilogue.glsl"
@@ -58,6 +57,6 @@ void main() {
   }
   if (live && lane == 0) {
     UNROLLED(i, OWN)
-      store_sums(batch * n + column + i, batch, true, vec4(sums[i]), load_bias(column + i), part, batches * n);
+      store_sums(batch * n + column + i, batch, column + i, true, vec4(sums[i]), preload(column + i), part, batches * n);
   }
 }

@@ -17,6 +17,7 @@ from torch_vkops import runtime
 from torch_vkops.execution import console
 from torch_vkops.execution.bound import recipe
 from torch_vkops.runtime.adapters import Limits
+from torch_vkops.shaders import catalog
 
 _MULTIPLY_ADD = re.compile(r"v_(dot2|(pk_)?(fma|mac|mad))\w*_f(16|32)")
 _MOST_MULTIPLIES = 0.6  # with fp16 pairs, as a share of those on fp32 tiles
@@ -30,7 +31,7 @@ def _spills(compiler: Compiler, limits: Limits, thorough: bool, verbose: bool) -
         if verbose:
             print(launch.shader, dict(launch.constants), flush=True)
         found = compiler.statistics(wanted)
-        registers[launch.shader].append(found.registers)
+        registers[catalog.title(launch.shader)].append(found.registers)
         if found.spilled or found.scratch:
             faults.append(f"{launch.shader} {dict(launch.constants)}: {found}")
     rows = [(name, str(len(used)), f"{min(used)} to {max(used)}") for name, used in sorted(registers.items())]
@@ -41,12 +42,14 @@ def _spills(compiler: Compiler, limits: Limits, thorough: bool, verbose: bool) -
 def _slow_pairs(compiler: Compiler, limits: Limits) -> list[str]:
     """Compares the multiply-adds of an fp16 linear layer, all in its loop over k, with those on fp32 tiles."""
     launch = amd_calls.linear(limits, torch.float16)
+    shader = catalog.title(launch.shader)
+    on_fp32 = catalog.add_variant("gemm_plain", catalog.variant(launch.shader))
     pairs, plain = (
         sum(bool(_MULTIPLY_ADD.match(name)) for name in compiler.opcodes(recipe(one, limits)))
-        for one in (launch, dataclasses.replace(launch, shader="gemm_plain"))
+        for one in (launch, dataclasses.replace(launch, shader=on_fp32))
     )
-    print(f"Multiply-adds in a step of an fp16 linear layer: {pairs} in {launch.shader}, and {plain} in gemm_plain")
-    return [] if 0 < pairs <= _MOST_MULTIPLIES * plain else [f"{launch.shader} does not multiply pairs"]
+    print(f"Multiply-adds in a step of an fp16 linear layer: {pairs} in {shader}, and {plain} in gemm_plain")
+    return [] if 0 < pairs <= _MOST_MULTIPLIES * plain else [f"{shader} does not multiply pairs"]
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from ops import samples
+from ops import epilogues, samples
 
 from torch_vkops.dispatch.library import OPERATORS
 from torch_vkops.ops.gemm import gemm, tiles
@@ -41,12 +41,22 @@ def _gemm_calls(dtype: torch.dtype, thorough: bool) -> Iterator[tuple[Any, ...]]
 
     def matmul(size: int, k: int, a_along: bool, b_along: bool) -> tuple[Any, ...]:
         a, b = (empty(size, k) if along else empty(k, size).mT for along in (a_along, b_along))
-        return "_matmul", a, b.mT, empty(size), empty(size, size), 1.0, 1.0, "gelu"
+        return "_matmul", a, b.mT, empty(size), *epilogues.fused(dtype, empty(size, size), "gelu", empty(size)).values()
 
     def conv(channels: int, outputs: int, window: int, layout: torch.memory_format) -> tuple[Any, ...]:
         x, residual = (empty(64, count, 55, 55).contiguous(memory_format=layout) for count in (channels, outputs))
         weight = empty(outputs, channels, window, window)
-        return "_conv2d_fused", x, weight, empty(outputs), 1, window // 2, 1, 1, "gelu", residual
+        return (
+            "_conv2d_fused",
+            x,
+            weight,
+            empty(outputs),
+            1,
+            window // 2,
+            1,
+            1,
+            *epilogues.fused(dtype, residual, "gelu").values(),
+        )
 
     yield from (matmul(4097, 517, True, True), matmul(4097, 517, False, False), conv(68, 255, 3, torch.channels_last))
     if thorough:

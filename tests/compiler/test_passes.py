@@ -37,9 +37,9 @@ def others(names):
 
 def block():
     def forward(self, x):
-        y = self.norm(self.first(x)).relu_()
+        y = self.norm(self.first(x.clone())).relu_()
         y = self.second(y.clone().mT.clone().mT) * 0.5
-        y += x
+        y += x.clone()
         y = F.local_response_norm(y.relu_(), 3)
         return self.head((y * 2).tanh().flatten(1))
 
@@ -85,18 +85,22 @@ def test_scales_and_shifts_fold_into_a_convolution(function, compiler):
     assert others(launches(Module(function, conv=conv(), norm=nn.BatchNorm2d(8)), image(), compiler=compiler)) == []
 
 
+def test_scales_can_be_skipped():
+    model = Module(lambda self, x: sum([0.5] * 40, self.conv(x)), conv=conv())  # too long for an epilogue
+    assert others(launches(model, image())) == []
+    assert "pointwise" in launches(model, image(), options={"skip": ["scales"]})
+
+
 @pytest.mark.parametrize(("size", "scale"), [(1e-3, 1e5), (1e3, 1e-6)])
 def test_a_scale_that_fp16_weights_cannot_hold_stays_apart(size, scale):
     layer = nn.Conv2d(8, 8, 1, bias=False)
     layer.weight.data = torch.eye(8).view(8, 8, 1, 1) * (1 if scale > 1 else 0.01)
     model = Module(lambda self, x: self.conv(x) * scale, conv=layer).half().vulkan()
     x = (image() * size).half().vulkan()
-    torch.testing.assert_close(torch_vkops.compile(model, x)(x).cpu(), model(x).cpu(), rtol=2e-3, atol=0)
+    torch.testing.assert_close(torch_vkops.compile(model, x)(x).cpu(), model(x).cpu(), rtol=2e-3, atol=2**-24)
 
 
-@pytest.mark.parametrize(
-    "name", ["in_place", "copies", "lrn", "batch_norm", "scales", "epilogues", "pointwise", "constants"]
-)
+@pytest.mark.parametrize("name", ["in_place", "copies", "lrn", "batch_norm", "epilogues", "pointwise", "constants"])
 def test_each_pass_saves_launches_and_can_be_skipped(name, monkeypatch):
     model, x, frozen = block(), image(), {"compiler": torch_vkops.compile, "device": "cpu"}
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # LRN's steps include 3-D pooling

@@ -202,9 +202,9 @@ def test_explain_lists_launches_and_what_was_not_fused(compiler, capsys, monkeyp
 
 def test_explain_gives_a_reason_for_every_pointwise_launch_and_copy(capsys):
     x = torch.randn(4, 4).vulkan()
-    torch_vkops.explain(torch_vkops.compile(lambda x: torch.cat([(x @ x).sin() * 2, x]), x), x)
+    torch_vkops.explain(torch_vkops.compile(lambda x: torch.cat([x.cumsum(0).sin() * 2, x]), x), x)
     reasons = capsys.readouterr().out.partition("Not fused:")[2]
-    assert "sin + mul: only a bias" in reasons and "cat: its source is an input" in reasons
+    assert "sin + mul: the launch before" in reasons and "cat: its source is an input" in reasons
 
 
 def test_the_backend_needs_no_import_and_no_device():

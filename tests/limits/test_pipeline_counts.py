@@ -27,13 +27,13 @@ LENGTHS = sorted({*range(1, 20), *range(16, 2049, 16), *(n + d for n in range(32
 def linear(k, n, transposed=True):
     def call(x, batch, length, _):
         weight = x(n, k).permute(1, 0) if transposed else x(k, n)
-        return "_matmul", x(batch * length, n), x(batch * length, k), weight, x(n), None, 1.0, 1.0, "none"
+        return "_matmul", x(batch * length, n), x(batch * length, k), weight, x(n), (), (), ()
 
     return call
 
 
 def bmm(x, batches, m, k, n):
-    return "_matmul", x(batches, m, n), x(batches, m, k), x(batches, k, n), None, None, 1.0, 1.0, "none"
+    return "_matmul", x(batches, m, n), x(batches, m, k), x(batches, k, n), None, (), (), ()
 
 
 def attention(x, batch, length, size, queries=None, masked=False):

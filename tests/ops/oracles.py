@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from support import DEVICE, assert_same_layout, assert_within_bound, call, guarded
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ops.epilogues import applied
+
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": torch.relu,
@@ -20,9 +22,9 @@ ACTIVATIONS = {
 }
 
 
-def conv2d(input, weight, bias=None, *, activation="none", residual=None, **window):
+def conv2d(input, weight, bias=None, *, activation="none", operands=(), code=(), scalars=(), linear=False, **window):
     sums = (F.conv3d if getattr(weight, "ndim", 4) == 5 else F.conv2d)(input, weight, bias, **window)
-    return ACTIVATIONS[activation](sums if residual is None else sums.add_(residual))
+    return ACTIVATIONS[activation](applied(sums, operands, code, scalars, linear))
 
 
 def prepack_depthwise_weight(weight):
@@ -38,12 +40,8 @@ def depthwise_conv2d(input, packed, bias=None, *, multiplier=1, **options):
     return conv2d(input, weight, bias, groups=channels, **options)
 
 
-def matmul(a, b, bias=None, residual=None, *, alpha=1.0, beta=1.0, activation="none"):
-    sums = alpha * (a @ b)
-    for term in (bias, residual):
-        if term is not None:
-            sums += beta * term
-    return ACTIVATIONS[activation](sums)
+def matmul(a, b, bias=None, **epilogue):
+    return applied(a @ b if bias is None else (a @ b).add_(bias), **epilogue)
 
 
 ORACLES = {
@@ -63,6 +61,8 @@ JUDGES = {}
 
 def _evaluate(oracle, convert, args, kwargs):
     def converted(value):
+        if isinstance(value, list):
+            return list(map(converted, value))
         return convert(value) if isinstance(value, torch.Tensor) else value
 
     return oracle(*map(converted, args), **{name: converted(value) for name, value in kwargs.items()})
@@ -90,6 +90,7 @@ def assert_right(result, oracle, *args, **kwargs):
         linear = {
             name: abs(v) if name in ("alpha", "beta") else v for name, v in kwargs.items() if name != "activation"
         }
+        linear |= {"linear": True} if "code" in kwargs else {}
         terms = _evaluate(oracle, lambda t: t.to(dtype).double().abs(), args, linear)
     assert_within_bound(result, exact, terms)
 

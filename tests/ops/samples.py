@@ -13,6 +13,7 @@ import torch
 from support import FLOATS, INTEGERS, label, random
 
 from ops import oracles
+from ops.epilogues import Code
 
 FIRST, LAST = (False,), (True,)
 SIZES = (torch.bool, torch.float16, torch.float32, torch.int64, torch.complex128)  # a dtype of each
@@ -57,6 +58,8 @@ class Case(NamedTuple):
         def made(value, channels_last=False):
             if isinstance(value, list):
                 return [made(item, channels_last) for item in value]
+            if isinstance(value, Code):
+                return value.make(self.dtype)
             return value.make(self.dtype, channels_last) if isinstance(value, T) else value
 
         args = (made(self.args[0], self.channels_last), *map(made, self.args[1:]))

@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import FLOATS, INTEGERS, assert_same_layout, call, label, plain_path
 
+from ops.epilogues import fused
 from ops.oracles import check
 from ops.samples import T
 
@@ -92,7 +93,7 @@ def test_matmul(dtypes, path, data):
 
     bias, residual = (data.draw(st.none() | tensors(shape, dtype)) for shape in ((n,), (*batch, m, n)))
     with path():
-        check("_matmul", matrix(m, k), matrix(k, n), bias, residual, alpha=-0.75, beta=1.5)
+        check("_matmul", matrix(m, k), matrix(k, n), bias, **fused(dtype, residual, scale=-0.75))
 
 
 @layouts

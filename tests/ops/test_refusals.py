@@ -12,6 +12,7 @@ from support import DEVICE, assert_same_layout, call, label, moved, shaders
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_vkops.functional as V
+from ops.epilogues import fused
 from ops.oracles import ORACLES
 
 ones = torch.ones
@@ -69,8 +70,8 @@ REFUSALS = [
     own("conv2d", "activation must be one of.*'tanh'", X, W, activation="tanh", error=ValueError),
     own("conv2d", "activation must be one of.*'silu'", X, W, activation="silu", error=ValueError),
     own("conv2d", "activation 'relu' needs a floating", X.cfloat(), W.cfloat(), activation="relu"),
-    own("_conv2d_fused", "residual must be", X, W, residual=ones(2, 6, 3, 1)),
-    own("_conv2d_fused", "residual is torch.float16", X, W, residual=ones(2, 6, 3, 3).half()),
+    own("_conv2d_fused", "does not suit the result", X, W, **fused(torch.float32, ones(2, 6, 3, 2))),
+    own("_conv2d_fused", "cannot turn torch.float32 into torch.int64", X, W, **fused(torch.int64, ones(1))),
     own("prepack_depthwise_weight", r"weight must be.*\(6, 4, 3, 3\)", W),
     own("prepack_depthwise_weight", r"weight must be.*\(6, 1, 3\)", ones(6, 1, 3)),
     own("depthwise_conv2d", r"packed_weight must be \(1, KH, KW, 4\)", X, ones(4, 1, 3, 3)),
@@ -94,8 +95,8 @@ REFUSALS = [
     refusal("_matmul", "mat1 is torch.float32 but mat2 is torch.float16", A, B.half()),
     refusal("_matmul", "mat1 cannot be torch.bool", A.bool(), B.bool()),
     refusal("_matmul", "bias must have shape", A, B, ones(3)),
-    refusal("_matmul", "residual must have shape", A, B, None, ones(4, 2)),
-    own("_matmul", "activation must be one of", A, B, activation="tanh", error=ValueError),
+    own("_matmul", "does not suit the result", A, B, **fused(torch.float32, ones(4, 2))),
+    own("_matmul", "bytecode", A, B, code=[0]),
 ]
 
 

@@ -11,7 +11,7 @@ from torch_vkops.profiler import profile
 
 # Why a launch of these shaders stands alone, where no pass has a more particular reason.
 _REASONS = {
-    "pointwise": "only a bias, a residual and a common activation fuse, and only into a convolution or a matmul",
+    "pointwise": "the launch before it has no epilogue",
     "copy": "it changes a layout or a dtype, which the launches beside it cannot",
     "cat": "its sources are computed in their slices only in a static graph, by the placement pass",
     "pad": "the next launch does not pad as it reads",

@@ -40,6 +40,11 @@ def add_variant(shader: str, variant: generate.Variant) -> str:
     return name
 
 
+def variant(name: str) -> generate.Variant:
+    """Returns what `add_variant` registered under a name."""
+    return _variants[name]
+
+
 def is_user_shader(name: str) -> bool:
     """Whether the shader was registered with `add`."""
     return name in _added
@@ -63,9 +68,9 @@ def base(name: str, portable: bool) -> generate.Base:
 @functools.lru_cache(_SHADERS_KEPT)
 def shader(name: str, limits: Limits) -> Shader:
     """Loads the build of a shader that suits a device, with the float controls that the device supports."""
-    if variant := _variants.get(name):
+    if name in _variants:
         hooked = base(title(name), limits.portable)
-        code, interface = hooked.code(variant), hooked.interface(variant)
+        code, interface = hooked.code(variant(name)), hooked.interface(variant(name))
     else:
         code = _added.get(name) or _built(name, limits.portable)
         interface = spirv.reflect(code)

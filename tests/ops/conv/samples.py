@@ -1,8 +1,11 @@
 """Samples for the dense, depthwise and transposed convolutions."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
+from ops import epilogues
 from ops.oracles import ORACLES
 from ops.samples import (
     FIRST,
@@ -55,11 +58,13 @@ for _stride, _dilation in ((2, 1), (1, 2), (2, 3)):
 conv("one_input_channel", T(2, 1, 9, 9), T(8, 1, 3, 3), T(8), dtypes=FP32)
 conv("empty_batch", T(0, 4, 5, 5), T(6, 4, 3, 3), T(6))
 
-fused = samples_of("_conv2d_fused")
-fused("typical", T(2, 8, 4, 6), T(16, 8, 3, 3), T(16), padding=1, activation="silu", residual=T(2, 16, 4, 6))
-fused("deep", T(1, 512, 3, 3), T(6, 512, 3, 3), T(6), padding=1, residual=T(1, 6, 3, 3, view=channels_last))
-fused("depthwise", T(2, 8, 4, 6), T(8, 1, 3, 3), padding=1, groups=8, activation="hardswish", dtypes=FP32)
-fused("depthwise_residual", T(2, 4, 4, 6), T(4, 1, 3, 3), groups=4, residual=T(2, 4, 2, 4, offset=1), dtypes=FP16)
+fused, then = samples_of("_conv2d_fused"), functools.partial(epilogues.fused, None)
+fused("typical", T(2, 8, 4, 6), T(16, 8, 3, 3), T(16), padding=1, **then(T(2, 16, 4, 6), "silu"))
+fused("deep", T(1, 512, 3, 3), T(6, 512, 3, 3), T(6), padding=1, **then(T(1, 6, 3, 3, view=channels_last)))
+fused("depthwise", T(2, 8, 4, 6), T(8, 1, 3, 3), padding=1, groups=8, **then(None, "hardswish"), dtypes=FP32)
+fused("depthwise_residual", T(2, 4, 4, 6), T(4, 1, 3, 3), groups=4, **then(T(2, 4, 2, 4, offset=1)), dtypes=FP16)
+fused("per_image", T(2, 8, 3, 3), T(8, 8, 1, 1), T(8), **then(T(2, 8, 1, 1), scale=T(8, 1, 1)), dtypes=FP16)
+fused("per_pixel", T(2, 8, 4, 6), T(8, 4, 1, 1), groups=2, **then(T(4, 6), scale=T(2, 1, 1, 1)), dtypes=FP16)
 
 prepack = samples_of("prepack_depthwise_weight", FIRST)
 prepack("typical", T(6, 1, 3, 5))
@@ -116,7 +121,7 @@ large("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1))
 large("conv2d", T(256, 3, 1024, 1024), T(4, 3, 3, 3))
 large("conv2d", T(1, 2048, 7, 7), T(2048, 2048, 3, 3))
 large("conv2d", HUGE_IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32)
-large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, "gelu", HUGE_IMAGE)
+large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, *then(HUGE_IMAGE, "gelu").values())
 large("prepack_depthwise_weight", T(2**26, 1, 3, 3))
 large("depthwise_conv2d", HUGE_PLANE, T(1, 3, 3, 4))
 large("depthwise_conv2d", HUGE_DEPTH, T(2**20, 3, 3, 4))

@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import DEVICE, FLOATS, assert_within_bound, cpu_and_device, guarded, label, random
 
+from ops.epilogues import NAMES, fused
 from ops.oracles import ACTIVATIONS, assert_right, check, conv2d
-from torch_vkops.ops.common.activation import NAMES
 
 layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)
 nan, inf = math.nan, math.inf
@@ -41,7 +41,7 @@ def test_activations_keep_nan_and_relu_has_no_cap(activation, expected, channels
 def test_every_activation_over_its_range(activation, dtype, device):
     x = torch.cat([torch.linspace(-12, 12, 1017), torch.tensor([nan, 0, 1e-3, -100, 100, -6e4, 6e4])])
     a, b = x.to(dtype).view(-1, 1), torch.ones(1, 2, dtype=dtype)
-    result = torch.ops.vkops._matmul(a.to(device), b.to(device), activation=activation)
+    result = torch.ops.vkops._matmul(a.to(device), b.to(device), **fused(dtype, None, activation))
     exact = a.double() @ b.double()
     # Near zero, sigmoid is far larger than its argument.
     assert_within_bound(result, ACTIVATIONS[activation](exact), exact.abs() + (activation == "sigmoid"))

@@ -9,9 +9,9 @@ import pytest
 import torch
 from support import FLOATS, in_smallest_parts, label, limits, plain_path, planning_with, random, shaders
 
+from ops.epilogues import NAMES, fused
 from ops.oracles import check
 from ops.samples import channels_last
-from torch_vkops.ops.common.activation import NAMES
 from torch_vkops.ops.gemm import gemm, ranking, tiles
 from torch_vkops.plan.planner import Planner
 
@@ -69,7 +69,7 @@ def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
     with forced(tile, 2, dtype):
         for m, n, k in itertools.product(around(tile.m, step), around(tile.n, step), around(tile.k, 1)):
             a, b = random(2, k, m, dtype=dtype).mT, random(2, k, n, dtype=dtype)
-            check("_matmul", a, b, random(n, dtype=dtype), random(2, m, n, dtype=dtype), activation="relu")
+            check("_matmul", a, b, random(n, dtype=dtype), **fused(dtype, random(2, m, n, dtype=dtype), "relu"))
 
 
 @every_tile
@@ -150,7 +150,7 @@ def test_every_activation_follows_bias_and_residual(activation, splits):
     x, w = random(2, tile.k, 4, 4, dtype=dtype), random(8, tile.k, 3, 3, dtype=dtype) / tile.k**0.5
     bias, residual = random(8, dtype=dtype), random(2, 8, 2, 2, dtype=dtype)
     with forced(tile, splits, dtype):
-        check("_conv2d_fused", channels_last(x), w, bias, activation=activation, residual=residual)
+        check("_conv2d_fused", channels_last(x), w, bias, **fused(dtype, residual, activation))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import DEVICE, first_and_exhaustive, label, limits, moved, planning_with, random, shaders
 
+from ops.epilogues import fused
 from torch_vkops.ops.conv import conv2d
 from torch_vkops.ops.gemm import gemm, ranking, tiles
 from torch_vkops.ops.gemm.matmul import matmul
@@ -43,8 +44,8 @@ def test_a_convolution_reads_and_writes_slices_in_place(size, groups, splits, dt
     weight, bias = random(64, 64 // groups, size, size, dtype=dtype) / 8, random(64, dtype=dtype)
 
     def arguments(move):
-        residual = None if groups == 64 else move(skip)[:, 8:]
-        return move(x)[:, 8:72], move(weight), move(bias), [1, 1], [size // 2] * 2, [1, 1], groups, "relu", residual
+        epilogue = fused(dtype, move(skip)[:, 8:], "relu").values()
+        return move(x)[:, 8:72], move(weight), move(bias), [1, 1], [size // 2] * 2, [1, 1], groups, *epilogue
 
     with split_in(splits, dtype):
         ran = launches_of_writing(conv2d.fused, whole, lambda tensor: tensor[:, 16:80], arguments)
@@ -64,7 +65,7 @@ def test_a_convolution_writes_any_other_layout(part):
 )
 def test_a_matmul_writes_a_slice(m, n, k, splits, launches, dtype):
     a, b, residual = random(2, m, k, dtype=dtype) / 8, random(2, k, n, dtype=dtype), random(2, m, n, dtype=dtype)
-    arguments = lambda move: (move(a), move(b), None, move(residual))  # noqa: E731
+    arguments = lambda move: (move(a), move(b), None, *fused(dtype, move(residual)).values())  # noqa: E731
     with split_in(splits, dtype):
         ran = launches_of_writing(matmul, random(2, m, 20, dtype=dtype), lambda t: t[..., 4 : 4 + n], arguments)
     assert len(ran) == launches

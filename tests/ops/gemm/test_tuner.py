@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import DEVICE, forget_plans, planning_with, random
 
+from ops.epilogues import fused
 from ops.oracles import assert_right, check, matmul
 from ops.samples import channels_last
 from torch_vkops import runtime
@@ -59,7 +60,7 @@ def test_tuned_results_are_right(timings, dtype):
     x, w, bias = (random(*shape, dtype=dtype) for shape in ((2, 32, 7, 7), (24, 32, 3, 3), (24,)))
     for name, args in (("conv2d", (channels_last(x), w, bias)), ("_matmul", (w.view(1, -1)[:, :288], w.flatten(1).T))):
         timings.reset_mock()
-        check(name, *args, activation="relu")
+        check(name, *args, **fused(dtype, None, "relu") if name == "_matmul" else {"activation": "relu"})
         assert timings.called
 
 
@@ -80,7 +81,7 @@ def test_tuning_adds_a_residual_once(timings):
     target = residual.to(DEVICE)
     torch.addmm(target, a.to(DEVICE), b.to(DEVICE), out=target)
     assert timings.called
-    assert_right(target, matmul, a, b, None, residual)
+    assert_right(target, matmul, a, b, **fused(a.dtype, residual))
 
 
 @pytest.mark.parametrize("winner", range(_CANDIDATES))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import FLOATS, label
 
+from ops.epilogues import fused
 from ops.oracles import check
 
 
@@ -14,7 +15,7 @@ def assert_equal(actual, expected):
 @pytest.mark.parametrize("rows", [1, 67, 256])
 def test_equal_terms_of_a_deep_fp32_matmul_do_not_drift(rows):
     a = torch.linspace(0.1, 0.2, rows)[:, None].expand(rows, 4608).contiguous()
-    check("_matmul", a, torch.ones(4608, rows + 64), torch.ones(rows + 64), activation="relu")
+    check("_matmul", a, torch.ones(4608, rows + 64), torch.ones(rows + 64), **fused(a.dtype, None, "relu"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)

@@ -44,11 +44,7 @@ def fits(statistics: Sequence[torch.Tensor]) -> bool:
 
 def obstacle(graph: Graph, conv: Node, nodes: Sequence[Node], fixed: bool, mutated: set[object]) -> str:
     """Returns why `nodes` cannot fold into `conv`, or "". `fixed` says whether the weights and their terms are."""
-    if (
-        only_user(conv) is not nodes[0]
-        or arguments(conv)["activation"] != "none"
-        or touches(mutated, conv, *nodes[:-1])
-    ):
+    if only_user(conv) is not nodes[0] or arguments(conv)["code"] or touches(mutated, conv, *nodes[:-1]):
         return "the convolution's own result is needed too"
     if not fixed:
         return "its statistics or the convolution's weights change from call to call"

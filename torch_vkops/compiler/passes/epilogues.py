@@ -1,110 +1,158 @@
-"""Fuses a bias, a residual and an activation into the epilogue of the GEMM (convolution or matmul) before them."""
+"""Fuses the pointwise operators that follow a convolution or a matmul into its epilogue.
 
-import math
+The chain may pass through reshapes and permutes. They move after it, and its operands are taken back through them.
+"""
+
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, Size, arguments, is_tensor, only_user, title, touches, value
-from torch_vkops.ops.common.activation import SPELLINGS
+from torch_vkops.compiler import factors
+from torch_vkops.compiler.factors import View
+from torch_vkops.compiler.graph import Graph, arguments, is_size, is_tensor, title, touches, value
+from torch_vkops.compiler.passes.pointwise import LONGEST, is_pointwise
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.pointwise import bytecode, epilogue
+from torch_vkops.ops.pointwise.expression import Expression, Lowered
+from torch_vkops.ops.pointwise.formulas import FORMULAS
 from torch_vkops.plan.operand import FLOATS
+from torch_vkops.plan.planner import NoShader
 
-aten = torch.ops.aten
-_GEMMS = (*FUSED, matmul.overload)
-_ACTIVATIONS = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
-
-
-def _gemm_before(node: Any) -> tuple[Node | None, bool]:
-    """Returns the GEMM that `node` is or reshapes (or None), and whether all nodes from there on have one user."""
-    alone = True
-    while is_tensor(node) and node.target in RESHAPES:
-        alone &= only_user(node) is not None
-        node = node.args[0]
-    if not is_tensor(node) or node.target not in _GEMMS or value(node).dtype not in FLOATS:
-        return None, False
-    return node, alone and only_user(node) is not None
+# The operators whose schemas end with `epilogue.PARAMETERS`.
+_PRODUCERS = (
+    *FUSED,
+    matmul.overload,
+)
+# A GEMM has a copy of its epilogue for each of up to 224 sums, so the code must stay short. Most steps cost 1.
+_MOST_COST = 32
+_LONG = ("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "atan2")
+_LOOPS = ("fmod", "remainder", "floor_divide", "int_pow", *bytecode.DIVISIONS)
+_COSTS = dict.fromkeys(_LONG, 8) | dict.fromkeys(_LOOPS, _MOST_COST + 1)
 
 
-def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[Size, ...]) -> Node:
-    """Returns `node` if it has this shape, and otherwise a reshape of it, inserted before `before`."""
-    if value(node).shape == shape:
-        return node
-    like = replace(value(node).resized(shape), memory=value(node).memory)
-    return graph.add(before, aten.reshape.default, node, tuple(map(graph.size, shape)), like=like)
+class _Chain:
+    """A producer, and the pointwise operators and views that follow it. `members` are in graph order."""
 
+    def __init__(self, graph: Graph, producer: Node) -> None:
+        self.graph, self.producer, self.members = graph, producer, [producer]
+        self._views = {producer: factors.original(value(producer).shape)}
+        self._expressions = {producer: Expression.of(graph.example_of(producer))}
+        self._leaves: dict[tuple[Node, View], Any] = {}  # a placeholder tensor for each operand, in each view
 
-def _is_bias(gemm: Node, output: Node, term: Node) -> bool:
-    """Returns whether `term`, added to `output`, has one value per convolution channel or per matmul column."""
-    shape, own = value(output).shape, value(term).shape
-    if gemm.target in FUSED:
-        ones = (1,) * (len(shape) - 2)
-        return shape == value(gemm).shape and own in ((shape[1], *ones), (1, shape[1], *ones))
-    return own[-1:] == shape[-1:] == value(gemm).shape[-1:] and math.prod(own) == own[-1]
+    def _operand(self, node: Node, view: View) -> Any:
+        if node in self._expressions:
+            return self._expressions[node]
+        if (node, view) not in self._leaves:
+            self._leaves[node, view] = self.graph.example_of(node)
+        return self._leaves[node, view]
 
+    def _lowered(self, last: Node) -> Lowered:
+        """Returns the epilogue's arguments up to `last`, with a (node, view) or else None for each operand."""
+        leaves, code, scalars = epilogue.arguments(self._expressions[last].term, self._expressions[self.producer].term)
+        sources = {id(leaf): source for source, leaf in self._leaves.items()}
+        return Lowered([sources.get(id(leaf)) for leaf in leaves], code, scalars)
 
-def _addend(graph: Graph, node: Node, gemm: Node, output: Node) -> dict[str, Any] | str:
-    """Returns the `bias` or `residual` argument with which `gemm` can do the addition `node`, or why it cannot."""
-    term: Any = node.args[1] if node.args[0] is output else node.args[0]
-    given = arguments(gemm)
-    if term is output or not is_tensor(term) or not value(term).on_device or node.kwargs.get("alpha", 1) != 1:
-        return "it does not add one other tensor"
-    if not value(term).dtype == value(output).dtype == value(node).dtype or value(node).shape != value(output).shape:
-        return "it changes the dtype or the shape"
-    if given.get("beta", 1) != 1:
-        return "the matmul would scale the term by beta"
-    if given["bias"] is None and _is_bias(gemm, output, term):
-        return {"bias": _reshaped(graph, node, term, (math.prod(value(term).shape),))}
-    if given["residual"] is not None or value(term).shape != value(output).shape:
-        return "the GEMM already has a residual, or the term is broadcast"
-    if given.get("groups", 1) > 1:
-        return "grouped convolutions are faster without a residual"
-    return {"residual": _reshaped(graph, node, term, value(gemm).shape)}
+    def _add_pointwise(self, node: Node) -> str:
+        first, *others = (source for source in node.all_input_nodes if source in self._views)
+        view = self._views[first]
+        if value(node).shape != value(first).shape or any(self._views[other] != view for other in others):
+            return "it broadcasts the result, or reads it in two orders"
+        if any(map(is_size, node.all_input_nodes)):
+            return "one of its scalars is dynamic"
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: self._operand(source, view))
+        try:
+            self._expressions[node] = FORMULAS[node.target](*args, **kwargs)
+        except NoShader as reason:
+            return str(reason)
+        operands, code, scalars = self._lowered(node)
+        if None in operands:
+            return "it does not broadcast its operands"
+        steps = bytecode.decode(code, 1 + len(operands) + len(scalars))
+        if sum(_COSTS.get(step.operation, 1) for step in steps) > _MOST_COST:
+            return "the epilogue would be too long"
+        self._views[node] = view
+        return ""
 
+    def _add_view(self, node: Node) -> bool:
+        source: Any = node.args[0] if node.args else None
+        if source not in self.members or (view := factors.through(node, self._views[source])) is None:
+            return False
+        like = self.graph.example_of(node)
+        self._expressions[node] = replace(self._expressions[source], shape=tuple(like.shape), strides=like.stride())
+        self._views[node] = view
+        return True
 
-def _fuse_into_gemm(graph: Graph, node: Node, output: Node, mutated: set[object], activation: str | None) -> str:
-    """Fuses `node`, an addition or `activation`, into the GEMM that computes `output`. Returns "" or why it cannot."""
-    gemm, alone = _gemm_before(output)
-    assert gemm
-    if not alone:
-        return "the GEMM's own result is needed too"
-    if touches(mutated, gemm, output, *gemm.all_input_nodes):
-        return "the GEMM's tensors are written to later"
-    if arguments(gemm)["activation"] != "none":
-        return "the GEMM already has an activation"
-    change = {"activation": activation} if activation else _addend(graph, node, gemm, output)
-    if isinstance(change, str):
-        return change
-    shape = value(gemm).shape
-    new = graph.add(node, gemm.target, *(arguments(gemm) | change).values(), like=value(gemm).resized(shape))
-    new.meta["title"] = f"{title(gemm)} + {title(node)}"
-    graph.replace(node, _reshaped(graph, node, new, value(node).shape))
-    while node is not gemm:  # erase the old nodes now, or the GEMM's inputs would seem to have two users
-        graph.fx.erase_node(node)
-        node, output = output, output.all_input_nodes[0]
-    graph.fx.erase_node(gemm)
-    return ""
+    def grow(self, mutated: set[object]) -> None:
+        """Adds the members' users in graph order, up to the first that cannot join."""
+        members = self.members
+        while len(members) <= LONGEST and (users := {u for node in members for u in node.users}.difference(members)):
+            node = min(users)
+            if not is_pointwise(node):
+                if not is_tensor(node) or touches(mutated, node) or not self._add_view(node):
+                    return
+            elif reason := self._add_pointwise(node):
+                self.graph.note(node, f"not fused into {title(self.producer)}: {reason}")
+                return
+            members.append(node)
+            if touches(mutated, node, *node.all_input_nodes):  # the chain is computed where it ends, so it ends here
+                return
+
+    def trim(self) -> None:
+        """Drops members from the end, until the last is a floating operator and nothing else needs the others."""
+        members, first_dropped = self.members, None
+        while len(members) > 1:
+            last = members[-1]
+            if last.target in FORMULAS:
+                alone = all(node.users and set(members).issuperset(node.users) for node in members[:-1])
+                if alone and value(last).dtype in FLOATS:
+                    break
+                first_dropped = last, "its result is not floating" if alone else "its input is needed elsewhere too"
+            members.pop()
+        if first_dropped:
+            self.graph.note(first_dropped[0], f"not fused into {title(self.producer)}: {first_dropped[1]}")
+
+    def fuse(self) -> None:
+        """Replaces the members with a new producer, followed by the views that lead to the last member."""
+        graph, producer, last = self.graph, self.producer, self.members[-1]
+        sources, code, scalars = self._lowered(last)
+        shape = value(producer).shape
+        operands = [factors.taken_back(graph, last, node, view, len(shape)) for node, view in sources]
+        given = arguments(producer) | {"operands": operands, "code": code, "scalars": scalars}
+        like = replace(value(producer), dtype=value(last).dtype, memory=object())
+        result = graph.add(last, producer.target, *given.values(), like=like)
+        result.meta["title"] = " + ".join(title(n) for n in self.members if n is producer or n.target in FORMULAS)
+        path = [last]
+        while path[-1] is not producer:
+            path.append(next(source for source in path[-1].all_input_nodes if source in self.members))
+        for node in reversed(path[:-1]):
+            if node.target not in FORMULAS:
+                like = replace(value(node), dtype=like.dtype, memory=like.memory)
+                result = graph.add(last, node.target, result, *node.args[1:], like=like)
+        graph.replace(last, result)
+        for node in reversed(self.members):
+            graph.fx.erase_node(node)
 
 
 def fuse(graph: Graph) -> None:
-    mutated = graph.mutated()
+    mutated, foldable = graph.mutated(), graph.foldable()
     depth: dict[Node, int] = {}
     for node in graph.nodes:
-        depth[node] = 1 + max((depth[source] for source in node.all_input_nodes), default=0)
-    for node in graph.calls(aten.add.Tensor, *(key[0] for key in _ACTIVATIONS)):
-        activation, operands = None, node.args[:2]
-        if node.target is not aten.add.Tensor:
-            activation, operands = _ACTIVATIONS.get((node.target, *list(arguments(node).values())[1:])), node.args[:1]
-            if not activation:
-                continue
-        # When two GEMMs are added, fuse into the one that ends the longer path, so the other can overlap that path.
-        candidates: list[Any] = [operand for operand in operands if _gemm_before(operand)[0]]
-        reason = ""
-        for output in sorted(candidates, key=lambda output: -depth.get(output, len(depth))):
-            if not (reason := _fuse_into_gemm(graph, node, output, mutated, activation)):
-                break
-        if reason:
-            graph.note(node, reason)
+        depth[node] = 0 if node in foldable else 1 + max((depth[source] for source in node.all_input_nodes), default=0)
+    # Where two results meet, the one that ends the longer path takes the chain, so the other can overlap that path.
+    for producer in sorted(graph.calls(*_PRODUCERS), key=lambda node: -depth[node]):
+        own = value(producer)
+        if producer in foldable or own.dtype not in FLOATS or not own.on_device or 0 in own.shape:
+            continue
+        chain = _Chain(graph, producer)
+        chain.grow(mutated)
+        chain.trim()
+        if len(chain.members) == 1:
+            continue
+        if arguments(producer)["code"]:
+            graph.note(chain.members[-1], f"not fused into {title(producer)}: it already has an activation")
+        elif touches(mutated, producer, *producer.all_input_nodes):
+            graph.note(chain.members[-1], f"not fused into {title(producer)}: its tensors are written to later")
+        else:
+            chain.fuse()

@@ -162,7 +162,7 @@ def simplify(graph: Graph) -> None:
             continue
         _fold_padding(conv, mutated)
         before = arguments(conv)["input"]
-        plain = arguments(conv)["activation"] == "none" and arguments(conv)["residual"] is None
+        plain = not arguments(conv)["code"]
         upsampled = conv.target is fused.overload and plain and before.target is resize.overload
         if upsampled and (reason := _fold_upsampling(graph, conv, foldable, mutated)):
             graph.note(before, reason)

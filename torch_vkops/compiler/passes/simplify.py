@@ -18,6 +18,7 @@ from torch_vkops.compiler.graph import (
     value,
     written,
 )
+from torch_vkops.ops.conv.activation import as_epilogue
 from torch_vkops.ops.conv.conv2d import conv2d, fused
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.plan.operand import FLOATS
@@ -56,7 +57,9 @@ def canonicalise(graph: Graph) -> None:
             single = graph.add(node, aten.batch_norm.default, *node.args[:5], False, *node.args[5:], False)
             graph.replace(result, single)
     for node in graph.calls(conv2d.overload):
-        node.target = fused.overload
+        *given, name = arguments(node).values()
+        if name == "none" or value(node).dtype in FLOATS:
+            node.target, node.args, node.kwargs = fused.overload, (*given, *as_epilogue(name, value(node).dtype)), {}
     for node in graph.calls(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
         if matmul_arguments := _as_matmul(node):
             node.target, node.args, node.kwargs = matmul.overload, matmul_arguments, {}

@@ -147,7 +147,7 @@ def _plan_phases(
         bias = planner.packed(repeated, outputs, strided.copy).view(target.shape[1:2])
     window = (1,), [kind.padding for kind in kinds], [kind.dilation for kind in kinds]
     convolve = conv2d.plan if len(kinds) == 2 else conv3d.plan
-    convolve(planner, target, input, rows.permute(0, -1, *range(1, 1 + len(kinds))), bias, *window, groups, "none")
+    convolve(planner, target, input, rows.permute(0, -1, *range(1, 1 + len(kinds))), bias, *window, groups)
 
 
 def _plan_volume(

@@ -11,15 +11,17 @@ import torch.nn.functional as F
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
-from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common import window as windows
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.common.window import CHANNELS_LAST, Sides, Window
+from torch_vkops.ops.conv import activation
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, divisor, round_up
 
 _NAME = "depthwise_conv2d"
+_THREADS = 128
 MAX_TAPS = 16384  # one invocation adds a whole window, and lavapipe ends its loops after 65,535 iterations
 
 
@@ -74,11 +76,10 @@ def check(
     padding: Sequence[int],
     dilation: Sequence[int],
     multiplier: int,
-    activation: str,
+    *fused: Any,
 ) -> torch.Tensor:
     windows.check_rank(_NAME, input=input, packed_weight=packed_weight)
     checks.same_dtype(_NAME, input=input, packed_weight=packed_weight, bias=bias)
-    activations.check(_NAME, activation, input.dtype, activations.PUBLIC)
     if multiplier < 1:
         raise RuntimeError(f"{_NAME}: multiplier must be at least 1, but got {multiplier}")
     channels = input.shape[1] * multiplier
@@ -88,16 +89,17 @@ def check(
             f"and multiplier {multiplier}, but is {tuple(packed_weight.shape)}. Use prepack_depthwise_weight."
         )
     window = windows.window(_NAME, packed_weight.shape[1:3], stride, padding, dilation)
-    return windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
+    result = windows.result(_NAME, input, bias, channels, window, windows.is_channels_last(input))
+    return epilogue.check(_NAME, result, *fused)
 
 
 def reference(input: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    stride, padding, dilation, multiplier, activation = options
+    stride, padding, dilation, multiplier, *fused = options
     if (channels := input.shape[1]) == 0:
         return check(input, packed, bias, *options)
     weight = packed.permute(0, 3, 1, 2).flatten(0, 1)[: channels * multiplier, None]
     sums = F.conv2d(widened(input), widened(weight), widened(bias), stride, padding, dilation, channels)
-    return activations.reference(activation, sums)
+    return epilogue.reference(sums, input.dtype, *fused)
 
 
 class Patch(NamedTuple):
@@ -137,7 +139,7 @@ def plan_packed(
     packed: Operand,
     bias: Operand | None,
     window: Window,
-    activation: str,
+    *fused: Any,
 ) -> None:
     """Plans the depthwise shader for a weight that is already packed. `conv2d` also calls this, for narrow groups."""
     checks.needs_shader(input.dtype)
@@ -158,10 +160,16 @@ def plan_packed(
     vector = 1 if planar else min(operand.vector(out_gap, most=vector) for operand in (result, packed, bias or packed))
     patch = _patch(window, image, vector, planar, inputs > 1, result.numel // planner.limits.compute_units)
     tiles_y, tiles_x = map(ceil_div, image, patch.tile)
-    planner.launch_each(
+    count = batch * tiles_y * tiles_x * outputs // patch.vector
+    epilogue.launch(
+        planner,
         "depthwise",
-        batch * tiles_y * tiles_x * outputs // patch.vector,
-        128,
+        ceil_div(count, _THREADS),
+        result,
+        epilogue.program(input.dtype, *fused),
+        [1],
+        patch.vector,
+        THREADS=_THREADS,
         flops=2 * result.numel * inputs * math.prod(window.size),
         TYPE=input.code,
         CHANNELS=channels,
@@ -171,8 +179,6 @@ def plan_packed(
         IN_GAP=in_gap,
         OUT_GAP=out_gap,
         BIAS=bias is not None,
-        **activations.constants(activation),
-        VECTOR=patch.vector,
         TILE_H=patch.tile[0],
         TILE_W=patch.tile[1],
         BLOCK_H=patch.block[0],
@@ -181,7 +187,7 @@ def plan_packed(
         source=source,
         weight=packed,
         bias=bias,
-        target=result,
+        count=count,
         tiles_x=divisor(tiles_x),
         tiles_y=divisor(tiles_y),
         height=input.shape[2],
@@ -193,9 +199,9 @@ def plan_packed(
 
 
 def plan(planner: Planner, result: Operand, input: Operand, packed: Operand, bias: Operand | None, *rest: Any) -> None:
-    stride, padding, dilation, _, activation = rest
+    stride, padding, dilation, _, *fused = rest
     window = windows.window(_NAME, packed.shape[1:3], stride, padding, dilation)
-    plan_packed(planner, result, input, packed, bias, window, activation)
+    plan_packed(planner, result, input, packed, bias, window, *fused)
 
 
 prepack_depthwise_weight = Operator(
@@ -204,7 +210,5 @@ prepack_depthwise_weight = Operator(
 depthwise_conv2d = Operator(
     "depthwise_conv2d(Tensor input, Tensor packed_weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
     'int[2] dilation=1, int multiplier=1, str activation="none") -> Tensor',
-    check,
-    reference,
-    plan,
+    *activation.in_place_of_epilogue(_NAME, check, reference, plan),
 )

@@ -1,12 +1,14 @@
 """Plans a 2-D or 3-D convolution as a GEMM whose loader reads the windows straight from the image."""
 
 import math
+from typing import Any
 
 from torch_vkops.ops.common.window import Window
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.plan.operand import Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, round_up
 
@@ -72,8 +74,7 @@ def plan(
     bias: Operand | None,
     window: Window,
     groups: int,
-    activation: str,
-    residual: Operand | None,
+    *fused: Any,
 ) -> None:
     """Plans the convolution. `result` is contiguous, channels_last, or a slice of the channels of the latter."""
     last = channels_last_order(len(input.shape))
@@ -87,14 +88,12 @@ def plan(
         result.shape[2:],
         () if image.kind == Kind.ALONG_K else tuple(constants.items()),
     )
-    epilogue = gemm.Epilogue(
-        bias and strided.dense(planner, bias),
-        residual and (strided.in_rows(planner, residual, last) if nhwc else strided.dense(planner, residual)),
-        activation,
-    )
+    sides = len(input.shape) - 2
+    bias = bias and bias.view((*bias.shape, *[1] * sides), (*bias.strides, *[0] * sides))
+    program = epilogue.program(input.dtype, *fused, bias=bias)
     pixels, own = result.numel // result.shape[1], result.shape[1] // groups
     depth = math.prod(window.size) * each
     if nhwc:
-        gemm.plan_tiled(planner, result, image, weights, Problem(pixels, own, depth, groups), epilogue, geometry)
+        gemm.plan_tiled(planner, result, image, weights, Problem(pixels, own, depth, groups), program, geometry)
     else:
-        gemm.plan_tiled(planner, result, weights, image, Problem(own, pixels, depth, groups), epilogue, geometry)
+        gemm.plan_tiled(planner, result, weights, image, Problem(own, pixels, depth, groups), program, geometry)

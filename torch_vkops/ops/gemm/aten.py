@@ -12,6 +12,8 @@ from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements, overrides
 from torch_vkops.ops.common.window import check_rank
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.expression import Term, apply
 from torch_vkops.torch_device import internals
 
 aten = torch.ops.aten
@@ -25,23 +27,24 @@ def _multiply(name: str, rank: int, a: torch.Tensor, b: torch.Tensor) -> torch.T
 def _add_matmul(
     name: str, rank: int, input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1
 ) -> torch.Tensor:
-    """Computes beta * input + alpha * a @ b. `input` becomes the bias if it is one row, and otherwise the residual."""
+    """Computes beta * input + alpha * a @ b. `input` is the bias if it is one row and nothing is scaled."""
     checks.needs_shader(a.dtype)  # with other dtypes, alpha and beta may be complex, or too large for a float
     check_rank(name, rank, mat1=a, mat2=b)
     if alpha.imag or beta.imag:
         raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
-    bias: torch.Tensor | None = input
-    residual = None
-    if input.shape != b.shape[-1:]:
-        bias, residual = None, input.expand(*a.shape[:-1], b.shape[-1])
-        if input.numel() == math.prod(input.shape[-1:]) == b.shape[-1]:
-            bias, residual = input.view(-1), None
-    matmul.check(a, b, bias, residual)  # a term scaled by 0 is ignored, NaN included, but is still checked
-    if beta == 0:
-        bias = residual = None
+    matmul.check(a, b)
+    checks.same_dtype("matmul", mat1=a, input=input)  # a term scaled by 0 is ignored, NaN included, but is checked
+    term = input.expand(*a.shape[:-1], b.shape[-1])
     if alpha == 0:
         a, b = a[..., :0], b[..., :0, :]
-    return matmul(a, b, bias, residual, float(alpha.real), float(beta.real))
+    if alpha == beta == 1 and input.shape == b.shape[-1:]:
+        return matmul(a, b, input)
+    result = epilogue.OWN if alpha == 1 else apply("mul", torch.float32, epilogue.OWN, float(alpha.real))
+    if beta == 1:
+        result = apply("add", torch.float32, result, Term(term.dtype, leaf=term))
+    elif beta != 0:
+        result = apply("mul_add", torch.float32, Term(term.dtype, leaf=term), float(beta.real), result)
+    return matmul(a, b, None, *epilogue.arguments(apply("copy", a.dtype, result)))
 
 
 def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:

@@ -2,20 +2,21 @@
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_vkops.ops.common import activation
 from torch_vkops.ops.gemm import ranking, tiles
 from torch_vkops.ops.gemm.ranking import Problem
+from torch_vkops.ops.pointwise import epilogue as epilogues
+from torch_vkops.ops.pointwise.program import Program
 from torch_vkops.plan.operand import Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
 
-_BY_COLUMN, _BY_ROW = 1, 2  # values of BIAS in gemm/epilogue.glsl
 _CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
+_REDUCE_THREADS = 128
 _COOPERATIVE = {
     torch.float16: "gemm_coopmat_f16",
     torch.bfloat16: "gemm_coopmat_bf16",
@@ -40,20 +41,6 @@ class Factor(NamedTuple):
     vector: int  # elements that one load can read
     pitch: int  # the stride of the matrix dimension that does not have stride 1; for a 3-D image, its depth
     batch_stride: int
-
-
-class Epilogue(NamedTuple):
-    """What a GEMM does to its sums: activation(alpha * sums + beta * (bias + residual)).
-
-    The bias must be dense, and the residual in the result's memory order. The residual and the result may have a
-    `row_gap`, unless they are NCHW.
-    """
-
-    bias: Operand | None = None
-    residual: Operand | None = None
-    activation: str = "none"
-    alpha: float = 1.0
-    beta: float = 1.0
 
 
 class Geometry(NamedTuple):
@@ -98,68 +85,62 @@ def _plan_with_epilogue(
     planner: Planner,
     result: Operand,
     problem: Problem,
-    epilogue: Epilogue,
+    epilogue: Program,
     geometry: Geometry,
-    splits: int,
     widest: int,
-    add_launch: Callable[..., None],
+    shader: str,
+    groups: int,
+    **named: Any,
 ) -> None:
-    """Calls `add_launch` to add the GEMM's launch, and arranges for the epilogue to be applied.
+    """Adds a GEMM's launch, and arranges for the epilogue to be applied. Unless NCHW, the result may have a `row_gap`.
 
     If k is not split, that launch applies the epilogue. Otherwise it writes fp32 partial sums, and a second launch adds
     them and applies the epilogue. `widest` is the most elements that the first launch can store at once.
     """
-    planar = geometry.out_kind == Kind.NCHW
-    run = math.prod(geometry.out_size) if planar else problem.n
-    vectors = [result, epilogue.residual or result, result if planar else epilogue.bias or result]
-    order = channels_last_order(len(result.shape)) if geometry.out_kind == Kind.NHWC else None
-    out_gap, residual_gap = (operand.row_gap(order) or 0 for operand in vectors[:2])
-
-    def arguments(epilogue: Epilogue, target: Operand, most: int) -> dict[str, Any]:
-        return {
-            "TYPE": result.code,
-            "BIAS": 0 if epilogue.bias is None else _BY_ROW if planar else _BY_COLUMN,
-            "RESIDUAL": epilogue.residual is not None,
-            **activation.constants(epilogue.activation),
-            "OUT_VECTOR": min(operand.vector(run, out_gap, residual_gap, most=most) for operand in (target, *vectors)),
-            "OUT_GAP": out_gap if target is result else 0,
-            "RESIDUAL_GAP": residual_gap if epilogue.residual else 0,
-            "bias": epilogue.bias,
-            "residual": epilogue.residual,
-            "target": target,
-            "alpha": epilogue.alpha,
-            "beta": epilogue.beta,
-        }
-
+    rank, splits, kind = len(result.shape), named["splits"], geometry.out_kind
+    run = math.prod(geometry.out_size) if kind == Kind.NCHW else problem.n
+    gap = result.row_gap(channels_last_order(rank) if kind == Kind.NHWC else None) or 0
+    # The dimensions of a row of the result, and those along n. A matmul computes a single column as a row.
+    row: Sequence[int] = [1] if kind == Kind.NHWC else [rank - 2 if result.shape[-1] == 1 else rank - 1]
+    columns = row
+    if kind == Kind.NCHW:
+        row, columns = range(2, rank), [0, *range(2, rank)]
     if splits == 1:
-        add_launch(splits=1, **arguments(epilogue, result, widest))
+        vector = result.vector(run, gap, most=widest)
+        epilogues.launch(planner, shader, groups, result, epilogue, columns, vector, OUT_GAP=gap, **named)
         return
     partials = planner.scratch((splits, result.numel), torch.float32)
-    add_launch(PARTIAL=True, splits=splits, **arguments(Epilogue(), partials, widest))
-    last = arguments(epilogue, result, 4)
-    planner.launch_each(
+    raw, vector = epilogues.program(torch.float32), partials.vector(run, most=widest)
+    epilogues.launch(planner, shader, groups, partials, raw, [1], vector, PARTIAL=True, **named)
+    count = result.numel // (vector := result.vector(run, gap, most=4))
+    epilogues.launch(
+        planner,
         "gemm_reduce",
-        result.numel // last["OUT_VECTOR"],
-        128,
-        SPLITS=0 if geometry.out_kind == Kind.ALONG_K else splits,  # a matmul's changes with m
+        ceil_div(count, _REDUCE_THREADS),
+        result,
+        epilogue,
+        row,
+        vector,
+        THREADS=_REDUCE_THREADS,
+        SPLITS=0 if kind == Kind.ALONG_K else splits,  # a matmul's changes with m
+        OUT_GAP=gap,
         partials=partials,
         splits=splits,
-        row_length=divisor(result.shape[1] if order else run),
-        biases=divisor(epilogue.bias.numel if epilogue.bias else 1),
-        **last,
+        count=count,
+        row_length=divisor(math.prod(result.shape[dim] for dim in row)),
     )
 
 
 def plan_tiled(
-    planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue, geometry: Geometry
+    planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program, geometry: Geometry
 ) -> None:
     """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype.
 
     A matmul's lengths tend to change, so it gets pipelines that serve many. A thin one has only the widest and the
     narrowest accesses, and is not specialized on k or on the number of jobs.
     """
-    limits, is_matmul = planner.limits, geometry.out_kind == Kind.ALONG_K
-    shape, parts = fragment(limits, result.dtype), _planes(limits, result.dtype)
+    limits, dtype, is_matmul = planner.limits, a.operand.dtype, geometry.out_kind == Kind.ALONG_K
+    shape, parts = fragment(limits, dtype), _planes(limits, dtype)
     tiled = problem._replace(k=parts * problem.k)
     thin = is_matmul and tiled.thin
     tile, splits = planner.choose(
@@ -167,7 +148,7 @@ def plan_tiled(
     )
     groups = problem.tiles(tile) * splits
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
-    chained = result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
+    chained = dtype == result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
     own: dict[str, Any]
     widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
     if shape:
@@ -181,43 +162,46 @@ def plan_tiled(
     stored = 1 if thin and problem.n % widest else 4
     if volume := len(geometry.size) == 3:
         own["out_height"] = divisor(geometry.out_size[1])
-
-    def add_launch(**arguments: Any) -> None:
-        planner.launch(
-            tiled_shader(limits, result.dtype, volume),
-            groups,
-            flops=2 * math.prod(problem),
-            THREADS=tiles.threads(tile, limits, shape),
-            TILE_M=tile.m,
-            TILE_N=tile.n,
-            TILE_K=tile.k // parts,
-            OWN_M=tile.own_m,
-            OWN_N=tile.own_n,
-            A_KIND=a.kind,
-            B_KIND=b.kind,
-            A_VECTOR=a_vector,
-            B_VECTOR=b_vector,
-            OUT_KIND=geometry.out_kind,
-            K_TAIL=thin or tiled.k % tile.k != 0,
-            a=a.operand,
-            b=b.operand,
-            zeros=None,
-            workgroups=groups,
-            a_pitch=a.pitch,
-            b_pitch=b.pitch,
-            a_batch_stride=a.batch_stride,
-            b_batch_stride=b.batch_stride,
-            height=geometry.size[-2],
-            width=geometry.size[-1],
-            out_width=divisor(geometry.out_size[-1]),
-            out_area=divisor(math.prod(geometry.out_size)),
-            **problem._asdict(),
-            **dict(geometry.constants),
-            **own,
-            **arguments,
-        )
-
-    _plan_with_epilogue(planner, result, problem, epilogue, geometry, splits, stored, add_launch)
+    _plan_with_epilogue(
+        planner,
+        result,
+        problem,
+        epilogue,
+        geometry,
+        stored,
+        tiled_shader(limits, dtype, volume),
+        groups,
+        flops=2 * math.prod(problem),
+        THREADS=tiles.threads(tile, limits, shape),
+        TILE_M=tile.m,
+        TILE_N=tile.n,
+        TILE_K=tile.k // parts,
+        OWN_M=tile.own_m,
+        OWN_N=tile.own_n,
+        A_KIND=a.kind,
+        B_KIND=b.kind,
+        A_VECTOR=a_vector,
+        B_VECTOR=b_vector,
+        OUT_KIND=geometry.out_kind,
+        K_TAIL=thin or tiled.k % tile.k != 0,
+        a=a.operand,
+        b=b.operand,
+        zeros=None,
+        workgroups=groups,
+        a_pitch=a.pitch,
+        b_pitch=b.pitch,
+        a_batch_stride=a.batch_stride,
+        b_batch_stride=b.batch_stride,
+        height=geometry.size[-2],
+        width=geometry.size[-1],
+        out_width=divisor(geometry.out_size[-1]),
+        out_area=divisor(math.prod(geometry.out_size)),
+        **problem._asdict(),
+        **dict(geometry.constants),
+        **own,
+        TYPE=a.operand.code,
+        splits=splits,
+    )
 
 
 class _GemvConfig(NamedTuple):
@@ -249,33 +233,36 @@ def _gemv_configs(limits: Limits, threads: int, sums: int, depth: int, along: bo
     return configs
 
 
-def plan_gemv(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Epilogue) -> None:
+def plan_gemv(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program) -> None:
     """Plans a GEMM in which `a` is a single row with stride 1 along k."""
     along = b.kind == Kind.ALONG_K
     vector = min(a.vector, b.vector) if along else b.vector
     columns, depth = (problem.n, problem.k // vector) if along else (problem.n // vector, problem.k)
     config = planner.choose(_gemv_configs, planner.limits, planner.threads, columns * problem.batches, depth, along)
-
-    def add_launch(**arguments: Any) -> None:
-        planner.launch(
-            "gemv",
-            ceil_div(columns * problem.batches, config.threads // config.lanes) * config.splits,
-            accessed=math.prod(problem) * result.itemsize,
-            THREADS=config.threads,
-            ALONG=along,
-            VECTOR=vector,
-            LANES=config.lanes,
-            LOADS=config.loads,
-            a=a.operand,
-            b=b.operand,
-            zeros=None,
-            columns=divisor(columns),
-            k=problem.k,
-            batches=problem.batches,
-            b_pitch=b.pitch,
-            a_batch_stride=a.batch_stride,
-            b_batch_stride=b.batch_stride,
-            **arguments,
-        )
-
-    _plan_with_epilogue(planner, result, problem, epilogue, Geometry(), config.splits, 1, add_launch)
+    _plan_with_epilogue(
+        planner,
+        result,
+        problem,
+        epilogue,
+        Geometry(),
+        1,
+        "gemv",
+        ceil_div(columns * problem.batches, config.threads // config.lanes) * config.splits,
+        accessed=math.prod(problem) * b.operand.itemsize,
+        THREADS=config.threads,
+        ALONG=along,
+        VECTOR=vector,
+        LANES=config.lanes,
+        LOADS=config.loads,
+        a=a.operand,
+        b=b.operand,
+        zeros=None,
+        columns=divisor(columns),
+        k=problem.k,
+        batches=problem.batches,
+        b_pitch=b.pitch,
+        a_batch_stride=a.batch_stride,
+        b_batch_stride=b.batch_stride,
+        TYPE=a.operand.code,
+        splits=config.splits,
+    )

@@ -1,62 +1,41 @@
-"""The matmul operator, plain or batched: activation(alpha * a @ b + beta * (bias + residual)).
+"""The matmul operator, plain or batched: a @ b + bias, followed by an epilogue.
 
 The operator is private. Users reach it through `mm`, `addmm`, `bmm`, `matmul` and `linear`.
 """
+
+from typing import Any
 
 import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
-from torch_vkops.ops.common import activation as activations
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
 _NAME = "matmul"
 
 
-def check(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str,
-) -> torch.Tensor:
+def check(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *fused: Any) -> torch.Tensor:
     if a.dim() not in (2, 3) or b.dim() != a.dim() or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
         raise RuntimeError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
-    checks.same_dtype(_NAME, mat1=a, mat2=b, bias=bias, input=residual)
+    checks.same_dtype(_NAME, mat1=a, mat2=b, bias=bias)
     checks.arithmetic(_NAME, "mat1", a.dtype)
-    activations.check(_NAME, activation, a.dtype, activations.NAMES)
     shape = (*a.shape[:-1], b.shape[-1])
     if bias is not None and bias.shape != shape[-1:]:
         raise RuntimeError(f"matmul: bias must have shape {shape[-1:]}, but has {tuple(bias.shape)}")
-    if residual is not None and residual.shape != shape:
-        raise RuntimeError(f"matmul: residual must have shape {shape}, but has {tuple(residual.shape)}")
-    return a.new_empty(shape)
+    return epilogue.check(_NAME, a.new_empty(shape), *fused)
 
 
-def reference(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str,
-) -> torch.Tensor:
-    scale = float if a.is_floating_point() or a.is_complex() else int
-    sums = widened(a) @ widened(b) * scale(alpha)
-    for term in (bias, residual):
-        if term is not None:
-            sums = sums.add(term, alpha=scale(beta))
-    return activations.reference(activation, sums)
+def reference(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *fused: Any) -> torch.Tensor:
+    sums = widened(a) @ widened(b)
+    return epilogue.reference(sums if bias is None else sums + bias, a.dtype, *fused)
 
 
 def _factor(planner: Planner, matrix: Operand) -> Factor:
@@ -70,21 +49,11 @@ def _factor(planner: Planner, matrix: Operand) -> Factor:
     return _factor(planner, strided.dense(planner, matrix))
 
 
-def plan(
-    planner: Planner,
-    result: Operand,
-    a: Operand,
-    b: Operand,
-    bias: Operand | None,
-    residual: Operand | None,
-    alpha: float,
-    beta: float,
-    activation: str,
-) -> None:
+def plan(planner: Planner, result: Operand, a: Operand, b: Operand, bias: Operand | None, *fused: Any) -> None:
     checks.needs_shader(a.dtype)
     gap = result.row_gap()
     if gap is None or (gap and result.shape[-1] == 1):
-        strided.staged(planner, result, None, plan, a, b, bias, residual, alpha, beta, activation)
+        strided.staged(planner, result, None, plan, a, b, bias, *fused)
         return
     a, b = (x if len(x.shape) == 3 else x.view((1, *x.shape), (0, *x.strides)) for x in (a, b))
     (batches, m, k), n = a.shape, b.shape[2]
@@ -93,28 +62,23 @@ def plan(
         strided.fill(planner, zero, bytes(a.itemsize))
         a, b, k = zero.view((batches, m, 1), (0, 0, 0)), zero.view((batches, 1, n), (0, 0, 0)), 1
     b = b.permute(0, 2, 1)
-    if n == 1 and bias is None:  # transpose, so that a single column can use the single-row shader
+    if n == 1:  # transpose, so that a single column can use the single-row shader
         a, b, m, n = b, a, n, m
-    bias, residual = (term and strided.dense(planner, term) for term in (bias, residual))
-    epilogue = gemm.Epilogue(bias, residual, activation, alpha, beta)
+    program = epilogue.program(a.dtype, *fused, bias=bias)
     left, right, problem = _factor(planner, a), _factor(planner, b), Problem(m, n, k, batches)
 
     def plan_rows(planner: Planner, rows: int) -> None:
         if rows == 1:
-            gemm.plan_gemv(planner, result, left, right, problem._replace(m=1), epilogue)
+            gemm.plan_gemv(planner, result, left, right, problem._replace(m=1), program)
         else:
-            gemm.plan_tiled(planner, result, left, right, problem._replace(m=rows), epilogue, gemm.Geometry())
+            gemm.plan_tiled(planner, result, left, right, problem._replace(m=rows), program, gemm.Geometry())
 
     plan_rows(planner, m)
     if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
-        limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], not bias, not residual, activation, gap)
+        limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], tuple(program.steps.values()), gap)
         planner.in_series(key, m, lambda: gemm.sample_rows(problem, limits, a.dtype), plan_rows)
 
 
 matmul = Operator(
-    "_matmul(Tensor a, Tensor b, Tensor? bias=None, Tensor? residual=None, float alpha=1.0, float beta=1.0, "
-    'str activation="none") -> Tensor',
-    check,
-    reference,
-    plan,
+    f"_matmul(Tensor a, Tensor b, Tensor? bias=None, {epilogue.PARAMETERS}) -> Tensor", check, reference, plan
 )

@@ -238,7 +238,7 @@ def conv(shrink: int) -> Iterator[BenchCase]:
 
 
 def _matmul_call(form: str, a: torch.Tensor, b: torch.Tensor) -> tuple[Operator, tuple[Any, ...]]:
-    return matmul_operator, (a, b if form == "mm" else b.t(), None, None, 1.0, 1.0, "none")
+    return matmul_operator, (a, b if form == "mm" else b.t(), None, [], [], [])
 
 
 def matmul(shrink: int) -> Iterator[BenchCase]:
