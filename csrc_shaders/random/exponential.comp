@@ -2,7 +2,7 @@
 // 53 bits, and the number is -log(1 - u). The first invocations also write the state that follows.
 #version 460
 #include "include/common.glsl"
-#include "include/activation.glsl"
+#include "pointwise/distributions.glsl"
 #include "include/convert.glsl"
 #include "pointwise/exact.glsl"
 #include "pointwise/exponential.glsl"
