@@ -11,10 +11,10 @@ from torch_vkops.profiler import profile
 
 # Why a launch of these shaders stands alone, where no pass has a more particular reason.
 _REASONS = {
-    "pointwise": "the launch before it has no epilogue",
+    "pointwise": "the launch before it has no epilogue that can compute it",
     "copy": "it changes a layout or a dtype, which the launches beside it cannot",
     "cat": "its sources are computed in their slices only in a static graph, by the placement pass",
-    "pad": "the next launch does not pad as it reads",
+    "pad": "only equal zero padding on both sides folds, and only into a convolution",
 }
 
 

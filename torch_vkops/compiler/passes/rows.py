@@ -131,6 +131,7 @@ class _Analysis:
             uses = [item for item in arguments(call).values() if isinstance(item, Node)]
             free = uses.count(operands[0]) == 1 and (call is node or only_user(call) is node)
             others = others[1:] if call.target is matmul.overload else others  # all rows share a matmul's second factor
+            free = free and not arguments(call).get("code")  # an epilogue's inputs may differ from row to row
             free = free and self._broadcast(others) and self._in_order(operands)
         elif _is_pointwise(node):
             operands = [item for item in node.all_input_nodes if is_tensor(item) and value(item).shape == own.shape]
