@@ -89,9 +89,14 @@ set_up() {
 
 set_up_tests() {
   set_up test
-  has glslc && return
-  say "Installing glslc, for the tests of users' own shaders"
-  (install_packages glslc glslc shaderc) || say "Going on without glslc"
+  if ! has glslc; then
+    say "Installing glslc, for the tests of users' own shaders"
+    (install_packages glslc glslc shaderc) || say "Going on without glslc"
+  fi
+  if ! has spirv-val; then
+    say "Installing spirv-val, for the tests of generated shaders"
+    (install_packages spirv-tools spirv-tools spirv-tools) || say "Going on without spirv-val"
+  fi
 }
 
 # On lavapipe most of the time goes to compiling pipelines. So LLVM is told not to optimise them and to use subgroups

@@ -19,7 +19,7 @@ from collections.abc import Collection, Iterator, Sequence
 from torch_vkops.dispatch.library import OPERATORS
 from torch_vkops.execution import bound, planning
 from torch_vkops.runtime import families
-from torch_vkops.runtime.adapters import Limits
+from torch_vkops.runtime.adapters import MOST_PUSH_BYTES, Limits
 from torch_vkops.shaders import catalog, spirv
 
 Values = tuple[tuple[int, int], ...]  # a pipeline's specialization ids, each with its value
@@ -27,6 +27,7 @@ Values = tuple[tuple[int, int], ...]  # a pipeline's specialization ids, each wi
 APPLE = Limits(
     max_invocations=1024,
     shared_bytes=32768,
+    push_bytes=MOST_PUSH_BYTES,
     compute_units=families.APPLE.compute_units,
     subgroup_size=32,
     float16=True,
@@ -120,15 +121,16 @@ def unoptimised_calls(source: str, limits: Limits) -> Iterator[str]:
         yield "rounded_product has become an unoptimised call, which loses the sign of a zero"
 
 
-def sample_pipelines(limits: Limits) -> dict[bytes, set[Values]]:
-    """Plans the tests' samples with all their autotuning candidates. Returns the pipelines of each shader's code."""
+def sample_pipelines(limits: Limits) -> dict[str, set[Values]]:
+    """Plans the tests' samples with all their autotuning candidates. Returns the pipelines of each shader."""
     test_plans = importlib.import_module("ops.test_plans")
     found = collections.defaultdict(set)
     for name in {case.operator for case in test_plans.CASES}:
         for _, arguments, *_ in test_plans.calls_of(name):
             for plan in planning.plans(OPERATORS[name]._fill, arguments, limits, candidates=True):
-                for recipe in bound.recipes(plan, limits):
-                    found[recipe.code].add(recipe.constants)
+                for part in (plan, *(temporary.packing for temporary in plan.temporaries if temporary.packing)):
+                    for launch in part.launches:
+                        found[launch.shader].add(bound.recipe(launch, limits).constants)
     return found
 
 
@@ -144,9 +146,10 @@ def main(spirv_cross: Sequence[str]) -> int:
     translated = evaluated = failed = 0
     for build, limits in BUILDS.items():
         planned = sample_pipelines(limits)
-        for name in shader_names(limits):
+        built = list(shader_names(limits))  # with its stubs, a shader with hooks has the whole library
+        for name in (*built, *sorted(planned.keys() - set(built))):
             code = catalog.shader(name, limits).code
-            source, pipelines = translate(spirv_cross, code), planned[code] or {()}
+            source, pipelines = translate(spirv_cross, code), planned[name] or {()}
             faults = list(refused_declarations(source)) or list(refused_values(source, pipelines))
             faults += unoptimised_calls(source, limits)
             for fault in faults:
