@@ -108,7 +108,7 @@ def test_threads_may_share_a_model_from_its_first_call(compiler, device):
 
 def test_only_dependent_launches_have_a_barrier_between_them():
     def branches(x):
-        return torch.cat([x.cumsum(0).cumsum(1), x.cumsum(1).cumsum(0), x.cumsum(1).cumsum(1)])
+        return torch.cat([x.cumsum(0).cumsum(1), x.cumsum(1).cumsum(0), x.cumprod(1).cumsum(1)])
 
     x = torch.randn(4, 4).to(DEVICE)
     with mock.patch.object(schedule, "levels", wraps=schedule.levels) as levels:
