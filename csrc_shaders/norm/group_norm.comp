@@ -5,9 +5,10 @@
 // With both MEASURE and APPLY, one segment has all the pixels. With MEASURE alone, the target gets each tile's moments,
 // as a dense (samples, groups, segments). With APPLY alone, `statistics` has `states` such moments for each group.
 // A group that is too wide for a band counts as PIECES groups of MEMBERS channels, whose moments are adjacent.
+// The epilogue's `inner` is the channel.
 #version 460
 #include "include/common.glsl"
-#include "include/convert.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(push_constant) uniform Arguments {
   Source source, statistics, weight, bias;
@@ -112,11 +113,12 @@ void main() {
 
   vec3 factors[PARTS];
   UNROLLED(p, PARTS) factors[p] = factors_of(partial[uint(column * PARTS + p) / uint(SPAN)]);
+  Preloaded first = preload_half(channel, 0), second = preload_half(channel, 1);
   UNROLLED(i, LOADS) if (inside(i)) {
     vec4 values[2] = {vec4(0), vec4(0)};
     UNROLLED(v, VECTOR)
       values[v / 4][v % 4] = normalized(unpack(loaded[i], v, FROM), factors[v / PART], weights, biases, v);
-    int at = (image * pixels + int(pixel_of(i))) * CHANNELS + channel;
-    store(advance(Address(target), at, SIZE), VECTOR * SIZE, pack(values[0], values[1], FROM));
+    int outer = image * pixels + int(pixel_of(i));
+    finish(values, first, second, channel, outer, outer * CHANNELS + channel);
   }
 }

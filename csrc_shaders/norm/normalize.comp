@@ -1,17 +1,20 @@
 // Normalises groups of channels, divided among invocations as in reduce/walk.glsl. A row is one group of one sample:
-// `members` channels of `pixels` elements each. Layer norm is the case of one group and one pixel.
+// some channels of `pixels` elements each. Layer norm is the case of one group and one pixel.
+// The epilogue's `outer` is the sample.
 #version 460
 #include "include/common.glsl"
-#include "include/convert.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(push_constant) uniform Arguments {
   Source source, statistics, weight, bias;
   Target target, means, scales;
-  Divisor segments, columns, groups_of_sample, pixels;
+  Divisor segments, groups_of_sample, pixels;
   uint count;
-  int length, members;
+  int length;
   float share, eps;
 };
+
+const Divisor columns = Divisor(1);  // not a push constant, to leave room for the epilogue's
 
 #include "norm/rescale.glsl"
 #include "norm/affine.glsl"
@@ -45,14 +48,16 @@ void main() {
   vec3 factors = factors_of(WHOLE ? moments() : CENTRED ? statistic(outer) : vec4(0, 0, 0, statistic(outer).x));
   if (SAVED != 0 && live && lane + segment == 0) save_statistics(outer, factors);
   uint row = uint(outer);
-  int first_channel = split(row, groups_of_sample) * members;
+  int group = split(row, groups_of_sample);
   UNROLLED(i, LOADS) {
-    uint member = inside(i, 0) ? position(i, 0) : 0u;
-    if (PLANAR) split(member, pixels);
-    int channel = first_channel + int(member), channels = PLANAR ? 1 : VECTOR;
+    int place = group * length + (inside(i, 0) ? int(position(i, 0)) : 0);  // within the sample
+    uint quotient = uint(place);
+    if (PLANAR) split(quotient, pixels);
+    int channel = int(quotient), channels = PLANAR ? 1 : VECTOR;
     uvec4 weights = parameters(weight, channel, channels, WEIGHT), biases = parameters(bias, channel, channels, BIAS);
     vec4 values[2] = {vec4(0), vec4(0)};
     UNROLLED(v, VECTOR) values[v / 4][v % 4] = normalized(element(i, v), factors, weights, biases, PLANAR ? 0 : v);
-    store_vector(i, values);
+    if (live && inside(i, 0))
+      finish(values, preload_half(place, 0), preload_half(place, 1), place, int(row), start + int(position(i, 0)));
   }
 }

@@ -31,10 +31,3 @@ vec2 across_lanes(vec2 x, bool greatest) {
 }
 
 vec4 statistic(int index) { return uintBitsToFloat(load(advance(Address(statistics), index, 16), 16)); }
-
-// Stores the results for load `i`, unless it is past the end.
-void store_vector(int i, vec4 values[2]) {
-  if (!live || !inside(i, 0)) return;
-  Address to = advance(advance(Address(target), start, SIZE_OF(TO)), int(position(i, 0)) * inner, SIZE_OF(TO));
-  store(to, VECTOR * SIZE_OF(TO), pack(values[0], values[1], TO));
-}

@@ -51,6 +51,7 @@ void main() {
       } else value = exp(element(i, v) - shifts[v % PARTS]) * scales[v % PARTS];
       values[v / 4][v % 4] = value;
     }
-    store_vector(i, values);
+    Address to = advance(advance(Address(target), start, SIZE_OF(TO)), int(position(i, 0)) * inner, SIZE_OF(TO));
+    if (live && inside(i, 0)) store(to, VECTOR * SIZE_OF(TO), pack(values[0], values[1], TO));
   }
 }

@@ -3,7 +3,7 @@
 // inner) of states or, if FINAL, of results. The targets must be aligned to 16 bytes.
 #version 460
 #include "include/common.glsl"
-#include "include/convert.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(push_constant) uniform Arguments {
   Source source;
@@ -20,6 +20,8 @@ layout(push_constant) uniform Arguments {
 
 layout(constant_id = 20) const bool RESUMED = false;  // the source holds states
 layout(constant_id = 21) const bool FINAL = true;
+layout(constant_id = 22) const bool PAIRED = false;  // it also writes `second`
+layout(constant_id = 23) const bool FUSED = false;  // results go through the epilogue, with their index as `inner`
 
 shared uint exchange[LANES == 1 ? 1 : PARTS * WORDS * THREADS];
 State states[PARTS];
@@ -52,13 +54,23 @@ void main() {
   if (!live || lane > 0) return;
 
   int at = (outer * int(segments.x) + segment) * inner + column;
+  if (FUSED) {
+    UNROLLED(i, PARTS / OUT_VECTOR) {
+      vec4 values = vec4(0);
+      UNROLLED(v, OUT_VECTOR) values[v] = uintBitsToFloat(result_of(states[i * OUT_VECTOR + v]).x);
+      int own = at + i * OUT_VECTOR;
+      values = epilogue(values, preload(own), own, 0, own);
+      store(advance(Address(target), own, OUT_SIZE), OUT_VECTOR * OUT_SIZE, pack(values, vec4(0), OUT_TYPE));
+    }
+    return;
+  }
   const int SIZE = FINAL ? SIZE_OF(TO) : 16, TOGETHER = PARTS * SIZE <= 16 ? PARTS : 16 / SIZE;
   UNROLLED(i, PARTS / TOGETHER) {
     uvec4 bits = uvec4(0);
     UNROLLED(v, TOGETHER) set_item(bits, v, SIZE, FINAL ? result_of(states[i * TOGETHER + v]) : states[i]);
     store(advance(Address(target), at + i * TOGETHER, SIZE), TOGETHER * SIZE, bits);
   }
-  if (FINAL && (INDEXED || STATE == MOMENTS)) {
+  if (PAIRED) {
     int size = INDEXED ? 8 : SIZE;
     UNROLLED(p, PARTS) store(advance(Address(second), at + p, size), size, second_of(states[p]));
   }

@@ -5,8 +5,6 @@ layout(constant_id = 13) const bool ABSOLUTE = false;  // EXTREME compares magni
 layout(constant_id = 14) const int DEGREE = 0;  // equals `power` if that is 1 or 2, and otherwise 0
 layout(constant_id = 15) const bool ROOT = false;  // MOMENTS gives the standard deviation
 
-const uint SIGN = 0x80000000u;
-
 // pow for x >= 0 or NaN. GLSL defines its own only for finite, positive x.
 float raised(float x, float to) {
   if (is_nan(x)) return x;

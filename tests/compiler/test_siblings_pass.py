@@ -79,9 +79,10 @@ def test_merged_weights_follow_changes_and_any_length():
         (lambda: linears(6, 6), cropped, "would not be aligned"),
         (lambda: linears(8, 8), lambda a, b: (a.softmax(1), b.softmax(1)), "would have to copy"),
         (lambda: linears(8, 8), lambda a, b: cropped(a.view(-1, 4), b.view(-1, 4)), "would have to copy"),
+        (lambda: linears(8, 8), lambda a, b: torch.cat([a, b], 1), "would have to copy"),
         (lambda: linears(1 << 17, 8), lambda a, b: cropped(a[:, :4], b), "its weights are large"),
     ],
-    ids=["returned", "unaligned", "softmax", "reshaped", "large"],
+    ids=["returned", "unaligned", "softmax", "reshaped", "joined", "large"],
 )
 def test_what_is_not_worth_merging_is_explained(layers, read, reason, capsys):
     model, x = Siblings(layers(), read), torch.randn(3, 16)
@@ -89,6 +90,11 @@ def test_what_is_not_worth_merging_is_explained(layers, read, reason, capsys):
     assert_close(compiled(x.to(DEVICE)), expected)
     torch_vkops.explain(compiled, x.to(DEVICE))
     assert reason in capsys.readouterr().out
+
+
+def test_equal_activations_merge_too():
+    model = Siblings(linears(8, 24), lambda a, b: cropped(a.relu(), b.relu()))
+    assert gemms(launches(model, torch.randn(2, 5, 16))) == 1
 
 
 def test_an_epilogue_is_kept_and_the_passes_can_be_skipped():

@@ -45,7 +45,7 @@ def attention(x, batch, length, size, queries=None, masked=False):
 
 def layer_norm(x, batch, length, _):
     rows, weight = x(batch * length, 768), x(768)
-    return "_normalize", (rows, x(0), x(0)), rows, 1, weight, weight, 1e-5, True, False, None
+    return "_normalize", rows, rows, 1, weight, weight, 1e-5, True, False, None, [], None
 
 
 # Each gives an operator's name, and the result and the arguments for its plan.

@@ -6,6 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from ops.epilogues import applied, fused
 from ops.oracles import JUDGES, ORACLES, assert_rounded_once
 from ops.samples import (
     BF16,
@@ -26,7 +27,7 @@ def softmax(input, dim, kind="softmax", dtype=None):
     return getattr(torch.ops.aten, "_safe_softmax" if kind == "safe_softmax" else kind)(input, dim)
 
 
-def normalize(input, groups, weight, bias, eps, centred=True, channels_last=False, saved=None):
+def normalize_saving(input, groups, weight, bias, eps, centred=True, channels_last=False, saved=None):
     (batch, channels), pixels = input.shape[:2], math.prod(input.shape[2:])
     if centred:
         result, *statistics = torch.native_group_norm(
@@ -37,11 +38,16 @@ def normalize(input, groups, weight, bias, eps, centred=True, channels_last=Fals
         statistics = [torch.empty(0).double(), (input.square().mean(1, True) + eps).rsqrt()]
     if channels_last:
         result = result.movedim(1, -1).contiguous().movedim(-1, 1)
-    return result, *(part if saved else part.new_empty(0) for part in statistics)
+    return result, *statistics
 
 
-ORACLES.update(_softmax=softmax, _normalize=normalize)
-JUDGES.update(_softmax=assert_rounded_once, _normalize=assert_rounded_once)
+def normalize(*args, operands=(), code=(), scalars=(), **options):
+    return applied(normalize_saving(*args, **options)[0], [operand.double() for operand in operands], code, scalars)
+
+
+_ORACLES = {"_softmax": softmax, "_normalize": normalize, "_normalize_saving": normalize_saving}
+ORACLES.update(_ORACLES)
+JUDGES.update(dict.fromkeys(_ORACLES, assert_rounded_once))
 
 lrn = samples_of("local_response_norm")
 lrn("typical", T(2, 24, 5, 7, scale=40), 5)
@@ -88,26 +94,40 @@ soft("scalar", T(), 0, dtypes=FP32)
 soft("empty", T(3, 0), 1, dtypes=FP32)
 
 norm = samples_of("_normalize", layouts=FIRST)
-_SAVED = {"saved": torch.float32}
+saving = samples_of("_normalize_saving", layouts=FIRST)
 norm("typical", T(9, 768), 1, T(768), T(768), 1e-5)
-norm("short", T(70, 96), 1, T(96), None, 1e-5, dtypes=FP16, **_SAVED)
+saving("typical", T(70, 96), 1, T(96), None, 1e-5, saved=torch.float32)
 norm("odd", T(5, 37), 1, None, T(37), 1e-5, dtypes=FP32)
 norm("fp32_parameters", T(5, 64), 1, T(64, dtype=torch.float32), T(64, dtype=torch.float32), 1e-5, dtypes=BF16)
 norm("views", T(64, 5, view=transposed), 1, T(64, offset=1), T(128, view=lambda b: b[::2]), 1e-5, dtypes=FP32)
-norm("long", T(2, 40004), 1, T(40004), T(40004), 1e-5, dtypes=FP32, **_SAVED)
-norm("rms", T(5, 4096), 1, T(4096), None, 1e-6, centred=False, dtypes=FP16, **_SAVED)
+saving("long", T(2, 40004), 1, T(40004), T(40004), 1e-5, dtypes=FP32)
+saving("rms", T(5, 4096), 1, T(4096), None, 1e-6, centred=False, dtypes=FP16)
 norm("long_rms", T(2, 40004), 1, T(40004), None, 1e-6, centred=False, dtypes=FP32)
-norm("groups", T(2, 12, 4, 6), 3, T(12), T(12), 1e-5, **_SAVED)
+saving("groups", T(2, 12, 4, 6), 3, T(12), T(12), 1e-5)
 norm("groups_of_single_pixels", T(3, 24), 2, T(24), T(24), 1e-5, dtypes=FP32)
 norm("large_groups", T(1, 6, 99, 99), 2, T(6), T(6), 1e-5, dtypes=FP32)
-norm("interleaved", T(2, 40, 9, 7), 4, T(40), T(40), 1e-5, channels_last=True, layouts=LAST, **_SAVED)
+saving("interleaved", T(2, 40, 9, 7), 4, T(40), T(40), 1e-5, channels_last=True, layouts=LAST)
 _LAST = {"channels_last": True, "layouts": LAST}
-norm("interleaved_segments", T(2, 80, 41, 41), 8, T(80), T(80), 1e-5, **_LAST, **_SAVED)
+saving("interleaved_segments", T(2, 80, 41, 41), 8, T(80), T(80), 1e-5, **_LAST)
 norm("interleaved_many_segments", T(1, 64, 70, 70), 32, None, T(64), 1e-5, dtypes=FP16, **_LAST)
-norm("interleaved_short_last_band", T(2, 44, 5, 3), 11, T(44), None, 1e-5, dtypes=FP32, **_LAST, **_SAVED)
-norm("interleaved_wide_groups", T(2, 402, 3, 2), 2, T(402), T(402), 1e-5, dtypes=FP32, **_LAST, **_SAVED)
+saving("interleaved_short_last_band", T(2, 44, 5, 3), 11, T(44), None, 1e-5, dtypes=FP32, **_LAST)
+saving("interleaved_wide_groups", T(2, 402, 3, 2), 2, T(402), T(402), 1e-5, dtypes=FP32, **_LAST)
 norm("interleaved_slice", T(2, 40, 5, 3, view=lambda x: x[:, 8:32]), 8, T(24), T(24), 1e-5, dtypes=BF16, **_LAST)
 norm("interleaved_crop", T(2, 8, 5, 6, view=lambda x: x[..., 1:4]), 2, None, None, 1e-5, dtypes=FP32, **_LAST)
+norm("fused", T(9, 96), 1, T(96), T(96), 1e-5, **fused(None, T(9, 96), "relu", T(96)))
+norm("fused_long", T(2, 20002), 1, None, None, 1e-5, dtypes=FP32, **fused(residual=T(20002), scale=T(2, 1)))
+norm("fused_groups", T(2, 12, 4, 6), 3, T(12), T(12), 1e-5, **fused(None, T(2, 12, 1, 1), "silu", T(4, 6)))
+norm(
+    "fused_interleaved",
+    T(2, 40, 9, 7),
+    4,
+    None,
+    None,
+    1e-5,
+    **_LAST,
+    **fused(None, T(2, 40, 9, 7), "silu", T(40, 1, 1)),
+)
+norm("fused_segments", T(2, 80, 41, 41), 8, None, None, 1e-5, dtypes=FP16, **_LAST, **fused(scale=T(2, 80, 1, 1)))
 norm("empty", T(0, 8), 1, T(8), None, 1e-5, dtypes=FP32)
 
 
@@ -115,6 +135,7 @@ large("local_response_norm", T(512, 3, 1024, 1024), 5)
 large("local_response_norm", HUGE_DEPTH, 9)
 for input, dim in itertools.product((HUGE_IMAGE, HUGE_DEPTH, T(2, 2**30 - 1)), (1, -1)):
     large("_softmax", input, dim)
+large("_normalize_saving", T(2**28, 7), 1, None, None, 1e-5)
 large("_normalize", T(2**28, 7), 1, T(7), T(7), 1e-5)
 large("_normalize", HUGE_IMAGE, 8, T(32), T(32), 1e-5, True, True)
 large("_normalize", HUGE_DEPTH, 2, None, None, 1e-5, True, True)

@@ -95,7 +95,7 @@ def test_channels_last_group_norm_of_extreme_groups(pixels):
 )
 def test_channels_last_group_norm_reads_whole_vectors_in_few_launches(shape, launches):
     x = torch.empty(shape, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
-    (plan,) = normalize.plans([x, 32, None, None, 1e-5, True, True, None], DEVICES["large"])
+    (plan,) = normalize.plans([x, 32, None, None, 1e-5, True, True, None, [], None], DEVICES["large"])
     assert len(plan.launches) == launches
     assert dict(plan.launches[0].constants)["VECTOR"] == dict(plan.launches[-1].constants)["VECTOR"] == 8
 
@@ -146,7 +146,7 @@ def test_registers_hold_rows_of_up_to_4096(dtype, limits):
     for length in (7, 96, 197, 768, 4095, 4096):
         x = torch.empty(12608, length, dtype=dtype, device="meta")
         plans = softmax.plans([x, 1, "softmax", None], limits)
-        plans += normalize.plans([x, 1, x[0], x[0], 1e-5, True, False, None], limits)
+        plans += normalize.plans([x, 1, x[0], x[0], 1e-5, True, False, None, [], None], limits)
         assert [len(plan.launches) for plan in plans] == [1, 1]
 
 

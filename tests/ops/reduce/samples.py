@@ -7,6 +7,7 @@ import torch
 from support import FLOATS
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ops.epilogues import applied, fused
 from ops.oracles import JUDGES, ORACLES, assert_rounded_once
 from ops.samples import (
     BF16,
@@ -36,7 +37,12 @@ def reduced(input, kind, dims, keepdim=False, dtype=None, parameter=0.0):
     return tree_map_only(torch.Tensor, lambda t: (t if keepdim else t.squeeze(dims)).contiguous(), result)
 
 
-_ORACLES = {"_reduce": reduced, "_reduce_pair": reduced}
+def reduced_singly(*args, operands=(), code=(), scalars=(), **options):
+    first = tree_leaves(reduced(*args, **options))[0]
+    return applied(first, [operand.double() for operand in operands], code, scalars)
+
+
+_ORACLES = {"_reduce": reduced_singly, "_reduce_pair": reduced}
 ORACLES.update(_ORACLES)
 JUDGES.update(dict.fromkeys(_ORACLES, assert_rounded_once))
 
@@ -73,6 +79,11 @@ single("any", T(2, 64), "any", [0], dtypes=BOOL, result=torch.bool)
 single("all", T(64, 3), "all", [1], dtypes=BOOL, result=torch.bool)
 single("count", T(3, 70001), "count_nonzero", [1], dtypes=INT8, result=torch.int64)
 single("logsumexp", T(2, 40001), "logsumexp", [1], dtypes=FP16)
+single("variance", T(6, 37), "var", [1], 1.0)
+single("fused_rows", T(6, 37), "sum", [1], **fused(None, T(6), "relu", 0.5))
+single("fused_columns", T(3, 7, 24), "mean", [1], dtypes=FP16, **fused(None, T(3, 1), "sigmoid", T(24)))
+single("fused_into_another_order", T(2, 8, 3, 5), "amax", [2], layouts=LAST, **fused(residual=T(8, 5)))
+single("fused_scalar", T(70001), "std", [0], **fused(residual=T()))
 for power in (2, 1, 0, 3.5, -1, math.inf, -math.inf):
     single(f"norm_{power}", T(5, 37), "norm", [1], float(power))
 

@@ -12,6 +12,7 @@ from torch_vkops.compiler.passes import (
     lrn,
     movements,
     pointwise,
+    reductions,
     repeats,
     rows,
     scales,
@@ -43,6 +44,7 @@ def run(graph: Graph, skip: Collection[str] = ()) -> None:
     if "constants" in skip:  # without constants, `batch_norm.fits` has no values to check
         graph.may_fold = lambda name: False
     simplify.canonicalise(graph)
+    reductions.canonicalise(graph)
     for name, function in PASSES.items():
         if name not in skip:
             function(graph)

@@ -1,4 +1,4 @@
-"""Fuses the pointwise operators that follow a convolution or a matmul into its epilogue.
+"""Fuses the pointwise operators that follow a convolution, matmul, norm or reduction into its epilogue.
 
 The chain may pass through reshapes and permutes. They move after it, and its operands are taken back through them.
 """
@@ -14,9 +14,11 @@ from torch_vkops.compiler.graph import Graph, arguments, is_size, is_tensor, tit
 from torch_vkops.compiler.passes.pointwise import LONGEST, is_pointwise
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.norm.normalize import normalize
 from torch_vkops.ops.pointwise import bytecode, epilogue
 from torch_vkops.ops.pointwise.expression import Expression, Lowered
 from torch_vkops.ops.pointwise.formulas import FORMULAS
+from torch_vkops.ops.reduce.reduce import reduce
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.plan.planner import NoShader
 
@@ -24,6 +26,8 @@ from torch_vkops.plan.planner import NoShader
 _PRODUCERS = (
     *FUSED,
     matmul.overload,
+    normalize.overload,
+    reduce.overload,
 )
 # A GEMM has a copy of its epilogue for each of up to 224 sums, so the code must stay short. Most steps cost 1.
 _MOST_COST = 32

@@ -1,7 +1,7 @@
 """Merges GEMMs that have the same input and constant weights, such as the projections to queries, keys and values.
 
-Each reader then takes its slice of the one result in place. The pass runs after `epilogues`, and leaves alone any GEMM
-that has got one, since that saves a launch too, and a round trip through memory.
+Each reader then takes its slice of the one result in place. The pass runs after `epilogues`, since an epilogue saves a
+launch too, and a round trip through memory. GEMMs merge only if their epilogues are equal and have no operands.
 """
 
 import math
@@ -36,7 +36,7 @@ from torch_vkops.torch_device.tracing import OpOverload
 aten = torch.ops.aten
 # The merged weights are a copy beside the model's own. Reading more than this takes longer than starting a launch.
 _MAX_WEIGHT_BYTES = 4 << 20
-_READ_SLICES = attention.overload, matmul.overload, conv2d.overload, aten.cat.default
+_READ_SLICES = attention.overload, matmul.overload, conv2d.overload
 
 
 def _joined_weights(*weights: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,16 @@ def _key(node: Node, foldable: set[Node]) -> tuple[Any, ...] | None:
     return node.target, input, shape, repr(others)
 
 
-def _read_in_place(graph: Graph, node: Node, example: Any) -> bool:
+def _takes_strides(user: Node, node: Node, whole: Node) -> bool:
+    """Returns whether `user` loses nothing if `node`, a view of the result `whole`, lies in a wider tensor."""
+    if user.target is aten.cat.default:  # a whole result could have been computed in its place there
+        return math.prod(value(node).shape) != math.prod(value(whole).shape)
+    if user.target in FORMULAS or user.target in _READ_SLICES:
+        return True
+    return isinstance(user.target, OpOverload) and node in (arguments(user).get("operands") or ())
+
+
+def _read_in_place(graph: Graph, node: Node, whole: Node, example: Any) -> bool:
     """Returns whether all that reads `node` would do so with no copy, if it were laid out as `example`."""
 
     def view_by(user: Node) -> Any:
@@ -79,9 +88,9 @@ def _read_in_place(graph: Graph, node: Node, example: Any) -> bool:
             copied = isinstance(view, torch.Tensor) and isinstance(example, torch.Tensor)
             if copied and view.untyped_storage() is not example.untyped_storage():
                 return False
-            if not _read_in_place(graph, user, view):
+            if not _read_in_place(graph, user, whole, view):
                 return False
-        elif user.target not in FORMULAS and user.target not in _READ_SLICES:
+        elif not _takes_strides(user, node, whole):
             return False
     return True
 
@@ -93,14 +102,14 @@ def _obstacle(graph: Graph, node: Node, mutated: set[object], exposed: set[objec
         return "its result is returned, or its tensors are written to"
     if not all(isinstance(size, int) and size for size in weight.shape):
         return "its weights are empty or have no fixed size"
-    if math.prod(weight.shape) * own.dtype.itemsize > _MAX_WEIGHT_BYTES:
+    if math.prod(weight.shape) * weight.dtype.itemsize > _MAX_WEIGHT_BYTES:
         return "its weights are large, so a merged copy would cost much memory and save little time"
     if own.shape[1] * own.dtype.itemsize % VECTOR_BYTES:
         return "the slices of a merged result would not be aligned"
     shape = tuple(map(graph.example, own.shape))
     strides = dense_strides((shape[0], 2 * shape[1], *shape[2:]), channels_last_order(len(shape)))
     with on_host():
-        in_place = _read_in_place(graph, node, torch.empty_strided(shape, strides, device="meta"))
+        in_place = _read_in_place(graph, node, node, torch.empty_strided(shape, strides, device="meta"))
     return "" if in_place else "a reader would have to copy its slice of a merged result"
 
 
@@ -114,8 +123,10 @@ def _merge(graph: Graph, nodes: Sequence[Node]) -> Node:
     total, (input, _, _, *others) = sum(sizes), arguments(first).values()
     depth = value(input).shape[1]
     shape = (depth, total) if first.target is matmul.overload else (total, depth, 1, 1)
-    weight = graph.add(first, _joined_weights, *weights, like=own.resized(shape))
-    bias = graph.add(first, _joined_biases, sizes, *biases, like=own.resized((total,))) if any(biases) else None
+    weight = graph.add(first, _joined_weights, *weights, like=value(weights[0]).resized(shape))
+    bias = (
+        graph.add(first, _joined_biases, sizes, *biases, like=value(weight).resized((total,))) if any(biases) else None
+    )
     like = own.resized((own.shape[0], total, *own.shape[2:]))
     merged = graph.add(first, first.target, input, weight, bias, *others, like=like)
     merged.meta["title"] = " + ".join(map(title, nodes))

@@ -11,7 +11,7 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out
 from torch_vkops.dispatch.registry import implements, overrides
 from torch_vkops.ops.common import images
-from torch_vkops.ops.norm.normalize import Results, normalize
+from torch_vkops.ops.norm.normalize import normalize, normalize_saving
 from torch_vkops.ops.norm.softmax import softmax
 from torch_vkops.ops.reduce.reduce import reduce_pair
 from torch_vkops.plan.planner import NoShader
@@ -54,13 +54,21 @@ def _check_dtypes(name: str, input: Tensor, *parameters: Tensor | None) -> torch
     return dtypes.pop()
 
 
-def _normalize_last(
-    name: str, input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, *options: Any
-) -> tuple[Tensor, ...]:
-    """Normalises over the last dimensions, which must have `shape`. `options` are passed on to `normalize`.
+def _normalize(*arguments: Any, saved: torch.dtype | None) -> tuple[Tensor, ...]:
+    """Returns the result and, unless `saved` is None, the means and the reciprocal deviations in that dtype."""
+    return (normalize(*arguments),) if saved is None else normalize_saving(*arguments, saved=saved)
 
-    Returns the result, the means and the reciprocal deviations. Statistics that are not saved are empty.
-    """
+
+def _normalize_last(
+    name: str,
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *options: Any,
+    saved: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    """Normalises over the last dimensions, which must have `shape`. It returns what `_normalize` does."""
     checks.same_device(name, input=input, weight=weight, bias=bias)
     shape, kept = tuple(shape), input.shape[: input.dim() - len(shape)]
     if not shape or input.shape[len(kept) :] != shape:
@@ -69,7 +77,8 @@ def _normalize_last(
         if tensor is not None and tensor.shape != shape:
             raise RuntimeError(f"{name}: {argument} must have shape {shape}, but has {tuple(tensor.shape)}")
     parameters = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
-    result, *statistics = normalize(input.reshape(math.prod(kept), math.prod(shape)), 1, *parameters, *options)
+    rows = input.reshape(math.prod(kept), math.prod(shape))
+    result, *statistics = _normalize(rows, 1, *parameters, *options, saved=saved)
     reduced = (*kept, *[1] * len(shape))
     return aten._unsafe_view(result, input.shape), *(
         aten._unsafe_view(part, reduced) if part.dim() == 2 else part for part in statistics
@@ -81,7 +90,7 @@ def native_layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     saved = _check_dtypes("layer_norm", input, weight, bias)
-    return _normalize_last("layer_norm", input, shape, weight, bias, eps, True, False, saved)
+    return _normalize_last("layer_norm", input, shape, weight, bias, eps, saved=saved)
 
 
 @overrides(aten.layer_norm.default)
@@ -99,13 +108,13 @@ def layer_norm(
 
 def _rms_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None, saved: torch.dtype | None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     checks.needs_shader(input.dtype, (input if weight is None else weight).dtype)
     if input.dim() < len(shape):
         raise ValueError(f"rms_norm: input must have {len(shape)} or more dimensions, but has {input.dim()}")
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    result, _, scales = _normalize_last("rms_norm", input, shape, weight, None, eps, False, False, saved)
-    return result.contiguous(memory_format=images.memory_format(input)), scales
+    result, *statistics = _normalize_last("rms_norm", input, shape, weight, None, eps, False, saved=saved)
+    return result.contiguous(memory_format=images.memory_format(input)), *statistics[1:]
 
 
 @overrides(aten.rms_norm.default)
@@ -118,11 +127,11 @@ overrides(aten._fused_rms_norm.default)(functools.partial(_rms_norm, saved=torch
 
 def _normalize_groups(
     input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, save: bool
-) -> Results:
+) -> tuple[Tensor, ...]:
     checks.same_device("group_norm", input=input, weight=weight, bias=bias)
     saved = _check_dtypes("group_norm", input, weight, bias)
     channels_last = images.memory_format(input) != torch.contiguous_format
-    return normalize(input, groups, weight, bias, eps, True, channels_last, saved if save else None)
+    return _normalize(input, groups, weight, bias, eps, True, channels_last, saved=saved if save else None)
 
 
 @implements(aten.native_group_norm.default)
@@ -135,7 +144,7 @@ def native_group_norm(
     pixels: int,
     groups: int,
     eps: float,
-) -> Results:
+) -> tuple[Tensor, ...]:
     if (*input.shape[:2], math.prod(input.shape[2:])) != (batch, channels, pixels):
         raise NoShader("N, C and HxW are not the sizes of its input")
     return _normalize_groups(input, groups, weight, bias, eps, save=True)
@@ -183,4 +192,4 @@ def instance_norm(
         found = reduce_pair(input, "var", list(range(2, input.dim())), False, torch.float32, 1.0)
         for average, latest in zip(running, found, strict=True):
             average.copy_(torch.add(latest.mean(0) * momentum, average, alpha=1 - momentum))
-    return normalize(input, input.shape[1], weight, bias, eps)[0]
+    return normalize(input, input.shape[1], weight, bias, eps)

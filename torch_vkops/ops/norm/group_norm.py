@@ -5,10 +5,15 @@ moments, and another merges them and normalises. Many tiles are merged in betwee
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import torch
 
 from torch_vkops.ops.common.walk import merged, used_strides
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.program import Program
 from torch_vkops.ops.reduce import passes
 from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand, channels_last_order
@@ -58,7 +63,15 @@ def _as_pixels(planner: Planner, input: Operand) -> Operand:
     return input.view((batch, dims[0].size, channels), (input.strides[0], *dims[0].strides, 1))
 
 
-def plan(planner: Planner, input: Operand, groups: int, vector: int, applying: dict[str, Any]) -> None:
+def plan(
+    planner: Planner,
+    result: Operand,
+    input: Operand,
+    groups: int,
+    vector: int,
+    program: Program,
+    applying: dict[str, Any],
+) -> None:
     """Plans the launches. `applying` has the last one's arguments from norm/affine.glsl, which allow `vector`."""
     source, limits = _as_pixels(planner, input), planner.limits
     (batch, pixels, channels), (sample_stride, pitch, _) = source.shape, used_strides(source)
@@ -66,12 +79,19 @@ def plan(planner: Planner, input: Operand, groups: int, vector: int, applying: d
         (channels, channels // groups, gcd(vector, source.vector(channels, pitch, sample_stride)))
     )
 
-    def launch(band: _Band, threads: int, loads: int, **named: Any) -> None:
+    def launch(
+        band: _Band, threads: int, loads: int, target: Operand = result, program: Program = program, **named: Any
+    ) -> None:
         lanes = threads // band.width
         segments = ceil_div(pixels, lanes * loads)
-        planner.launch(
+        epilogue.launch(
+            planner,
             "group_norm",
             batch * segments * ceil_div(channels, band.groups * band.members),
+            target,
+            program,
+            [1],
+            min(band.vector, 4),
             THREADS=lanes * band.width,
             FROM=source.code,
             VECTOR=band.vector,
@@ -103,8 +123,9 @@ def plan(planner: Planner, input: Operand, groups: int, vector: int, applying: d
     loads = 8 if bands * pixels >= 4 * limits.compute_units * lanes * 8 else 4
     count = members // wide.members * ceil_div(pixels, lanes * loads)
     states = planner.scratch((batch * groups, count), passes.STATE_DTYPE)
-    unused = {"weight": None, "bias": None, "means": states, "scales": states, "share": 0.0, "eps": 0.0}
-    launch(wide, planner.threads, loads, APPLY=False, target=states, **unused)
+    floats = replace(states, dtype=torch.float32).view((batch * groups, 4 * count))
+    unused: dict[str, Any] = {"weight": None, "bias": None, "means": floats, "scales": floats, "share": 0.0, "eps": 0.0}
+    launch(wide, planner.threads, loads, floats, epilogue.program(torch.float32), APPLY=False, **unused)
     if count * wide.groups > 2 * planner.threads:
         states, count = passes.plan_reduction(planner, Reduction(State.MOMENTS), states, [1], (0, 1), of=source), 1
     launch(wide, planner.threads, loads, MEASURE=False, statistics=states, states=count, **applying)

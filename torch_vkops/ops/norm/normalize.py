@@ -1,4 +1,8 @@
-"""The operator behind layer, group, instance and RMS norm, which normalises groups of channels of an (N, C, ...)."""
+"""The operators behind layer, group, instance and RMS norm, which normalise groups of channels of an (N, C, ...).
+
+`centred` is false for RMS norm. If `channels_last` is None, the result is channels-last if the input's channels are
+adjacent.
+"""
 
 import math
 from typing import Any
@@ -10,9 +14,10 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.norm import group_norm
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.reduce import passes, tiling
 from torch_vkops.ops.reduce.passes import Reduction, State
-from torch_vkops.plan.operand import Operand
+from torch_vkops.plan.operand import VECTOR_BYTES, Operand
 from torch_vkops.plan.planner import Planner, divisor
 from torch_vkops.plan.symbols import gcd
 
@@ -27,8 +32,8 @@ def check(
     eps: float,
     centred: bool,
     channels_last: bool | None,
-    saved: torch.dtype | None,
-) -> Results:
+    *fused: Any,
+) -> torch.Tensor:
     if input.dim() < 2:
         raise RuntimeError(f"normalize: input must have 2 or more dimensions, but has {input.dim()}")
     batch, channels, *pixels = input.shape
@@ -44,21 +49,24 @@ def check(
     result = input.new_empty(input.shape)
     if channels_last or (channels_last is None and channels > 1 and input.stride(1) == 1):
         result = input.new_empty_strided(input.shape, input.new_empty(batch, *pixels, channels).movedim(-1, 1).stride())
-    means, scales = (
-        input.new_empty((batch, groups) if saved and wanted else (0,), dtype=saved) for wanted in (centred, True)
-    )
-    return result, means, scales
+    return epilogue.check("normalize", result, *fused) if fused else result
 
 
-def reference(
+def check_saving(input: torch.Tensor, groups: int, *options: Any) -> Results:
+    weight, bias, eps, centred, channels_last, saved = options
+    result = check(input, groups, weight, bias, eps, centred, channels_last)
+    shape = input.shape[0], groups
+    return result, input.new_empty(shape if centred else (0,), dtype=saved), input.new_empty(shape, dtype=saved)
+
+
+def reference_saving(
     input: torch.Tensor,
     groups: int,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
     eps: float,
     centred: bool,
-    channels_last: bool | None,
-    saved: torch.dtype | None,
+    *_: Any,
 ) -> Results:
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
     x = widened(input).reshape(batch, groups, channels // groups * pixels)
@@ -70,16 +78,16 @@ def reference(
     x = (x * scales).reshape(batch, channels, pixels)
     x = x if weight is None else x * weight[:, None]
     x = x if bias is None else x + bias[:, None]
-    return (
-        x.reshape(input.shape),
-        means.squeeze(-1) if saved and centred else x.new_empty(0),
-        scales.squeeze(-1) if saved else x.new_empty(0),
-    )
+    return x.reshape(input.shape), means.squeeze(-1) if centred else x.new_empty(0), scales.squeeze(-1)
+
+
+def reference(input: torch.Tensor, *options: Any) -> torch.Tensor:
+    return epilogue.reference(reference_saving(input, *options)[0], input.dtype, *options[-3:])
 
 
 def plan(
     planner: Planner,
-    results: tuple[Operand, Operand, Operand],
+    result: Operand,
     input: Operand,
     groups: int,
     weight: Operand | None,
@@ -87,34 +95,29 @@ def plan(
     eps: float,
     centred: bool,
     channels_last: bool | None,
-    saved: torch.dtype | None,
+    *fused: Any,
+    means: Operand | None = None,
+    scales: Operand | None = None,
 ) -> None:
-    result, means, scales = results
-    checks.needs_shader(*(operand.dtype for operand in (input, weight, bias, scales) if operand))
-    if input.numel == 0:  # groups with no elements have a mean of 0 and a scale of NaN
-        if means.numel:
-            strided.fill(planner, means, bytes(means.itemsize))
-        strided.fill(planner, scales, b"\xff" * scales.itemsize)
-        return
+    checks.needs_shader(*(operand.dtype for operand in (input, weight, bias) if operand))
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
-    members = channels // groups
+    members, program = channels // groups, epilogue.program(input.dtype, *fused)
     weight, bias = (operand and strided.dense(planner, operand) for operand in (weight, bias))
-    widest = gcd(result.vector(), *(operand.vector() for operand in (weight, bias) if operand))  # across channels
+    widest = gcd(VECTOR_BYTES, *(operand.vector() for operand in (weight, bias) if operand))
     applying: dict[str, Any] = {
         "CENTRED": centred,
         "WEIGHT": weight.code if weight else 0,
         "BIAS": bias.code if bias else 0,
-        "SAVED": scales.code if saved else 0,
+        "SAVED": scales.code if scales else 0,
         "weight": weight,
         "bias": bias,
-        "target": result,
-        "means": means if means.numel else result,
-        "scales": scales if saved else result,
+        "means": means or result,
+        "scales": scales or result,
         "share": 1 / (members * pixels),
         "eps": eps,
     }
     if not result.is_dense():
-        group_norm.plan(planner, input, groups, widest, applying)
+        group_norm.plan(planner, result, input, groups, widest, program, applying)
         return
     shape, planar = (batch * groups, members * pixels, 1), pixels > 1
     source = strided.dense(planner, input).view(shape)
@@ -124,28 +127,44 @@ def plan(
     if not tiled.whole:
         reduction = Reduction(State.MOMENTS) if centred else Reduction(State.POWERS, power=2.0)
         statistics = passes.plan_reduction(planner, reduction, source, [1], range(3))
-    tiled.add_launch(
+    epilogue.launch(
         planner,
         "normalize",
+        tiled.groups,
+        result,
+        program,
+        range(1, len(result.shape)),
+        min(vector, 4),
         FROM=input.code,
-        TO=input.code,
         PLANAR=planar,
         source=source,
         statistics=statistics,
         groups_of_sample=divisor(groups),
-        members=members,
         pixels=divisor(pixels),
+        **{name: item for name, item in tiled.arguments().items() if name != "columns"},
         **applying,
     )
 
 
-# Returns the result, and each group's mean and reciprocal standard deviation in the dtype `saved`. Both statistics are
-# empty if `saved` is None, and the means also without `centred`, which is false for RMS norm.
-# If `channels_last` is None, the result is channels-last if the input's channels are adjacent.
-normalize = Operator(
-    "_normalize(Tensor input, int groups, Tensor? weight, Tensor? bias, float eps, bool centred=True, "
-    "bool? channels_last=False, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",
-    check,
-    reference,
-    plan,
+def plan_saving(planner: Planner, results: tuple[Operand, Operand, Operand], input: Operand, *options: Any) -> None:
+    result, means, scales = results
+    checks.needs_shader(input.dtype, scales.dtype)
+    if input.numel:
+        plan(planner, result, input, *options[:-1], means=means if means.numel else None, scales=scales)
+        return
+    if means.numel:  # groups with no elements have a mean of 0 and a scale of NaN
+        strided.fill(planner, means, bytes(means.itemsize))
+    strided.fill(planner, scales, b"\xff" * scales.itemsize)
+
+
+_PARAMETERS = (
+    "Tensor input, int groups, Tensor? weight, Tensor? bias, float eps, bool centred=True, bool? channels_last=False"
+)
+normalize = Operator(f"_normalize({_PARAMETERS}, {epilogue.PARAMETERS}) -> Tensor", check, reference, plan)
+# Also returns each group's mean (if `centred`) and reciprocal standard deviation, in `saved` or the input's dtype.
+normalize_saving = Operator(
+    f"_normalize_saving({_PARAMETERS}, ScalarType? saved=None) -> (Tensor, Tensor, Tensor)",
+    check_saving,
+    reference_saving,
+    plan_saving,
 )

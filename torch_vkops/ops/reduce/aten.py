@@ -72,9 +72,9 @@ def _indexed(kind: str, part: int | slice = slice(None)) -> Callable[[_Reduction
     return lambda call: call.run(reduce_pair, kind, dtype=call.input.dtype)[part]
 
 
-def _variance(kind: str, part: int | slice = slice(None)) -> Callable[[_ReductionCall], Any]:
-    """Makes a function that computes (variance or standard deviation, mean), and returns `part` of the pair."""
-    return lambda call: call.run(reduce_pair, kind, call.number("correction", 1))[part]
+def _variance(kind: str, operator: Callable[..., Any]) -> Callable[[_ReductionCall], Any]:
+    """Makes a function that computes a variance or a standard deviation, and with `reduce_pair` also the mean."""
+    return lambda call: call.run(operator, kind, call.number("correction", 1))
 
 
 def _register(packet: Any, compute: Callable[[_ReductionCall], Any], **outs: str | None) -> None:
@@ -116,9 +116,9 @@ _register(aten.max, _indexed("max"), dim="dim_max")
 _register(aten.min, _indexed("min"), dim="dim_min")
 _register(aten.argmax, _indexed("max", 1), default="out")
 _register(aten.argmin, _indexed("min", 1), default="out")
-_register(aten.var, _variance("var", 0), correction="correction_out")
-_register(aten.std, _variance("std", 0), correction="correction_out")
-_register(aten.var_mean, _variance("var"), correction=None)
-_register(aten.std_mean, _variance("std"), correction=None)
+_register(aten.var, _variance("var", reduce), correction="correction_out")
+_register(aten.std, _variance("std", reduce), correction="correction_out")
+_register(aten.var_mean, _variance("var", reduce_pair), correction=None)
+_register(aten.std_mean, _variance("std", reduce_pair), correction=None)
 _register(aten.linalg_vector_norm, _norm("ord"), default="out")
 _register(aten.norm, _norm("p"), ScalarOpt_dim="out", ScalarOpt_dim_dtype="dtype_out")

@@ -5,6 +5,7 @@ last writes partial results, called states, for the next to combine.
 """
 
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -14,8 +15,10 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.program import Program, bind
 from torch_vkops.ops.reduce import tiling
-from torch_vkops.plan.operand import FLOATS, Operand
+from torch_vkops.plan.operand import FLOATS, TYPE_CODES, Operand
 from torch_vkops.plan.planner import Planner, power_of_two
 
 STATE_DTYPE = torch.complex128  # chosen only for its size: a state takes 16 bytes
@@ -56,6 +59,13 @@ class Reduction(NamedTuple):
             "power": self.power,
             "denominator": self.denominator,
         }
+
+
+class Fused(NamedTuple):
+    """An epilogue, and the result's dimensions from outermost to innermost."""
+
+    program: Program
+    order: Sequence[int]
 
 
 SUM = Reduction(State.SUM, denominator=1.0)
@@ -107,11 +117,13 @@ def plan_reduction(
     order: Sequence[int],
     results: Sequence[Operand] = (),
     of: Operand | None = None,
+    fused: Fused | None = None,
 ) -> Operand:
     """Plans all the passes that reduce `dims`. `source` and `results` must be dense in `order`.
 
     Returns the first of `results`. If there are none, returns the final states, for another shader to read.
-    If `source` already holds states, `of` is the tensor whose elements they came from.
+    If `source` already holds states, `of` is the tensor whose elements they came from. `fused` is applied to
+    a single result.
     """
     sizes, pending = _runs(source, dims, order) if source.numel else ([results[0].numel, 0], [1])
     elements = of or source
@@ -122,8 +134,14 @@ def plan_reduction(
         sizes[run] = tiled.segments
         if tiled.segments == 1:
             pending.pop(0)
-        source = plan_pass(planner, tiled, reduction, elements, source, () if pending else results)
+        source = plan_pass(planner, tiled, reduction, elements, source, () if pending else results, fused)
     return source
+
+
+@functools.cache
+def _plain_shader() -> str:
+    """Returns the variant of the shader for passes with no epilogue, whose results may be of any type."""
+    return bind(epilogue.program(torch.float32), {}, {}, 1).variant_of("reduce")
 
 
 def plan_pass(
@@ -133,6 +151,7 @@ def plan_pass(
     elements: Operand,
     source: Operand,
     results: Sequence[Operand],
+    fused: Fused | None = None,
 ) -> Operand:
     """Plans one pass, which reduces each segment of `source`: either `elements`, or the states of an earlier pass.
 
@@ -140,9 +159,13 @@ def plan_pass(
     """
     outer, length, inner = tiled.shape
     targets = results or [planner.scratch((outer, tiled.segments, inner), STATE_DTYPE)]
-    named: dict[str, Any] = {"source": source if length else None, "target": targets[0], "second": targets[-1]}
-    named |= {"FROM": elements.code, "TO": (results or [elements])[0].code, "steps": tiled.walk.steps}
-    tiled.add_launch(
-        planner, "reduce", RESUMED=source is not elements, FINAL=bool(results), **named, **reduction.arguments()
-    )
+    named = tiled.arguments() | reduction.arguments() | {"source": source if length else None, "second": targets[-1]}
+    named |= {"FROM": elements.code, "RESUMED": source is not elements, "steps": tiled.walk.steps}
+    named |= {"FINAL": bool(results), "PAIRED": len(results) > 1}
+    if results and fused:
+        named |= {"FUSED": True, "TO": TYPE_CODES[torch.float32]}
+        vector = min(tiled.vector, 4) if inner > 1 else 1
+        epilogue.launch(planner, "reduce", tiled.groups, results[0], fused.program, fused.order, vector, **named)
+    else:
+        planner.launch(_plain_shader(), tiled.groups, TO=(results or [elements])[0].code, target=targets[0], **named)
     return targets[0]

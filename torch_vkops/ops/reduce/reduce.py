@@ -1,4 +1,4 @@
-"""The private operators for reductions other than `sum`, over any set of dimensions. `sum` shares their plan."""
+"""The private operators for reductions over any set of dimensions. The public `sum` shares their plan."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -11,12 +11,14 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.reduce import passes
 from torch_vkops.ops.reduce.passes import Reduction, State
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Planner
 
 _SINGLES = {
+    "sum": passes.SUM,
     "mean": Reduction(State.SUM),
     "prod": Reduction(State.PRODUCT),
     "norm": Reduction(State.POWERS),
@@ -26,14 +28,16 @@ _SINGLES = {
     "any": Reduction(State.NONZEROS),
     "all": Reduction(State.ZEROS),
     "count_nonzero": Reduction(State.NONZEROS),
+    "var": Reduction(State.MOMENTS),
+    "std": Reduction(State.MOMENTS, root=True),
 }
 _PAIRS = {
     "max": Reduction(State.EXTREME, indexed=True),
     "min": Reduction(State.EXTREME, indexed=True, least=True),
-    "var": Reduction(State.MOMENTS),
-    "std": Reduction(State.MOMENTS, root=True),
+    "var": _SINGLES["var"],
+    "std": _SINGLES["std"],
 }
-_KINDS = _SINGLES | _PAIRS | {"sum": passes.SUM}
+_KINDS = _SINGLES | _PAIRS
 # The reductions that count zeros or nonzeros, and the result dtypes that each allows.
 _COUNTS = {"any": (torch.bool, torch.uint8), "all": (torch.bool, torch.uint8), "count_nonzero": (torch.int64,)}
 
@@ -66,9 +70,15 @@ def _result(
 
 
 def check(
-    input: torch.Tensor, kind: str, dims: Sequence[int], keepdim: bool, dtype: torch.dtype, parameter: float
+    input: torch.Tensor,
+    kind: str,
+    dims: Sequence[int],
+    keepdim: bool,
+    dtype: torch.dtype,
+    parameter: float,
+    *fused: Any,
 ) -> torch.Tensor:
-    return _result(_SINGLES, input, kind, dims, keepdim, dtype)
+    return epilogue.check(kind, _result(_SINGLES, input, kind, dims, keepdim, dtype), *fused)
 
 
 def check_pair(
@@ -78,7 +88,7 @@ def check_pair(
     return first, torch.empty_like(first, dtype=torch.int64 if _PAIRS[kind].indexed else dtype)
 
 
-def reference(
+def reference_pair(
     input: torch.Tensor, kind: str, dims: Sequence[int], keepdim: bool, dtype: torch.dtype, parameter: float
 ) -> Any:
     kept = [d for d in range(input.dim()) if d not in dims]
@@ -87,6 +97,19 @@ def reference(
     rows = terms.permute((*kept, *dims)).reshape(*shape, math.prod(input.shape[d] for d in dims))
     result = _REFERENCES[kind](rows, parameter) if kind in _REFERENCES else getattr(torch, kind)(rows, -1)
     return tuple(result) if kind in _PAIRS else result
+
+
+def reference(
+    input: torch.Tensor,
+    kind: str,
+    dims: Sequence[int],
+    keepdim: bool,
+    dtype: torch.dtype,
+    parameter: float,
+    *fused: Any,
+) -> torch.Tensor:
+    result = reference_pair(input, kind, dims, keepdim, dtype, parameter)
+    return epilogue.reference(result[0] if kind in _PAIRS else result, dtype, *fused)
 
 
 def _reduction(kind: str, parameter: float, count: int) -> Reduction:
@@ -114,6 +137,7 @@ def plan(
     keepdim: bool,
     dtype: torch.dtype,
     parameter: float,
+    *fused: Any,
 ) -> None:
     checks.needs_shader(input.dtype, dtype, integers=True)
     reduction = _reduction(kind, parameter, math.prod(input.shape[d] for d in dims))
@@ -126,10 +150,16 @@ def plan(
         source = replace(input, dtype=dtype)
     else:
         source = strided.dense(planner, input, order) if kind in _COUNTS else passes.terms(planner, input, dtype, order)
-    shape = [1 if d in dims else size for d, size in enumerate(input.shape)]
-    results = [part.view(shape) for part in ((result,) if isinstance(result, Operand) else result)]
-    targets = [part if part.is_dense(order) else planner.scratch(shape, part.dtype, order) for part in results]
-    passes.plan_reduction(planner, reduction, source, dims, order, targets)
+    kept = [d for d in range(len(input.shape)) if keepdim or d not in dims]
+    own = [kept.index(d) for d in order if d in kept]  # the same order, for a result
+    results = [result] if isinstance(result, Operand) else list(result)
+    targets = [part if part.is_dense(own) else planner.scratch(part.shape, part.dtype, own) for part in results]
+    applied = None
+    if fused and fused[1]:
+        if not own:  # the epilogue needs a dimension
+            targets = results = [results[0].view((1,))]
+        applied = passes.Fused(epilogue.program(dtype, *fused), own or [0])
+    passes.plan_reduction(planner, reduction, source, dims, order, targets, fused=applied)
     for part, target in zip(results, targets, strict=True):
         if target is not part:
             strided.copy(planner, part, target)
@@ -137,6 +167,6 @@ def plan(
 
 # Unlike in PyTorch, an empty `dims` reduces nothing. `parameter` is a norm's order, or a variance's correction.
 _ARGUMENTS = "Tensor input, str kind, int[] dims, bool keepdim, ScalarType dtype, float parameter=0."
-reduce = Operator(f"_reduce({_ARGUMENTS}) -> Tensor", check, reference, plan)
+reduce = Operator(f"_reduce({_ARGUMENTS}, {epilogue.PARAMETERS}) -> Tensor", check, reference, plan)
 # Returns a maximum or minimum and its index, or a variance or standard deviation and the mean.
-reduce_pair = Operator(f"_reduce_pair({_ARGUMENTS}) -> (Tensor, Tensor)", check_pair, reference, plan)
+reduce_pair = Operator(f"_reduce_pair({_ARGUMENTS}) -> (Tensor, Tensor)", check_pair, reference_pair, plan)

@@ -51,27 +51,35 @@ class AxisTiling(NamedTuple):
             1, ceil_div(loads_along(self.shape, self.vector), self.walk.lanes * self.walk.loads * self.walk.steps)
         )
 
+    @property
+    def groups(self) -> int:
+        """The number of workgroups."""
+        return ceil_div(self._walks, self.walk.threads // self.walk.lanes)
+
+    @property
+    def _walks(self) -> int:
+        return self.shape[0] * self.segments * ceil_div(self.shape[2], self.vector)
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the constants and push constants of reduce/walk.glsl."""
+        _, length, inner = self.shape
+        return {
+            "THREADS": self.walk.threads,
+            "VECTOR": self.vector,
+            "LOADS": self.walk.loads,
+            "LANES": self.walk.lanes,
+            "COLUMNS": inner > 1,
+            "RAGGED": self.ragged,
+            "WHOLE": self.whole,
+            "segments": divisor(self.segments),
+            "columns": divisor(ceil_div(inner, self.vector)),
+            "count": self._walks,
+            "length": length,
+        }
+
     def add_launch(self, planner: Planner, shader: str, **named: Any) -> None:
         """Adds a launch of `shader`, with this tiling's constants and the `named` arguments."""
-        outer, length, inner = self.shape
-        columns = ceil_div(inner, self.vector)
-        count = outer * self.segments * columns
-        planner.launch(
-            shader,
-            ceil_div(count, self.walk.threads // self.walk.lanes),
-            THREADS=self.walk.threads,
-            VECTOR=self.vector,
-            LOADS=self.walk.loads,
-            LANES=self.walk.lanes,
-            COLUMNS=inner > 1,
-            RAGGED=self.ragged,
-            WHOLE=self.whole,
-            segments=divisor(self.segments),
-            columns=divisor(columns),
-            count=count,
-            length=length,
-            **named,
-        )
+        planner.launch(shader, self.groups, **self.arguments(), **named)
 
 
 def shape_around(sizes: Sequence[int], dim: int) -> Shape:
