@@ -52,6 +52,11 @@ def validate() -> bool:
     return _one_of("VKOPS_VALIDATE", _text("VKOPS_VALIDATE") or "0", ("0", "1")) == "1"
 
 
+def run_ahead(default: bool = True) -> bool:
+    """Returns `VKOPS_RUN_AHEAD`: whether eager calls are queued while their pipelines are still being created."""
+    return _one_of("VKOPS_RUN_AHEAD", _text("VKOPS_RUN_AHEAD") or str(int(default)), ("0", "1")) == "1"
+
+
 def cache_dir() -> Path:
     import platformdirs  # deferred, to keep our own import quick
 
@@ -60,5 +65,5 @@ def cache_dir() -> Path:
 
 def check() -> None:
     """Reads the settings now, so that a bad value raises `ValueError` before it is first needed."""
-    for read in (fallback, disabled, enabled, validate):
+    for read in (fallback, disabled, enabled, validate, run_ahead):
         read()

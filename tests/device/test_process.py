@@ -291,7 +291,7 @@ def interrupt_waits_and_lose_the_device():
     with injection.library() as library:
         for call, wait in (
             ("vkWaitSemaphores", lambda: x.sum().item()),
-            ("vkCreateComputePipelines", lambda: V.conv2d(x, weight, groups=4)),
+            ("vkCreateComputePipelines", lambda: V.conv2d(x, weight, groups=4).cpu()),
         ):
             released = stalled(library, call)
             with pytest.raises(KeyboardInterrupt):

@@ -43,6 +43,8 @@ sys.modules["vulkan._vulkancache"] = types.SimpleNamespace(ffi=hiding)
         ("VKOPS_VALIDATE", config.validate, "", False),
         ("VKOPS_VALIDATE", config.validate, "0", False),
         ("VKOPS_VALIDATE", config.validate, "1", True),
+        ("VKOPS_RUN_AHEAD", config.run_ahead, "", True),
+        ("VKOPS_RUN_AHEAD", config.run_ahead, "0", False),
         ("VKOPS_CACHE_DIR", config.cache_dir, "~/somewhere", Path.home() / "somewhere"),
     ],
 )

@@ -129,8 +129,9 @@ def make_a_pipeline_and_save(refuse_data=False):
         made = pipelines.Pipelines(context._device, context.adapter, context.stream, runtime.instance().raise_reports)
     shader = catalog.shader("fill", context.limits)
     recipe = Recipe(shader.code, ((shader.interface.constants["THREADS"], 64),), 0)
+    made.prepare([recipe])
     pipeline = made.get(recipe)
-    assert pipeline and made.get(recipe) is pipeline
+    assert pipeline.handle and made.get(recipe) is pipeline
     made.save()
     return b"".join(given)
 

@@ -81,8 +81,12 @@ def test_threads_share_moltenvks_cache_only_for_different_shaders(library, drive
             if len(caches) <= together.parties:
                 together.wait()
 
+    def create(recipe):
+        own.prepare([recipe])
+        return own.get(recipe).handle
+
     library.answer = answer
     with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(own.get, recipes[:3]))
+        assert all(pool.map(create, recipes[:3]))
     assert sum(caches) == cached
-    assert own.get(recipes[3]) and caches[3]
+    assert create(recipes[3]) and caches[3]

@@ -87,7 +87,8 @@ def test_a_wait_that_has_no_memory_does_not_lose_the_device(library, work):  # n
 
 
 @pytest.mark.parametrize(("call", "size"), [("vkCreateShaderModule", 41), ("vkCreateComputePipelines", 43)])
-def test_a_pipeline_is_tried_again(library, call, size):
+def test_a_pipeline_is_tried_again(library, call, size, monkeypatch):
+    monkeypatch.setattr(runtime.context().pipelines, "runs_ahead", False)
     x, results = torch.rand(1, 50, 2, 2), [NO_HOST_MEMORY] * 3
     library.answer = lambda name, _: results.pop() if name == call and results else None
     with pytest.raises(torch.OutOfMemoryError, match=SIZES):

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from unittest import mock
 
 import isolation
@@ -27,7 +28,7 @@ def destroyed(monkeypatch):
     """Gives the device a small set of pipelines of its own. The mock counts those that are destroyed."""
     context, destroy = runtime.context(), mock.Mock(wraps=lib.vkDestroyPipeline)
     small = pipelines.Pipelines(context._device, context.adapter, context.stream, runtime.instance().raise_reports)
-    small._most = _MOST
+    small._most, small.runs_ahead = _MOST, False
     monkeypatch.setattr(small, "_owning", lambda handle, _, owning=small._owning: owning(handle, destroy))
     monkeypatch.setattr(context, "pipelines", small)
     forget_plans()
@@ -94,7 +95,7 @@ def test_a_compiled_model_keeps_its_pipelines_until_its_last_call_has_run(destro
     theirs = torch.randn(4, 8)
     ours = theirs.to(DEVICE)
     fast = torch_vkops.compile(Model(), (ours,))
-    its_own = {int(ffi.cast("uintptr_t", handle)) for handle in runtime.context().pipelines._alive.values()}
+    its_own = {int(ffi.cast("uintptr_t", each.handle)) for each in runtime.context().pipelines._alive.values()}
     assert churn(torch.float32)()
     monkeypatch.setattr(runtime.context().stream, "held", True)
     result = fast(ours)
@@ -157,9 +158,9 @@ def test_a_call_waits_for_a_pipeline_in_progress_and_creates_one_that_failed(des
     monkeypatch.setattr(own, "_create", created := mock.Mock(wraps=create))
     own.prepare_in_background({recipe: 0})
     assert started.wait(60)
-    done = own._started[recipe]
-    monkeypatch.setattr(done, "wait", lambda wait=done.wait: waiting.set() or wait())
-    assert own.get(recipe) and waiting.is_set()
+    with mock.patch.object(pipelines, "time", wraps=time, sleep=lambda _: waiting.set() or time.sleep(0.001)):
+        own.prepare([recipe])
+    assert own.get(recipe).handle and waiting.is_set()
     assert created.call_count == 1 + fails
 
 
@@ -192,7 +193,7 @@ def create(self, recipe):
     print("created", recipe.subgroup_size)
     return started
 
-pipelines.Pipelines._create, pipelines._BACKGROUND_THREADS = create, 1
+pipelines.Pipelines._create, pipelines._EARLY_THREADS = create, 1
 runtime.context().pipelines.prepare_in_background({Recipe(b"", (), order): order for order in (3, 1, 2)})
 started.wait()
 """

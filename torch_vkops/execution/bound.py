@@ -166,7 +166,11 @@ def notify_observers(launch: BoundLaunch | None) -> None:
 
 
 class BoundPlan:
-    """A plan with its pipelines created, ready to run on any buffers that have the planned layouts."""
+    """A plan with its pipelines, ready to run on any buffers that have the planned layouts.
+
+    The pipelines may still be in the making, except in a profile, which must not time that, and for a user's shader,
+    whose errors belong to the call.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -181,7 +185,10 @@ class BoundPlan:
 
     def __init__(self, plan: Plan) -> None:
         context = runtime.context()
-        context.pipelines.prepare(recipes(plan, context.limits))
+        if observers or any(catalog.is_user_shader(launch.shader) for launch in plan.launches):
+            context.pipelines.prepare(recipes(plan, context.limits))
+        else:
+            context.pipelines.request(recipes(plan, context.limits))
         self.launches = [BoundLaunch(launch, context.limits) for launch in plan.launches]
         self.packings = [(t, shared_binding(t.packing)) if t.packing else None for t in plan.temporaries]
         self.sizes, self._traffic = [temporary.nbytes for temporary in plan.temporaries], plan.traffic

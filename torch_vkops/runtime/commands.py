@@ -13,6 +13,7 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from torch_vkops.runtime import api
+from torch_vkops.runtime.adapters import Recipe
 from torch_vkops.runtime.allocator import Block
 
 Command = tuple[Any, tuple[Any, ...]]
@@ -51,11 +52,21 @@ class Cost:
 Load = tuple[tuple[Cost, float], ...]  # the cost and the amount of work of each shader that a command runs
 
 
+@dataclass(eq=False)
+class Pipeline:
+    """A compute pipeline. Until the driver has created it, `handle` is None, and `finish` waits for the handle."""
+
+    recipe: Recipe
+    finish: Callable[[Pipeline], api.Handle]
+    handle: api.Handle = None
+    shader: str = ""  # its name, for errors
+
+
 @dataclass(eq=False, slots=True)
 class Launcher:
     """All of one launch but its buffer addresses. Its push constants are `pack(*addresses) + values`."""
 
-    pipeline: api.Handle
+    pipeline: Pipeline
     layout: api.Handle
     pack: Callable[..., bytes]
     groups: tuple[int, int]  # the grid's width and number of rows, in workgroups
@@ -137,12 +148,16 @@ _BEGIN = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEO
 
 
 def record(buffer: api.Handle, commands: Iterable[Command]) -> None:
-    """Records `commands` into a command buffer, which can then be submitted repeatedly, even while it is running."""
+    """Records `commands` into a command buffer, which can then be submitted repeatedly, even while it is running.
+
+    It waits for any pipeline that is still being created.
+    """
     api.check(lib.vkBeginCommandBuffer(buffer, ffi.addressof(_BEGIN)), "vkBeginCommandBuffer")
     for function, arguments in commands:
         if type(function) is Launcher:
             constants, (width, rows) = function.pack(*arguments) + function.values, function.groups
-            _bind(buffer, _BIND_POINT, function.pipeline)
+            pipeline = function.pipeline
+            _bind(buffer, _BIND_POINT, pipeline.handle or pipeline.finish(pipeline))
             _push(buffer, function.layout, _STAGE, 0, len(constants), constants)
             _dispatch(buffer, 0, function.first_row, 0, width, rows, 1)
         else:

@@ -80,11 +80,7 @@ class Context:
 
     def launchers(self, recipe: Recipe, shader: str, divisible: bool) -> Callable[..., Launcher]:
         """Returns a function that makes a `Launcher` for `recipe`, from its `pack`, `groups`, work and `values`."""
-        pipeline, layout, cost = (
-            api.retrying(self.pipelines.get, recipe),
-            self.pipelines.layout,
-            self.pace.costs[shader],
-        )
+        pipeline, layout, cost = self.pipelines.get(recipe, shader), self.pipelines.layout, self.pace.costs[shader]
         return lambda pack, groups, work, values: Launcher(
             pipeline, layout, pack, groups, ((cost, work),), divisible, values
         )

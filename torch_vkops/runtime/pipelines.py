@@ -1,6 +1,10 @@
 """Creates compute pipelines, keeps the most recently used, and saves the driver's pipeline cache to disk.
 
-Every command that binds a pipeline holds its Python handle. The pipeline is destroyed only after that handle has been
+A driver may take half a second for a pipeline, but works on many at once. So a launch can be queued while a background
+thread creates its pipeline, which is first needed when the launch is recorded into a command buffer. A thread that
+needs a pipeline creates it itself if no background thread has started on it, or if that one has failed.
+
+Every command that binds a pipeline holds its `Pipeline`. The driver's object is destroyed only after that has been
 freed and the device has finished the work queued by then, so no command can run with a destroyed pipeline.
 """
 
@@ -11,20 +15,24 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import vulkan as vk
 from vulkan import ffi, lib
 
-from torch_vkops import runtime
-from torch_vkops.errors import VulkanError
+from torch_vkops import config, runtime
+from torch_vkops.errors import AllocationError, VulkanError
 from torch_vkops.runtime import api, disk, families
 from torch_vkops.runtime.adapters import Adapter, Recipe
+from torch_vkops.runtime.commands import Pipeline
 from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
 _SIZE_CHECK_EVERY = 64  # pipelines between checks of the cache's size, for which a driver may serialize all of it
-_BACKGROUND_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))
+_THREADS = os.cpu_count() or 1  # the driver compiles without holding the GIL
+_EARLY_THREADS = min(8, max(1, _THREADS // 2))  # those that may work on pipelines that no call has needed yet
+_NEEDED = -1  # the place in the queue of a pipeline that a call needs
+# How long to wait for a background thread. A finalizer may have interrupted it, and be waiting for the waiter's lock.
+_PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.0005
 _HEADER_BYTES = 32  # a VkPipelineCacheHeaderVersionOne, which names the vendor, the device and the driver's build
 
 
@@ -64,92 +72,140 @@ class Pipelines:
         layout_info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = api.create("VkPipelineLayout", lib.vkCreatePipelineLayout, device, layout_info)
         self._most = _KEPT_IN_SOFTWARE if adapter.limits.software else _KEPT
-        self._kept: dict[Recipe, api.Handle] = {}  # least recently used first
-        self._alive: weakref.WeakValueDictionary[Recipe, api.Handle] = weakref.WeakValueDictionary()
+        self._kept: dict[Recipe, Pipeline] = {}  # least recently used first
+        self._alive: weakref.WeakValueDictionary[Recipe, Pipeline] = weakref.WeakValueDictionary()
         self._dead: deque[tuple[int, Callable[..., None], api.Handle]] = deque()
         self._made = 0
-        self._queued: dict[Recipe, int] = {}  # for the background threads, which take the lowest number first
-        self._started: dict[Recipe, threading.Event] = {}  # each is set when its background thread is done with it
-        self._early: deque[api.Handle] = deque(maxlen=self._most // 2)  # apart from `_kept`, so that they evict none
+        self._queued: dict[Pipeline, int] = {}  # for the background threads, which take the lowest number first
+        self._started: dict[Pipeline, int] = {}  # the background thread that is working on each
+        self._early: deque[Pipeline] = deque(maxlen=self._most // 2)  # apart from `_kept`, so that they evict none
         self._threads: list[threading.Thread] = []
         self._path = disk.locate(f"pipelines-{adapter.cache_id}.bin")
         self._cache, self._stored_bytes = self._load()
         self._cache_races = adapter.driver_id == families.MOLTENVK
         self._cache_users: dict[bytes, object] = {}  # the shaders that are being compiled with the cache
-        self.holders: set[Callable[[set[api.Handle]], None]] = set()  # each tells another cache what has been evicted
+        self.holders: set[Callable[[set[Pipeline]], None]] = set()  # each tells another cache what has been evicted
         self.seconds = 0.0  # total time spent in `prepare`
+        # Whether `request` returns at once. A software driver does most of its compiling at the first launch anyway.
+        self.runs_ahead = config.run_ahead(default=not adapter.limits.software)
 
-    def get(self, recipe: Recipe) -> api.Handle:
-        """Returns the pipeline for `recipe`, creating it if needed, and marks it as recently used."""
-        pipeline = self._alive.get(recipe) or self._await_or_create(recipe)
+    def get(self, recipe: Recipe, shader: str = "") -> Pipeline:
+        """Returns the pipeline for `recipe`, which may not have been created yet, and marks it as recently used."""
+        pipeline = self._find(recipe)
+        pipeline.shader = shader or pipeline.shader
         self._kept.pop(recipe, None)
         self._kept[recipe] = pipeline
         return pipeline
 
-    def _await_or_create(self, recipe: Recipe) -> api.Handle:
-        self._queued.pop(recipe, None)
-        if done := self._started.get(recipe):
-            done.wait()
-        try:
-            return self._alive.get(recipe) or self._alive.setdefault(recipe, self._create(recipe))
-        finally:
-            self._validate()
+    def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
+        """Creates any missing pipelines in parallel, calling `advance` once per distinct recipe."""
+        start, wanted = time.perf_counter(), self._get_all(recipes)
+        self._enqueue(dict.fromkeys([each for each in wanted if each.handle is None][1:], _NEEDED), _THREADS)
+        for pipeline in wanted:
+            if pipeline.handle is None:
+                try:
+                    api.retrying(self._await_or_create, pipeline)
+                finally:
+                    self._validate()
+            advance()
+        self.seconds += time.perf_counter() - start
+
+    def request(self, recipes: Iterable[Recipe]) -> None:
+        """Starts to create the pipelines of launches that are about to be queued, and has the stream hold those back.
+
+        Unless `runs_ahead` is set, this waits for them, as `prepare` does.
+        """
+        if not self.runs_ahead:
+            self.prepare(recipes)
+        elif missing := [pipeline for pipeline in self._get_all(recipes) if pipeline.handle is None]:
+            self._stream.awaited.update(missing)
+            self._enqueue(dict.fromkeys(missing, _NEEDED), _THREADS)
 
     def prepare_in_background(self, recipes: Mapping[Recipe, int]) -> None:
-        """Starts to create pipelines that may be needed later, in the order of their numbers, and returns at once.
+        """Starts to create pipelines that may be needed later, in the order of their numbers, and returns at once."""
+        new = {self._find(recipe): order for recipe, order in recipes.items() if recipe not in self._alive}
+        self._enqueue(new, _EARLY_THREADS)
+
+    def _find(self, recipe: Recipe) -> Pipeline:
+        return self._alive.get(recipe) or self._alive.setdefault(recipe, Pipeline(recipe, self._finish))
+
+    def _get_all(self, recipes: Iterable[Recipe]) -> list[Pipeline]:
+        """Returns the pipeline of each distinct recipe, after making room for any that are missing."""
+        wanted = {recipe: self._find(recipe) for recipe in recipes}
+        if any(pipeline.handle is None for pipeline in wanted.values()):
+            self._make_room(set(wanted))
+        return [self.get(recipe) for recipe in wanted]
+
+    def _enqueue(self, pipelines: Mapping[Pipeline, int], most_threads: int) -> None:
+        """Hands pipelines to the background threads.
 
         The threads are daemons, so at exit the process waits only for the pipelines that they have started.
         """
-        self._queued.update({recipe: order for recipe, order in recipes.items() if recipe not in self._alive})
+        if not pipelines:
+            return
+        self._queued.update(pipelines)
         self._threads = threads = [thread for thread in self._threads if thread.is_alive()]
         with contextlib.suppress(RuntimeError):  # no new threads at exit, or past the system's limit
-            for _ in range(min(len(self._queued), _BACKGROUND_THREADS - len(threads))):
+            for _ in range(min(len(pipelines), most_threads - len(threads))):
                 threads.append(threading.Thread(None, self._create_queued, runtime.BACKGROUND_THREAD, daemon=True))
                 threads[-1].start()
 
     def _create_queued(self) -> None:
-        """Runs a background thread until the queue is empty, the process exits or the driver fails.
+        """Runs a background thread until the queue has nothing for it, the process exits or the device is lost.
 
-        A failure is left for a call that needs the pipeline, which tries again and raises.
+        A failure is left for the thread that needs the pipeline, which tries again and raises.
         """
+        thread = threading.get_ident()
         with contextlib.suppress(VulkanError):
             while runtime.opened():
-                queued = {recipe: order for recipe, order in self._queued.copy().items() if recipe not in self._started}
-                if not queued:
+                queued = {each: order for each, order in self._queued.copy().items() if each not in self._started}
+                pipeline = min(queued, key=queued.__getitem__, default=None)
+                if pipeline is None or (queued[pipeline] != _NEEDED and len(self._started) >= _EARLY_THREADS):
                     return
-                recipe, done = min(queued, key=queued.__getitem__), threading.Event()
-                if self._started.setdefault(recipe, done) is not done:
+                if self._started.setdefault(pipeline, thread) != thread:
                     continue
                 try:
-                    if self._queued.pop(recipe, None) is not None and recipe not in self._alive:
-                        self._early.append(self._alive.setdefault(recipe, self._create(recipe)))
+                    if self._queued.pop(pipeline, None) is not None:
+                        with contextlib.suppress(VulkanError):
+                            self._create_once(pipeline)
+                    if queued[pipeline] != _NEEDED:
+                        self._early.append(pipeline)
                 finally:
-                    del self._started[recipe]
-                    done.set()
+                    del self._started[pipeline]
 
-    def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
-        """Creates any missing pipelines, calling `advance` once per distinct recipe.
-
-        It uses a thread pool, since the driver compiles without holding the GIL.
-        """
-        start = time.perf_counter()
-        api.retrying(self._prepare, set(recipes), advance)
-        self.seconds += time.perf_counter() - start
-
-    def _prepare(self, wanted: set[Recipe], advance: Callable[[], None]) -> None:
-        missing = sum(recipe not in self._alive for recipe in wanted)
-        if missing:
-            self._make_room(wanted)
-        pool = ThreadPoolExecutor(os.cpu_count())
+    def _finish(self, pipeline: Pipeline) -> api.Handle:
+        """Returns the handle for a launch that is being recorded. If this raises, the whole batch stays queued."""
         try:
-            made: Iterable[api.Handle] = map(self.get, wanted)
-            if missing > 1:
-                with contextlib.suppress(RuntimeError):  # no new threads at exit, or past the system's limit
-                    made = pool.map(self.get, wanted)
-            for _ in made:
-                advance()
+            self._await_or_create(pipeline)
+        except AllocationError:
+            raise
+        except VulkanError as error:
+            runtime.opened()  # raises if the device is lost
+            raise VulkanError(
+                f"an earlier call needs a pipeline of the shader {pipeline.shader}, but {error}. The work queued with "
+                "it and after it cannot run. With VKOPS_RUN_AHEAD=0 that call raises, and the device stays usable."
+            ) from error
+        return pipeline.handle
+
+    def _await_or_create(self, pipeline: Pipeline) -> None:
+        """Waits for any background thread that has started on `pipeline`, and creates it if it is still missing.
+
+        It polls, since Ctrl-C could leave the lock of an event held.
+        """
+        self._queued.pop(pipeline, None)
+        deadline = time.perf_counter() + _PATIENCE_SECONDS
+        while runtime.opened() and pipeline in self._started and time.perf_counter() < deadline:
+            time.sleep(_POLL_SECONDS)
+        self._create_once(pipeline)
+
+    def _create_once(self, pipeline: Pipeline) -> None:
+        try:
+            if pipeline.handle is None:
+                handle = self._create(pipeline.recipe)
+                if pipeline.handle is None:  # or else it has lost a race, and a command buffer may hold the winner
+                    pipeline.handle = handle
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compiler
+            self._stream.awaited.discard(pipeline)
 
     def save(self) -> None:
         """Writes the driver's cache to disk if it has changed. A cache over the size limit is saved as empty."""
@@ -167,7 +223,7 @@ class Pipelines:
         kept = list(self._kept)
         if len(wanted.union(kept)) > self._most:
             oldest = [recipe for recipe in kept if recipe not in wanted][: max(0, len(kept) - self._most // 2)]
-            evicted = {self._kept.pop(recipe, None) for recipe in oldest}
+            evicted = set(filter(None, [self._kept.pop(recipe, None) for recipe in oldest]))
             for forget in list(self.holders):
                 forget(evicted)
             evicted.clear()

@@ -71,10 +71,11 @@ class Staging:
     def upload(self, target: Buffer, offset: int, nbytes: int, fill: Visitor, early: bool = True) -> None:
         """Writes the bytes that `fill` supplies to `target`. The device may still be copying on return.
 
-        With `early`, each large chunk is submitted at once. Without it, the copies stay in the open batch.
+        With `early`, each large chunk is submitted at once. Without it, the copies stay in the open batch. So they do
+        while that batch awaits pipelines, when even unified memory is staged if the batch uses it.
         """
         stream = self._stream
-        if target.block.mapped is not None:
+        if target.block.mapped is not None and not (stream.awaited and target.used > stream.submitted):
             stream.wait(target.used)
             try:
                 fill(mapped(target, offset, nbytes), 0)
@@ -88,7 +89,7 @@ class Staging:
             fill(mapped(chunk, at, size), start)
             with stream.lock:
                 stream.copy(chunk, at, target, offset + start, size)
-                if early and size >= CHUNK // 8:
+                if early and size >= CHUNK // 8 and not stream.awaited:
                     stream.start()
                 else:
                     stream.recorded(size)

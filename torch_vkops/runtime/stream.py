@@ -17,13 +17,16 @@ from collections.abc import Callable, Sequence
 from torch_vkops import errors
 from torch_vkops.runtime import api, commands, pacing
 from torch_vkops.runtime.allocator import Buffer
-from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, Load
+from torch_vkops.runtime.commands import FULL_BARRIER, LAUNCH_BARRIER, Command, Load, Pipeline
 from torch_vkops.runtime.queue import Batch, Queue
 
 # A batch is submitted after this many operations, or the device would start on a model's last ones too late. If they
 # move few bytes it will be quick, so there may be more.
 _BATCH_OPERATIONS, _QUICK_BATCH_OPERATIONS, _QUICK_BATCH_BYTES = 32, 128, 4 << 20
 _BATCH_SECONDS = pacing.SUBMIT_SECONDS / 2  # so that the last operation added seldom makes a batch too long
+# While its pipelines are being created, a batch may grow to this, so that the calls that follow can ask for theirs. It
+# is enough for one call of a large model, at the cautious costs of shaders that have not run yet.
+_AHEAD_OPERATIONS, _AHEAD_SECONDS = 4096, 20.0
 # Numbers left free between batches, enough for weeks of parts. Multiplied by the most batches in flight, it stays
 # below 2^31, the most by which a timeline semaphore's pending values may be ahead of its current one.
 _GAP = 1 << 24
@@ -55,6 +58,7 @@ class CommandStream:
         self.epoch = _GAP
         self.submits = 0
         self.held = False  # while set, only `flush` and `wait` submit
+        self.awaited: set[Pipeline] = set()  # being created for the open batch; `Pipelines` updates it, with no lock
 
     def launch(self, command: Command, buffers: Sequence[Buffer], reads: Sequence[int], writes: Sequence[int]) -> None:
         """Adds a launch, after a barrier if it conflicts with the current epoch's commands.
@@ -114,13 +118,18 @@ class CommandStream:
         self.epoch += 1
 
     def recorded(self, nbytes: int, load: Load = ()) -> None:
-        """Counts an operation's traffic and load, and submits the batch if it is now large enough."""
+        """Counts an operation's traffic and load, and submits the batch if it is now large enough.
+
+        A submit would wait for the `awaited` pipelines, so while there are any it takes a much larger batch.
+        """
         self._bytes += nbytes
         self._operations = operations = self._operations + 1
         for cost, work in load:
             self._seconds += cost.seconds * work
         most = _QUICK_BATCH_OPERATIONS if self._bytes < _QUICK_BATCH_BYTES else _BATCH_OPERATIONS
         if operations >= most or self._bytes >= self._enough_bytes or self._seconds >= _BATCH_SECONDS:
+            if self.awaited and operations < _AHEAD_OPERATIONS and self._seconds < _AHEAD_SECONDS:
+                return
             self._enough_bytes = min(2 * self._enough_bytes, _LARGEST_BATCH_BYTES)
             self.start()
 
@@ -136,7 +145,12 @@ class CommandStream:
                 pass
 
     def flush(self) -> None:
-        """Submits the open batch, waiting while the queue is full. The next flush resumes an interrupted one."""
+        """Submits the open batch, waiting for its pipelines and while the queue is full.
+
+        The next flush resumes one that was interrupted or has failed.
+        """
+        if self.awaited:
+            self.awaited.clear()
         epoch = self.epoch
         while self._next or self._closed or (self._batch and self._queue.submitted < epoch):
             new = Batch([], [])
