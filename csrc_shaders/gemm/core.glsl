@@ -69,6 +69,7 @@ void put(bool is_b, uint row, uint depth, uvec4 chunk);
 #define OPERAND(name) b_##name
 #define IS_B true
 #include "gemm/loader.glsl"
+#include "gemm/prologue.glsl"
 
 // Decodes a job's index. Consecutive jobs share a tile of the image. An index past the end gives batch >= batches.
 Job job_at(uint index) {
@@ -91,10 +92,12 @@ void fetch(uint step) {
   uint first = ONE_TAP_A_STEP && TAPS > 1 ? step % TAPS * GROUP_CHANNELS + step / TAPS * TILE_K : step * TILE_K;
   a_fetch(first);
   b_fetch(first);
+  if (PROLOGUE) fetch_prologue(first);
 }
 
 // Moves the fetched step from registers to shared memory.
 void stash() {
+  if (PROLOGUE) apply_prologue();
   a_stash();
   b_stash();
 }
@@ -104,6 +107,7 @@ void start(Job job) {
   int batch = min(job.batch, batches - 1);
   a_locate(advance(Address(a), batch * a_batch_stride, SIZE), job.row, m, a_pitch);
   b_locate(advance(Address(b), batch * b_batch_stride, SIZE), job.column, n, b_pitch);
+  prologue_row = uint(job.row);
   fetch(job.step);
 }
 

@@ -13,8 +13,9 @@ float exact_add(float a, float b) { precise float r = a + b; return r; }
 float exact_sub(float a, float b) { precise float r = a - b; return r; }
 float exact_mul_add(float a, float b, float c) { precise float r = fma(a, b, c); return r; }
 
-float larger(float a, float b) { return a < b || is_nan(b) ? b : a; }
-float smaller(float a, float b) { return a > b || is_nan(b) ? b : a; }
+float choose_or_nan(bool second, float a, float b) { bool lost = is_nan(b); return second || lost ? b : a; }
+float larger(float a, float b) { return choose_or_nan(a < b, a, b); }
+float smaller(float a, float b) { return choose_or_nan(a > b, a, b); }
 float sum_of(vec2 x) { return x.x + x.y; }
 float quotient_of(vec2 x) { return divide(x.x, x.y); }
 float accurate_exp(float x) { return exponentials(vec2(x, 0.0)).x; }
@@ -57,6 +58,7 @@ uvec4 checked_division(uvec2 a, uvec2 b, bool floored, Address fault) {
   DO(float, copysign, FLOAT_AB, with_sign(a, b))                                                             \
   DO(float, maximum, FLOAT_AB, larger(a, b))                                                                 \
   DO(float, minimum, FLOAT_AB, smaller(a, b))                                                                \
+  DO(float, relu, FLOAT_A, a < 0.0 ? 0.0 : a)                                                                \
   DO(float, clamp, FLOAT_ABC, smaller(larger(a, b), c))                                                      \
   DO(float, floor, FLOAT_A, keep_nan(a, floor(a)))                                                           \
   DO(float, ceil, FLOAT_A, keep_nan(a, ceil(a)))                                                             \

@@ -53,7 +53,12 @@ def test_drawn_siblings_are_one_gemm(example, seed):
         layers = [nn.Conv2d(16, n, 1, bias=dice.random() < 0.6) for n in widths]
         x = torch.randn(2, 16, 3, 5).contiguous(memory_format=torch.channels_last)
     source = dice.choice(SOURCES)
-    names = launches(Siblings(layers, read, source), x, compiler=(dynamo, torch_vkops.compile)[example % 2])
+    names = launches(
+        Siblings(layers, read, source),
+        x,
+        compiler=(dynamo, torch_vkops.compile)[example % 2],
+        options={"skip": ["prologues"]},
+    )
     assert gemms(names) == 1 and "copy" not in names
     assert names.count("pointwise") == (source is not SOURCES[0]) + (len(widths) if read is cropped else 0)
 

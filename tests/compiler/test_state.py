@@ -531,7 +531,7 @@ def test_a_layer_that_fp16_cannot_hold_folded_stays_unfolded(weight, variance, m
     model[1][0].weight.fill_(1)
     x = torch.full((1, 1, 1, 1), x).half()
     expected = model.half()(x)
-    compiled = compiler(model.to(device), (x.to(device),))
+    compiled = compiler(model.to(device), (x.to(device),), options={"skip": ["epilogues", "prologues"]})
     compiled(x.to(device))
     with torch_vkops.profile() as profile:
         torch.testing.assert_close(compiled(x.to(device)).cpu(), expected, rtol=2e-3, atol=0)

@@ -7,7 +7,7 @@ from torch_vkops.ops.pointwise.bytecode import Step, decode, encode
 
 # The operation of each activation, and its operands: "x", or a scalar.
 STEPS = {
-    "relu": ("maximum", "x", 0.0),
+    "relu": ("relu", "x"),
     "relu1": ("clamp", "x", -1.0, 1.0),
     "relu6": ("clamp", "x", 0.0, 6.0),
     "silu": ("gate", "x", "x"),
@@ -19,7 +19,7 @@ STEPS = {
 NAMES = ("none", *STEPS)
 _LINEAR = {"add": torch.add, "mul": torch.mul, "copy": torch.clone}
 _MEANINGS = {
-    "maximum": torch.clamp_min,
+    "relu": torch.relu,
     "clamp": torch.clamp,
     "gate": lambda a, b: torch.sigmoid(a) * b,
     "normal_gate": lambda a, _: F.gelu(a),

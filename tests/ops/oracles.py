@@ -27,6 +27,12 @@ def conv2d(input, weight, bias=None, *, activation="none", operands=(), code=(),
     return ACTIVATIONS[activation](applied(sums, operands, code, scalars, linear))
 
 
+def conv1x1(input, weight, bias, *, input_operands, input_code, input_scalars, linear=False, **epilogue):
+    image = applied(input.clone(), input_operands, input_code, input_scalars, linear)
+    last = conv2d(image, weight, bias, linear=linear, **epilogue).permute(0, 2, 3, 1)
+    return last.clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+
+
 def prepack_depthwise_weight(weight):
     packed = weight.new_zeros(-(-len(weight) // 4), *weight.shape[2:], 4)
     for channel, taps in enumerate(weight):
@@ -48,6 +54,7 @@ ORACLES = {
     "local_response_norm": F.local_response_norm,
     "conv2d": conv2d,
     "_conv2d_fused": conv2d,
+    "_conv1x1": conv1x1,
     "_conv3d": conv2d,
     "prepack_depthwise_weight": prepack_depthwise_weight,
     "depthwise_conv2d": depthwise_conv2d,
@@ -90,7 +97,7 @@ def assert_right(result, oracle, *args, **kwargs):
         linear = {
             name: abs(v) if name in ("alpha", "beta") else v for name, v in kwargs.items() if name != "activation"
         }
-        linear |= {"linear": True} if "code" in kwargs else {}
+        linear |= {"linear": True} if kwargs.keys() & {"code", "input_code"} else {}
         terms = _evaluate(oracle, lambda t: t.to(dtype).double().abs(), args, linear)
     assert_within_bound(result, exact, terms)
 

@@ -121,6 +121,26 @@ large("conv2d", T(1, 1, 30000, 30000), T(2, 1, 1, 1))
 large("conv2d", T(256, 3, 1024, 1024), T(4, 3, 3, 3))
 large("conv2d", T(1, 2048, 7, 7), T(2048, 2048, 3, 3))
 large("conv2d", HUGE_IMAGE, T(32, 1, 7, 7), None, 1, 3, 1, 32)
+
+
+def with_prologue(name, *args, scale, activation="none", residual=None, **options):
+    """The scales are powers of two, so that the prologue's result needs no rounding."""
+    prologue = {f"input_{key}": item for key, item in then(None, activation, scale).items()}
+    samples_of("_conv1x1")(name, *args, **prologue, **then(residual), **options)
+
+
+def powers(*shape, **options):
+    return T(*shape, view=lambda x: (x.sign() + 1.5).floor().exp2(), **options)
+
+
+with_prologue("typical", T(2, 40, 3, 5), T(12, 40, 1, 1), T(12), scale=powers(40, 1, 1), activation="relu")
+with_prologue("gate", T(3, 12, 5, 5), T(8, 12, 1, 1), None, scale=powers(3, 12, 1, 1), layouts=LAST)
+with_prologue(
+    "residual", T(2, 8, 3, 3), T(8, 8, 1, 1), T(8), scale=2.0, residual=T(2, 8, 3, 3), layouts=LAST, dtypes=FP16
+)
+with_prologue("deep", T(1, 20000, 1, 2), T(4, 20000, 1, 1), T(4), scale=powers(20000, 1, 1), layouts=LAST)
+with_prologue("odd", T(2, 7, 3, 3), T(5, 7, 1, 1), None, scale=powers(7, 1, 1), layouts=LAST, dtypes=FP32)
+large("_conv1x1", HUGE_IMAGE, T(32, 32, 1, 1), T(32), *then(T(32, 1, 1), "relu").values())
 large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, *then(HUGE_IMAGE, "gelu").values())
 large("prepack_depthwise_weight", T(2**26, 1, 3, 3))
 large("depthwise_conv2d", HUGE_PLANE, T(1, 3, 3, 4))

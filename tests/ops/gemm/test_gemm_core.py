@@ -64,6 +64,16 @@ def test_tile_at_its_edges_with_wide_loads_along_k(dtype, tile):
 
 @every_tile
 @pytest.mark.exhaustive
+def test_tile_at_its_edges_with_a_prologue(dtype, tile):
+    k = 2 * tile.k + 4
+    x, w = channels_last(random(3, k, tile.m - 1, 1, dtype=dtype)), random(tile.n + 4, k, 1, 1, dtype=dtype)
+    prologue = fused(dtype, torch.ones(k, 1, 1, dtype=dtype), "relu", random(3, k, 1, 1, dtype=dtype).sign())
+    with forced(tile, 1, dtype):
+        check("_conv1x1", (4 * x).round(), w, None, **{f"input_{name}": item for name, item in prologue.items()})
+
+
+@every_tile
+@pytest.mark.exhaustive
 def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
     step = 16 // dtype.itemsize
     with forced(tile, 2, dtype):

@@ -1,12 +1,16 @@
-"""Folds an eval-mode batch norm into the weight and bias of the convolution before it."""
+"""Folds an eval-mode batch norm into the weight and bias of the convolution before it.
+
+Any other with constant statistics becomes a scale and a shift, which are cheap enough to fuse into its neighbours.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, touches, value
+from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, title, touches, value
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.torch_device import transfer
@@ -75,6 +79,26 @@ def fold_into(
     graph.replace(nodes[-1], conv, conv, *nodes)
 
 
+def _per_channel(vector: torch.Tensor, rank: int) -> torch.Tensor:
+    return vector.view(-1, *[1] * (rank - 2))
+
+
+def _as_scale_and_shift(graph: Graph, norm: Node) -> None:
+    """Replaces a batch norm with `addcmul` in fp32, and a cast if it has another dtype."""
+    given, own = arguments(norm), value(norm)
+    rank, wide = len(own.shape), replace(own, dtype=torch.float32, memory=object())
+    factors = graph.add(norm, _factors, given["weight"], given["running_var"], given["eps"])
+    shifts = graph.add(norm, _bias, None, given["running_mean"], factors, given["bias"], torch.float32)
+    shape = own.shape[1], *[1] * (rank - 2)
+    shifts, factors = (graph.add(norm, _per_channel, v, rank, like=wide.resized(shape)) for v in (shifts, factors))
+    result = graph.add(norm, aten.addcmul.default, shifts, given["input"], factors, like=wide)
+    result.meta["title"] = title(norm)
+    if own.dtype != torch.float32:
+        result = graph.add(norm, aten._to_copy.default, result)
+        result.kwargs = {"dtype": own.dtype}
+    graph.replace(norm, result)
+
+
 def fold(graph: Graph) -> None:
     foldable, mutated = graph.foldable(), graph.mutated()
     for norm in graph.calls(aten.batch_norm.default):
@@ -91,3 +115,7 @@ def fold(graph: Graph) -> None:
             conv.prepend(node)
         factors = graph.add(conv, _factors, given["weight"], given["running_var"], given["eps"])
         fold_into(graph, conv, [norm], factors, given["running_mean"], given["bias"], given["running_var"])
+    for norm in graph.calls(aten.batch_norm.default):
+        fixed = foldable.issuperset(norm.all_input_nodes[1:]) and not arguments(norm)["training"]
+        if fixed and value(norm).on_device and value(norm).dtype in FLOATS and 0 not in value(norm).shape:
+            _as_scale_and_shift(graph, norm)

@@ -3,6 +3,7 @@
 The chain may pass through reshapes and permutes. They move after it, and its operands are taken back through them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +34,16 @@ _PRODUCERS = (
 _MOST_COST = 32
 _LONG = ("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "atan2")
 _LOOPS = ("fmod", "remainder", "floor_divide", "int_pow", *bytecode.DIVISIONS)
-_COSTS = dict.fromkeys(_LONG, 8) | dict.fromkeys(_LOOPS, _MOST_COST + 1)
+_GATES = ("gate", "cubic_gate", "normal_gate")
+_COSTS = {"copy": 0} | dict.fromkeys(_GATES, 4) | dict.fromkeys(_LONG, 8) | dict.fromkeys(_LOOPS, _MOST_COST + 1)
 
 
-class _Chain:
+def cost(code: Sequence[int]) -> int:
+    """Returns roughly how much work bytecode is for each element, in simple steps."""
+    return sum(_COSTS.get(bytecode.NAMES[number], 1) for number in code[:: bytecode.STEP_LENGTH])
+
+
+class Chain:
     """A producer, and the pointwise operators and views that follow it. `members` are in graph order."""
 
     def __init__(self, graph: Graph, producer: Node) -> None:
@@ -52,13 +59,14 @@ class _Chain:
             self._leaves[node, view] = self.graph.example_of(node)
         return self._leaves[node, view]
 
-    def _lowered(self, last: Node) -> Lowered:
+    def lowered(self, last: Node) -> Lowered:
         """Returns the epilogue's arguments up to `last`, with a (node, view) or else None for each operand."""
         leaves, code, scalars = epilogue.arguments(self._expressions[last].term, self._expressions[self.producer].term)
         sources = {id(leaf): source for source, leaf in self._leaves.items()}
         return Lowered([sources.get(id(leaf)) for leaf in leaves], code, scalars)
 
-    def _add_pointwise(self, node: Node) -> str:
+    def add_pointwise(self, node: Node) -> str:
+        """Expresses an operator that reads the producer or such an operator. Returns "", or why it cannot."""
         first, *others = (source for source in node.all_input_nodes if source in self._views)
         view = self._views[first]
         if value(node).shape != value(first).shape or any(self._views[other] != view for other in others):
@@ -70,12 +78,11 @@ class _Chain:
             self._expressions[node] = FORMULAS[node.target](*args, **kwargs)
         except NoShader as reason:
             return str(reason)
-        operands, code, scalars = self._lowered(node)
+        operands, code, _ = self.lowered(node)
         if None in operands:
             return "it does not broadcast its operands"
-        steps = bytecode.decode(code, 1 + len(operands) + len(scalars))
-        if sum(_COSTS.get(step.operation, 1) for step in steps) > _MOST_COST:
-            return "the epilogue would be too long"
+        if cost(code) > _MOST_COST:
+            return "the fused code would be too long"
         self._views[node] = view
         return ""
 
@@ -96,7 +103,7 @@ class _Chain:
             if not is_pointwise(node):
                 if not is_tensor(node) or touches(mutated, node) or not self._add_view(node):
                     return
-            elif reason := self._add_pointwise(node):
+            elif reason := self.add_pointwise(node):
                 self.graph.note(node, f"not fused into {title(self.producer)}: {reason}")
                 return
             members.append(node)
@@ -120,7 +127,7 @@ class _Chain:
     def fuse(self) -> None:
         """Replaces the members with a new producer, followed by the views that lead to the last member."""
         graph, producer, last = self.graph, self.producer, self.members[-1]
-        sources, code, scalars = self._lowered(last)
+        sources, code, scalars = self.lowered(last)
         shape = value(producer).shape
         operands = [factors.taken_back(graph, last, node, view, len(shape)) for node, view in sources]
         given = arguments(producer) | {"operands": operands, "code": code, "scalars": scalars}
@@ -149,7 +156,7 @@ def fuse(graph: Graph) -> None:
         own = value(producer)
         if producer in foldable or own.dtype not in FLOATS or not own.on_device or 0 in own.shape:
             continue
-        chain = _Chain(graph, producer)
+        chain = Chain(graph, producer)
         chain.grow(mutated)
         chain.trim()
         if len(chain.members) == 1:

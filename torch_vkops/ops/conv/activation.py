@@ -17,11 +17,11 @@ _NONE = Lowered([], [], [])
 
 def as_epilogue(name: str, dtype: torch.dtype) -> Lowered:
     """Returns the epilogue arguments that apply an activation to a result of `dtype`."""
-    bounds = _BOUNDS[name]
-    return (
-        epilogue.arguments(apply("clamp" if bounds[1:] else "maximum", dtype, epilogue.OWN, *bounds))
-        if bounds
-        else _NONE
+    if name == "none":
+        return _NONE
+    own = epilogue.OWN
+    return epilogue.arguments(
+        apply("relu", dtype, own) if name == "relu" else apply("clamp", dtype, own, *_BOUNDS[name])
     )
 
 

@@ -9,6 +9,7 @@ from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.program import Bound
 from torch_vkops.plan.operand import Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, round_up
 
@@ -75,11 +76,13 @@ def plan(
     window: Window,
     groups: int,
     *fused: Any,
+    prologue: Bound | None = None,
 ) -> None:
     """Plans the convolution. `result` is contiguous, channels_last, or a slice of the channels of the latter."""
     last = channels_last_order(len(input.shape))
     nhwc = result.row_gap(last) is not None
     image, each, gap = _image_factor(planner, input, groups, window, nhwc)
+    image = image._replace(prologue=prologue)
     weights = _weight_factor(planner, weight, groups, each)
     constants = window.constants(input.shape[2:]) | {"GROUP_CHANNELS": each, "CHANNELS": groups * each + gap}
     geometry = gemm.Geometry(

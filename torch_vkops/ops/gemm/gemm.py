@@ -10,7 +10,7 @@ import torch
 from torch_vkops.ops.gemm import ranking, tiles
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.ops.pointwise import epilogue as epilogues
-from torch_vkops.ops.pointwise.program import Program
+from torch_vkops.ops.pointwise.program import Bound, Program
 from torch_vkops.plan.operand import Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
@@ -41,6 +41,7 @@ class Factor(NamedTuple):
     vector: int  # elements that one load can read
     pitch: int  # the stride of the matrix dimension that does not have stride 1; for a 3-D image, its depth
     batch_stride: int
+    prologue: Bound | None = None  # for `a` of a tiled GEMM: see gemm/prologue.glsl
 
 
 class Geometry(NamedTuple):
@@ -183,6 +184,8 @@ def plan_tiled(
         A_VECTOR=a_vector,
         B_VECTOR=b_vector,
         OUT_KIND=geometry.out_kind,
+        PROLOGUE=a.prologue is not None,
+        prologue=a.prologue,
         K_TAIL=thin or tiled.k % tile.k != 0,
         a=a.operand,
         b=b.operand,

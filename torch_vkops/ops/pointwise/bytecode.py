@@ -25,7 +25,7 @@ def _named(names: str, prefix: str = "") -> dict[str, Callable[..., torch.Tensor
 OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("add sub mul"),
     "mul_add": lambda a, b, c: a * b + c,
-    **_named("neg abs copysign maximum minimum clamp floor ceil round trunc sqrt rsqrt erf"),
+    **_named("neg abs copysign maximum minimum relu clamp floor ceil round trunc sqrt rsqrt erf"),
     "normal_gate": lambda a, b: b * torch.special.ndtr(a),
     "hard_gate": lambda a, b: b * torch.nn.functional.hardsigmoid(a),
     **_named("fmod remainder floor_divide log log2 log10 log1p pow exp exp2 expm1 tanh"),
@@ -41,7 +41,7 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "int_trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     **_named("remainder floor_divide", "int_"),
 }
-_NAMES = list(OPERATIONS)
+NAMES = list(OPERATIONS)
 NUMBERS = {name: number for number, name in enumerate(OPERATIONS)}
 DIVISIONS = {"int_fmod", "int_trunc_divide", "int_remainder", "int_floor_divide"}  # these report division by zero
 _ABSENT = -1
@@ -74,7 +74,7 @@ def decode(code: Sequence[int], leaves: int) -> list[Step]:
             raise RuntimeError(
                 f"_pointwise: step {len(steps)} of the bytecode has an unknown operation, dtype or register"
             )
-        steps.append(Step(_NAMES[number], DTYPES[dtype], operands))
+        steps.append(Step(NAMES[number], DTYPES[dtype], operands))
     return steps
 
 

@@ -28,7 +28,7 @@ from torch_vkops.plan.planner import Planner
 PARAMETERS = "Tensor[]? operands=None, int[] code=[], Scalar[]? scalars=None"  # a schema has no other empty defaults
 OWN = Term(torch.float32, leaf=torch.empty((), device="meta"))  # the operator's own result, in a term for `arguments`
 
-_SUMS, _BIAS, _STORED = -2, -3, -4  # registers beside those of the bytecode
+_SUMS, _BIAS = -2, -3  # registers beside those of the bytecode
 # Operations whose results jump, so that they tell a rounded value from one that is not, or an overflow from none.
 _JUMPS = {"eq", "ne", "lt", "le", "floor", "ceil", "round", "trunc", "to_integer", "fmod", "remainder", "floor_divide"}
 _Leaves = Sequence[Any] | None
@@ -44,9 +44,14 @@ def _steps(operands: Sequence[Any], code: Sequence[int], scalars: Sequence[Any])
     return bytecode.decode(code, 1 + len(operands) + len(scalars)) if code else []
 
 
-def _is_exact(steps: Sequence[Step]) -> bool:
-    """Whether each step must be rounded as in eager mode: if a result jumps, or the model itself rounds on the way."""
-    return any(step.operation in _JUMPS for step in steps) or any(step.operation == "copy" for step in steps[:-1])
+def _is_exact(steps: Sequence[Step], dtype: torch.dtype) -> bool:
+    """Whether to round each step as eager mode does: if a result jumps, or is cast on the way to another `dtype`."""
+    casts = any(step.operation == "copy" and step.dtype != dtype for step in steps[:-1])
+    return casts or any(step.operation in _JUMPS for step in steps)
+
+
+def _unrounded(step: Step) -> Step:
+    return step._replace(dtype=torch.float32) if step.dtype in FLOATS else step
 
 
 def _broadcasts(own: Sequence[int], shape: Sequence[int]) -> bool:
@@ -95,10 +100,10 @@ def reference(
     operands, scalars = operands or (), scalars or ()
     if not (steps := _steps(operands, code, scalars)):
         return values
-    if _is_exact(steps):
+    if _is_exact(steps, dtype):
         values = values.to(dtype)
     else:
-        steps = [step._replace(dtype=torch.float32) if step.dtype in FLOATS else step for step in steps]
+        steps = list(map(_unrounded, steps))
     inputs = [o if _broadcasts(o.shape, values.shape) else o.reshape(values.shape) for o in operands]
     return bytecode.interpret(steps, [values, *inputs], scalars).expand(values.shape).clone()
 
@@ -148,6 +153,33 @@ def _source(planner: Planner, operand: Operand, result: Operand, inner: Sequence
     return operand, path
 
 
+def _rounds(epilogue: Program) -> bool:
+    return _is_exact([step for register, step in epilogue.steps.items() if register > 0], epilogue.steps[0].dtype)
+
+
+def _bind(epilogue: Program, part: Program, sources: dict[int, tuple[Operand, Path]], vector: int) -> Bound:
+    """Binds the first steps of an epilogue."""
+    return bind(part, {register: sources[register] for register in part.sources}, {}, vector, _rounds(epilogue))
+
+
+def as_prologue(prologue: Program, input: Operand, inner: Sequence[int]) -> Bound:
+    """Binds a program for gemm/prologue.glsl. `inner` lists the dimensions of `input` that make up k."""
+    sources = {r: (operand, _path(operand, input.shape, inner)) for r, operand in prologue.sources.items()}
+    return _bind(prologue, prologue, sources, 4)
+
+
+def plan_apart(planner: Planner, epilogue: Program, values: Operand, result: Operand, after: int = _SUMS) -> None:
+    """Plans the steps that follow the register `after` as pointwise launches. `values` holds that register."""
+    first = list(epilogue.steps).index(after)
+    steps = {after: Step("copy", epilogue.steps[after].dtype, (GIVEN,)), **epilogue.cut(first + 1)[2].steps}
+    *between, last = steps
+    if not _rounds(epilogue):
+        steps |= {register: _unrounded(steps[register]) for register in between}
+    rest = Program(epilogue.values, steps)
+    operands = {register: _in_shape_of(planner, operand, result) for register, operand in rest.sources.items()}
+    pointwise.plan_program(planner, rest.given(operands | {GIVEN: values}), {last: result})
+
+
 def launch(
     planner: Planner,
     shader: str,
@@ -162,18 +194,16 @@ def launch(
 
     It adds `target`, OUT_TYPE, and OUT_VECTOR, which is `vector`. `inner` lists the result's dimensions that make up
     the hooks' `inner`, slowest first, and the others make up `outer`. `inner` and `at` must be multiples of `vector`.
-    If the device has too few push constants, pointwise launches run the last steps.
+    A GEMM may also name a `prologue`. If the device has too few push constants, pointwise launches run the last
+    steps.
     """
+    prologue = named.pop("prologue", None)
     sources = {r: _source(planner, operand, result, inner) for r, operand in epilogue.sources.items()}
-    exact = _is_exact([step for register, step in epilogue.steps.items() if register > 0])
-
-    def bound(part: Program) -> Bound:
-        return bind(part, {register: sources[register] for register in part.sources}, {}, vector, exact)
-
     for length in range(len(epilogue.steps), 0, -1):
         head, live, tail = epilogue.cut(length)
         register, last = next(reversed(head.steps.items()))
-        if live in ([], [register]) and last.dtype in FLOATS and (chosen := bound(head)).fits(shader, planner.limits):
+        chosen = _bind(epilogue, head, sources, vector).after(prologue)
+        if live in ([], [register]) and last.dtype in FLOATS and chosen.fits(shader, planner.limits):
             break
     target = result
     if tail.steps:  # it has the result's strides, which the shader's other arguments describe
@@ -182,7 +212,4 @@ def launch(
     named |= {"OUT_TYPE": target.code, "OUT_VECTOR": vector, "target": target, **chosen.arguments}
     planner.launch(chosen.variant_of(shader), groups, **named)
     if tail.steps:
-        operands = {r: _in_shape_of(planner, sources[r][0], result) for r in tail.sources}
-        steps = {register: Step("copy", last.dtype, (_STORED,)), **tail.steps}
-        rest = Program(tail.values | operands | {_STORED: target}, steps)
-        pointwise.plan_program(planner, rest, {next(reversed(steps)): result})
+        plan_apart(planner, epilogue.given({r: source[0] for r, source in sources.items()}), target, result, register)

@@ -15,7 +15,9 @@ from torch_vkops.plan.operand import dense_strides
 
 aten = torch.ops.aten
 
-formula("relu")(lambda dtype, x: promoted("maximum", dtype, x, 0))
+formula("relu")(
+    lambda dtype, x: apply("relu", dtype, x) if dtype.is_floating_point else promoted("maximum", dtype, x, 0)
+)
 formula("hardtanh")(lambda dtype, x, min_val=-1, max_val=1: clamp(dtype, x, min_val, max_val))
 formula("sigmoid")(lambda dtype, x: promoted("gate", dtype, x, 1))
 formula("silu")(lambda dtype, x: apply("gate", dtype, x, x))

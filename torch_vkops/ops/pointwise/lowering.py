@@ -4,6 +4,7 @@ It starts from a `Form`, which has no sizes, strides or scalars, only the number
 """
 
 import functools
+import operator
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ import torch
 from torch_vkops.ops.pointwise.bytecode import DIVISIONS, Step
 from torch_vkops.plan.operand import TYPE_CODES
 from torch_vkops.shaders import catalog
-from torch_vkops.shaders.generate import Argument, Body, Variant
+from torch_vkops.shaders.generate import Argument, Body, Hook, Variant
 
 GIVEN = -1  # the register of the value that a shader passes to its epilogue
 ZERO, ONE = -1, -2  # in place of a word's number, the two strides that need none
+PROLOGUE = "prologue_"  # starts the names of a prologue's push constants
 _PRELOADED = 2  # operands, as in pointwise/epilogue.glsl
 _ROUGH = {"exp", "gate", "cubic_gate"}
 _LOOSE = {name: f"loose_{name}" for name in ("add", "sub", "mul", "mul_add", "hard_gate")}
@@ -181,9 +183,7 @@ def _can_preload(access: Access, vector: int) -> bool:
     return [walk.parameter for walk in access.walks] == ["inner"] and access.width == vector
 
 
-@functools.lru_cache(4096)
-def shader(base: str, form: Form) -> str:
-    """Returns the name of the variant of the shader `base` that runs a program."""
+def _variant(form: Form) -> Variant:
     main = _Lowering(form)
     if form.targets:
         lanes = main.compute([])
@@ -200,4 +200,23 @@ def shader(base: str, form: Form) -> str:
     sources = tuple(f"input{k}" for k in range(len(form.sources)))
     targets = (*(f"output{k}" for k in range(len(form.targets))), *["fault"] * form.divides)
     words = tuple(f"word{k}" for k in range(form.words))
-    return catalog.add_variant(base, Variant(tuple(hooks), sources, targets, words))
+    return Variant(tuple(hooks), sources, targets, words)
+
+
+def _as_prologue(variant: Variant) -> Variant:
+    """Renames an epilogue's hooks to those of gemm/prologue.glsl, and its push constants so that they do not clash."""
+    names: dict[Argument, str] = {name: PROLOGUE + name for group in variant[1:] for name in group}
+    renamed = (
+        Hook(name, tuple((function, tuple(names.get(a, a) for a in arguments)) for function, arguments in hook.calls))
+        for name, hook in zip(("prologue_preload", "prologue"), variant.hooks, strict=True)
+    )
+    return Variant(tuple(renamed), *(tuple(names[name] for name in group) for group in variant[1:]))
+
+
+@functools.lru_cache(4096)
+def shader(base: str, form: Form, prologue: Form | None = None) -> str:
+    """Returns the name of the variant of the shader `base` that runs a program, and for a GEMM perhaps a prologue."""
+    variant = _variant(form)
+    if prologue:
+        variant = Variant._make(map(operator.add, variant, _as_prologue(_variant(prologue))))
+    return catalog.add_variant(base, variant)

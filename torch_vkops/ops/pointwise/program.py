@@ -52,14 +52,22 @@ class Bound(NamedTuple):
 
     form: Form
     arguments: dict[str, Any]
+    prologue: Form | None = None
+
+    def after(self, prologue: Bound | None) -> Bound:
+        """Returns this epilogue with a prologue for the same launch."""
+        if not prologue:
+            return self
+        added = {lowering.PROLOGUE + name: value for name, value in prologue.arguments.items()}
+        return Bound(self.form, self.arguments | added, prologue.form)
 
     def fits(self, shader: str, limits: Limits) -> bool:
         """Whether there is room for the push constants beside the shader's own."""
-        words = self.form.words
+        words = self.form.words + (self.prologue.words if self.prologue else 0)
         return catalog.base(shader, limits.portable).push_bytes(len(self.arguments) - words, words) <= limits.push_bytes
 
     def variant_of(self, shader: str) -> str:
-        return lowering.shader(shader, self.form)
+        return lowering.shader(shader, self.form, self.prologue)
 
 
 def width(operand: Operand, path: Path, vector: int) -> int:
