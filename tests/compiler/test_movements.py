@@ -152,3 +152,24 @@ def test_drawn_movements_are_as_in_eager_mode(example, seed):
     expected = list(scope["function"](*given))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_stride=True, msg=lambda why: why + source)
     assert "gather" in [kernel.name for kernel in profile.kernels]
+
+
+def test_a_permute_that_only_undoes_a_memory_format_still_permutes():
+    def forward(self, x):
+        image = self.linear(x).view(2, 4, 2, 4).contiguous(memory_format=torch.channels_last)
+        return image.permute(0, 2, 3, 1) + 1
+
+    launches(Module(forward, linear=nn.Linear(8, 32)), torch.randn(2, 8))
+
+
+@pytest.mark.parametrize("factor", [40, 41])
+def test_upsampling_rounds_its_scale_as_in_eager_mode(factor):
+    launches(lambda x: torch.cat([F.interpolate(x, scale_factor=(1, factor))] * 2, 1) + 1, torch.randn(1, 4, 2, 4))
+
+
+def test_rows_of_a_lazily_conjugated_input_are_conjugated():
+    def function(x):
+        return x.roll(1, 0).roll(1, 1) * 2
+
+    x = torch.randn(3, 3, 8, dtype=torch.complex64)
+    assert_close(torch_vkops.compile(function, (given := x.to(DEVICE).conj(),))(given), function(x.conj()))

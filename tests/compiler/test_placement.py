@@ -13,6 +13,8 @@ from torch import nn
 
 import torch_vkops
 from torch_vkops.compiler import schedule
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.ops.copy import strided
 
 
 def copies(model, *args, **settings):
@@ -71,6 +73,19 @@ def test_a_source_is_written_through_a_permutation():
     assert copies(lambda x: (x * 2).transpose(0, 1).reshape(-1, 8).cumsum(0), torch.randn(3, 5, 8)) == []
 
 
+def test_a_reader_keeps_the_layout_for_which_it_chose_its_result():
+    def plan(planner, result, x):  # relies on `empty_like` having given the result the order of `x`
+        strided.copy(planner, result.view((x.numel,)), strided.dense(planner, x, x.order).view((x.numel,)))
+
+    same = Operator("same(Tensor x) -> Tensor", torch.empty_like, torch.clone, plan, namespace="placement_test")
+
+    def function(x):
+        y = x * 2
+        return y.transpose(0, 1).reshape(-1, 8).cumsum(0), same(y)
+
+    launches(function, torch.randn(3, 5, 8), compiler=torch_vkops.compile)
+
+
 def test_a_dynamic_graph_keeps_its_cat():
     def function(x):
         return torch.cat([x + 1, x * 2], 1).relu()
@@ -119,7 +134,13 @@ def drawn(dice, x):
 def test_drawn_cats_are_as_in_eager_mode(example, seed):
     dice, x = random.Random(f"{seed} {example}"), torch.randint(-3, 4, (2, 2, 8)).float()
     exec(source := drawn(dice, x), names := {"torch": torch})
-    with mock.patch.object(schedule, "levels", wraps=schedule.levels) as levels:
-        actual = torch_vkops.compile(names["function"], (x.to(DEVICE),))(x.to(DEVICE))
-    assert [t.tolist() for t in actual] == [t.tolist() for t in names["function"](x)], source
-    assert levels.call_args.args[1], "no buffer is filled in parts"
+    expected, scheduled = [t.tolist() for t in names["function"](x.clone())], schedule.levels
+    for step in (1, -1):  # no barrier separates the launches of a level, so their order must not matter
+
+        def ordered(*args, step=step):
+            return [level[::step] for level in scheduled(*args)]
+
+        with mock.patch.object(schedule, "levels", wraps=ordered) as levels:
+            actual = torch_vkops.compile(names["function"], (x.to(DEVICE),))(x.to(DEVICE))
+        assert [t.tolist() for t in actual] == expected, source
+        assert levels.call_args.args[1], "no buffer is filled in parts"

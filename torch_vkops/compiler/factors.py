@@ -7,29 +7,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, Size, value
+from torch_vkops.compiler.graph import RESHAPES, Graph, Size, permutation, value
 
 aten = torch.ops.aten
 
 
-class Factor(NamedTuple):
-    """A part of one of the original's dimensions."""
+class Part(NamedTuple):
+    """A factor of one of the original's dimensions."""
 
     place: tuple[int, ...]  # that dimension, then 0 or 1 for each split. Places sort in the original's order
     size: Size
 
 
-View = tuple[tuple[Factor, ...], ...]  # the factors of each dimension, outermost first. None has size 1
+View = tuple[tuple[Part, ...], ...]  # the factors of each dimension, outermost first. None has size 1
 
 
 def original(shape: Sequence[Size]) -> View:
-    return tuple((Factor((dim,), size),) if size != 1 else () for dim, size in enumerate(shape))
+    return tuple((Part((dim,), size),) if size != 1 else () for dim, size in enumerate(shape))
 
 
 def _quotient(a: Size, b: Size) -> Size | None:
@@ -40,7 +39,7 @@ def _quotient(a: Size, b: Size) -> Size | None:
     return int(ratio) if ratio.is_Integer else ratio if ratio.is_integer else None
 
 
-def _reshaped(view: View, shape: Sequence[Size]) -> View | None:
+def _regrouped(view: View, shape: Sequence[Size]) -> View | None:
     pending = [factor for dim in view for factor in dim]
     dims = []
     for size in shape:
@@ -48,8 +47,8 @@ def _reshaped(view: View, shape: Sequence[Size]) -> View | None:
         while size != 1 and pending:
             first = pending.pop(0)
             if (rest := _quotient(first.size, size)) not in (None, 1):
-                pending.insert(0, Factor((*first.place, 1), rest))
-                first = Factor((*first.place, 0), size)
+                pending.insert(0, Part((*first.place, 1), rest))
+                first = Part((*first.place, 0), size)
             if (size := _quotient(size, first.size)) is None:
                 return None
             own.append(first)
@@ -57,23 +56,11 @@ def _reshaped(view: View, shape: Sequence[Size]) -> View | None:
     return None if pending else tuple(dims)
 
 
-def _permutation(node: Node) -> list[int] | None:
-    """Returns the order in which `node` takes its argument's dimensions, or None if it is no permute."""
-    rank, given = len(value(node).shape), list[Any](node.args[1:])
-    if node.target is aten.permute.default:
-        return [dim % rank for dim in given[0]]
-    order = list(range(rank))
-    if node.target is aten.transpose.int and rank:
-        order[given[0]], order[given[1]] = order[given[1]], order[given[0]]
-        return order
-    return order[::-1] if node.target is aten.t.default else None
-
-
 def through(node: Node, view: View) -> View | None:
     """Returns the view that `node` makes of `view`, or None if it is no reshape or permute that factors describe."""
     if node.target in RESHAPES:
-        return _reshaped(view, value(node).shape)
-    order = _permutation(node)
+        return _regrouped(view, value(node).shape)
+    order = permutation(node)
     return None if order is None else tuple(view[dim] for dim in order)
 
 
@@ -86,19 +73,14 @@ def taken_back(graph: Graph, before: Node, operand: Node, view: View, rank: int)
     factors = [(factor, size != 1) for dim, size in zip(view, own, strict=True) for factor in dim]
     order = sorted(range(len(factors)), key=lambda index: factors[index][0].place)
 
-    def viewed(target: Any, shape: Sequence[Size], argument: Sequence[Any] | None = None) -> Node:
-        if argument is None and value(operand).shape == tuple(shape):
-            return operand
-        like = replace(value(operand).resized(shape), memory=value(operand).memory)
-        return graph.add(before, target, operand, tuple(map(graph.size, argument or shape)), like=like)
-
     sizes = [factor.size if varies else 1 for factor, varies in factors]
     if order != sorted(order):
-        operand = viewed(aten.reshape.default, sizes)
-        operand = viewed(aten.permute.default, [sizes[index] for index in order], order)
+        operand = graph.reshaped(before, operand, sizes)
+        operand = graph.view(before, aten.permute.default, operand, order, [sizes[index] for index in order])
     parts = [[varies for factor, varies in factors if factor.place[0] == dim] for dim in range(rank)]
     if all(len(varying) == 1 or not any(varying) for varying in parts):
         shape = [math.prod(sizes[i] for i in order if factors[i][0].place[0] == dim) for dim in range(rank)]
-        return operand if own == tuple(shape) and order == sorted(order) else viewed(aten.reshape.default, shape)
-    operand = viewed(aten.reshape.default, [sizes[index] for index in order])
-    return viewed(aten.expand.default, [factors[index][0].size for index in order])
+        return operand if own == tuple(shape) and order == sorted(order) else graph.reshaped(before, operand, shape)
+    operand = graph.reshaped(before, operand, [sizes[index] for index in order])
+    shape = [factors[index][0].size for index in order]
+    return graph.view(before, aten.expand.default, operand, shape, shape)

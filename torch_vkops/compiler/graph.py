@@ -104,6 +104,31 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def permutation(node: Node) -> list[int] | None:
+    """Returns the order in which a permute or transpose takes its argument's dimensions, or None for another node."""
+    dims = list(range(len(value(node).shape)))
+    given: Any = node.args[1:]
+    if node.target is aten.permute.default:
+        return [dims[dim] for dim in given[0]]
+    if node.target not in (aten.transpose.int, aten.t.default) or not dims:
+        return None
+    first, second = given or (0, -1)
+    dims[first], dims[second] = dims[second], dims[first]
+    return dims
+
+
+def keeps_order(node: Node | None) -> bool:
+    """Returns whether `node` has the same elements as its argument, in the same logical order."""
+    if node is None or not is_tensor(node):
+        return False
+    if node.target in (*RESHAPES, aten.expand.default, aten.clone.default):
+        return math.prod(value(node).shape) == math.prod(value(node.args[0]).shape)
+    if (dims := permutation(node)) is None:
+        return False
+    moved = [dim for dim, size in zip(dims, value(node).shape, strict=True) if size != 1]
+    return moved == sorted(moved)
+
+
 def name_of(target: Any) -> str:
     """Returns a short name for a node's target, such as "add" for `aten.add.Tensor`."""
     name = target if isinstance(target, str) else getattr(target, "__name__", "call")
@@ -152,6 +177,16 @@ class Graph:
         if like:
             node.meta["value"] = like
         return node
+
+    def view(self, before: Node, target: Any, node: Node, argument: Sequence[Size], shape: Sequence[Size]) -> Node:
+        """Inserts `target(node, argument)`, a view of `node` with this shape, before the node `before`."""
+        like = replace(value(node).resized(shape), memory=value(node).memory)
+        return self.add(before, target, node, tuple(map(self.size, argument)), like=like)
+
+    def reshaped(self, before: Node, node: Node, shape: Sequence[Size]) -> Node:
+        """Returns `node` if it has this shape, and otherwise inserts a reshape of it before the node `before`."""
+        same = value(node).shape == tuple(shape)
+        return node if same else self.view(before, aten.reshape.default, node, shape, shape)
 
     def size(self, size: Size) -> Any:
         """Returns the argument that passes `size` to an operator: the number itself, or the input for an expression."""

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import planning
+from torch_vkops.dispatch.library import Operator
+from torch_vkops.execution import planning, precision
 from torch_vkops.execution.bound import layout_at
 from torch_vkops.execution.capture import Capture, Place
 from torch_vkops.ops.common import walk
@@ -30,12 +31,20 @@ from torch_vkops.ops.pointwise.pointwise import pointwise
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Plan
 from torch_vkops.shaders import catalog
-from torch_vkops.torch_device import placeholders, tensors
+from torch_vkops.torch_device import internals, placeholders, tensors
 from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
 # The operators and plan functions that can write a result with any strides.
 _ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, rows.plan, strided.copy, strided.fill}
 _ANY_STRIDES |= {conv1x1.conv1x1}
+
+
+@dataclass
+class _Transfer:
+    """A source of a copy or a `cat`, and its part of the target."""
+
+    source: torch.Tensor
+    target: torch.Tensor
 
 
 @dataclass(eq=False)
@@ -52,15 +61,15 @@ class _Call:
         """The `Operator` that is called, or else the function."""
         return getattr(self.function, "__self__", self.function)
 
-    def pieces(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields each source of a copy or a `cat`, with its part of the target."""
+    def pieces(self) -> Iterator[_Transfer]:
+        """Yields the pieces of a copy or a `cat`. Other calls have none."""
         if self.operator is strided.copy:
-            yield self.arguments[1], self.arguments[0]
+            yield _Transfer(self.arguments[1], self.arguments[0])
         elif self.operator is cat:
             sources, dim, target = self.arguments
             sources = [source for source in sources if source.numel()]
             if sources:
-                yield from zip(sources, target.split([source.shape[dim] for source in sources], dim), strict=True)
+                yield from map(_Transfer, sources, target.split([source.shape[dim] for source in sources], dim))
 
 
 class _CallLog(Capture):
@@ -111,8 +120,16 @@ def _spanning(parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
 
 
 def _launch_count(function: Callable[..., None], arguments: Sequence[Any]) -> int:
-    (plan,) = planning.plans(function, arguments, runtime.context().limits)
+    (plan,) = planning.plans(function, arguments, precision.applied_to(runtime.context().limits))
     return len(plan.launches) + sum(temporary.packing is not None for temporary in plan.temporaries)
+
+
+def _suits_results(operator: Any, arguments: Sequence[Any]) -> bool:
+    """Returns whether `operator` can write the results that end `arguments`. Most need the layout that they chose."""
+    if operator in _ANY_STRIDES or not isinstance(operator, Operator):
+        return True
+    pairs = zip(internals.leaves(operator.check(*arguments[:-1])), internals.leaves(arguments[-1]), strict=True)
+    return all(n == 1 or a == b for x, y in pairs for n, a, b in zip(x.shape, x.stride(), y.stride(), strict=True))
 
 
 class _Move:
@@ -193,6 +210,7 @@ class _Placer:
         That result can then move like any other source, so a series of growing cats shares the widest one's buffer.
         """
         earlier: dict[tuple[Any, ...], torch.Tensor] = {}
+        counts: set[int] = set()  # of the sources of those cats
         for call in self._calls:
             if call.operator is not cat:
                 continue
@@ -201,7 +219,7 @@ class _Placer:
                 continue
             nested = _joined(sources, dim)
             kind, keys = (dim % result.dim(), result.dtype), list(map(_identity, nested))
-            ends = (end for count in range(len(keys), 0, -1) for end in (slice(0, count), slice(-count, None)))
+            ends = (end for count in sorted(counts, reverse=True) for end in (slice(0, count), slice(-count, None)))
             if end := next((end for end in ends if (kind, *keys[end]) in earlier), None):
                 nested[end] = [earlier[(kind, *keys[end])]]
             if end or len(nested) < len(sources):
@@ -209,9 +227,14 @@ class _Placer:
                 self._note_reads(call, nested)
                 call.arguments, call.planned = (nested, dim, result), None
             earlier[(kind, *keys)] = result
+            counts.add(len(keys))
 
-    def _move(self, copy: _Call, source: torch.Tensor, target: torch.Tensor) -> str:
-        """Moves the buffer of `source` into `target`. Returns "", or why it cannot."""
+    def _move(self, copy: _Call, piece: _Transfer, sharing: Sequence[_Transfer]) -> str:
+        """Moves the buffer of a piece's source into its target. Returns "", or why it cannot.
+
+        `sharing` are all the pieces of `copy` that read that buffer.
+        """
+        source, target = piece.source, piece.target
         buffer, into, move = _buffer(source), _buffer(target), _Move(source, target)
         if buffer in self._given or buffer in self._returned or buffer in self.shared:
             return "its source is an input, a result, or already in another copy's place"
@@ -225,31 +248,36 @@ class _Placer:
         if into in self._returned and len(users) > 1:  # each would have to be recorded again on every call
             return "its target is a result, and its source is needed elsewhere too"
         try:
-            moved = {user: move(user.arguments) for user in (*users, copy)}
+            moved = {user: move(user.arguments) for user in users}
+            sources = [move(each.source) for each in sharing]
             for user in sorted(users, key=lambda user: user.label):
+                if not _suits_results(user.operator, moved[user]):
+                    return f"{user.label} would lay its result out differently"
                 if _launch_count(user.function, moved[user]) > _launch_count(user.function, user.arguments):
                     return f"{user.label} would need a copy instead"
         except NoShader as reason:
             return str(reason)
         for user, arguments in moved.items():
             user.arguments, user.planned = arguments, None
+        for each, view in zip(sharing, sources, strict=True):
+            each.source = view
         self.shared.add(into)
         return ""
 
     def _remaining(self, call: _Call) -> list[_Call]:
         """Moves as many of a call's sources as possible, and returns the calls that do the rest of its work."""
-        reasons = []
-        for index, (_, target) in enumerate(list(call.pieces())):
-            source = list(call.pieces())[index][0]  # an earlier move may have changed it
-            reasons.append(self._move(call, source, target))
+        pieces, sharing = list(call.pieces()), defaultdict(list)
+        for piece in pieces:
+            sharing[_buffer(piece.source)].append(piece)
+        reasons = [self._move(call, piece, sharing[_buffer(piece.source)]) for piece in pieces]
         self.notes += [f"{call.label}: {reason}" for reason in reasons if reason]
         if all(reasons):
             return [call]
-        self._forget(call, (source for source, _ in call.pieces()))
+        self._forget(call, (piece.source for piece in pieces))
         rest = []
-        for copied, run in itertools.groupby(zip(reasons, call.pieces(), strict=True), lambda item: bool(item[0])):
+        for copied, run in itertools.groupby(zip(reasons, pieces, strict=True), lambda item: bool(item[0])):
             if copied:
-                sources, targets = zip(*(piece for _, piece in run), strict=True)
+                sources, targets = zip(*((piece.source, piece.target) for _, piece in run), strict=True)
                 dim = call.arguments[1]
                 rest.append(_Call(call.function, (sources, dim, _spanning(targets, dim)), call.label))
                 self._note_reads(rest[-1], sources)

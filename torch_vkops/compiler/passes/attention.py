@@ -13,13 +13,14 @@ import torch
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import (
-    RESHAPES,
     Graph,
     Size,
     Value,
     arguments,
     is_tensor,
+    keeps_order,
     only_user,
+    permutation,
     title,
     touches,
     value,
@@ -60,31 +61,6 @@ class _Match:
     scale: float = 1.0
     fill: float = 0.0  # what hidden scores end up as, if they are replaced and not added to
     steps: list[_Step] = field(default_factory=list)
-
-
-def _permutation(node: Node) -> list[int] | None:
-    """Returns the dimensions of its source that a permute or transpose lists, or None for another node."""
-    dims = list(range(len(value(node).shape)))
-    given: Any = node.args[1:]
-    if node.target is aten.permute.default:
-        return [dims[dim] for dim in given[0]]
-    if node.target not in (aten.transpose.int, aten.t.default) or not dims:
-        return None
-    first, second = given or (0, -1)
-    dims[first], dims[second] = dims[second], dims[first]
-    return dims
-
-
-def _keeps_order(node: Node | None) -> bool:
-    """Returns whether `node` has the same elements as its source, in the same logical order."""
-    if node is None or not is_tensor(node):
-        return False
-    if node.target in (*RESHAPES, aten.expand.default, aten.clone.default):
-        return math.prod(value(node).shape) == math.prod(value(node.args[0]).shape)
-    if (dims := _permutation(node)) is None:
-        return False
-    moved = [dim for dim, size in zip(dims, value(node).shape, strict=True) if size != 1]
-    return moved == sorted(moved)
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -147,7 +123,7 @@ def _follow(match: _Match) -> bool:
         own, shape = value(node), value(scores).shape
         if not own.on_device or own.dtype not in (whole.dtype, torch.float32):
             return False
-        if _keeps_order(node) or node.target is aten._to_copy.default:
+        if keeps_order(node) or node.target is aten._to_copy.default:
             continue
         if normalised:
             plain = node.target is matmul.overload and len(node.args) == 2 and not node.kwargs
@@ -185,11 +161,11 @@ def _origin(node: Any, scalable: bool) -> tuple[list[Node], bool, float]:
     while True:
         alone &= only_user(node) is not None
         rank = len(value(node).shape)
-        if value(node).shape[-2:] == sides and _permutation(node) == [*range(rank - 2), rank - 1, rank - 2]:
+        if value(node).shape[-2:] == sides and permutation(node) == [*range(rank - 2), rank - 1, rank - 2]:
             transposed, sides = not transposed, sides[::-1]
         elif scalable and alone and node.args and (factor := _factor(node, node.args[0])):
             scale *= factor
-        elif not _keeps_order(node):
+        elif not keeps_order(node):
             return nodes, transposed, scale
         nodes.append(node := node.args[0])
 
@@ -215,13 +191,6 @@ def _batch_shape(match: _Match, candidates: Sequence[Shape]) -> Shape:
     raise _Declined("its masks divide the batch in different ways")
 
 
-def _reshaped(graph: Graph, before: Node, node: Node, shape: Shape) -> Node:
-    if value(node).shape == shape:
-        return node
-    like = replace(value(node).resized(shape), memory=value(node).memory)
-    return graph.add(before, aten.reshape.default, node, tuple(map(graph.size, shape)), like=like)
-
-
 def _mask(graph: Graph, before: Node, match: _Match, batch: Shape) -> Node | None:
     """Adds the nodes that do the steps to zeros in place of the scores. The result has only the masks' dimensions."""
     mask = None
@@ -230,7 +199,7 @@ def _mask(graph: Graph, before: Node, match: _Match, batch: Shape) -> Node | Non
         shape: Shape = value(mask).shape if mask else (1,) * (len(batch) + 2)
         if term:
             own = (1, 1, *value(term).shape)
-            term = _reshaped(graph, before, term, (*(_split(own[2:-2], like.shape[:-2], batch) or ()), *own[-2:]))
+            term = graph.reshaped(before, term, (*(_split(own[2:-2], like.shape[:-2], batch) or ()), *own[-2:]))
             shape = tuple(b if a == 1 else a for a, b in zip(shape, value(term).shape, strict=True))
         mask = mask and _cast(graph, before, mask, dtype)
         if kind == "scale":
@@ -267,7 +236,7 @@ def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 def _operand(graph: Graph, before: Node, source: Node, shape: Shape, transposed: bool) -> Node:
     """Returns `source` as a tensor of `shape`. If `transposed`, it holds that tensor's matrices transposed."""
     like, step = value(source).resized(shape), value(source).strides[-1:]
-    node = _reshaped(graph, before, source, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
+    node = graph.reshaped(before, source, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
     if transposed:
         node = graph.add(before, aten.transpose.int, node, -1, -2, like=replace(like, memory=value(node).memory))
     if transposed or step != (1,):
@@ -289,7 +258,7 @@ def _rewrite(graph: Graph, match: _Match, mutated: set[object]) -> None:
     if touches(mutated, *skipped, *(source for node in (*skipped, last) for source in node.all_input_nodes)):
         raise _Declined("its tensors are written to")
     result = last
-    while _keeps_order(user := only_user(result)) and user and not touches(mutated, user):
+    while keeps_order(user := only_user(result)) and user and not touches(mutated, user):
         result = user
     count = math.prod(value(first).shape[:-2])
     shapes = (value(node).shape[:-2] for node in (*skipped, *(path[-1] for path in paths)))
@@ -302,12 +271,12 @@ def _rewrite(graph: Graph, match: _Match, mutated: set[object]) -> None:
     ]
     options = _mask(graph, last, match, batch), False, match.scale * math.prod(scales), False, match.fill
     node = graph.add(last, attention.overload, *inputs, *options, like=value(last).resized((*batch, queries, width)))
-    node.meta["title"] = " + ".join(title(n) for n in match.nodes if not _keeps_order(n))
-    graph.replace(result, _reshaped(graph, last, node, value(result).shape))
+    node.meta["title"] = " + ".join(title(n) for n in match.nodes if not keeps_order(n))
+    graph.replace(result, graph.reshaped(last, node, value(result).shape))
 
 
 def _feeds_matmul(node: Node) -> bool:
-    passing = (user for user in node.users if _keeps_order(user) or user.target is aten._to_copy.default)
+    passing = (user for user in node.users if keeps_order(user) or user.target is aten._to_copy.default)
     return any(user.target is matmul.overload for user in node.users) or any(map(_feeds_matmul, passing))
 
 

@@ -60,13 +60,14 @@ def fold(graph: Graph) -> None:
         own = value(first)
         last = max((user for node in (first, *later) for user in node.users if node in written(user)), default=first)
         steps = [node for node in later if node <= last]
-        inputs = list(dict.fromkeys(s for node in steps for s in node.all_input_nodes if s not in (first, *steps)))
+        inside = {first, *steps}
+        inputs = list(dict.fromkeys(s for node in steps for s in node.all_input_nodes if s not in inside))
         static = own.on_device and all(isinstance(size, int) for size in (*own.shape, *own.strides))
         fixed = first.target in _FILLS or (not has_effects(first) and foldable.issuperset(first.all_input_nodes))
         if not (static and fixed and last in steps and foldable.issuperset(inputs) and all(map(_is_plain, steps))):
             continue
-        readers = [user for user in first.users if user not in steps]
-        if any(user < last for user in readers) or any(user not in steps for node in steps for user in node.users):
+        readers = [user for user in first.users if user not in inside]
+        if any(user < last for user in readers) or any(user not in inside for node in steps for user in node.users):
             continue
         if first.target in _FILLS:
             first.target, first.args = aten.full.default, (own.shape, _FILLS[first.target])

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, only_user, touches, value
+from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, keeps_order, only_user, touches, value
 from torch_vkops.ops.common import images
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.conv.conv2d import fused
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.spatial.resize import resize
-from torch_vkops.plan.operand import FLOATS, is_dense
+from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
 # With fewer input channels, the multiplies that a transposed convolution saves cost less than its interleaving.
 _LEAST_CHANNELS = 128
+_MOST_REPEATS = 40  # PyTorch's scale is a float, and that for 41 is so far rounded down that it repeats pixels unevenly
 
 
 def _are_numbers(items: Any) -> bool:
@@ -72,7 +73,8 @@ def _whole_factors(node: Node) -> list[int] | None:
     if len(before) != 4 or not mode.startswith("nearest") or not _are_numbers((*before, *after)):
         return None
     factors, rests = zip(*map(divmod, after[2:], before[2:]), strict=True)
-    return list(factors) if not any(rests) and tuple(scales or factors) in (factors, (0, 0)) else None
+    whole = not any(rests) and max(factors) <= _MOST_REPEATS
+    return list(factors) if whole and tuple(scales or factors) in (factors, (0, 0)) else None
 
 
 def upsample(image: torch.Tensor, down: int, across: int) -> torch.Tensor:
@@ -125,13 +127,10 @@ def _channel_shuffle(node: Node) -> tuple[Node, int] | None:
 
 def _reshapes_a_matmul(node: Node) -> bool:
     """Returns whether the view `node` has the elements of a matmul's result in the same order."""
-    source, own = node.all_input_nodes[0], value(node)
+    source = node.all_input_nodes[0]
     while source.target in RESHAPES:
         source = source.all_input_nodes[0]
-    if source.target is not matmul.overload or not _are_numbers((*own.shape, *own.strides)):
-        return False
-    before = value(node.args[0])
-    return is_dense(before.shape, before.strides) and is_dense(own.shape, own.strides)
+    return source.target is matmul.overload and _are_numbers(value(node).shape) and keeps_order(node)
 
 
 def simplify(graph: Graph) -> None:

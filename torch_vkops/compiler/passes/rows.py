@@ -10,7 +10,6 @@ follows it stay in the permuted order. One gather of the residual is then all th
 
 import hashlib
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -88,7 +87,6 @@ class _Analysis:
     def __init__(self, graph: Graph) -> None:
         self.rows: dict[Node, _Rows] = {}
         self.operands: dict[Node, list[Node]] = {}  # for a base that can be reordered, the inputs that it follows
-        self._results: dict[Node, Node] = {}  # the reverse: such a base, by the node that takes those inputs
         self._family: dict[Node, list[Node]] = {}  # the values that are rows of each base
         mutated, exposed, foldable = graph.mutated(), graph.exposed(), graph.foldable()
         for node in filter(is_tensor, graph.nodes):
@@ -121,18 +119,16 @@ class _Analysis:
 
     def _base(self, node: Node, pinned: bool) -> _Rows | None:
         """Returns the rows of a node that is a base. Unless it is `pinned`, notes whether it can be reordered."""
-        own, call = value(node), node
+        own = value(node)
         if own.shape[-1] * own.dtype.itemsize < _LEAST_ROW_BYTES:
             return None
-        if node.target is operator.getitem and node.args[1] == 0:
-            call = node.all_input_nodes[0]
-        operands, others = call.all_input_nodes[:1], call.all_input_nodes[1:]
-        if call.target in (matmul.overload, normalize.overload) and len(own.shape) == 2:
-            uses = [item for item in arguments(call).values() if isinstance(item, Node)]
-            free = uses.count(operands[0]) == 1 and (call is node or only_user(call) is node)
-            others = others[1:] if call.target is matmul.overload else others  # all rows share a matmul's second factor
-            free = free and not arguments(call).get("code")  # an epilogue's inputs may differ from row to row
-            free = free and self._broadcast(others) and self._in_order(operands)
+        if node.target in (matmul.overload, normalize.overload) and len(own.shape) == 2:
+            given, (first, *others) = arguments(node), node.all_input_nodes
+            operands = [first]
+            others = others[1:] if node.target is matmul.overload else others  # all rows share a matmul's second factor
+            once = sum(item is first for item in given.values()) == 1
+            plain = not given["code"]  # an epilogue's inputs may differ from row to row
+            free = once and plain and self._broadcast(others) and self._in_order(operands)
         elif _is_pointwise(node):
             operands = [item for item in node.all_input_nodes if is_tensor(item) and value(item).shape == own.shape]
             others = [item for item in node.all_input_nodes if item not in operands]
@@ -143,7 +139,7 @@ class _Analysis:
         else:
             return None
         if free and not pinned:
-            self.operands[node], self._results[call] = operands, node
+            self.operands[node] = operands
         return _Rows(node, torch.arange(_count(node), device="cpu").view(*own.shape[:-1], 1), (node,), 0)
 
     def _broadcast(self, nodes: list[Node]) -> bool:
@@ -155,12 +151,11 @@ class _Analysis:
         return bool(nodes) and all(node in self.rows and self.rows[node].table.is_contiguous() for node in nodes)
 
     def _uses(self, base: Node) -> Iterator[tuple[Node, Node, Node | None]]:
-        """Yields each user at the end of a chain from `base`, its input, and the base that follows that, if any."""
+        """Yields each user at the end of a chain from `base`, its input, and the user again if it can be reordered."""
         for node in self._family[base]:
             for user in node.users:
                 if user not in self.rows or self.rows[user].base is user:
-                    result = self._results.get(user)
-                    yield user, node, result if result and node in self.operands[result] else None
+                    yield user, node, user if node in self.operands.get(user, ()) else None
 
     def _wanted(self, node: Node, order: torch.Tensor | None) -> torch.Tensor:
         """Returns the original rows of its base that a user takes from `node`, when it computes them in `order`."""
@@ -224,20 +219,13 @@ def _digest(index: torch.Tensor) -> str:
     return hashlib.sha256(index.numpy().tobytes()).hexdigest()
 
 
-def _reshaped(graph: Graph, before: Node, node: Node, shape: tuple[int, ...]) -> Node:
-    if value(node).shape == shape:
-        return node
-    like = replace(value(node).resized(shape), memory=value(node).memory)
-    return graph.add(before, aten.reshape.default, node, shape, like=like)
-
-
 def _add_gather(graph: Graph, before: Node, base: Node, index: torch.Tensor) -> Node:
     """Inserts a gather of the rows `index` of `base`, with a constant for its table."""
     kept, own = index.int().to(DEVICE), value(base)
     table = graph.add(before, lambda: kept, like=replace(own.resized(kept.shape), dtype=kept.dtype))
     table.meta["identity"] = _digest(index)
     graph.constants.add(table)
-    matrix = _reshaped(graph, before, base, (_count(base), own.shape[-1]))
+    matrix = graph.reshaped(before, base, (_count(base), own.shape[-1]))
     return graph.add(before, take_rows, matrix, table, like=own.resized((len(index), own.shape[-1])))
 
 
@@ -257,6 +245,6 @@ def gather(graph: Graph) -> None:
                 gathered[key] = _add_gather(graph, user, base, index)
                 graph.note(gathered[key], f"it is all that is left of moving the rows of {base.name}")
             rows = gathered[key]
-        replaced.setdefault(user, {})[input] = _reshaped(graph, user, rows, value(input).shape)
+        replaced.setdefault(user, {})[input] = graph.reshaped(user, rows, value(input).shape)
     for user, inputs in replaced.items():  # all at once, since a base may be both an old input and a new one
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: inputs.get(node, node))  # noqa: B023

@@ -34,5 +34,5 @@ def plan(planner: Planner, result: Operand, source: Operand, table: Operand) -> 
 def take_rows(source: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """Returns the rows of the matrix `source` that `table` lists. None may be out of range, or of a single element."""
     result = source.new_empty(len(table), source.shape[1])
-    run_plan(plan, result, source, table)
+    run_plan(plan, result, source.resolve_conj().resolve_neg(), table)
     return result

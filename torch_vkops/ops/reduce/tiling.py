@@ -22,7 +22,7 @@ _ROW_BUCKETS = ((16, 16), (64, 64), (512, 256), (2048, 1024))
 _FULL_ROWS = (256, 512, 1024, 2048)  # these fill their lanes exactly, and have pipelines of their own
 
 
-class Walk(NamedTuple):
+class AxisWalk(NamedTuple):
     """The shape of a walk: `lanes` invocations read a segment in `steps` steps, each making `loads` loads per step."""
 
     threads: int  # the workgroup size
@@ -36,7 +36,7 @@ class AxisTiling(NamedTuple):
 
     shape: Shape
     vector: int  # elements in one load
-    walk: Walk
+    walk: AxisWalk
     whole: bool = False  # one step reads the whole axis, which then stays in registers
     short: bool = False  # the axis may end in any of that step's loads, and not only in the last
 
@@ -95,7 +95,7 @@ def loads_along(shape: Shape, vector: int) -> int:
     return length if inner > 1 else ceil_div(length + (vector - 1 if length % vector else 0), vector)
 
 
-def choose_walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> Walk:
+def choose_walk(planner: Planner, walks: int, items: int, columns: int, running: bool) -> AxisWalk:
     """Chooses the lanes, loads and steps of a walk, so as to keep the device busy with few segments.
 
     `walks` is the number of independent walks before any cutting into segments, and `items` the number of loads along
@@ -119,10 +119,10 @@ def choose_walk(planner: Planner, walks: int, items: int, columns: int, running:
     steps, groups = ceil_div(items, lanes * loads), ceil_div(walks * lanes, threads)
     # Segments make a scan read its input twice, so it uses them only for a very long axis or a mostly idle device.
     if steps <= _MAX_STEPS and (steps <= 4 or groups >= (units // 2 if running else 2 * units)):
-        return Walk(threads, lanes, loads, steps)
+        return AxisWalk(threads, lanes, loads, steps)
     if running:
-        return Walk(threads, min(32, threads // min(8, power_of_two(columns))), loads, 1)
-    return Walk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), _MAX_STEPS, steps))
+        return AxisWalk(threads, min(32, threads // min(8, power_of_two(columns))), loads, 1)
+    return AxisWalk(threads, lanes, loads, min(ceil_div(steps * groups, 16 * units), _MAX_STEPS, steps))
 
 
 def for_reduction(planner: Planner, shape: Shape, vector: int) -> AxisTiling:
@@ -154,8 +154,10 @@ def for_normalization(planner: Planner, shape: Shape, vector: int) -> AxisTiling
     loads = ceil_div(items, lanes)
     if loads <= min(_HELD_LOADS, _HELD_ELEMENTS // along):
         # Small workgroups wait less at their barriers.
-        return AxisTiling(shape, along, Walk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True)
-    return AxisTiling(shape, vector, Walk(threads, lanes, 4, 1) if inner == 1 else Walk(threads, 1, 8, 1))
+        return AxisTiling(
+            shape, along, AxisWalk(max(lanes, 128) if inner == 1 else threads, lanes, loads, 1), whole=True
+        )
+    return AxisTiling(shape, vector, AxisWalk(threads, lanes, 4, 1) if inner == 1 else AxisWalk(threads, 1, 8, 1))
 
 
 def for_softmax(planner: Planner, shape: Shape, vector: int, widest: int) -> AxisTiling:
