@@ -170,3 +170,17 @@ def test_a_value_that_is_needed_twice_is_another_result_of_its_chain():
         return (total.sin() * 2).cumsum(0), total.cumsum(1)
 
     assert launches(function, torch.randn(5, 7), torch.randn(7)).count("pointwise") == 1
+
+
+@both
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: ((x * 2).permute(2, 0, 1) + y[:, None, None]).sin().flatten(1).cos(),
+        lambda x, y: (x + y).view(2, 3, 2, 2).half().transpose(0, 1) * y[0],
+        lambda x, y: x.relu().flatten(0, 1) * y,
+    ],
+)
+def test_a_pointwise_chain_passes_through_views(function, compiler):
+    x, y = torch.randn(2, 3, 4), torch.tensor([1.0, 2, -1, 4])
+    assert launches(function, x, y, compiler=compiler).count("pointwise") == 1

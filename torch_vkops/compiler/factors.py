@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -84,3 +85,11 @@ def taken_back(graph: Graph, before: Node, operand: Node, view: View, rank: int)
     operand = graph.reshaped(before, operand, [sizes[index] for index in order])
     shape = [factors[index][0].size for index in order]
     return graph.view(before, aten.expand.default, operand, shape, shape)
+
+
+def repeated(graph: Graph, before: Node, source: Node, views: Sequence[Node]) -> Node:
+    """Applies the reshapes and permutes `views` to another `source`, and returns the last."""
+    for node in views:
+        like = replace(value(node), dtype=value(source).dtype, memory=value(source).memory)
+        source = graph.add(before, node.target, source, *node.args[1:], like=like)
+    return source

@@ -137,11 +137,8 @@ class Chain:
         path = [last]
         while path[-1] is not producer:
             path.append(next(source for source in path[-1].all_input_nodes if source in self.members))
-        for node in reversed(path[:-1]):
-            if node.target not in FORMULAS:
-                like = replace(value(node), dtype=like.dtype, memory=like.memory)
-                result = graph.add(last, node.target, result, *node.args[1:], like=like)
-        graph.replace(last, result)
+        views = [node for node in reversed(path[:-1]) if node.target not in FORMULAS]
+        graph.replace(last, factors.repeated(graph, last, result, views))
         for node in reversed(self.members):
             graph.fx.erase_node(node)
 

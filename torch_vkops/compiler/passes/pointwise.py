@@ -4,12 +4,14 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops.compiler.graph import Graph, is_size, is_tensor, title, touches, value
+from torch_vkops.compiler import factors
+from torch_vkops.compiler.graph import Graph, is_size, is_tensor, only_user, title, touches, value
 from torch_vkops.execution import eager
 from torch_vkops.ops.pointwise.expression import Expression, evaluate, evaluate_all
 from torch_vkops.ops.pointwise.formulas import FORMULAS
@@ -17,6 +19,7 @@ from torch_vkops.plan.planner import NoShader
 
 LONGEST = 64  # operators in a chain. It bounds the time that a driver takes to compile one
 _MOST_RESULTS = 4
+_USE_DIMENSIONS = torch.ops.aten.batch_norm.default, torch.ops.aten.glu.default  # so they cannot move before a view
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,48 @@ def _replace(graph: Graph, members: list[Node], results: list[Node]) -> None:
         graph.fx.erase_node(node)
 
 
+def _sink_views(graph: Graph, first: Node, mutated: set[object]) -> Node | None:
+    """Moves the reshapes and permutes between `first` and the next pointwise operator to after that operator.
+
+    Returns the operator's new node, or None if there is none that can move.
+    """
+    own, views = value(first), [first]
+    view = factors.original(own.shape)
+    while (node := only_user(views[-1])) and is_tensor(node) and (later := factors.through(node, view)) is not None:
+        views.append(node)
+        view = later
+    if (
+        not (views[1:] and node and is_pointwise(node))
+        or node.target in _USE_DIMENSIONS
+        or "memory_format" in node.kwargs
+    ):
+        return None
+    others = [item for item in node.all_input_nodes if item is not views[-1] and is_tensor(item) and value(item).shape]
+    splits = sum(map(len, view)) > sum(size != 1 for size in own.shape)  # an operand could then not be broadcast
+    if value(node).shape != value(views[-1]).shape or not own.shape or not view or (others and splits):
+        return None
+    joins = any(is_pointwise(item) and value(item).shape == value(node).shape for item in others)  # another chain
+    if joins or touches(mutated, first, *node.all_input_nodes):
+        return None
+    moved = {item: factors.taken_back(graph, node, item, view, len(own.shape)) for item in others} | {views[-1]: first}
+    args, kwargs = map_arg((node.args, node.kwargs), lambda item: moved.get(item, item))
+    like = replace(own, dtype=value(node).dtype, memory=object())
+    new = graph.add(node, node.target, *args, like=like)
+    new.kwargs, new.meta["title"] = kwargs, title(node)
+    graph.replace(node, factors.repeated(graph, node, new, views[1:]))
+    for old in (node, *reversed(views[1:])):
+        graph.fx.erase_node(old)
+    return new
+
+
 def fuse(graph: Graph) -> None:
     """Grows each chain backwards from its last operator. A value that is also needed elsewhere is another result."""
     mutated, foldable = graph.mutated(), graph.foldable()
+    for node in graph.calls(*FORMULAS):
+        first = node if node not in foldable and is_pointwise(node) and 0 not in value(node).shape else None
+        while first:
+            first = _sink_views(graph, first, mutated)
+    foldable = graph.foldable()
     unfused = {node for node in graph.calls(*FORMULAS) if node not in foldable and is_pointwise(node)}
     obstacle = functools.cache(functools.partial(_obstacle, graph))
     for last in sorted(unfused, reverse=True):
