@@ -12,7 +12,7 @@ from torch_vkops.shaders import generate, spirv
 FOLDER = Path(__file__).parent / "spv"
 _SHADERS_KEPT = 1024
 _added: dict[str, bytes] = {}
-_variants: dict[str, generate.Variant] = {}
+_variants: dict[str, generate.ShaderVariant] = {}
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ def add(title: str, code: bytes) -> str:
     return name
 
 
-def add_variant(shader: str, variant: generate.Variant) -> str:
+def add_variant(shader: str, variant: generate.ShaderVariant) -> str:
     """Registers a variant of a shader with hooks, and returns the name to launch it by. Its code is generated later."""
     name = f"{shader}#{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
     _variants[name] = variant
     return name
 
 
-def variant(name: str) -> generate.Variant:
+def variant(name: str) -> generate.ShaderVariant:
     """Returns what `add_variant` registered under a name."""
     return _variants[name]
 

@@ -43,7 +43,7 @@ class Hook(NamedTuple):
     calls: tuple[tuple[str, tuple[Argument, ...]], ...]
 
 
-class Variant(NamedTuple):
+class ShaderVariant(NamedTuple):
     """The bodies of a shader's hooks, and the names of the push constants that they add. A word is a `uint`."""
 
     hooks: tuple[Hook, ...]
@@ -146,7 +146,7 @@ class Base:
         """Returns the size of the push constants of a variant that adds this many addresses and words."""
         return self._interface.push_bytes + round_up(8 * addresses, self._alignment) + 4 * words
 
-    def interface(self, variant: Variant) -> spirv.Interface:
+    def interface(self, variant: ShaderVariant) -> spirv.Interface:
         """Returns a variant's interface. The runtime wants addresses first, so the shader's own values move up."""
         own, addresses = self._interface.fields, (*variant.sources, *variant.targets)
         fields = {name: field for name, field in own.items() if field.format == "Q"}
@@ -157,7 +157,7 @@ class Base:
         fields |= {name: Field(end + 4 * k, "I") for k, name in enumerate(variant.words)}
         return replace(self._interface, fields=fields)
 
-    def code(self, variant: Variant) -> bytes:
+    def code(self, variant: ShaderVariant) -> bytes:
         """Returns a variant's SPIR-V."""
         added = dict.fromkeys(variant.sources, self._source) | dict.fromkeys(variant.targets, self._target)
         added |= dict.fromkeys(variant.words, self.word)

@@ -43,7 +43,7 @@ def cost(code: Sequence[int]) -> int:
     return sum(_COSTS.get(bytecode.NAMES[number], 1) for number in code[:: bytecode.STEP_LENGTH])
 
 
-class Chain:
+class FusedChain:
     """A producer, and the pointwise operators and views that follow it. `members` are in graph order."""
 
     def __init__(self, graph: Graph, producer: Node) -> None:
@@ -153,7 +153,7 @@ def fuse(graph: Graph) -> None:
         own = value(producer)
         if producer in foldable or own.dtype not in FLOATS or not own.on_device or 0 in own.shape:
             continue
-        chain = Chain(graph, producer)
+        chain = FusedChain(graph, producer)
         chain.grow(mutated)
         chain.trim()
         if len(chain.members) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, title, touches, value
-from torch_vkops.compiler.passes.epilogues import Chain, cost
+from torch_vkops.compiler.passes.epilogues import FusedChain, cost
 from torch_vkops.compiler.passes.pointwise import is_pointwise
 from torch_vkops.ops.conv.conv1x1 import conv1x1
 from torch_vkops.ops.conv.conv2d import fused
@@ -45,7 +45,7 @@ def _fuse_into(graph: Graph, conv: Node, image: Node, members: list[Node], mutat
         return "it changes the dtype"
     if touches(mutated, *members, *(source for node in members for source in node.all_input_nodes)):
         return "its tensors are written to later"
-    chain = Chain(graph, image)
+    chain = FusedChain(graph, image)
     for node in members:
         if reason := chain.add_pointwise(node):
             return reason

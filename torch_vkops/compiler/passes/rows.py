@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, has_effects, is_tensor, only_user, touches, value
+from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, has_effects, is_tensor, touches, value
 from torch_vkops.ops.data.rows import take_rows
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.norm.normalize import normalize

@@ -33,6 +33,7 @@ def _add_matmul(
     if alpha.imag or beta.imag:
         raise RuntimeError(f"{name}: alpha and beta must be real for {a.dtype}, but are {alpha} and {beta}")
     matmul.check(a, b)
+    checks.same_device(name, input=input, mat1=a)
     checks.same_dtype("matmul", mat1=a, input=input)  # a term scaled by 0 is ignored, NaN included, but is checked
     term = input.expand(*a.shape[:-1], b.shape[-1])
     if alpha == 0:

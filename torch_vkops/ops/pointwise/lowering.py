@@ -12,7 +12,7 @@ import torch
 from torch_vkops.ops.pointwise.bytecode import DIVISIONS, Step
 from torch_vkops.plan.operand import TYPE_CODES
 from torch_vkops.shaders import catalog
-from torch_vkops.shaders.generate import Argument, Body, Hook, Variant
+from torch_vkops.shaders.generate import Argument, Body, Hook, ShaderVariant
 
 GIVEN = -1  # the register of the value that a shader passes to its epilogue
 ZERO, ONE = -1, -2  # in place of a word's number, the two strides that need none
@@ -183,7 +183,7 @@ def _can_preload(access: Access, vector: int) -> bool:
     return [walk.parameter for walk in access.walks] == ["inner"] and access.width == vector
 
 
-def _variant(form: Form) -> Variant:
+def _variant(form: Form) -> ShaderVariant:
     main = _Lowering(form)
     if form.targets:
         lanes = main.compute([])
@@ -200,17 +200,17 @@ def _variant(form: Form) -> Variant:
     sources = tuple(f"input{k}" for k in range(len(form.sources)))
     targets = (*(f"output{k}" for k in range(len(form.targets))), *["fault"] * form.divides)
     words = tuple(f"word{k}" for k in range(form.words))
-    return Variant(tuple(hooks), sources, targets, words)
+    return ShaderVariant(tuple(hooks), sources, targets, words)
 
 
-def _as_prologue(variant: Variant) -> Variant:
+def _as_prologue(variant: ShaderVariant) -> ShaderVariant:
     """Renames an epilogue's hooks to those of gemm/prologue.glsl, and its push constants so that they do not clash."""
     names: dict[Argument, str] = {name: PROLOGUE + name for group in variant[1:] for name in group}
     renamed = (
         Hook(name, tuple((function, tuple(names.get(a, a) for a in arguments)) for function, arguments in hook.calls))
         for name, hook in zip(("prologue_preload", "prologue"), variant.hooks, strict=True)
     )
-    return Variant(tuple(renamed), *(tuple(names[name] for name in group) for group in variant[1:]))
+    return ShaderVariant(tuple(renamed), *(tuple(names[name] for name in group) for group in variant[1:]))
 
 
 @functools.lru_cache(4096)
@@ -218,5 +218,5 @@ def shader(base: str, form: Form, prologue: Form | None = None) -> str:
     """Returns the name of the variant of the shader `base` that runs a program, and for a GEMM perhaps a prologue."""
     variant = _variant(form)
     if prologue:
-        variant = Variant._make(map(operator.add, variant, _as_prologue(_variant(prologue))))
+        variant = ShaderVariant._make(map(operator.add, variant, _as_prologue(_variant(prologue))))
     return catalog.add_variant(base, variant)
