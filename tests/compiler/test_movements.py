@@ -173,3 +173,16 @@ def test_rows_of_a_lazily_conjugated_input_are_conjugated():
 
     x = torch.randn(3, 3, 8, dtype=torch.complex64)
     assert_close(torch_vkops.compile(function, (given := x.to(DEVICE).conj(),))(given), function(x.conj()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rolls_and_shuffles_keep_channels_last_as_in_eager_mode(dynamic):
+    def function(x):
+        return x.roll((1, -8), (1, 3)), x.roll(0, 2), x.roll(1), F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="vkops", dynamic=dynamic)
+    for x in (image(), image(12), image().contiguous()):
+        actual, expected = compiled(x.to(DEVICE)), function(x)
+        assert_close(actual, expected)
+        assert [t.stride() for t in actual] == [t.stride() for t in expected]

@@ -50,7 +50,7 @@ def with_entry(kept: list[Any], entry: Any) -> list[Any]:
     return [entry, *kept][:LAYOUTS_KEPT]
 
 
-class _Variant(NamedTuple):
+class _Specialised(NamedTuple):
     """A graph compiled for one set of strides or, if it is dynamic, for all the sizes and strides that it accepts."""
 
     key: tuple[Any, ...]
@@ -78,7 +78,7 @@ def live_ids() -> set[int]:
     return {id(slot.now().get()) for slot in live_slots()}
 
 
-def _find(variants: Sequence[_Variant], key: tuple[Any, ...], numbers: Numbers) -> _Variant | None:
+def _find(variants: Sequence[_Specialised], key: tuple[Any, ...], numbers: Numbers) -> _Specialised | None:
     for variant in variants:
         if variant.key == key and (not numbers or variant.accepts(numbers)):
             return variant
@@ -179,7 +179,7 @@ class FrozenGraph:
 
     def _add_variant(
         self, key: tuple[Any, ...], numbers: Numbers, live: dict[int, Slot], given: Sequence[Any]
-    ) -> _Variant:
+    ) -> _Specialised:
         """Compiles the graph for the strides of `given`, and caches the result under `key`."""
         runtime.opened()  # raises in a forked child, where the lock may never be released
         with self._lock:
@@ -209,7 +209,7 @@ class FrozenGraph:
         key: tuple[Any, ...],
         live: list[int],
         originals: dict[int, torch.Tensor],
-    ) -> _Variant:
+    ) -> _Specialised:
         """Binds `traced` to the frozen weights, and copies any of `originals` that has no frozen copy yet.
 
         If folding has replaced a weight on the device, its copy is kept in host memory, for compiling later variants.
@@ -234,7 +234,7 @@ class FrozenGraph:
             else:
                 self._copies[index] = originals[index].detach().to("cpu", copy=True)
         picks = [kept[index] if index in kept else order.index(index) for index in traced.varying]
-        return _Variant(
+        return _Specialised(
             key,
             traced.accepts,
             lambda given, numbers: function(*[given[pick] if type(pick) is int else pick for pick in picks], *numbers),

@@ -25,6 +25,8 @@ from torch_vkops.compiler.host import on_device
 from torch_vkops.compiler.symbols import Symbols
 from torch_vkops.dispatch.library import no_derivative
 from torch_vkops.dispatch.registry import OVERRIDES
+from torch_vkops.ops.common import images
+from torch_vkops.ops.common.window import is_channels_last
 from torch_vkops.torch_device import internals, symbolic, tensors, tracing
 from torch_vkops.torch_device.autocast import suspended
 from torch_vkops.torch_device.registration import DEVICE
@@ -43,6 +45,8 @@ _serial = itertools.count()
 _WRITERS = {"setitem", "__setitem__"}
 _WRITERS |= {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 _DERIVATIVES = {"_make_dual", "make_dual", "_grad_increment_nesting", "_jvp_increment_nesting", "grad", "backward"}
+# Their fake kernels return contiguous tensors, unlike the real ones.
+_KEEP_CHANNELS_LAST = {aten.roll.default, aten.pixel_shuffle.default, aten.channel_shuffle.default}
 _OFFSET_QUERIES = {"storage_offset", "sym_storage_offset"}  # both front ends leave these only in dynamic graphs
 _FAKE_RESULTS_KEPT = 8192
 
@@ -186,6 +190,8 @@ class _GraphBuilder(TorchDispatchMode):
         if resizes and torch.Tag.pointwise in function.tags and len(outs) == 1:
             inputs = [item.expand(result.shape) for item in args if isinstance(item, torch.Tensor)]
             result.as_strided_(result.shape, tracing.pointwise_strides(*inputs))
+        if function in _KEEP_CHANNELS_LAST and result.numel() and is_channels_last(args[0]):
+            result.as_strided_(result.shape, _real_strides(function, result, *args, **kwargs))
         if result is None or any(isinstance(item, torch.Tensor) for item in internals.leaves(result)):
             args, kwargs = tracing.tree_map(self.node_of, (args, kwargs))
             node = self._graph.fx.create_node("call_function", function, args, kwargs, name=name_of(function))
@@ -193,6 +199,17 @@ class _GraphBuilder(TorchDispatchMode):
                 node.meta["resizes"] = True
             self._bind(result, node)
         return result
+
+
+def _real_strides(function: Any, result: torch.Tensor, image: torch.Tensor, amounts: Any, dims: Any = ()) -> Any:
+    """Returns the strides that the real kernel of one of `_KEEP_CHANNELS_LAST` gives for a channels-last image."""
+    if function is not aten.roll.default:
+        return torch.empty_like(result, memory_format=images.memory_format(image)).stride()
+    for shift, dim in zip(amounts, dims, strict=False):  # it is a `cat` for each dimension
+        size = image.shape[dim]
+        start = -shift % size
+        result = image = torch.cat([image.narrow(dim, start, size - start), image.narrow(dim, 0, start)], dim)
+    return result.stride()
 
 
 def _may_write(source: Node) -> bool:

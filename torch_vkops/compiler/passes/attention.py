@@ -44,7 +44,7 @@ class _Declined(Exception):
     """Raised, with the reason, for a softmax that must stay."""
 
 
-class _Step(NamedTuple):
+class _MaskStep(NamedTuple):
     """One step that a mask must repeat: "add" a tensor, "scale" by a number, or fill where a tensor says so."""
 
     scores: Node  # after the step
@@ -60,7 +60,7 @@ class _Match:
     nodes: list[Node]
     scale: float = 1.0
     fill: float = 0.0  # what hidden scores end up as, if they are replaced and not added to
-    steps: list[_Step] = field(default_factory=list)
+    steps: list[_MaskStep] = field(default_factory=list)
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -87,7 +87,7 @@ def _factor(node: Node, source: Any) -> float | None:
     return number if node.target is aten.mul.Tensor else 1 / number
 
 
-def _masking(node: Node, scores: Node) -> _Step | None:
+def _masking(node: Node, scores: Node) -> _MaskStep | None:
     """Returns the step with which `node` masks `scores`, or None if it does not."""
     args: Any = node.args
     if value(node).shape != value(scores).shape or args.count(scores) != 1 or node.kwargs:
@@ -102,7 +102,7 @@ def _masking(node: Node, scores: Node) -> _Step | None:
         return None
     number = _rounded(_number(fill) or 0.0, value(node).dtype)
     fits = is_tensor(tensor) and value(tensor).on_device and (kind == "add" or number < 0)
-    return _Step(node, kind, tensor, number) if fits else None
+    return _MaskStep(node, kind, tensor, number) if fits else None
 
 
 def _first_match(gemm: Node) -> _Match | None:
@@ -112,7 +112,7 @@ def _first_match(gemm: Node) -> _Match | None:
     term, _, _, beta, alpha = arguments(gemm).values()
     if beta not in (0, 1) or not isinstance(alpha, int | float) or alpha <= 0:
         return None
-    return _Match([gemm], float(alpha), steps=[_Step(gemm, "add", term)] if beta else [])
+    return _Match([gemm], float(alpha), steps=[_MaskStep(gemm, "add", term)] if beta else [])
 
 
 def _follow(match: _Match) -> bool:
@@ -136,7 +136,7 @@ def _follow(match: _Match) -> bool:
         elif factor := _factor(node, scores):
             match.scale *= factor
             match.fill = _rounded(match.fill * factor, own.dtype)
-            match.steps += [_Step(node, "scale", number=factor)] if match.steps else []
+            match.steps += [_MaskStep(node, "scale", number=factor)] if match.steps else []
         elif shape[-2:] == whole.shape[-2:] and (step := _masking(node, scores)):
             match.fill = step.number or match.fill
             match.steps.append(step)
