@@ -602,3 +602,9 @@ class Recurrent(nn.Module):
 def test_arithmetic_that_dynamo_leaves_out_of_a_cpu_model_is_reported(model):
     with pytest.raises(torch_vkops.FallbackError, match="Dynamo"):
         dynamo(model, ())(torch.ones(3, 2))
+
+
+def test_a_model_may_hold_a_weak_proxy_of_something_that_is_gone():
+    model, x = torch.nn.ReLU(), torch.randn(4)
+    model._owner = weakref.proxy(torch.nn.Identity())
+    assert torch_vkops.compile(model, (x,))(x).equal(x.relu())

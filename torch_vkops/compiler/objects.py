@@ -18,6 +18,7 @@ import random
 import sys
 import sysconfig
 import types
+import weakref
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -37,12 +38,12 @@ _LARGEST_COPY = 1 << 20  # in bytes. A larger NumPy array is compared by checksu
 
 
 class _NativeIterator(abc.ABC):  # noqa: B024
-    """Matches generators and the iterators that are written in C, other than files."""
+    """Matches generators and the iterators that are written in C, other than files and weak proxies."""
 
     @classmethod
     def __subclasshook__(cls, kind: type) -> bool:
         native = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
-        return native and not issubclass(kind, io.IOBase)
+        return native and not issubclass(kind, (io.IOBase, *weakref.ProxyTypes))
 
 
 def _native_state(item: Any) -> tuple[Any, ...]:
