@@ -61,6 +61,12 @@ def test_a_batch_norm_and_its_activation_join_unless_skipped(compiler):
     assert "pointwise" in launches(model, image(), compiler=compiler, options={"skip": ["prologues"]})
 
 
+def test_explain_has_no_note_about_a_prologue(capsys):
+    x = image().to(DEVICE)
+    torch_vkops.explain(dynamo(Layer(lambda self, x: self.conv(self.norm(x).relu())).to(DEVICE), ()), x)
+    assert "Not fused" not in capsys.readouterr().out
+
+
 def test_in_fp16_with_changing_sizes_and_statistics():
     model = Layer(lambda self, x: self.conv(self.norm(x).relu())).half().to(DEVICE)
     compiled = dynamo(model, (), dynamic=True)

@@ -64,6 +64,7 @@ class Cost(NamedTuple):
 def cost(job, limits, dtype, axis, factor):
     operator = OPERATORS[job.operator]
     arguments = operator._complete(job.arguments("meta", dtype, axis, factor), {})
+    operator.plans(arguments, limits)  # a process parses each shader with hooks only once
     for cache in (ranking.ranked, ranking._candidates, ranking._table, ranking._for_thin):
         cache.cache_clear()
     with counting_lines() as lines:

@@ -57,6 +57,8 @@ def _fuse_into(graph: Graph, conv: Node, image: Node, members: list[Node], mutat
         return "its result is needed elsewhere too"
     prologue = [node for node, _ in sources], code, scalars
     new = graph.add(conv, conv1x1.overload, image, weight, bias, *prologue, operands, own_code, own_scalars)
+    titles = set(map(title, members))  # earlier passes have noted that they left these alone
+    graph.notes[:] = [note for note in graph.notes if note.partition(":")[0] not in titles]
     graph.replace(conv, new, *members, conv)
     for node in (conv, *reversed(members)):
         graph.fx.erase_node(node)
