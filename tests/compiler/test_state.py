@@ -605,6 +605,7 @@ def test_arithmetic_that_dynamo_leaves_out_of_a_cpu_model_is_reported(model):
 
 
 def test_a_model_may_hold_a_weak_proxy_of_something_that_is_gone():
-    model, x = torch.nn.ReLU(), torch.randn(4)
-    model._owner = weakref.proxy(torch.nn.Identity())
+    model, owner, x = nn.ReLU(), nn.Identity(), torch.randn(4)
+    model._others = [weakref.proxy(owner)]
+    del owner
     assert torch_vkops.compile(model, (x,))(x).equal(x.relu())
