@@ -24,6 +24,8 @@ layout(constant_id = 25) const bool DIRECT = true;  // false always converts the
 layout(constant_id = 26) const bool LOCKSTEP = false;  // a software driver, where a subgroup is one SIMD vector
 layout(constant_id = 27) const int DOWN = 1;  // 1 or 2
 layout(constant_id = 28) const int SLICES = 1;
+// The hardware defines the layouts to be `alike` (see fragments.glsl). Leaving out the other case saves a tenth.
+layout(constant_id = 29) const bool ALIKE = false;
 
 const float SLACK = 10.0;  // exp(SLACK) fits in fp16
 const int STEP = ACROSS * FRAGMENT_N, OWN_ROWS = DOWN * FRAGMENT_M;
@@ -129,14 +131,13 @@ void raise_peaks() {
   if (DOWN > 1) raise_row(DOWN - 1, highest);
 }
 
-// Turns the scores into softmax weights, and adds the weights times the step's values to the sums. Unless `direct`, the
-// weights change layout on the desk.
-void add_values(int line, const bool direct) {
+// Turns the scores into softmax weights, and adds the weights times the step's values to the sums.
+void add_values(int line) {
   Left weights[ACROSS * DOWN];
   UNROLLED(e, ACROSS * OWN) scores[e] = weight(scores[e], peaks[e % OWN]);
   UNROLLED(n, ACROSS * DOWN) weights[n] = Left(ELEMENT(0.0));
-  if (direct) UNROLLED(e, ACROSS * OWN) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
-  else [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
+  if (DIRECT) UNROLLED(e, ACROSS * OWN) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
+  if (!ALIKE && !alike) [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
     Sums wide = Sums(0.0);
     UNROLLED(e, ACROSS * OWN) wide[e % LENGTH] = e / LENGTH == turn ? scores[e] : wide[e % LENGTH];
     put_on_desk(wide);
@@ -161,7 +162,7 @@ void main() {
   own_row = first_row + int(gl_SubgroupID / uint(SLICES)) * OWN_ROWS;
   begin();
   UNROLLED(n, WIDE * DOWN) sums[n] = Sums(0.0);
-  UNROLLED(n, DOWN) totals[n] = Sums(0.0);
+  UNROLLED(n, DOWN) totals[n] = Sums(ALIKE && !alike ? NOT_A_NUMBER : 0.0);  // so that no result looks right
   UNROLLED(e, OWN) peaks[e] = LOWEST;
   int own_end = own_row >= queries ? 0 : CAUSAL ? min(end_key, own_row + OWN_ROWS) : end_key;
   [[dont_unroll]] for (int start = first_key; start < end_key; start += KEYS) {
@@ -170,9 +171,7 @@ void main() {
     [[dont_unroll]] for (int line = 0; line < lines; line += STEP) {
       find_scores(start + line, line);
       raise_peaks();
-      // Two copies, so that no branch keeps the driver from overlapping the exponentials with the multiplies.
-      if (DIRECT && alike) add_values(line, true);
-      else add_values(line, false);
+      add_values(line);
     }
   }
   if (first_key >= end_key) barrier();  // the desks reuse the memory of the queries

@@ -39,6 +39,7 @@ class Limits:
     int64: bool = False
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
+    alike_fragments: bool = False  # an invocation holds the same elements of an accumulator and of a left operand
     splits_float32: bool = False  # fp32 may be multiplied as three bf16 products; execution/precision.py sets this
     float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
     registers: int | None = None  # this and the next two are explained in `Family`

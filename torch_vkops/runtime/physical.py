@@ -259,6 +259,7 @@ class PhysicalDevice:
             int64=int64,
             float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
             bfloat16_fragment=self._fragment(_BFLOAT16_ENUM) if bfloat16 else None,
+            alike_fragments=v12.driverID == families.NVIDIA_DRIVER,  # as PTX defines its matrix instructions
             float16_dot=bool(features.dot[_DOT_FLOAT16]) and float16 and int64 and "float16_dot" not in disabled,
             registers=family.registers,
             operand_copies=family.operand_copies,

@@ -113,6 +113,7 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + group.subgroups * desk)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
     constants |= {"ACROSS": group.across, "DOWN": group.down, "SLICES": slices, "DIRECT": group.direct}
+    constants["ALIKE"] = group.direct and limits.alike_fragments
     operands = own * (depth // slices + step) * limits.operand_copies // 2
     sums = own * (columns // slices + step * (3 if problem.mask_size else 2)) + 2 * (own - m) * n
     loaded = sum(_loading_registers(problem, keys, line // 8, threads) for line in (depth, columns))
