@@ -7,6 +7,9 @@ const bool HALVED = BAND_N < OWN_N;
 
 uint own_strip() { return self % STRIPS; }
 uint own_strip_row() { return self % (SLICES * SUBGROUP) / STRIPS; }
+int row_in_tile(int band, int pass) { return int(own_row + own_strip_row()) + band * FRAGMENT_M + pass * ROWS_A_PASS; }
+
+uvec4 ahead[PASSES];  // an operand of the epilogue, loaded a whole band before it is needed
 
 // Makes the bands in shared memory visible to every invocation that reads them.
 void share_bands() {
@@ -14,8 +17,11 @@ void share_bands() {
   else barrier();
 }
 
-// Calls `locate_strip` for the bands that start at this subgroup's fragment column `first`.
-void locate_bands(Job job, int first) { locate_strip(job, int(own_column + own_strip() * STRIP) + first * FRAGMENT_N); }
+// Prepares to store the bands that start at this subgroup's fragment column `first`.
+void locate_bands(Job job, int first) {
+  locate_strip(job, int(own_column + own_strip() * STRIP) + first * FRAGMENT_N);
+  UNROLLED(pass, PASSES) ahead[pass] = fetch_strip(job, row_in_tile(0, pass));
+}
 
 // Stores fragment row `band` of this subgroup, from fragment column `first`.
 void store_band(Job job, int band, int first) {
@@ -33,8 +39,8 @@ void store_band(Job job, int band, int first) {
   }
   if (band + 1 < DOWN || (HALVED && first == 0)) share_bands();
   UNROLLED(pass, PASSES) if (ROWS_A_PASS <= FRAGMENT_M || own_strip_row() < FRAGMENT_M) {
-    int row = int(own_row + own_strip_row()) + band * FRAGMENT_M + pass * ROWS_A_PASS;
-    store_strip(job, row, totals[pass]);
+    store_strip(job, row_in_tile(band, pass), totals[pass], ahead[pass]);
+    if (band + 1 < DOWN) ahead[pass] = fetch_strip(job, row_in_tile(band + 1, pass));
   }
 }
 

@@ -34,8 +34,8 @@ layout(constant_id = 28) const bool REPEAT = false;  // each workgroup runs seve
 // The number of a subgroup's fragments along m, n and k. DEEP is 2 or 4.
 const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = PLANES * TILE_K / SLICES / FRAGMENT_K;
 // To avoid bank conflicts, a fragment's rows are an odd number of 16-byte chunks apart. To keep that padding small, an
-// operand with stride 1 along k puts the same row of all its fragments in one line.
-const int A_LINES = a_along ? FRAGMENT_M : PLANES * TILE_K, A_PITCH = PLANES * a_chunks / A_LINES | 1;
+// operand with stride 1 along k puts the same row of all its fragments in one line. A PATCH needs them evenly apart.
+const int A_LINES = PATCH ? TILE_M : a_along ? FRAGMENT_M : PLANES * TILE_K, A_PITCH = PLANES * a_chunks / A_LINES | 1;
 const int B_LINES = b_along ? FRAGMENT_N : PLANES * TILE_K, B_PITCH = PLANES * b_chunks / B_LINES | 1;
 const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
 // Results are stored in bands of FRAGMENT_M x BAND_N, which are halved if whole ones would need more shared memory than
@@ -49,6 +49,7 @@ Sums sums[DOWN * ACROSS];
 Left left[2 * DOWN];  // double-buffered: one fragment along k loads while the other is multiplied
 Right right[2 * ACROSS];
 uint own_row, own_column, slice;
+int tap;  // how many rows down the current step reads a PATCH
 
 #include "gemm/bands.glsl"
 
@@ -70,7 +71,8 @@ void put(bool is_b, uint row, uint depth, uvec4 chunk) {
 void load_fragments(int depth) {
   uint first = slice * (TILE_K / SLICES);
   int deeper = depth / PLANES * FRAGMENT_K + depth % PLANES * TILE_K;
-  uint a_at = chunk_at(false, own_row, first), b_at = B_START + chunk_at(true, own_column, first);
+  uint a_at = chunk_at(false, own_row, first) + (PATCH ? tap * A_PITCH : 0);
+  uint b_at = B_START + chunk_at(true, own_column, first);
   UNROLLED(j, ACROSS) {
     uint at = b_at + chunk_at(true, j * FRAGMENT_N, deeper);
     if (b_along) coopMatLoad(right[depth % 2 * ACROSS + j], tiles, at, B_PITCH, BY_COLUMNS);
@@ -112,25 +114,36 @@ void multiply_all_but_last() {
   barrier();
 }
 
+// Finishes the step before `step`, and begins that one. `x` is its tap in a row of a PATCH, or else 0.
+void take_step(uint step, uint last, const int x) {
+  if (!EARLY) fetch(step, x == 0);
+  multiply_all_but_last();
+  stash(x == 0);
+  if (EARLY) fetch(min(step + 1, last), x == SHARING - 1 && (!PATCH || step < last));
+  multiply_across(DEEP - 1);
+  multiply_half(DEEP - 1, 0);
+  barrier();
+  tap = x;
+  load_fragments(0);
+  multiply_half(DEEP - 1, 1);
+}
+
 // Runs steps `step` to `last` along k, except for the final depth, which the caller multiplies. Shared memory holds
 // only one tile, so each step saves its last depth to multiply while that tile is being replaced.
 void accumulate(uint step, uint last) {
   UNROLLED(i, DOWN * ACROSS) sums[i] = Sums(0.0);
-  stash();
+  stash(true);
   barrier();
+  tap = 0;
   load_fragments(0);
-  if (EARLY) fetch(min(step + 1, last));
-  [[dont_unroll]] while (step++ < last) {
-    if (!EARLY) fetch(step);
-    multiply_all_but_last();
-    stash();
-    if (EARLY) fetch(min(step + 1, last));
-    multiply_across(DEEP - 1);
-    multiply_half(DEEP - 1, 0);
-    barrier();
-    load_fragments(0);
-    multiply_half(DEEP - 1, 1);
+  if (EARLY) fetch(min(step + 1, last), !PATCH);
+  if (PATCH) [[dont_unroll]] while (true) {
+    take_step(++step, last, 1);
+    take_step(++step, last, 2);
+    if (step >= last) break;
+    take_step(++step, last, 0);
   }
+  else [[dont_unroll]] while (step++ < last) take_step(step, last, 0);
   multiply_all_but_last();
 }
 

@@ -7,6 +7,10 @@
 // With VOLUME the image also has planes: k is (z, y, x, channel), `out_area` counts the pixels of all the result's
 // planes, and the image's pitch, which it has no other use for, is its number of planes.
 //
+// With PATCH, the three taps in a row of the window share one tile of A, which each reads one row further down. A's rows
+// are then the pixels of an image that has a column of zeros before each line, and `out_width` and `out_area` count
+// that column. Its results are dropped, as are those of a tile's last two rows.
+//
 // The including file defines CHUNK_OF and `put`, runs the loop over k, and passes its sums to `store_strip`.
 #include "include/window.glsl"
 
@@ -24,6 +28,7 @@ layout(constant_id = 9) const int OUT_KIND = ALONG_K;  // NHWC, NCHW, or else co
 layout(constant_id = 10) const bool K_TAIL = true;  // k is not a multiple of TILE_K
 layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // the image's channels per group
 layout(constant_id = 12) const int CHANNELS = 1;  // of the image, or for NHWC, of the wider one that it is a slice of
+layout(constant_id = 13) const bool PATCH = false;
 
 layout(push_constant) uniform Arguments {
   Source a, b, zeros;
@@ -52,6 +57,9 @@ const bool PADDED = PADDING_H > 0 || PADDING_W > 0;
 const bool MASKED = KERNEL_H <= 16 && KERNEL_W <= 16;  // a bit for each row and column of the window fits in a word
 #endif
 
+const int SHARING = PATCH ? 3 : 1;  // steps that use the same tile of A
+const int TILE_RESULTS = TILE_M + 1 - SHARING;  // the rows of a tile that give results
+
 uint self;  // this invocation's number in the workgroup
 
 // A job is one tile of the result, or one `part` of its sums if k is split. `step` to `last` are its remaining steps.
@@ -71,16 +79,20 @@ void put(bool is_b, uint row, uint depth, uvec4 chunk);
 #include "gemm/loader.glsl"
 #include "gemm/prologue.glsl"
 
+int rows_of_a() { return PATCH ? m + m / width + 1 : m; }
+
 // Decodes a job's index. Consecutive jobs share a tile of the image. An index past the end gives batch >= batches.
 Job job_at(uint index) {
   Job job;
-  int tiles_m = int((uint(m) + TILE_M - 1) / TILE_M), tiles_n = int((uint(n) + TILE_N - 1) / TILE_N);
+  int tiles_m = int((uint(rows_of_a()) + TILE_RESULTS - 1) / TILE_RESULTS);
+  int tiles_n = int((uint(n) + TILE_N - 1) / TILE_N);
   if (OUT_KIND == NCHW) job.row = split(index, tiles_m) * TILE_M;
   job.column = split(index, tiles_n) * TILE_N;
-  if (OUT_KIND != NCHW) job.row = split(index, tiles_m) * TILE_M;
+  if (OUT_KIND != NCHW) job.row = split(index, tiles_m) * TILE_RESULTS;
   job.part = PARTIAL ? split(index, splits) : 0;
   job.batch = int(index);
-  uint steps = (uint(k) + TILE_K - 1) / TILE_K, share = PARTIAL ? (steps + splits - 1) / splits : steps;
+  uint steps = (uint(k) + TILE_K - 1) / TILE_K;
+  uint share = PARTIAL ? (steps / SHARING + splits - 1) / splits * SHARING : steps;
   job.step = uint(job.part) * share;
   job.last = min(job.step + share, steps) - 1;
   return job;
@@ -88,27 +100,27 @@ Job job_at(uint index) {
 
 // Loads one step of both operands into registers. All taps of a block of channels come before the next block, so that
 // the image is read again from the nearest cache.
-void fetch(uint step) {
+void fetch(uint step, bool with_a) {
   uint first = ONE_TAP_A_STEP && TAPS > 1 ? step % TAPS * GROUP_CHANNELS + step / TAPS * TILE_K : step * TILE_K;
-  a_fetch(first);
+  if (with_a) a_fetch(first);
   b_fetch(first);
   if (PROLOGUE) fetch_prologue(first);
 }
 
 // Moves the fetched step from registers to shared memory.
-void stash() {
+void stash(bool with_a) {
   if (PROLOGUE) apply_prologue();
-  a_stash();
+  if (with_a) a_stash();
   b_stash();
 }
 
 // Points the loaders at a job and fetches its first step.
 void start(Job job) {
   int batch = min(job.batch, batches - 1);
-  a_locate(advance(Address(a), batch * a_batch_stride, SIZE), job.row, m, a_pitch);
+  a_locate(advance(Address(a), batch * a_batch_stride, SIZE), job.row, rows_of_a(), a_pitch);
   b_locate(advance(Address(b), batch * b_batch_stride, SIZE), job.column, n, b_pitch);
   prologue_row = uint(job.row);
-  fetch(job.step);
+  fetch(job.step, true);
 }
 
 // An invocation stores "strips" of STRIP adjacent columns. `locate_strip` precomputes what is the same for every row.
@@ -130,17 +142,32 @@ void locate_strip(Job job, int column) {
   }
 }
 
-// Stores one row of the strip that `locate_strip` chose, skipping anything outside the result.
-void store_strip(Job job, int row_in_tile, vec4 sums) {
-  bool inside = uint(job.row + row_in_tile) < uint(m);
-  int row = inside ? job.row + row_in_tile : 0;
-  int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n);
-  int rows_before = OUT_KIND == NHWC ? row : job.batch * m + row;
+// Returns the place of vector `v` in one row of the strip that `locate_strip` chose.
+Place place_in_strip(Job job, int row_in_tile, int v) {
+  uint own = uint(job.row + row_in_tile);
+  bool inside = true;
+  if (PATCH) {
+    int x = split(own, out_width);
+    inside = x < width && row_in_tile < TILE_RESULTS;
+    own = own * width + x;
+  }
+  inside = inside && own < uint(m);
+  int row = inside ? int(own) : 0;
+  int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n) + strip_offsets[v];
+  bool wanted = inside && uint(strip_column + v * OUT_VECTOR) < uint(n);
+  return Place(at, OUT_KIND == NHWC ? row : job.batch * m + row, strip_inners[v], wanted);
+}
+
+// Starts to load an operand of the epilogue for a row of the strip. A driver leaves each load just before its use,
+// where the wait for memory would come once for every row.
+uvec4 fetch_strip(Job job, int row_in_tile) { return operand_at(place_in_strip(job, row_in_tile, 0)); }
+
+// Stores one row of the strip, skipping anything outside the result. `ahead` is from `fetch_strip`.
+void store_strip(Job job, int row_in_tile, vec4 sums, uvec4 ahead) {
   UNROLLED(v, STRIP / OUT_VECTOR) {
     vec4 some = vec4(0);
     UNROLLED(i, OUT_VECTOR) some[i] = sums[v * OUT_VECTOR + i];
-    bool wanted = inside && uint(strip_column + v * OUT_VECTOR) < uint(n);
-    store_sums(at + strip_offsets[v], rows_before, strip_inners[v], wanted, some, strip_preloads[v], job.part,
-               batches * m * n);
+    Place place = place_in_strip(job, row_in_tile, v);
+    store_sums(place, some, strip_preloads[v], v == 0 ? ahead : operand_at(place), job.part, batches * m * n);
   }
 }

@@ -21,24 +21,32 @@ void keep(Address at, vec4 sums) {
   else UNROLLED(i, OUT_VECTOR) Kept(advance(at, i, 4)).sum = sums[i];
 }
 
-// Applies the epilogue to OUT_VECTOR adjacent sums, and stores them if `wanted`. `at` is their index in a dense result,
-// and `row` counts the rows before theirs, in all batches. The indices must be valid even if the sums are not wanted.
-void store_results(int at, int row, int column, bool wanted, vec4 sums, Preloaded preloaded) {
-  int offset = at + row * OUT_GAP;
-  vec4 results = epilogue(sums, preloaded, column, row, offset);
-  Address to = advance(Address(target), offset, OUT_SIZE);
-  if (wanted && CHAINED) keep(to, results);
-  else if (wanted) store(to, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
+// Where OUT_VECTOR adjacent results go. `at` is their index in a dense result, and `row` counts the rows before theirs,
+// in all batches. The indices must be valid even if the results are not `wanted`.
+struct Place {
+  int at, row, column;
+  bool wanted;
+};
+
+int offset_of(Place place) { return place.at + place.row * OUT_GAP; }
+uvec4 operand_at(Place place) { return load_ahead(place.column, place.row, offset_of(place)); }
+
+// Applies the epilogue to the sums of a place, and stores them. `ahead` is from `operand_at`.
+void store_results(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead) {
+  vec4 results = finish(sums, preloaded, ahead, place.column, place.row, offset_of(place));
+  Address to = advance(Address(target), offset_of(place), OUT_SIZE);
+  if (place.wanted && CHAINED) keep(to, results);
+  else if (place.wanted) store(to, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
 }
 
 // As `store_results`, but stores raw sums if more chains follow or k is split. With a split, the target is several
 // dense tensors of `total` elements, and the sums go to number `part`.
-void store_sums(int at, int row, int column, bool wanted, vec4 sums, Preloaded preloaded, int part, int total) {
-  Address raw = advance(Address(target), PARTIAL ? part * total + at : at + row * OUT_GAP, 4);
-  if (CHAINED && chains_before && wanted) {
+void store_sums(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead, int part, int total) {
+  Address raw = advance(Address(target), PARTIAL ? part * total + place.at : offset_of(place), 4);
+  if (CHAINED && chains_before && place.wanted) {
     if (OUT_VECTOR == 4) sums += Kept4(raw).sums;
     else UNROLLED(i, OUT_VECTOR) sums[i] += Kept(advance(raw, i, 4)).sum;
   }
-  if (!PARTIAL && !(CHAINED && chains_after)) store_results(at, row, column, wanted, sums, preloaded);
-  else if (wanted) keep(raw, sums);
+  if (!PARTIAL && !(CHAINED && chains_after)) store_results(place, sums, preloaded, ahead);
+  else if (place.wanted) keep(raw, sums);
 }

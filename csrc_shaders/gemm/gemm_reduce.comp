@@ -21,7 +21,9 @@ void main() {
   int at = int(index) * OUT_VECTOR, parts = SPLITS == 0 ? splits : SPLITS;
   uint row = uint(at);
   int column = split(row, row_length);
+  Place place = Place(at, int(row), column, true);
   Preloaded preloaded = preload(column);
+  uvec4 ahead = operand_at(place);
   vec4 sums = vec4(0);
   for (int first = 0; first < parts; first += LOADS) {
     vec4 recent = vec4(0);
@@ -32,5 +34,5 @@ void main() {
     }
     sums += recent;
   }
-  store_results(at, int(row), column, true, sums, preloaded);
+  store_results(place, sums, preloaded, ahead);
 }

@@ -56,7 +56,9 @@ void main() {
     UNROLLED(i, OWN) if (lane < remaining) sums[i] += parts[i * THREADS + self + remaining * SPACING];
   }
   if (live && lane == 0) {
-    UNROLLED(i, OWN)
-      store_sums(batch * n + column + i, batch, column + i, true, vec4(sums[i]), preload(column + i), part, batches * n);
+    UNROLLED(i, OWN) {
+      Place place = Place(batch * n + column + i, batch, column + i, true);
+      store_sums(place, vec4(sums[i]), preload(place.column), operand_at(place), part, batches * n);
+    }
   }
 }

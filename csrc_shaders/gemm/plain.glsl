@@ -72,9 +72,9 @@ void main() {
     uint chain_last = CHAINED ? min(job.step + CHAIN / TILE_K - 1, job.last) : job.last;
     UNROLLED(i, OWN_M * OWN_N / 4) sums[i] = vec4(0);
     [[dont_unroll]] do {
-      stash();
+      stash(true);
       barrier();
-      if (job.step < job.last) fetch(job.step + 1);
+      if (job.step < job.last) fetch(job.step + 1, true);
       multiply();
       barrier();
     } while (++job.step <= chain_last);
@@ -83,7 +83,12 @@ void main() {
     if (CHAINED) job.column += int(job.step >> 31);
     UNROLLED(j, OWN_N / 4) {
       locate_strip(job, 4 * (int(own_column) + j * ACROSS));
-      UNROLLED(i, OWN_M) store_strip(job, 4 * (int(own_row) + i / 4 * DOWN) + i % 4, sums[i * (OWN_N / 4) + j]);
+      UNROLLED(quad, OWN_M / 4) {
+        int row = 4 * (int(own_row) + quad * DOWN);
+        uvec4 ahead[4];
+        UNROLLED(i, 4) ahead[i] = fetch_strip(job, row + i);
+        UNROLLED(i, 4) store_strip(job, row + i, sums[(4 * quad + i) * (OWN_N / 4) + j], ahead[i]);
+      }
     }
     chains_before = true;
   } while (chains_after);

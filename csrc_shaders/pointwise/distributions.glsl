@@ -10,3 +10,11 @@ float normal_cdf(float x) {
   float tail = 0.5 * series * exp(-z * z);
   return x < 0.0 ? tail : 1.0 - tail;
 }
+
+// The same in half the instructions, to within 4e-6 of the tail up to |x| = 4.3, which is enough for an fp16 result.
+// The polynomial is a minimax fit of the tail's logarithm, and keeps falling beyond that.
+float quick_normal_cdf(float x) {
+  float z = abs(x), high = 0.0083981169 + z * (-0.00089722255 + z * (5.6610534e-5 + z * -1.5440224e-6));
+  float tail = exp2(-1.0 + z * (-1.1511977 + z * (-0.45861978 + z * (-0.053773386 + z * high))));
+  return x < 0.0 ? tail : 1.0 - tail;
+}

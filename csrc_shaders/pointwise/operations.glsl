@@ -85,6 +85,7 @@ uvec4 checked_division(uvec2 a, uvec2 b, bool floored, Address fault) {
   DO(float, hard_gate, FLOAT_AB,                                                                             \
      rounded_product(b, rounded_product(bounded(exact_add(a, 3.0), 0.0, 6.0), 1.0 / 6)))                     \
   DO(float, loose_hard_gate, FLOAT_AB, b * (bounded(a + 3.0, 0.0, 6.0) * (1.0 / 6)))                         \
+  DO(float, loose_normal_gate, FLOAT_AB, b * quick_normal_cdf(a))                                            \
   DO(float, rough_exp, FLOAT_A, keep_nan(a, exp(a)))                                                         \
   DO(float, rough_gate, FLOAT_AB, gated(b, keep_nan(a, exp(-a))))                                            \
   DO(float, rough_cubic_gate, FLOAT_AB, gated(b, keep_nan(a, exp(minus_cubic(a)))))                          \

@@ -1,5 +1,6 @@
 """The launches whose pipelines are compiled for AMD: every tile under the heaviest calls, and the tests' samples."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -66,13 +67,18 @@ def _gemm_calls(dtype: torch.dtype, thorough: bool) -> Iterator[tuple[Any, ...]]
             yield from (conv(*sizes, layout) for sizes in ((64, 256, 3), (67, 255, 3), (3, 64, 17), (515, 255, 1)))
 
 
+def _patched_call(dtype: torch.dtype) -> tuple[Any, ...]:
+    x = torch.empty(64, 128, 55, 55, dtype=dtype, device="meta").contiguous(memory_format=torch.channels_last)
+    weight, bias = x.new_empty(128, 128, 3, 3), x.new_empty(128)
+    return "_conv2d_fused", x, weight, bias, 1, 1, 1, 1, *epilogues.fused(dtype, x, "gelu").values()
+
+
 def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
-    for tile, call in itertools.product(
-        tiles.available(limits, gemm.fragment(limits, dtype)), _gemm_calls(dtype, thorough)
-    ):
-        with mock.patch.object(Planner, "choose", return_value=(tile, 1)):
-            launches = list(_launches(limits, *call, candidates=False))
-        yield from launches
+    for tile in tiles.available(limits, gemm.fragment(limits, dtype), patches=True):
+        for call in [_patched_call(dtype)] if tile.patch else _gemm_calls(dtype, thorough):
+            with mock.patch.object(Planner, "choose", return_value=(tile, 1)):
+                launches = list(_launches(limits, *call, candidates=False))
+            yield from launches
 
 
 def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
@@ -102,4 +108,6 @@ def every(limits: Limits, thorough: bool) -> Iterator[Launch]:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         yield from _gemm(limits, dtype, thorough)
         yield from _attention(limits, dtype, thorough)
+    if limits.bfloat16_fragment:
+        yield from _gemm(dataclasses.replace(limits, splits_float32=True), torch.float32, thorough)
     yield from _samples(limits, thorough)

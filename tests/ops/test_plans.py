@@ -225,7 +225,7 @@ def test_the_first_candidate_is_the_untuned_plan(limits):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_there_is_a_tile_and_each_fits(dtype, limits):
     fragment = gemm.fragment(limits, dtype)
-    available = tiles.available(limits, fragment)
+    available = tiles.available(limits, fragment, patches=True)
     assert available
     for tile in available:
         assert tiles.shared_bytes(tile, fragment) <= limits.shared_bytes

@@ -7,7 +7,20 @@ import os
 
 import pytest
 import torch
-from support import FLOATS, in_smallest_parts, label, limits, plain_path, planning_with, random, shaders
+import torch.nn.functional as F
+from support import (
+    DEVICE,
+    FLOATS,
+    call,
+    first_and_exhaustive,
+    in_smallest_parts,
+    label,
+    limits,
+    plain_path,
+    planning_with,
+    random,
+    shaders,
+)
 
 from ops.epilogues import NAMES, fused
 from ops.oracles import check
@@ -102,6 +115,23 @@ def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
         for outputs, pixels in itertools.product(around(tile.m, 1), around(tile.n, 1)):
             x, w = random(1, channels, 2, pixels, dtype=dtype), random(outputs, channels, 2, 3, dtype=dtype)
             check("conv2d", x, w, random(outputs, dtype=dtype), padding=(0, 1))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("index", first_and_exhaustive(range(-1, -len(tiles.PATCHED) - 1, -1)))
+def test_taps_that_share_a_patch(index, splits):
+    """Tiles end within lines and images. An infinity at the end of a line must not reach the start of the next."""
+    dtype, fragment = torch.float16, FRAGMENTS[torch.float16]
+    patched = [tile for tile in tiles.available(limits(), fragment, patches=True) if tile.patch]
+    tile = patched[index % len(patched)] if patched else tiles.available(limits(), fragment)[-1]
+    weight, bias = random(tile.n + 8, 2 * tile.k, 3, 3, dtype=dtype) / 8, random(tile.n + 8, dtype=dtype)
+    with forced(tile, splits, dtype):
+        for batch, height, width in ((3, 7, tile.m // 8 + 1), (tile.m, 2, 1)):
+            x = channels_last(random(batch, 2 * tile.k, height, width, dtype=dtype))
+            check("conv2d", x, weight, bias, padding=1)
+            x[0, 0, 0, -1] = torch.inf
+            actual = call(F.conv2d, DEVICE, x, weight, bias, padding=1)
+            assert torch.equal(actual.isfinite().cpu(), F.conv2d(x.float(), weight.float(), padding=1).isfinite())
 
 
 def tiles_of_other_families():

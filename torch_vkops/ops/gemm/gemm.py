@@ -132,6 +132,15 @@ def _plan_with_epilogue(
     )
 
 
+def _suits_patch(a: Factor, geometry: Geometry, depth: int) -> bool:
+    """Whether the taps in a row of a convolution's window can share a tile of A that is `depth` channels deep."""
+    if a.kind != Kind.NHWC or len(geometry.size) != 2:
+        return False
+    window = dict(geometry.constants)
+    across = [window[f"{name}_W"] for name in ("KERNEL", "PADDING", "STRIDE", "DILATION")]
+    return across == [3, 1, 1, 1] and window["GROUP_CHANNELS"] % depth == 0
+
+
 def plan_tiled(
     planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program, geometry: Geometry
 ) -> None:
@@ -144,10 +153,13 @@ def plan_tiled(
     shape, parts = fragment(limits, dtype), _planes(limits, dtype)
     tiled = problem._replace(k=parts * problem.k)
     thin = is_matmul and tiled.thin
-    tile, splits = planner.choose(
-        ranking.ranked, tiled, limits, shape, default=ranking.for_matmul if is_matmul else None
-    )
-    groups = problem.tiles(tile) * splits
+    width = geometry.size[-1] if shape and _suits_patch(a, geometry, tiles.PATCH_DEPTH * shape[2] // parts) else 0
+    if is_matmul:
+        tile, splits = planner.choose(ranking.ranked, tiled, limits, shape, default=ranking.for_matmul)
+    else:
+        tile, splits = planner.choose(ranking.ranked, tiled, limits, shape, width)
+    groups = problem.tiles(tile, width) * splits
+    out_size = *geometry.out_size[:-1], geometry.out_size[-1] + tile.patch
     # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
     chained = dtype == result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
     own: dict[str, Any]
@@ -157,7 +169,7 @@ def plan_tiled(
         jobs = ranking.jobs_per_workgroup(tiled, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
-        own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early}
+        own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "PATCH": tile.patch}
         own["REPEAT"] = tile.repeat if thin else jobs > 1
     a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
     stored = 1 if thin and problem.n % widest else 4
@@ -197,8 +209,8 @@ def plan_tiled(
         b_batch_stride=b.batch_stride,
         height=geometry.size[-2],
         width=geometry.size[-1],
-        out_width=divisor(geometry.out_size[-1]),
-        out_area=divisor(math.prod(geometry.out_size)),
+        out_width=divisor(out_size[-1]),
+        out_area=divisor(math.prod(out_size)),
         **problem._asdict(),
         **dict(geometry.constants),
         **own,

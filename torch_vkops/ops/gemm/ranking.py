@@ -49,9 +49,10 @@ class Problem(NamedTuple):
         short = self.batches > 1 and self.m <= _THIN_LENGTH and self.n <= _THIN_LENGTH and self.k <= _THIN_LENGTH
         return short and (self.n <= _THIN_HEAD or self.k <= _THIN_HEAD)
 
-    def tiles(self, tile: Tile) -> int:
-        """Returns the number of tiles that cover the result."""
-        return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n) * self.batches
+    def tiles(self, tile: Tile, width: int = 0) -> int:
+        """Returns the number of tiles that cover the result. A patch needs the `width` of the image."""
+        rows = self.m + tile.patch * (self.m // width + 1) if width else self.m
+        return ceil_div(rows, tile.m - 2 * tile.patch) * ceil_div(self.n, tile.n) * self.batches
 
 
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
@@ -78,6 +79,7 @@ def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits
 
 # Microseconds per unit of each term in `_times`, fitted to timings of every tile on an H200. Only the ratios matter.
 _COOPERATIVE_COSTS = (0.147, 0.0407, 0.0201, 0.0695, 0.217, 0.459, 2.62, 0.211)
+_PATCH_SAVING = 0.45  # of the time to load A
 _PLAIN_COSTS = (4.5, 0, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
 
 
@@ -92,13 +94,13 @@ class _Candidates(NamedTuple):
 
 
 @functools.lru_cache(_CHOICES_KEPT)
-def _candidates(k: int, least: int, limits: Limits, fragment: Fragment | None) -> _Candidates:
+def _candidates(k: int, least: int, limits: Limits, fragment: Fragment | None, patches: bool = False) -> _Candidates:
     """Lists each tile with each number of parts, from `least`, to split k into."""
     found: dict[Choice, tuple[int, ...]] = {}
-    for tile in available(limits, fragment):
+    for tile in available(limits, fragment, patches):
         if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
             continue  # lavapipe takes up to a minute to compile these
-        steps, resident = ceil_div(k, tile.k), _resident(tile, limits, fragment)
+        steps, resident = ceil_div(k, tile.k * (1 + 2 * tile.patch)), _resident(tile, limits, fragment)
         for wanted in (least, *(splits for splits in _SPLITS if splits > least)):
             splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
             found.setdefault((tile, splits), (*tile, splits, wanted * (wanted > least), resident))
@@ -106,20 +108,23 @@ def _candidates(k: int, least: int, limits: Limits, fragment: Fragment | None) -
     return _Candidates(list(found), Tile(*columns[:-3]), *columns[-3:])
 
 
-def _times(problem: Problem, candidates: _Candidates, limits: Limits, fragment: Fragment | None) -> np.ndarray:
+def _times(
+    problem: Problem, candidates: _Candidates, limits: Limits, fragment: Fragment | None, width: int = 0
+) -> np.ndarray:
     """Estimates each candidate's time, from how much of each kind of work the busiest compute unit does.
 
     It is infinite for a split of a problem that has tiles enough. If `problem.m` is a column, each m gets a row.
     """
     _, tile, splits, optional, resident = candidates
-    tiles, units = problem.tiles(tile), limits.compute_units
+    tiles, units = problem.tiles(tile, width), limits.compute_units
     jobs = ceil_div(tiles * splits, units)
-    waves, steps = ceil_div(jobs, resident), ceil_div(ceil_div(problem.k, tile.k), splits)
+    sharing = 1 + 2 * tile.patch  # k is split between whole patches
+    waves, steps = ceil_div(jobs, resident), ceil_div(ceil_div(problem.k, tile.k), splits * sharing) * sharing
     depth = jobs * steps * tile.k
     work: tuple[Any, ...] = (
         depth * tile.m * tile.n / 1e6,  # multiplying
         depth * tile.m * tile.n * (1 / tile.own_m + 1 / tile.own_n) / 1e4,  # reading shared memory
-        depth * (tile.m + tile.n) / 1e3,  # loading
+        depth * (tile.m * (1 - _PATCH_SAVING * tile.patch) + tile.n) / 1e3,  # loading
         jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
         waves * steps,  # waiting at each step
         waves,  # starting workgroups
@@ -141,10 +146,11 @@ def _unit(fragment: Fragment | None) -> int:
 
 
 @functools.lru_cache(_CHOICES_KEPT)
-def ranked(problem: Problem, limits: Limits, fragment: Fragment | None) -> list[Choice]:
-    """Returns the autotuning candidates, the fastest estimate first."""
-    candidates = _candidates(round_up(problem.k, _unit(fragment)), _least_splits(problem), limits, fragment)
-    times = _times(problem, candidates, limits, fragment)
+def ranked(problem: Problem, limits: Limits, fragment: Fragment | None, width: int = 0) -> list[Choice]:
+    """Returns the autotuning candidates, the fastest estimate first. `width` is the image's, if it suits a patch."""
+    k = round_up(problem.k, _unit(fragment))
+    candidates = _candidates(k, _least_splits(problem), limits, fragment, width > 0)
+    times = _times(problem, candidates, limits, fragment, width)
     return [candidates.choices[i] for i in times.argsort(kind="stable")[:_MAX_CANDIDATES] if times[i] < np.inf]
 
 

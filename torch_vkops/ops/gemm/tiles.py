@@ -11,7 +11,7 @@ class Tile(NamedTuple):
     """A workgroup's m x n tile of the result, and its step along k.
 
     An owner (see `owners`) computes own_m x own_n of the tile. The fields are specialization constants of the GEMM
-    shaders, and those with defaults are explained in gemm/cooperative.glsl.
+    shaders, and those with defaults are explained in gemm/cooperative.glsl and gemm/core.glsl.
     """
 
     m: int
@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     slices: int = 1
     early: bool = False
     repeat: bool = False
+    patch: bool = False
 
     @property
     def owners(self) -> int:
@@ -52,6 +53,15 @@ COOPERATIVE = [
     Tile(16, 32, 256, 16, 32, slices=8),
     Tile(16, 16, 512, 16, 16, slices=8),
 ]
+# For windows that are three pixels wide. Each step along k must stay within one tap.
+PATCH_DEPTH = 4  # fragments in a step
+PATCHED = [
+    Tile(m, n, 16 * PATCH_DEPTH, own_m, own_n, early=m == 192, patch=True)
+    for m, n, own_m, own_n in (
+        *((224, 128, 112, 32), (192, 128, 48, 64), (128, 192, 32, 64), (128, 128, 64, 64)),
+        *((256, 64, 64, 64), (128, 64, 64, 32), (256, 32, 64, 32), (128, 32, 32, 32)),
+    )
+]
 PLAIN = [
     Tile(64, 128, 16, 8, 8),
     Tile(128, 64, 16, 8, 8),
@@ -72,7 +82,7 @@ def shared_bytes(tile: Tile, fragment: Fragment | None) -> int:
     """Returns the shared memory that a tile needs, for the worst-case layout of the operands."""
     if fragment is None:
         return tile.k * (tile.m + tile.n + 8) * 4
-    operands = 2 * tile.k * (tile.m + tile.n) + 32 * max(tile.k, 16)
+    operands = 2 * tile.k * (tile.m + tile.n) + (16 * (tile.m + 16) if tile.patch else 32 * max(tile.k, 16))
     return max(operands, tile.owners * fragment[0] * (max(tile.own_n // 2, fragment[1]) + 8) * 4)
 
 
@@ -125,6 +135,7 @@ def fitted(tile: Tile, limits: Limits, fragment: Fragment | None) -> Tile | None
 
 
 @functools.cache
-def available(limits: Limits, fragment: Fragment | None) -> list[Tile]:
+def available(limits: Limits, fragment: Fragment | None, patches: bool = False) -> list[Tile]:
     """Returns the tiles that fit the device: those for cooperative matrices if `fragment` is given, else plain ones."""
-    return [one for tile in (COOPERATIVE if fragment else PLAIN) if (one := fitted(tile, limits, fragment))]
+    listed = COOPERATIVE + PATCHED * patches if fragment else PLAIN
+    return [one for tile in listed if (one := fitted(tile, limits, fragment))]

@@ -21,6 +21,7 @@ _PRELOADED = 2  # operands, as in pointwise/epilogue.glsl
 _ROUGH = {"exp", "gate", "cubic_gate"}
 _LOOSE = {name: f"loose_{name}" for name in ("add", "sub", "mul", "mul_add", "hard_gate")}
 _LOOSE |= {"gate": "rough_gate", "cubic_gate": "rough_cubic_gate"}
+_LOOSE_IN_FLOAT16 = _LOOSE | {"div": "loose_div", "normal_gate": "loose_normal_gate"}
 
 
 class Walk(NamedTuple):
@@ -67,7 +68,7 @@ def _function(step: Step, exact: bool) -> str:
     elif name in _ROUGH and step.dtype.itemsize == 2:
         name = f"rough_{name}"
     elif not exact:
-        name = "loose_div" if name == "div" and step.dtype == torch.float16 else _LOOSE.get(name, name)
+        name = (_LOOSE_IN_FLOAT16 if step.dtype == torch.float16 else _LOOSE).get(name, name)
     return f"op_{name}"
 
 
@@ -144,16 +145,13 @@ class _Lowering:
         operands = [self._read(operand, lane) for operand in step.operands]
         return self.call(_function(step, self.form.exact), *operands, *["fault"] * (step.operation in DIVISIONS))
 
-    def compute(self, preloaded: list[int]) -> dict[int, list[str]]:
-        """Loads the sources, but for those that are `preloaded`, and runs the steps. Returns each register's lanes."""
+    def compute(self, loaded: dict[int, str]) -> dict[int, list[str]]:
+        """Loads the sources whose bits are not in `loaded`, and runs the steps. Returns each register's lanes."""
         form, lanes = self.form, range(self.form.vector)
         if not form.targets:
             self._lanes[GIVEN] = [self.call("lane_of", "values", lane) for lane in lanes]
         for number, access in enumerate(form.sources):
-            if number in preloaded:
-                bits = [self.call("preloaded_bits", "preloaded", preloaded.index(number))] * form.vector
-            else:
-                bits = self.loads(number)
+            bits = [loaded[number]] * form.vector if number in loaded else self.loads(number)
             unpack, code = "float_in" if access.dtype.is_floating_point else "integer_in", TYPE_CODES[access.dtype]
             self._lanes[access.register] = [self.call(unpack, bits[k], k % access.width, code) for k in lanes]
         for register, word, is_float in form.scalars:
@@ -179,36 +177,51 @@ class _Lowering:
         self.call("store_items", f"output{number}", self._offset(access), access.dtype.itemsize, len(values), bits)
 
 
-def _can_preload(access: Access, vector: int) -> bool:
-    return [walk.parameter for walk in access.walks] == ["inner"] and access.width == vector
-
-
-def _variant(form: Form) -> ShaderVariant:
+def _compute_hooks(form: Form) -> tuple[Hook, ...]:
+    """Returns the hook of pointwise/pointwise.comp."""
     main = _Lowering(form)
-    if form.targets:
-        lanes = main.compute([])
-        for number, access in enumerate(form.targets):
-            main.store(number, lanes[access.register])
-        hooks = [main.body.hook("compute")]
+    lanes = main.compute({})
+    for number, access in enumerate(form.targets):
+        main.store(number, lanes[access.register])
+    return (main.body.hook("compute"),)
+
+
+def _epilogue_hooks(form: Form, is_prologue: bool) -> tuple[Hook, ...]:
+    """Returns the hooks of pointwise/epilogue.glsl, or those of gemm/prologue.glsl, which loads nothing ahead."""
+    early, ahead, main = _Lowering(form), _Lowering(form), _Lowering(form)
+    whole = {k: [walk.parameter for walk in a.walks] for k, a in enumerate(form.sources) if a.width == form.vector}
+    preloaded = [k for k in whole if whole[k] == ["inner"]][:_PRELOADED]
+    bits = [early.loads(number)[0] for number in preloaded] + [early.call("no_bits")] * _PRELOADED
+    early.call("preloaded_from", *bits[:_PRELOADED])
+    loaded = {number: main.call("preloaded_bits", "preloaded", which) for which, number in enumerate(preloaded)}
+    varying = [k for k in whole if whole[k] == ["at"]] + [k for k in whole if len(whole[k]) > 1]
+    if varying and not is_prologue:
+        ahead.loads(varying[0])
+        loaded[varying[0]] = "ahead"
     else:
-        early = _Lowering(form)
-        preloaded = [k for k, access in enumerate(form.sources) if _can_preload(access, form.vector)][:_PRELOADED]
-        bits = [early.loads(number)[0] for number in preloaded] + [early.call("no_bits")] * _PRELOADED
-        early.call("preloaded_from", *bits[:_PRELOADED])
-        main.call("from_lanes", *(main.compute(preloaded)[form.steps[-1][0]] * 4)[:4])
-        hooks = [early.body.hook("preload"), main.body.hook("epilogue")]
+        ahead.call("no_bits")
+    main.call("from_lanes", *(main.compute(loaded)[form.steps[-1][0]] * 4)[:4])
+    if is_prologue:
+        return early.body.hook("prologue_preload"), main.body.hook("prologue")
+    return early.body.hook("preload"), ahead.body.hook("load_ahead"), main.body.hook("finish")
+
+
+def _variant(form: Form, is_prologue: bool = False) -> ShaderVariant:
     sources = tuple(f"input{k}" for k in range(len(form.sources)))
     targets = (*(f"output{k}" for k in range(len(form.targets))), *["fault"] * form.divides)
     words = tuple(f"word{k}" for k in range(form.words))
-    return ShaderVariant(tuple(hooks), sources, targets, words)
+    return ShaderVariant(
+        _compute_hooks(form) if form.targets else _epilogue_hooks(form, is_prologue), sources, targets, words
+    )
 
 
-def _as_prologue(variant: ShaderVariant) -> ShaderVariant:
-    """Renames an epilogue's hooks to those of gemm/prologue.glsl, and its push constants so that they do not clash."""
+def _prologue(form: Form) -> ShaderVariant:
+    """Returns a prologue's variant, with its push constants renamed so that they do not clash with the epilogue's."""
+    variant = _variant(form, is_prologue=True)
     names: dict[Argument, str] = {name: PROLOGUE + name for group in variant[1:] for name in group}
     renamed = (
-        Hook(name, tuple((function, tuple(names.get(a, a) for a in arguments)) for function, arguments in hook.calls))
-        for name, hook in zip(("prologue_preload", "prologue"), variant.hooks, strict=True)
+        Hook(name, tuple((function, tuple(names.get(a, a) for a in arguments)) for function, arguments in calls))
+        for name, calls in variant.hooks
     )
     return ShaderVariant(tuple(renamed), *(tuple(names[name] for name in group) for group in variant[1:]))
 
@@ -218,5 +231,5 @@ def shader(base: str, form: Form, prologue: Form | None = None) -> str:
     """Returns the name of the variant of the shader `base` that runs a program, and for a GEMM perhaps a prologue."""
     variant = _variant(form)
     if prologue:
-        variant = ShaderVariant._make(map(operator.add, variant, _as_prologue(_variant(prologue))))
+        variant = ShaderVariant._make(map(operator.add, variant, _prologue(prologue)))
     return catalog.add_variant(base, variant)
