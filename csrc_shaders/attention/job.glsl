@@ -144,7 +144,7 @@ float score_of(float product, uint mask_bits) {
 bool is_hidden(int row, int column) { return column >= end_key || (CAUSAL && column > row); }
 
 // Returns 1 / total, or for a row whose keys are all hidden, 0 or the NaN of a softmax.
-float normalizer(float total) { return total == 0.0 ? (SPELLED_OUT ? NOT_A_NUMBER : 0.0) : 1.0 / total; }
+float normalizer(float total) { return total == 0.0 ? uintBitsToFloat(SPELLED_OUT ? ~0u >> 1 : 0u) : 1.0 / total; }
 
 void store_result(int row, int column, vec4 values, vec4 more) {
   uvec4 bits = pack(values, more, TYPE);

@@ -117,7 +117,8 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     operands = own * (depth // slices + step) * limits.operand_copies // 2
     sums = own * (columns // slices + step * (3 if problem.mask_size else 2)) + 2 * (own - m) * n
     loaded = sum(_loading_registers(problem, keys, line // 8, threads) for line in (depth, columns))
-    registers, shader = (operands + sums) // lanes + loaded + 56, _COOPERATIVE[problem.dtype]
+    others = 56 + 12 * bool(problem.mask_size) + 32 * (slices > 1)
+    registers, shader = (operands + sums) // lanes + loaded + others, _COOPERATIVE[problem.dtype]
     return Tiling(shader, threads, rows, columns, keys, 16 * chunks, registers, tuple(constants.items()))
 
 
