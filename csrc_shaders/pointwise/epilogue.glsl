@@ -19,19 +19,19 @@ float lane_of(const vec4 values, const int lane) { return values[lane]; }
 vec4 from_lanes(const float x, const float y, const float z, const float w) { return vec4(x, y, z, w); }
 
 // The three hooks. `load_ahead` loads one operand that differs for each result, such as a residual, so that a shader can
-// have several of those loads in flight. `finish` returns the program's results for the first OUT_VECTOR `values`, not
-// yet rounded.
+// have several of those loads in flight. `apply_epilogue` returns the program's results for the first OUT_VECTOR
+// `values`, not yet rounded.
 Preloaded preload(const int inner) { return preloaded_from(uvec4(0), uvec4(0)); }
 
 uvec4 load_ahead(const int inner, const int outer, const int at) { return uvec4(0); }
 
-vec4 finish(const vec4 values, const Preloaded preloaded, const uvec4 ahead, const int inner, const int outer,
-            const int at) {
+vec4 apply_epilogue(const vec4 values, const Preloaded preloaded, const uvec4 ahead, const int inner, const int outer,
+                    const int at) {
   keep_library();
   preloaded_bits(preloaded, 0);
   return from_lanes(lane_of(values, 0), 0.0, 0.0, 0.0);
 }
 
 vec4 epilogue(const vec4 values, const Preloaded preloaded, const int inner, const int outer, const int at) {
-  return finish(values, preloaded, load_ahead(inner, outer, at), inner, outer, at);
+  return apply_epilogue(values, preloaded, load_ahead(inner, outer, at), inner, outer, at);
 }

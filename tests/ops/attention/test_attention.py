@@ -110,6 +110,11 @@ def test_large_heads_run_on_cooperative_matrices(head):
     assert ("attention_coopmat_f16" in ran) == bool(limits().float16_fragment)
 
 
+@pytest.mark.parametrize("dtype", first_and_exhaustive([torch.float16, torch.bool]), ids=label)
+def test_what_follows_a_masks_row_is_not_read_as_keys(dtype):
+    check(*operands(torch.float16), (torch.rand(20, 80) < 0.7).to(dtype)[:, :70])  # the gaps are poisoned
+
+
 def test_a_very_long_cache_is_added_to_its_end():
     query, key, value = operands(queries=1, keys=300_000)
     check(query, key, value + 1)

@@ -233,6 +233,11 @@ def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def _with_aligned_rows(mask: torch.Tensor) -> torch.Tensor:
+    """Returns a copy of `mask` whose rows start at whole vectors, so that the shaders can load them in those."""
+    return aten.constant_pad_nd.default(mask.contiguous(), (0, -mask.size(-1) % 8))[..., : mask.size(-1)]
+
+
 def _operand(graph: Graph, before: Node, source: Node, shape: Shape, transposed: bool) -> Node:
     """Returns `source` as a tensor of `shape`. If `transposed`, it holds that tensor's matrices transposed."""
     like, step = value(source).resized(shape), value(source).strides[-1:]
@@ -290,6 +295,10 @@ def recognise(graph: Graph) -> None:
                 _rewrite(graph, match, mutated)
             except _Declined as why:
                 graph.note(next(n for n in match.nodes if n.target in _SOFTMAXES), f"not fused as attention: {why}")
+    foldable = graph.foldable() if explained else ()
+    for node in graph.calls(attention.overload):
+        if (mask := arguments(node)["attn_mask"]) in foldable and value(mask).shape:
+            node.update_arg(3, graph.add(node, _with_aligned_rows, mask, like=value(mask).resized(value(mask).shape)))
     for node in graph.calls(*_SOFTMAXES):
         if node not in explained and _feeds_matmul(node):
             reason = "its rows are not a matmul's, only scaled and masked, or the scores are needed elsewhere too"

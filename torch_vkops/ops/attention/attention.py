@@ -213,7 +213,8 @@ def _plan_launches(
     if tiling.shader == "attention_plain":
         vector = min(vector, 4)
     else:
-        own["MASK_VECTOR"] = _vector(matrix)
+        *outer, step = used_strides(matrix)  # an aligned load may pass the end of a row, since those keys are hidden
+        own["MASK_VECTOR"] = matrix.vector(*outer) if step == 1 else 1
     if tiling.splits > 1:
         target = planner.scratch((tiling.splits, problem.batches, queries, round_up(width, 4) + 4), torch.float32)
     planner.launch(

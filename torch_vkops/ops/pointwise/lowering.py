@@ -203,7 +203,7 @@ def _epilogue_hooks(form: Form, is_prologue: bool) -> tuple[Hook, ...]:
     main.call("from_lanes", *(main.compute(loaded)[form.steps[-1][0]] * 4)[:4])
     if is_prologue:
         return early.body.hook("prologue_preload"), main.body.hook("prologue")
-    return early.body.hook("preload"), ahead.body.hook("load_ahead"), main.body.hook("finish")
+    return early.body.hook("preload"), ahead.body.hook("load_ahead"), main.body.hook("apply_epilogue")
 
 
 def _variant(form: Form, is_prologue: bool = False) -> ShaderVariant:
