@@ -202,7 +202,7 @@ def stored(peer="CUDA on a card", names=SUITES):
         made.compare([11.0, 10.0])
         return made
 
-    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:8]}
+    rows = {name: [row(c.name, c.tags, c.peers) for c in SUITES[name].cases(1)] for name in list(SUITES)[:9]}
     rows |= {
         "eager": [row("AlexNet batch 1 fp16 on the device", ["CNNs"], ["eager"])],
         "start": [row("ResNet-50: first result", ["first result, empty caches"], [])],
@@ -220,7 +220,7 @@ def stored(peer="CUDA on a card", names=SUITES):
 
 @needs_matplotlib
 @pytest.mark.parametrize(
-    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 24), ("the CPU", ["conv"], 5), ("the CPU", ["start"], 0)]
+    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 27), ("the CPU", ["conv"], 7), ("the CPU", ["start"], 0)]
 )
 def test_the_plot_shows_wins_and_losses(peer, names, bars):
     picture = importlib.import_module("torch_vkops.tools.bench.plot").draw(stored(peer, names))
