@@ -127,8 +127,12 @@ def test_any_number_of_operands():
 @pytest.mark.parametrize(
     ("chain", "values"),
     [
-        (lambda y: y.float() * 2, [1, -2]),
-        (lambda y: y.bfloat16(), [1, -2]),
+        (lambda y: y.float() * 2, [1027, 30000]),
+        (lambda y: y.bfloat16(), [1, 30000]),
+        (lambda y: (y.float() / 7).half().float(), [1, 341]),
+        (lambda y: y.acos(), [0.25, 0.3335]),
+        (lambda y: (y.abs().clamp(min=1) - 1).log(), [0.25, 0.3335]),
+        (lambda y: y.copysign(1 - y), [0.25, 0.3335]),
         (lambda y: y.nan_to_num(), [1, 30000]),
         (lambda y: torch.where(y.isinf(), 0, y), [1, 30000]),
         (lambda y: (y - 3080).floor(), [1, 1027]),

@@ -31,6 +31,8 @@ OWN = Term(torch.float32, leaf=torch.empty((), device="meta"))  # the operator's
 _SUMS, _BIAS = -2, -3  # registers beside those of the bytecode
 # Operations whose results jump, so that they tell a rounded value from one that is not, or an overflow from none.
 _JUMPS = {"eq", "ne", "lt", "le", "floor", "ceil", "round", "trunc", "to_integer", "fmod", "remainder", "floor_divide"}
+_JUMPS |= {"signbit", "copysign", "atan2"}  # at 0
+_JUMPS |= {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "pow"}  # to NaN, as acos does for a sum just above 1
 _Leaves = Sequence[Any] | None
 
 
@@ -45,9 +47,15 @@ def _steps(operands: Sequence[Any], code: Sequence[int], scalars: Sequence[Any])
 
 
 def _is_exact(steps: Sequence[Step], dtype: torch.dtype) -> bool:
-    """Whether to round each step as eager mode does: if a result jumps, or is cast on the way to another `dtype`."""
+    """Whether to round each step as eager mode does. `dtype` is that of the operator's own result.
+
+    It must if a result jumps, if a step on the way casts to another dtype, or if the last step's dtype would keep
+    digits or a range that an earlier 16-bit value lacks.
+    """
     casts = any(step.operation == "copy" and step.dtype != dtype for step in steps[:-1])
-    return casts or any(step.operation in _JUMPS for step in steps)
+    floats = [dtype, *(step.dtype for step in steps if step.dtype in FLOATS)]
+    widens = any(each not in (torch.float32, floats[-1]) for each in floats)
+    return casts or widens or any(step.operation in _JUMPS for step in steps)
 
 
 def _unrounded(step: Step) -> Step:
