@@ -168,6 +168,16 @@ def test_sizes_may_be_dynamic(compiler):
         assert others(kernel.name for kernel in profile.kernels) == []
 
 
+def test_a_dynamic_result_may_become_empty():
+    def function(x, weight, gate):
+        return F.linear(x[: len(x) // 4], weight) * gate[: len(x) // 4]
+
+    compiled = dynamo(function, (), dynamic=True)
+    for batch in (12, 3):
+        args = torch.randn(batch, 5, 8), torch.randn(6, 8), torch.randn(batch, 1, 6)
+        assert_close(compiled(*to(DEVICE, args)), function(*args))
+
+
 def test_a_value_that_is_needed_twice_is_another_result_of_its_chain():
     def function(x, y):
         total = x + y

@@ -90,7 +90,8 @@ def check(
     if result.dtype not in FLOATS or steps[-1].dtype not in FLOATS:
         raise RuntimeError(f"{operator}: an epilogue cannot turn {result.dtype} into {steps[-1].dtype}")
     for operand in operands:
-        if not _broadcasts(operand.shape, result.shape) and _refinement(operand.shape, result.shape) is None:
+        suits = _broadcasts(operand.shape, result.shape) or _refinement(operand.shape, result.shape) is not None
+        if not suits and (operand.numel() or result.numel()):  # a size of 0 does not tell what it was split into
             raise RuntimeError(
                 f"{operator}: an operand {tuple(operand.shape)} does not suit the result {tuple(result.shape)}"
             )
