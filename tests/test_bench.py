@@ -1,5 +1,6 @@
 """The `bench` command, its plot, and the page that is made from its JSON."""
 
+import dataclasses
 import datetime
 import importlib.util
 import json
@@ -181,7 +182,7 @@ def test_trials_get_ready_in_few_rounds(room, sizes):
     assert list(map(len, schedule.rounds(trials, room))) == sizes
 
 
-@pytest.mark.parametrize("suite", ["depthwise", "conv", "matmul"])
+@pytest.mark.parametrize("suite", ["depthwise", "conv", "matmul", "attention"])
 def test_the_pipelines_that_are_made_ahead_are_those_that_the_cases_use(suite, monkeypatch):
     monkeypatch.setattr(torch, "randn", torch.empty)
     for case in SUITES[suite].cases(128):
@@ -191,7 +192,8 @@ def test_the_pipelines_that_are_made_ahead_are_those_that_the_cases_use(suite, m
         support.forget_plans()
         with mock.patch.object(planning, "plans", side_effect=LookupError) as planned, pytest.raises(LookupError):
             case.ours(*inputs)
-        assert operator.plans(arguments, support.limits(), True) == planning.plans(*planned.call_args.args, True)
+        limits = dataclasses.replace(support.limits(), splits_float32=case.high_precision)
+        assert operator.plans(arguments, limits, True) == planning.plans(*planned.call_args.args, True)
 
 
 def stored(peer="CUDA on a card", names=SUITES):

@@ -40,6 +40,7 @@ class BenchCase:
     synchronised: bool = False  # whether to time whole calls on an idle device, as those that use the host need
     make: Callable[[], list[torch.Tensor]] | None = None  # makes CPU inputs, in place of random ones of `shapes`
     tolerance: float | None = None  # the largest relative error that passes, if it is not the dtype's usual one
+    high_precision: bool = False  # whether `ours` sets the fp32 precision to "high"
     library: str = ""  # an optional module that it needs
     # Maps a call's number and the inputs to that call's arguments, if no two calls of a `burst` may have the same.
     fresh: Callable[..., tuple[Any, ...]] | None = None
@@ -219,9 +220,8 @@ def dropin(shrink: int) -> Iterator[BenchCase]:
 def _at_high_precision(case: BenchCase) -> BenchCase:
     """Returns an fp32 case with the precision set to "high" for our side alone."""
     tags = frozenset({"fp32, high precision"})
-    return replace(
-        case, name=f"{case.name}, high", ours=precision.high()(case.ours), tags=tags, tolerance=2e-5, ends_in=None
-    )
+    ours = precision.high()(case.ours)
+    return replace(case, name=f"{case.name}, high", ours=ours, tags=tags, tolerance=2e-5, high_precision=True)
 
 
 def conv(shrink: int) -> Iterator[BenchCase]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -92,7 +92,8 @@ def create_pipelines(cases: Sequence[BenchCase], tune: bool) -> None:
     for case in cases:
         if case.ends_in:
             operator, arguments = case.ends_in(*inputs(case, torch.device("meta")))
-            plans += operator.plans(arguments, context.limits, candidates=tune)
+            limits = replace(context.limits, splits_float32=case.high_precision)
+            plans += operator.plans(arguments, limits, candidates=tune)
     context.pipelines.prepare(recipe for plan in plans for recipe in recipes(plan, context.limits))
 
 
