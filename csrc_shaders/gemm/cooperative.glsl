@@ -9,6 +9,10 @@
 #extension GL_KHR_shader_subgroup_basic : require
 #include "include/common.glsl"
 
+// With BRANCHLESS, results that are not wanted are stored at SINK, which nothing reads. Branches around the stores keep
+// a driver from overlapping the loads of a residual. Without one they are cheaper than many stores to one address.
+layout(constant_id = 29) const bool BRANCHLESS = false;
+#define SINK advance(Address(zeros), 1, 128)
 #define CHUNK_OF(vector) 8
 #ifdef PLANES
 void put_split(bool is_b, uint row, uint depth, uvec4 first, uvec4 second);

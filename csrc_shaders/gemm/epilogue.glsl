@@ -35,6 +35,12 @@ uvec4 operand_at(Place place) { return load_ahead(place.column, place.row, offse
 void store_results(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead) {
   vec4 results = apply_epilogue(sums, preloaded, ahead, place.column, place.row, offset_of(place));
   Address to = advance(Address(target), offset_of(place), OUT_SIZE);
+#ifdef SINK
+  if (BRANCHLESS) {
+    store(place.wanted ? to : SINK, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
+    return;
+  }
+#endif
   if (place.wanted && CHAINED) keep(to, results);
   else if (place.wanted) store(to, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
 }

@@ -29,7 +29,7 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
-ZEROS = Pointer(-2)  # at least 16 zero bytes, which the runtime provides
+ZEROS = Pointer(-2)  # 128 zero bytes that the runtime provides, and then 128 that a shader may overwrite
 FAULT = Pointer(-1)  # the buffer in which a call's shaders report errors: see runtime/faults.py
 _WORK_OF_A_BYTE = 16  # a GPU does about this many operations in the time that it reads or writes a byte
 
