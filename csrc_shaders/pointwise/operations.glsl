@@ -59,6 +59,7 @@ uvec4 checked_division(uvec2 a, uvec2 b, bool floored, Address fault) {
   DO(float, maximum, FLOAT_AB, larger(a, b))                                                                 \
   DO(float, minimum, FLOAT_AB, smaller(a, b))                                                                \
   DO(float, relu, FLOAT_A, a < 0.0 ? 0.0 : a)                                                                \
+  DO(float, relu6, FLOAT_A, a < 0.0 ? 0.0 : a > 6.0 ? 6.0 : a)                                               \
   DO(float, clamp, FLOAT_ABC, smaller(larger(a, b), c))                                                      \
   DO(float, floor, FLOAT_A, keep_nan(a, floor(a)))                                                           \
   DO(float, ceil, FLOAT_A, keep_nan(a, ceil(a)))                                                             \

@@ -21,7 +21,7 @@ def as_epilogue(name: str, dtype: torch.dtype) -> Lowered:
         return _NONE
     own = epilogue.OWN
     return epilogue.arguments(
-        apply("relu", dtype, own) if name == "relu" else apply("clamp", dtype, own, *_BOUNDS[name])
+        apply("clamp", dtype, own, *_BOUNDS[name]) if name == "relu1" else apply(name, dtype, own)
     )
 
 

@@ -26,6 +26,7 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **_named("add sub mul"),
     "mul_add": lambda a, b, c: a * b + c,
     **_named("neg abs copysign maximum minimum relu clamp floor ceil round trunc sqrt rsqrt erf"),
+    "relu6": lambda a: a.clamp(0, 6),
     "normal_gate": lambda a, b: b * torch.special.ndtr(a),
     "hard_gate": lambda a, b: b * torch.nn.functional.hardsigmoid(a),
     **_named("fmod remainder floor_divide log log2 log10 log1p pow exp exp2 expm1 tanh"),

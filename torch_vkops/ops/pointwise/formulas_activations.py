@@ -18,7 +18,16 @@ aten = torch.ops.aten
 formula("relu")(
     lambda dtype, x: apply("relu", dtype, x) if dtype.is_floating_point else promoted("maximum", dtype, x, 0)
 )
-formula("hardtanh")(lambda dtype, x, min_val=-1, max_val=1: clamp(dtype, x, min_val, max_val))
+
+
+@formula("hardtanh")
+def _hardtanh(dtype: torch.dtype, x: Term, min_val: float = -1, max_val: float = 1) -> Term:
+    """ReLU6 has an operation of its own, since constant bounds make a depthwise layer's epilogue quicker."""
+    if dtype.is_floating_point and min_val == 0 and max_val == 6:
+        return apply("relu6", dtype, x)
+    return clamp(dtype, x, min_val, max_val)
+
+
 formula("sigmoid")(lambda dtype, x: promoted("gate", dtype, x, 1))
 formula("silu")(lambda dtype, x: apply("gate", dtype, x, x))
 formula("hardsigmoid")(lambda dtype, x: apply("hard_gate", dtype, x, 1.0))
