@@ -9,7 +9,7 @@ from torch_vkops.ops.pointwise.bytecode import Step, decode, encode
 STEPS = {
     "relu": ("relu", "x"),
     "relu1": ("clamp", "x", -1.0, 1.0),
-    "relu6": ("clamp", "x", 0.0, 6.0),
+    "relu6": ("relu6", "x"),
     "silu": ("gate", "x", "x"),
     "gelu": ("normal_gate", "x", "x"),
     "gelu_tanh": ("cubic_gate", "x", "x"),
@@ -20,6 +20,7 @@ NAMES = ("none", *STEPS)
 _LINEAR = {"add": torch.add, "mul": torch.mul, "copy": torch.clone}
 _MEANINGS = {
     "relu": torch.relu,
+    "relu6": F.relu6,
     "clamp": torch.clamp,
     "gate": lambda a, b: torch.sigmoid(a) * b,
     "normal_gate": lambda a, _: F.gelu(a),

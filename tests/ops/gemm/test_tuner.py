@@ -100,6 +100,7 @@ def test_the_fastest_candidate_is_chosen_and_remembered(timings, winner, monkeyp
 
     monkeypatch.setattr(autotune, "BoundPlan", Timed)
     monkeypatch.setattr(autotune, "fastest", spy)
+    monkeypatch.setattr(autotune, "_warm_up", lambda load: None)  # on a GPU it times something that is no candidate
     timings.side_effect = lambda runs, _: [1 if run.func.__self__.plan is candidates[winner] else 2 for run in runs]
     for _ in range(2):
         multiply()
