@@ -46,8 +46,10 @@ def _summary(report: Record) -> str:
 
 
 def _group(suite: str, row: Row) -> str:
-    """The end of a row's name that it shares with the others of its table."""
-    ending = re.search(r"(on the device, .*|host to host|fp\d+ batch \d+)$", row.name)
+    """The end of a row's name that it shares with the others of its table, or the tag of the large layers."""
+    if row.tags == ["large"]:
+        return "large"
+    ending = re.search(r"(on the device, .*|host to host|fp\d+ batch \d+(, high)?)$", row.name)
     return ending[0] if ending and suite in ("models", "conv", "depthwise") else ""
 
 
