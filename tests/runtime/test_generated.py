@@ -70,8 +70,9 @@ def test_variants_on_cooperative_matrices_are_valid():
 @builds
 def test_every_operation_gives_a_valid_variant(limits):
     floats, integers = (0, 0, 0), (1, 1, 1)
-    unary = "neg abs relu floor ceil round trunc sqrt rsqrt erf log log2 log10 log1p exp exp2 expm1 tanh sin cos tan"
-    counts = dict.fromkeys(f"{unary} signbit to_integer to_float copy".split(), 1) | {"mul_add": 3, "clamp": 3}
+    unary = "neg abs floor ceil round trunc sqrt rsqrt erf log log2 log10 log1p exp exp2 expm1 tanh sin cos tan"
+    counts = dict.fromkeys(f"{unary} relu relu6 signbit to_integer to_float copy".split(), 1)
+    counts |= {"mul_add": 3, "clamp": 3}
     steps = [Step("where", torch.float16, (1, 0, 0)), Step("where", torch.int8, integers)]
     for name in OPERATIONS.keys() - {"where"}:
         operands = (integers if name.startswith("int_") or name == "to_float" else floats)[: counts.get(name, 2)]

@@ -170,7 +170,7 @@ def plan_tiled(
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "PATCH": tile.patch}
-        own["BRANCHLESS"] = splits == 1 and any(x.numel == result.numel for x in epilogue.sources.values())
+        own["BRANCHLESS"] = splits == 1 and any(x.numel == result.numel > problem.n for x in epilogue.sources.values())
         own["REPEAT"] = tile.repeat if thin else jobs > 1
     a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
     stored = 1 if thin and problem.n % widest else 4
