@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torch_vkops.tools import cli
-from torch_vkops.tools.bench import changing_shapes, schedule, sides, timing, trials, workers
+from torch_vkops.tools.bench import changing_shapes, ncnn_peer, schedule, sides, timing, trials, workers
 from torch_vkops.tools.bench.networks import Workload
 from torch_vkops.tools.bench.suites import SUITES, Suite
 from torch_vkops.tools.commands import bench as command
@@ -29,7 +29,7 @@ class InlineWorker:
         self.outcome = self.outcome or workers.attempt(self.side, lambda: expected)
         return self.outcome
 
-    def wait(self):
+    def wait(self, seconds=None):
         pass
 
     request_exit = close = wait
@@ -150,3 +150,20 @@ def test_the_turns_of_a_round_alternate(monkeypatch):
     together = [("suite", trials.Trial(name, None, begin, spread=name != "b", self_checked=True)) for name in "abc"]
     assert list(schedule._round(together, False, lambda text: None)) == [[], [], []]
     assert order == ["a ours", "a peer", "c ours", "c peer"] * 2
+
+
+def test_ncnn_has_the_median_of_its_turns_for_its_faster_right_form(monkeypatch):
+    expected, turn = torch.ones(1, 4), mock.Mock(return_value=torch.ones(1, 4))
+    workload = Workload("AlexNet", 1, True, turns=3)
+    for forms, latencies, figure in [([1, 1], [[5, 1], [4, 9], [3, 8]], 4), ([2, 1], [[1], [9], [8]], 8)]:
+        monkeypatch.setattr(ncnn_peer, "_load", mock.Mock(side_effect=[(expected[0] * n).clone for n in forms]))
+        monkeypatch.setattr(timing, "latencies_us", mock.Mock(side_effect=latencies))
+        assert ncnn_peer.run(workload, turn).figures == (figure,)
+    assert turn.call_count == 6
+
+
+def test_a_worker_that_is_not_ready_in_time_fails():
+    worker = workers.Worker(print)
+    worker.wait(0.0)
+    worker.close()
+    assert "no answer" in worker.take_turn(torch.zeros(1)).failure

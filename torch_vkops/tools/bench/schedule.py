@@ -1,12 +1,13 @@
 """Orders the cases of a benchmark run, and keeps a failure in one case from stopping the others.
 
 Trials run in *rounds*. All the trials of a round start their processes and compile in parallel, and are then timed one
-at a time. Trials that have several turns go first, and alternate.
+at a time. Trials that have several turns alternate.
 """
 
 import contextlib
 import itertools
 import os
+import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -62,19 +63,26 @@ def _expected(trial: Trial) -> torch.Tensor:
     return torch.empty(0) if trial.self_checked else sides.reference(trial.workload)
 
 
-def _alternate(workers: Sequence[tuple[Worker, torch.Tensor]], say: Say) -> None:
-    """Gives each worker a turn with its expected result, again and again until all have finished."""
+def _alternate(workers: Sequence[tuple[Worker, torch.Tensor]], say: Say) -> Iterator[None]:
+    """Gives each worker a turn with its expected result, repeatedly until all have finished. Yields after each turn."""
     for number in itertools.count(1):
         if not (workers := [(worker, expected) for worker, expected in workers if not worker.finished]):
             return
         for index, (worker, expected) in enumerate(workers, 1):
             say(f"turn {number} of process {index} of {len(workers)}")
             worker.step(expected)
+            yield
 
 
-def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Generator[list[Row], None, None]:
-    """Runs one round of (suite, trial) pairs, and yields each trial's rows. Timing starts when all are ready."""
+def _round(
+    together: Sequence[tuple[str, Trial]], tune: bool, say: Say, limit: float | None = None
+) -> Generator[list[Row], None, None]:
+    """Runs one round of (suite, trial) pairs, and yields each trial's rows.
+
+    Timing starts when all the workers are ready. One that is not ready after `limit` seconds is killed, and fails.
+    """
     _release_resources()
+    start = time.monotonic()
     with contextlib.ExitStack() as stack:
         setup = Setup(stack, tune)
         begun, spread = [], []
@@ -88,9 +96,12 @@ def _round(together: Sequence[tuple[str, Trial]], tune: bool, say: Say) -> Gener
         results = [_guarded(trial, _expected, trial) for _, trial in together]
         for ready, worker in enumerate(setup.workers):
             say(f"{together[0][0]}: {ready} of {len(setup.workers)} processes are ready")
-            worker.wait()
-        _alternate([(w, result) for w, index in spread if not isinstance(result := results[index], list)], say)
-        for (suite, trial), rows, expected in zip(together, begun, results, strict=True):
+            worker.wait(None if limit is None else max(0.0, start + limit - time.monotonic()))
+        turns = _alternate([(w, result) for w, index in spread if not isinstance(result := results[index], list)], say)
+        for index, ((suite, trial), rows, expected) in enumerate(zip(together, begun, results, strict=True)):
+            # Take only the turns that this trial needs, so that an interruption loses no finished trial.
+            while not isinstance(expected, list) and not all(w.finished for w, own in spread if own == index):
+                next(turns)
             say(f"{suite}: {trial.name}")
             yield expected if isinstance(expected, list) else _guarded(trial, list, rows(expected))
 
@@ -108,7 +119,11 @@ def rounds(suites: Mapping[str, Sequence[Trial]], room: int) -> list[list[tuple[
 
 
 def run(
-    suites: Mapping[str, Sequence[BenchCase | Trial]], bandwidth: float, tune: bool, say: Say
+    suites: Mapping[str, Sequence[BenchCase | Trial]],
+    bandwidth: float,
+    tune: bool,
+    say: Say,
+    limit: float | None = None,
 ) -> Generator[tuple[str, list[Row]], None, None]:
     """Yields the suite name and rows of each case. Single operators run first, before any worker can disturb them."""
     for suite, cases in suites.items():
@@ -125,5 +140,5 @@ def run(
                 trials[suite].append(trial)
     room = max(1, min(os.cpu_count() or 1, runtime.adapter().total_memory // _TRIAL_BYTES))
     for together in rounds(trials, room):
-        with contextlib.closing(_round(together, tune, say)) as results:
+        with contextlib.closing(_round(together, tune, say, limit)) as results:
             yield from zip((suite for suite, _ in together), results, strict=True)

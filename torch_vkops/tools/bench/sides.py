@@ -41,14 +41,16 @@ def checked(
     return Outcome(figures() if error <= workload.tolerance else (), error)
 
 
-def timed(calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, workload: Workload) -> Outcome:
+def timed(
+    calls: Sequence[tuple[Call, torch.device]], expected: torch.Tensor, workload: Workload, brief: bool = False
+) -> Outcome:
     """Checks and then times each call. The outcome has one latency per call, or none if any result is wrong.
 
     Warm up compiled calls first, so that the check covers the same code path as the timing.
     """
     results = torch.stack([call().cpu().float().reshape(expected.shape) for call, _ in calls])
     worst = results[(results - expected).flatten(1).norm(dim=1).argmax()]
-    return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls)))
+    return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls, brief=brief)))
 
 
 def _in_turns(once: Callable[[], Outcome], workload: Workload, turn: Turn) -> Outcome:
@@ -120,17 +122,25 @@ class _InFloat32(nn.Module):
         return self.model(images.to(self.dtype)).float()
 
 
+def timed_on_host(calls: Sequence[Call], expected: torch.Tensor, workload: Workload, turn: Turn) -> Outcome:
+    """Times calls from the CPU to the CPU, briefly in the current turn and in each further one."""
+    return _in_turns(lambda: timed([(call, _CPU) for call in calls], expected, workload, brief=True), workload, turn)
+
+
 def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     """Times a compiled CPU model from fp32 images to fp32 scores, whatever its dtype, as ncnn is timed."""
     model, images = workload.build()
     functions = [torch_vkops.compile(_InFloat32(model, workload.dtype), images, mode=mode) for mode in _modes(tune)]
     calls = [functools.partial(function, images) for function in functions]
-    return _with_counts(timed([(call, _CPU) for call in calls], turn(), workload), calls)
+    return _with_counts(timed_on_host(calls, turn(), workload, turn), calls)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, Any]:
     """Builds the workload on the peer device. The CPU gets fp32, since its fp16 is slow and lacks LRN."""
     device = timing.peer_device()
+    if device.type == "cuda":  # loads cuDNN and cuBLAS now, which takes seconds, rather than while others wait
+        ones = torch.ones(8, 8, 1, 1, dtype=workload.dtype, device=device)
+        torch.conv2d(ones, ones).flatten(1).mm(ones.flatten(1)).cpu()
     return place(*workload.build(), device, workload.dtype if device.type == "cuda" else torch.float32)
 
 
@@ -178,7 +188,7 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
 
     torch.backends.cudnn.benchmark = True
     model, images = _on_peer(workload)
-    call = functools.partial(torch.compile(model, backend=backend, dynamic=False, fullgraph=True), images)
+    call = functools.partial(torch.compile(model, backend=backend, dynamic=False), images)
     for _ in range(3):  # one call each to warm up, record the CUDA graph, and replay it
         call()
     return _in_turns(lambda: timed([(call, timing.peer_device())], first_turn(), workload), workload, turn)

@@ -14,7 +14,7 @@ from torch_vkops.torch_device import module
 T = TypeVar("T")
 Body = Callable[[], object]
 
-_ROUNDS = 7
+_ROUNDS, _BRIEF_ROUNDS = 7, 2
 _ROUND_US = 4000  # a round repeats the body for about this long, but at most `_MOST_REPEATS` times
 _MOST_REPEATS = 20
 _WARM_SECONDS, _TURN_SECONDS = 0.1, 0.04
@@ -72,14 +72,15 @@ def _repeat(body: Body, device: torch.device, seconds: float) -> list[float]:
     return times
 
 
-def latencies_us(*sides: tuple[Body, torch.device]) -> list[float]:
+def latencies_us(*sides: tuple[Body, torch.device], brief: bool = False) -> list[float]:
     """Returns each side's median wall time for one synchronised call, after a warm-up that raises the GPU's clocks.
 
-    The sides alternate, since the speed of a shared host can drift by more than the difference between them.
+    The sides alternate, since the speed of a shared host can drift by more than the difference between them. `brief`
+    halves the time that this takes, for callers that repeat it.
     """
     slow = max(_repeat(*side, _WARM_SECONDS)[-1] for side in sides) > 1
     times: list[list[float]] = [[] for _ in sides]
-    for _ in range(1 if slow else _ROUNDS * len(sides)):
+    for _ in range(1 if slow else _BRIEF_ROUNDS if brief else _ROUNDS * len(sides)):
         for found, side in zip(times, sides, strict=True):
             found += _repeat(*side, _TURN_SECONDS)
     return [statistics.median(found) * 1e6 for found in times]

@@ -18,6 +18,7 @@ from torch_vkops.torch_device.registration import DEVICE
 
 _COMPILERS = ("torch_vkops.compile", "torch.compile")
 _CACHES = ("VKOPS_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_HOST_TURNS = 5
 INDUCTOR = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 
@@ -191,8 +192,8 @@ def models(shrink: int) -> Iterator[Trial]:
     yield from _both_batches(NETWORKS, _on_device, shrink)
     for network in CONVOLUTIONAL:
         for dtype in (torch.float16, torch.float32):
-            workload = Workload(network, 1, shrink > 1, dtype)
-            yield Trial(f"{name_of(workload)} host to host", workload, _host_to_host)
+            workload = Workload(network, 1, shrink > 1, dtype, turns=_HOST_TURNS)
+            yield Trial(f"{name_of(workload)} host to host", workload, _host_to_host, spread=True)
 
 
 def start(shrink: int) -> Iterator[Trial]:

@@ -57,10 +57,10 @@ class Worker:
         self._child = Child(functools.partial(_serve, side), VKOPS_FALLBACK=fallback, **settings)
         self._outcome: Outcome | None = None
 
-    def wait(self) -> None:
-        """Blocks until the worker is ready for its turn, has finished or has failed."""
+    def wait(self, seconds: float | None = None) -> None:
+        """Blocks until the worker is ready for its turn, has finished or has failed. After `seconds`, it fails."""
         try:
-            self._outcome = self._child.receive()
+            self._outcome = self._child.receive(seconds)
         except ChildExited as ended:
             self._outcome = Outcome(failure=str(ended))
 

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tune", action="store_true", help="time with the autotuner on, as well as off")
     add("--quick", action="store_true", help="tiny cases, for software drivers and small boards")
     add("--match", default="", metavar="TEXT", help="run only the cases with this in their name")
+    add("--setup-limit", type=float, metavar="SECONDS", help="fail a side that takes longer than this to get ready")
     add("--from", dest="stored", type=Path, metavar="FILE", help="show and plot this JSON instead of timing")
 
 
@@ -165,7 +166,7 @@ def _measure(arguments: argparse.Namespace, path: Path) -> Record:
     rows: dict[str, list[measure.Row]] = {name: [] for name in suites}
     seconds = dict.fromkeys(suites, 0.0)
     bar = ProgressBar(sum(left.values()))
-    with contextlib.closing(schedule.run(suites, bandwidth, arguments.tune, bar.say)) as results:
+    with contextlib.closing(schedule.run(suites, bandwidth, arguments.tune, bar.say, arguments.setup_limit)) as results:
         while any(left.values()):
             start = time.perf_counter()
             with bar.shown():
