@@ -2,10 +2,7 @@
 // 53 bits, and the number is -log(1 - u). The first invocations also write the state that follows.
 #version 460
 #include "include/common.glsl"
-#include "pointwise/distributions.glsl"
-#include "include/convert.glsl"
-#include "pointwise/exact.glsl"
-#include "pointwise/exponential.glsl"
+#include "pointwise/operations.glsl"
 #include "random/twister.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
@@ -39,10 +36,7 @@ void main() {
   }
   if (item >= numbers) return;
   uvec2 bits = uvec2(tempered(used + 2 * item + 1), tempered(used + 2 * item) & 0x1FFFFFu);
-  bool small = bits.y < 0x100000u;
-  precise float u = fraction(bits), rest = small ? 1.0 - u : fraction(negate64(bits) & uvec2(~0u, 0x1FFFFFu));
-  precise float lost = small ? u - (1.0 - rest) : 0.0;
-  vec2 logged = logarithm(rest);
-  precise float number = (lost / rest - logged.y) - logged.x;
+  precise float u = fraction(bits), rest = fraction(negate64(bits) & uvec2(~0u, 0x1FFFFFu));  // rest is 1 - u
+  precise float number = -(bits.y < 0x100000u ? log_of_one_plus(-u) : sum_of(logarithm(rest)));
   store(advance(Address(target), item, SIZE_OF(TYPE)), SIZE_OF(TYPE), narrow_float(number, TYPE));
 }

@@ -104,6 +104,13 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def before_reshapes(node: Node, alone: bool = False) -> Node:
+    """Returns the node that a run of reshapes turns into `node`. With `alone`, it stops at one with several users."""
+    while node.target in RESHAPES and (not alone or only_user(node)):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def permutation(node: Node) -> list[int] | None:
     """Returns the order in which a permute or transpose takes its argument's dimensions, or None for another node."""
     dims = list(range(len(value(node).shape)))

@@ -5,12 +5,11 @@
 
 import operator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, only_user, title, touches, value
+from torch_vkops.compiler.graph import Graph, arguments, before_reshapes, only_user, title, touches, value
 from torch_vkops.compiler.passes.pointwise import is_pointwise
 from torch_vkops.ops.gemm.matmul import matmul
 
@@ -29,10 +28,8 @@ def _pointwise_after(node: Node) -> list[Node]:
 
 def _gemm_before(split: Node) -> Node | None:
     """Returns the plain matmul whose columns `split` divides, if nothing else needs its result."""
-    node: Any = split.args[0]
-    shape = value(node).shape
-    while node.target in RESHAPES and only_user(node):
-        node = node.args[0]
+    whole = split.all_input_nodes[0]
+    node, shape = before_reshapes(whole, alone=True), value(whole).shape
     if node.target is not matmul.overload or not only_user(node) or arguments(node)["code"]:
         return None
     return node if arguments(split)["dim"] in (-1, len(shape) - 1) and shape[-1] == value(node).shape[-1] else None
@@ -65,6 +62,4 @@ def split(graph: Graph) -> None:
                 like = value(gemm).resized((*value(gemm).shape[:-1], count))
                 part = graph.add(half, matmul.overload, a, *columns, like=like)
                 part.meta["title"] = f"{title(gemm)}[{half.args[1]}]"
-                shape, like = tuple(map(graph.size, value(half).shape)), value(half).resized(value(half).shape)
-                like = replace(like, memory=value(part).memory)
-                half.replace_all_uses_with(graph.add(half, aten.reshape.default, part, shape, like=like))
+                half.replace_all_uses_with(graph.reshaped(half, part, value(half).shape))

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, ancestors, arguments, is_tensor, touches, value
+from torch_vkops.compiler.graph import Graph, ancestors, arguments, before_reshapes, is_tensor, touches, value
 from torch_vkops.ops.norm.local_response_norm import local_response_norm
 from torch_vkops.plan.operand import FLOATS
 
@@ -19,15 +19,9 @@ def _with_number(node: Any, target: Any) -> tuple[Any, Any]:
     return None, None
 
 
-def _before_reshapes(node: Node) -> Node:
-    while node.target in RESHAPES:
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _window(mean: Node, x: Node) -> int | None:
     """Returns the window size if `mean` averages the squares of `x` over neighbouring channels, and otherwise None."""
-    pool, shape = _before_reshapes(mean), value(x).shape
+    pool, shape = before_reshapes(mean), value(x).shape
     if value(mean).shape != shape or pool.target not in (aten.avg_pool2d.default, aten.avg_pool3d.default):
         return None
     given = arguments(pool)
@@ -39,7 +33,7 @@ def _window(mean: Node, x: Node) -> int | None:
     wanted = [0, 0] * len(others) + [size // 2, (size - 1) // 2]
     if fill != 0 or list(pads) != wanted or value(squares).shape[: -len(others)] != (shape[0], 1, shape[1]):
         return None
-    squares = _before_reshapes(squares)
+    squares = before_reshapes(squares)
     squared = (squares.target, squares.args) in ((aten.mul.Tensor, (x, x)), (aten.pow.Tensor_Scalar, (x, 2)))
     return size if squared else None
 

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import RESHAPES, Graph, arguments, is_tensor, keeps_order, only_user, touches, value
+from torch_vkops.compiler.graph import (
+    Graph,
+    arguments,
+    before_reshapes,
+    is_tensor,
+    keeps_order,
+    only_user,
+    touches,
+    value,
+)
 from torch_vkops.ops.common import images
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.conv.conv2d import fused
@@ -127,9 +136,7 @@ def _channel_shuffle(node: Node) -> tuple[Node, int] | None:
 
 def _reshapes_a_matmul(node: Node) -> bool:
     """Returns whether the view `node` has the elements of a matmul's result in the same order."""
-    source = node.all_input_nodes[0]
-    while source.target in RESHAPES:
-        source = source.all_input_nodes[0]
+    source = before_reshapes(node.all_input_nodes[0])
     return source.target is matmul.overload and _are_numbers(value(node).shape) and keeps_order(node)
 
 

@@ -14,10 +14,10 @@ import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops.compiler.graph import (
-    RESHAPES,
     Graph,
     ancestors,
     arguments,
+    before_reshapes,
     is_tensor,
     memories_of,
     title,
@@ -60,10 +60,7 @@ def _key(node: Node, foldable: set[Node]) -> tuple[Any, ...] | None:
     pointwise = node.target is conv2d.overload and value(weight).shape[2:] == (1, 1) and given["groups"] == 1
     if not (pointwise or len(value(node).shape) == 2) or value(node).dtype not in FLOATS:
         return None
-    shape = value(input).shape
-    while input.target in RESHAPES:
-        input = input.args[0]
-    return node.target, input, shape, repr(others)
+    return node.target, before_reshapes(input), value(input).shape, repr(others)
 
 
 def _takes_strides(user: Node, node: Node, whole: Node) -> bool:

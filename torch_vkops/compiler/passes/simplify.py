@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from torch_vkops.compiler.graph import (
-    RESHAPES,
     Graph,
     arguments,
+    before_reshapes,
     is_size,
     is_tensor,
     memories_of,
@@ -140,8 +140,8 @@ def merge_reshapes(graph: Graph) -> None:
         source = node.all_input_nodes[0]
         if touches(observed, node):
             continue
-        while node.target is aten.reshape.default and source.target in RESHAPES:
-            source = source.all_input_nodes[0]
+        if node.target is aten.reshape.default:
+            source = before_reshapes(source)
         if is_tensor(source) and value(source).shape == value(node).shape:
             node.replace_all_uses_with(source)
         else:
