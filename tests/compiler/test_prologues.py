@@ -1,4 +1,4 @@
-"""Pointwise operators join the 1x1 convolution after them, and a gate joins the matmul that makes both its halves."""
+"""Pointwise operators join the GEMM after them, and a gate joins the matmul that makes both its halves."""
 
 import random
 
@@ -11,6 +11,7 @@ from torch import nn
 
 import torch_vkops
 from torch_vkops.compiler.passes import gates
+from torch_vkops.execution import precision
 
 
 class Layer(nn.Module):
@@ -52,6 +53,72 @@ def test_a_drawn_chain_is_a_prologue(example, seed):
     model, compiler = Layer(function, channels, dice.choice([5, 40])), dice.choice([dynamo, torch_vkops.compile])
     names = launches(model, image(channels, batch), gate, compiler=compiler)
     assert names.count("pointwise") <= (limits().push_bytes < 256)
+
+
+@pytest.mark.property
+@pytest.mark.parametrize("example", first_and_exhaustive(range(16), 3))
+def test_a_drawn_chain_is_a_linear_layers_prologue(example, seed):
+    dice = random.Random(f"{seed} {example}")
+    steps, rows = [STEPS[1], dice.choice(STEPS[2:])], dice.choice([(7,), (3, 5), (2, 1, 3)])
+    dice.shuffle(steps)
+
+    def function(self, x, gate):
+        for step in steps:
+            x = step(self, x, gate)
+        return self.linear(x).relu()
+
+    gate = torch.randn([dice.choice([1, size]) for size in rows[:-1]] + dice.choice([[1, 8], [rows[-1], 1]]))
+    names = launches(Layer(function), torch.randn(*rows, 8), gate, compiler=dice.choice([dynamo, torch_vkops.compile]))
+    assert len(names) <= 1 + 2 * (limits().push_bytes < 256)
+
+
+def test_a_linear_layers_prologue_with_changing_sizes():
+    model = Layer(lambda self, x: self.linear(F.silu(x)))
+    inputs = [torch.randn(2, length, 8) for length in (5, 7, 3, 9, 6)]
+    expected, compiled = list(map(model, inputs)), dynamo(model.to(DEVICE), (), dynamic=True)
+    for x, result in zip(to(DEVICE, inputs), expected, strict=True):
+        with torch_vkops.profile() as profile:
+            actual = compiled(x)
+        assert_close(actual, result)
+    assert len(profile.kernels) == 1
+
+
+@pytest.mark.parametrize("channels", [12, 64, 1028], ids=["part_of_a_chunk", "whole_steps", "deep"])
+@pytest.mark.parametrize("linear", [False, True], ids=["conv", "linear"])
+def test_a_prologue_at_high_precision(linear, channels):
+    """On bf16 cooperative matrices, the loader splits the prologue's results. The shift must not reach past k."""
+    x, scale, weight = image(channels, 3, 17), torch.randn(channels, 1, 1), torch.randn(40, channels, 1, 1)
+    if linear:
+        x, scale, weight = x.movedim(1, -1), scale.flatten(), weight.flatten(1)
+    multiply = F.linear if linear else F.conv2d
+
+    def function(x, scale, weight):
+        return multiply((x * scale).exp2(), weight)
+
+    inputs = to(DEVICE, (x, scale / 4, weight))
+    with precision.high():
+        compiled = torch_vkops.compile(function, inputs)
+        with torch_vkops.profile() as profile:
+            actual = compiled(*inputs).cpu()
+    names = [kernel.name for kernel in profile.kernels]
+    assert "pointwise" not in names and ("gemm_coopmat_split" in names) == bool(limits().bfloat16_fragment)
+    error = actual - function(x.double(), scale.double() / 4, weight.double())
+    assert (error.abs() <= 5e-5 * function(x, scale / 4, weight.abs())).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: self.linear(y := x.relu())[..., :8] + y,
+        lambda self, x: (y := x.relu().view(8, 8)) @ y,
+        lambda self, x: self.linear((x.relu(), x.add_(1))[0]),
+        lambda self, x: self.linear(x[0, 0].relu()),
+        lambda self, x: self.linear(x.view(8, 8).t().relu()),
+        lambda self, x: x.relu() @ x.mT,
+    ],
+)
+def test_what_a_matmuls_loader_cannot_do_stays_right(function):
+    assert len(launches(Layer(function), torch.randn(2, 4, 8))) > 1
 
 
 @both

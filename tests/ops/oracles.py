@@ -50,6 +50,12 @@ def matmul(a, b, bias=None, **epilogue):
     return applied(a @ b if bias is None else (a @ b).add_(bias), **epilogue)
 
 
+def linear(a, b, bias, *, input_operands, input_code, input_scalars, linear=False, **epilogue):
+    return matmul(
+        applied(a.clone(), input_operands, input_code, input_scalars, linear), b, bias, linear=linear, **epilogue
+    )
+
+
 ORACLES = {
     "local_response_norm": F.local_response_norm,
     "conv2d": conv2d,
@@ -61,6 +67,7 @@ ORACLES = {
     "cumsum": torch.cumsum,
     "sum": torch.sum,
     "_matmul": matmul,
+    "_linear": linear,
 }
 # For an operator that is no sum of terms: a function like `assert_right`, which takes its place.
 JUDGES = {}

@@ -40,7 +40,8 @@ def _quotient(a: Size, b: Size) -> Size | None:
     return int(ratio) if ratio.is_Integer else ratio if ratio.is_integer else None
 
 
-def _regrouped(view: View, shape: Sequence[Size]) -> View | None:
+def regrouped(view: View, shape: Sequence[Size]) -> View | None:
+    """Returns `view` reshaped to `shape`, or None if factors cannot describe that."""
     pending = [factor for dim in view for factor in dim]
     dims = []
     for size in shape:
@@ -60,7 +61,7 @@ def _regrouped(view: View, shape: Sequence[Size]) -> View | None:
 def through(node: Node, view: View) -> View | None:
     """Returns the view that `node` makes of `view`, or None if it is no reshape or permute that factors describe."""
     if node.target in RESHAPES:
-        return _regrouped(view, value(node).shape)
+        return regrouped(view, value(node).shape)
     order = permutation(node)
     return None if order is None else tuple(view[dim] for dim in order)
 

@@ -1,4 +1,4 @@
-"""Fuses the pointwise operators before a 1x1 convolution into its loader, so that their result is never stored.
+"""Fuses the pointwise operators before a 1x1 convolution or a linear layer into its loader, so they are never stored.
 
 Examples are a batch norm with its activation, and a squeeze-and-excite gate. It runs after `epilogues`, since an
 epilogue computes each element once, and a prologue once for each tile of output channels.
@@ -8,69 +8,84 @@ from typing import Any
 
 from torch.fx import Node
 
-from torch_vkops.compiler.graph import Graph, arguments, is_tensor, only_user, title, touches, value
+from torch_vkops.compiler import factors
+from torch_vkops.compiler.graph import Graph, arguments, before_reshapes, is_tensor, only_user, title, touches, value
 from torch_vkops.compiler.passes.epilogues import FusedChain, cost
 from torch_vkops.compiler.passes.pointwise import is_pointwise
 from torch_vkops.ops.conv.conv1x1 import conv1x1
 from torch_vkops.ops.conv.conv2d import fused
+from torch_vkops.ops.gemm.linear import linear
+from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.prologue import QUAD
 from torch_vkops.plan.operand import FLOATS
 
 _MOST_WORK = 2048  # the prologue's cost times the output channels. With more, repeating it is slower than storing it
+_WITH_PROLOGUE = {fused.overload: conv1x1.overload, matmul.overload: linear.overload}
 
 
-def _is_1x1(conv: Node) -> bool:
-    given = arguments(conv)
-    unit = value(given["weight"]).shape[2:] == (1, 1) and given["groups"] == 1
-    return unit and set(given["stride"]) == {1} and set(given["padding"]) == {0}
-
-
-def _operators_before(conv: Node, foldable: set[Node]) -> tuple[Node, list[Node]]:
-    """Returns an image, and the run of pointwise operators that leads from it to `conv` alone."""
-    image: Any = conv.args[0]
+def _operators_before(gemm: Node, foldable: set[Node]) -> tuple[Node, list[Node]]:
+    """Returns a tensor, and the run of pointwise operators that leads from it to `gemm` alone."""
+    first: Any = gemm.args[0]
+    if gemm.target is matmul.overload:  # a linear layer flattens its input
+        first = before_reshapes(first, alone=True)
     members: list[Node] = []
-    while is_pointwise(image) and only_user(image) and image not in foldable:
-        whole = [node for node in image.all_input_nodes if is_tensor(node) and value(node).shape == value(image).shape]
+    while is_pointwise(first) and only_user(first) and first not in foldable:
+        whole = [node for node in first.all_input_nodes if is_tensor(node) and value(node).shape == value(first).shape]
         if len(whole) != 1:
             break
-        members.insert(0, image)
-        image = whole[0]
-    return image, members
+        members.insert(0, first)
+        first = whole[0]
+    return first, members
 
 
-def _fuse_into(graph: Graph, conv: Node, image: Node, members: list[Node], mutated: set[object]) -> str:
-    """Replaces `members` and `conv` with one node. Returns "", or why it cannot."""
-    if is_pointwise(image) and only_user(image):
+def _obstacle(graph: Graph, gemm: Node, first: Node) -> str:
+    """Returns why the loader of `gemm` cannot apply any prologue to `first`, or ""."""
+    given, shape = arguments(gemm), value(gemm.args[0]).shape
+    if gemm.target is fused.overload:
+        unit = value(given["weight"]).shape[2:] == (1, 1) and given["groups"] == 1
+        unit = unit and set(given["stride"]) == {1} and set(given["padding"]) == {0}
+        return "" if unit else "only a 1x1 convolution has a prologue"
+    if len(shape) != 2 or 1 in value(gemm).shape:
+        return "a matmul with batches, a single row or a single column has no prologue"
+    if graph.example(shape[1]) % QUAD or value(first).strides[-1:] != (1,):
+        return "its rows cannot be read in vectors"
+    return ""
+
+
+def _fuse_into(graph: Graph, gemm: Node, first: Node, members: list[Node], mutated: set[object]) -> str:
+    """Replaces `members` and `gemm` with one node. Returns "", or why it cannot."""
+    if is_pointwise(first) and only_user(first):
         return "it would leave a part of its chain to launch"
-    if value(image).dtype != value(members[-1]).dtype:
+    if value(first).dtype != value(members[-1]).dtype:
         return "it changes the dtype"
     if touches(mutated, *members, *(source for node in members for source in node.all_input_nodes)):
         return "its tensors are written to later"
-    chain = FusedChain(graph, image)
+    chain = FusedChain(graph, first)
     for node in members:
         if reason := chain.add_pointwise(node):
             return reason
     sources, code, scalars = chain.lowered(members[-1])
-    if cost(code) * graph.example(value(conv).shape[1]) > _MOST_WORK:
+    if cost(code) * graph.example(value(gemm).shape[1]) > _MOST_WORK:
         return "it would be repeated for too many output channels"
-    _, weight, bias, *_, operands, own_code, own_scalars = arguments(conv).values()
-    if members[-1] in (weight, *(operands or ())):
+    input, weight, bias, *_, operands, own_code, own_scalars = arguments(gemm).values()
+    if input in (weight, *(operands or ())):
         return "its result is needed elsewhere too"
-    prologue = [node for node, _ in sources], code, scalars
-    new = graph.add(conv, conv1x1.overload, image, weight, bias, *prologue, operands, own_code, own_scalars)
+    shape = value(input).shape
+    if (view := factors.regrouped(factors.original(shape), value(first).shape)) is None:
+        return "its operands cannot follow the reshape after it"
+    prologue = [factors.taken_back(graph, gemm, node, view, len(shape)) for node, _ in sources], code, scalars
+    given = graph.reshaped(gemm, first, shape), weight, bias, *prologue, operands, own_code, own_scalars
     titles = set(map(title, members))  # earlier passes have noted that they left these alone
     graph.notes[:] = [note for note in graph.notes if note.partition(":")[0] not in titles]
-    graph.replace(conv, new, *members, conv)
-    for node in (conv, *reversed(members)):
-        graph.fx.erase_node(node)
+    graph.replace(gemm, graph.add(gemm, _WITH_PROLOGUE[gemm.target], *given), *members, gemm)
     return ""
 
 
 def fuse(graph: Graph) -> None:
     mutated, foldable = graph.mutated(), graph.foldable()
-    for conv in graph.calls(fused.overload):
-        image, members = _operators_before(conv, foldable)
-        if not members or value(members[-1]).dtype not in FLOATS or 0 in value(image).shape:
+    for gemm in graph.calls(*_WITH_PROLOGUE):
+        first, members = _operators_before(gemm, foldable)
+        if not members or value(members[-1]).dtype not in FLOATS or 0 in value(first).shape:
             continue
-        reason = "only a 1x1 convolution has a prologue"
-        if not _is_1x1(conv) or (reason := _fuse_into(graph, conv, image, members, mutated)):
-            graph.note(members[-1], f"not fused into {title(conv)}: {reason}")
+        if reason := _obstacle(graph, gemm, first) or _fuse_into(graph, gemm, first, members, mutated):
+            graph.note(members[-1], f"not fused into {title(gemm)}: {reason}")

@@ -3,6 +3,7 @@
 The operator is private. Users reach it through `mm`, `addmm`, `bmm`, `matmul` and `linear`.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch_vkops.ops.gemm import gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.program import Bound
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import Planner
 
@@ -49,11 +51,19 @@ def _factor(planner: Planner, matrix: Operand) -> Factor:
     return _factor(planner, strided.dense(planner, matrix))
 
 
-def plan(planner: Planner, result: Operand, a: Operand, b: Operand, bias: Operand | None, *fused: Any) -> None:
+def plan(
+    planner: Planner,
+    result: Operand,
+    a: Operand,
+    b: Operand,
+    bias: Operand | None,
+    *fused: Any,
+    prologue: Bound | None = None,
+) -> None:
     checks.needs_shader(a.dtype)
     gap = result.row_gap()
     if gap is None or (gap and result.shape[-1] == 1):
-        strided.staged(planner, result, None, plan, a, b, bias, *fused)
+        strided.staged(planner, result, None, functools.partial(plan, prologue=prologue), a, b, bias, *fused)
         return
     a, b = (x if len(x.shape) == 3 else x.view((1, *x.shape), (0, *x.strides)) for x in (a, b))
     (batches, m, k), n = a.shape, b.shape[2]
@@ -65,7 +75,11 @@ def plan(planner: Planner, result: Operand, a: Operand, b: Operand, bias: Operan
     if n == 1:  # transpose, so that a single column can use the single-row shader
         a, b, m, n = b, a, n, m
     program = epilogue.program(a.dtype, *fused, bias=bias)
-    left, right, problem = _factor(planner, a), _factor(planner, b), Problem(m, n, k, batches)
+    left, right, problem = (
+        _factor(planner, a)._replace(prologue=prologue),
+        _factor(planner, b),
+        Problem(m, n, k, batches),
+    )
 
     def plan_rows(planner: Planner, rows: int) -> None:
         if rows == 1:
@@ -76,7 +90,9 @@ def plan(planner: Planner, result: Operand, a: Operand, b: Operand, bias: Operan
     plan_rows(planner, m)
     if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
         limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], tuple(program.steps.values()), gap)
-        planner.in_series(key, m, lambda: gemm.sample_rows(problem, limits, a.dtype), plan_rows)
+        planner.in_series(
+            (key, prologue and prologue.form), m, lambda: gemm.sample_rows(problem, limits, a.dtype), plan_rows
+        )
 
 
 matmul = Operator(
