@@ -1,11 +1,12 @@
 // Interleaves the phases of a transposed convolution, which ops/conv/conv_transpose.py explains. Each axis has long and
 // short phases, so there are up to four sources. Their channels are (group, vertical phase, horizontal phase, output).
-// A pixel that no phase reaches gets only the bias.
-// All tensors are dense: NCHW if PLANAR, and otherwise channels_last. An invocation writes VECTOR adjacent elements.
+// A pixel that no phase reaches gets only the bias. An invocation writes VECTOR adjacent elements, through an epilogue.
+// All tensors are dense: NCHW if PLANAR, and otherwise channels_last. The latter result may have a gap after each pixel.
 #version 460
 #include "include/common.glsl"
+#include "pointwise/epilogue.glsl"
 
-layout(constant_id = 1) const int SIZE = 4;
+layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const bool PLANAR = false;
 layout(constant_id = 4) const bool BIAS = false;
@@ -26,11 +27,13 @@ layout(push_constant) uniform Arguments {
   Target target;
   Divisor outputs, group_count, out_width, out_height;  // the fastest of these dimensions counts vectors
   ivec2 heights, widths;  // of the sources for the long (x) and the short (y) phases
-  int top, left;
+  int top, left, gap;
   uint count;
 };
 
-const int PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS;
+#include "include/finish.glsl"
+
+const int SIZE = SIZE_OF(TYPE), PIXELS = PLANAR ? VECTOR : 1, LANES = VECTOR / PIXELS;
 
 // Where a result pixel comes from along one axis: number `phase` of the `phases` long or short ones, and position `at`
 // of that source's `size`.
@@ -52,6 +55,7 @@ void main() {
   int x, y, own = int(outputs.x) * LANES;
   if (PLANAR) x = split(batch, out_width) * VECTOR, y = split(batch, out_height);
   int lane = split(batch, outputs) * LANES, group = split(batch, group_count);
+  int row = PLANAR ? 0 : int(batch), first = int(item_index()) * VECTOR;
   if (!PLANAR) x = split(batch, out_width), y = split(batch, out_height);
   Place down = PLACE(H, y + top, heights);
   Address unreached = advance(Address(bias), BIAS ? group * own + lane : 0, SIZE);
@@ -68,5 +72,6 @@ void main() {
     if (PLANAR) set_item(result, pixel, SIZE, bits);
     else result = bits;
   }
-  store(advance(Address(target), int(item_index()) * VECTOR, SIZE), VECTOR * SIZE, result);
+  vec4 values[2] = {unpack4(result, 0, TYPE), VECTOR > 4 ? unpack4(result, 1, TYPE) : vec4(0)};
+  finish_at(values, PLANAR ? first : group * own + lane, row, first + row * gap);
 }

@@ -39,14 +39,4 @@ float normalized(float x, vec3 factors, uvec4 weights, uvec4 biases, int v) {
   return y;
 }
 
-// Passes a vector of results through the epilogue, four at a time, and stores it. `first` and `second` are preloaded
-// for its halves.
-void finish(vec4 values[2], Preloaded first, Preloaded second, int inner, int outer, int at) {
-  vec4 low = epilogue(values[0], first, inner, outer, at);
-  vec4 high = VECTOR > 4 ? epilogue(values[1], second, inner + 4, outer, at + 4) : vec4(0);
-  const int TOGETHER = VECTOR * OUT_SIZE > 16 ? 4 : VECTOR;
-  store(advance(Address(target), at, OUT_SIZE), TOGETHER * OUT_SIZE, pack(low, high, OUT_TYPE));
-  if (TOGETHER < VECTOR) store(advance(Address(target), at + 4, OUT_SIZE), 16, floatBitsToUint(high));
-}
-
-Preloaded preload_half(int inner, int which) { return preload(VECTOR > 4 ? inner + 4 * which : inner); }
+#include "include/finish.glsl"

@@ -1,24 +1,28 @@
-// Max or average pooling of floats, for small windows. Both tensors are dense (outer, height, width, inner), where
-// `inner` is the channels for channels_last and otherwise 1. An invocation computes VECTOR channels of ROWS vertically
-// adjacent results, and reads the input lines that they share once. ROWS is 1 if the windows skip any lines.
+// Max or average pooling of floats, for small windows, with an epilogue. Both tensors are (outer, height, width, lanes),
+// where the lanes are the channels, or 1 if PLANAR. They are dense, but for the "pitch" from one pixel to the next.
+// An invocation computes VECTOR channels of ROWS vertically adjacent results, and reads the input lines that they share
+// once. ROWS is 1 if the windows skip any lines.
 #version 460
 #include "include/common.glsl"
 #include "include/window.glsl"
+#include "pointwise/epilogue.glsl"
 
 layout(constant_id = 1) const int TYPE = FLOAT32;
 layout(constant_id = 2) const int VECTOR = 1;
 layout(constant_id = 3) const int ROWS = 1;
 layout(constant_id = 4) const bool MAXIMUM = false;
+layout(constant_id = 5) const bool PLANAR = false;
 
 layout(push_constant) uniform Arguments {
   Source source;
   Target target;
   Divisor vectors, out_width, strips;
   uint count;
-  int height, width, out_height;
+  int height, width, out_height, pitch, out_pitch;
   float fixed_divisor;
 };
 
+#include "include/finish.glsl"
 #include "spatial/mean.glsl"
 
 const int SIZE = SIZE_OF(TYPE), PARTS = (VECTOR + 3) / 4, LINES = (ROWS - 1) * STRIDE_H + KERNEL_H;
@@ -33,7 +37,7 @@ Pool joined(Pool a, Pool b) { return Pool(a.sum + b.sum, max(a.most, b.most)); }
 void main() {
   uint outer = item_index();
   if (outer >= count) return;
-  int inner = int(vectors.x) * VECTOR, lane = split(outer, vectors) * VECTOR;
+  int lane = split(outer, vectors) * VECTOR;
   int out_x = split(outer, out_width), out_y = split(outer, strips) * ROWS;
   int left = out_x * STRIDE_W - PADDING_W, top = out_y * STRIDE_H - PADDING_H;
   Pool pools[ROWS][2];
@@ -42,7 +46,7 @@ void main() {
     Pool across[2];
     UNROLLED(tap, KERNEL_W) {
       int x = left + tap * DILATION_W;
-      uvec4 bits = load(advance(Address(source), (start + clamp(x, 0, width - 1)) * inner + lane, SIZE), VECTOR * SIZE);
+      uvec4 bits = load(advance(Address(source), (start + clamp(x, 0, width - 1)) * pitch + lane, SIZE), VECTOR * SIZE);
       // Without dilation, a clamped position repeats another element of the window, which cannot change the maximum.
       bool repeats = MAXIMUM && DILATION_H == 1 && DILATION_W == 1;
       if (!repeats && (uint(y) >= uint(height) || uint(x) >= uint(width))) bits = uvec4(MAXIMUM ? LOWEST : 0u);
@@ -65,8 +69,7 @@ void main() {
       float sum = pools[row][part].sum[i];
       results[part][i] = !MAXIMUM ? sum * share : is_nan(sum) ? sum : pools[row][part].most[i];
     }
-    int to = ((int(outer) * out_height + out_y + row) * int(out_width.x) + out_x) * inner + lane;
-    uvec4 bits = pack(results[0], results[1], TYPE);
-    if (out_y + row < out_height) store(advance(Address(target), to, SIZE), VECTOR * SIZE, bits);
+    int pixel = (int(outer) * out_height + out_y + row) * int(out_width.x) + out_x;
+    if (out_y + row < out_height) finish_at(results, PLANAR ? pixel : lane, PLANAR ? 0 : pixel, pixel * out_pitch + lane);
   }
 }

@@ -34,7 +34,7 @@ def dense_block():
 
 @both
 def test_growing_cats_share_one_buffer(compiler):
-    assert copies(dense_block(), image(), compiler=compiler) == ["copy"]  # of what the pooling wrote
+    assert copies(dense_block(), image(), compiler=compiler) == []
 
 
 def test_it_can_be_skipped():
@@ -54,7 +54,7 @@ def test_other_readers_use_the_slice():
 def test_a_source_stays_if_a_reader_would_have_to_copy_it(capsys):
     def forward(self, x):
         y = self.first(x)
-        return torch.cat([y, x * 2], 1).tanh(), F.max_pool2d(y, 2)
+        return torch.cat([y, x * 2], 1).tanh(), F.max_pool2d(y, 6)
 
     model, x = Module(forward, first=conv()), image()
     assert copies(model, x) == ["copy"]

@@ -22,6 +22,7 @@ from torch_vkops.execution.bound import layout_at
 from torch_vkops.execution.capture import Capture, Place
 from torch_vkops.ops.common import walk
 from torch_vkops.ops.conv import conv1x1, conv2d
+from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.data import rows
 from torch_vkops.ops.data.cat import cat
@@ -29,6 +30,7 @@ from torch_vkops.ops.data.gather import gather
 from torch_vkops.ops.gemm.linear import linear
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.pointwise.pointwise import pointwise
+from torch_vkops.ops.spatial import pool
 from torch_vkops.plan.operand import Operand
 from torch_vkops.plan.planner import NoShader, Plan
 from torch_vkops.shaders import catalog
@@ -37,7 +39,7 @@ from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
 # The operators and plan functions that can write a result with any strides.
 _ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, rows.plan, strided.copy, strided.fill}
-_ANY_STRIDES |= {conv1x1.conv1x1, linear}
+_ANY_STRIDES |= {conv1x1.conv1x1, linear, conv_transpose2d, pool.max_pool2d, pool.avg_pool2d}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Fuses the pointwise operators that follow a convolution, matmul, norm or reduction into its epilogue.
+"""Fuses the pointwise operators that follow a convolution, matmul, pooling, norm or reduction into its epilogue.
 
 The chain may pass through reshapes and permutes. They move after it, and its operands are taken back through them.
 """
@@ -13,19 +13,25 @@ from torch_vkops.compiler import factors
 from torch_vkops.compiler.factors import View
 from torch_vkops.compiler.graph import Graph, arguments, is_size, is_tensor, title, touches, value
 from torch_vkops.compiler.passes.pointwise import LONGEST, is_pointwise
+from torch_vkops.dispatch import checks
 from torch_vkops.ops.conv import FUSED
+from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.norm.normalize import normalize
 from torch_vkops.ops.pointwise import bytecode, epilogue
 from torch_vkops.ops.pointwise.expression import Expression, Lowered
 from torch_vkops.ops.pointwise.formulas import FORMULAS
 from torch_vkops.ops.reduce.reduce import reduce
+from torch_vkops.ops.spatial import pool, pool_plans
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.plan.planner import NoShader
 
+_POOLS = pool.max_pool2d.overload, pool.avg_pool2d.overload
 # The operators whose schemas end with `epilogue.PARAMETERS`.
 _PRODUCERS = (
     *FUSED,
+    conv_transpose2d.overload,
+    *_POOLS,
     matmul.overload,
     normalize.overload,
     reduce.overload,
@@ -143,6 +149,13 @@ class FusedChain:
             graph.fx.erase_node(node)
 
 
+def _pools_widely(node: Node) -> bool:
+    """Returns whether `node` pools with a shader that would leave its epilogue to a launch of its own."""
+    return node.target in _POOLS and not pool_plans.is_small(
+        checks.per_axis(title(node), "kernel_size", arguments(node)["kernel_size"], 1, 2)
+    )
+
+
 def fuse(graph: Graph) -> None:
     mutated, foldable = graph.mutated(), graph.foldable()
     depth: dict[Node, int] = {}
@@ -151,7 +164,13 @@ def fuse(graph: Graph) -> None:
     # Where two results meet, the one that ends the longer path takes the chain, so the other can overlap that path.
     for producer in sorted(graph.calls(*_PRODUCERS), key=lambda node: -depth[node]):
         own = value(producer)
-        if producer in foldable or own.dtype not in FLOATS or not own.on_device or 0 in own.shape:
+        if (
+            producer in foldable
+            or own.dtype not in FLOATS
+            or not own.on_device
+            or 0 in own.shape
+            or _pools_widely(producer)
+        ):
             continue
         chain = FusedChain(graph, producer)
         chain.grow(mutated)

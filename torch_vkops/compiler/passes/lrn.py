@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, before_reshapes, is_tensor, touches, value
 from torch_vkops.ops.norm.local_response_norm import local_response_norm
+from torch_vkops.ops.spatial.pool import avg_pool2d
 from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
@@ -22,10 +23,10 @@ def _with_number(node: Any, target: Any) -> tuple[Any, Any]:
 def _window(mean: Node, x: Node) -> int | None:
     """Returns the window size if `mean` averages the squares of `x` over neighbouring channels, and otherwise None."""
     pool, shape = before_reshapes(mean), value(x).shape
-    if value(mean).shape != shape or pool.target not in (aten.avg_pool2d.default, aten.avg_pool3d.default):
+    if value(mean).shape != shape or pool.target not in (avg_pool2d.overload, aten.avg_pool3d.default):
         return None
     given = arguments(pool)
-    padded, (size, *others) = given["self"], given["kernel_size"]
+    padded, (size, *others) = pool.all_input_nodes[0], given["kernel_size"]
     plain = set(others) == set(given["stride"]) == {1} and not any(given["padding"]) and not given["divisor_override"]
     if not plain or not isinstance(size, int) or padded.target is not aten.constant_pad_nd.default:
         return None

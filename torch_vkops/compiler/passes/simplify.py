@@ -21,6 +21,7 @@ from torch_vkops.compiler.graph import (
 from torch_vkops.ops.conv.activation import as_epilogue
 from torch_vkops.ops.conv.conv2d import conv2d, fused
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.spatial.pool import avg_pool2d
 from torch_vkops.plan.operand import FLOATS
 from torch_vkops.torch_device import internals
 
@@ -41,7 +42,7 @@ def _as_matmul(node: Node) -> tuple[Any, ...] | None:
 
 
 def canonicalise(graph: Graph) -> None:
-    """Removes aliases, turns views into reshapes, and uses one operator each for conv, matmul and batch norm.
+    """Removes aliases, turns views into reshapes, and uses one operator each for conv, matmul, pooling and batch norm.
 
     Later passes change strides, after which `view` could fail where `reshape` copies.
     """
@@ -60,6 +61,9 @@ def canonicalise(graph: Graph) -> None:
         *given, name = arguments(node).values()
         if name == "none" or value(node).dtype in FLOATS:
             node.target, node.args, node.kwargs = fused.overload, (*given, *as_epilogue(name, value(node).dtype)), {}
+    for node in graph.calls(aten.avg_pool2d.default):
+        if value(node).on_device and value(node).dtype in FLOATS:
+            node.target, node.args, node.kwargs = avg_pool2d.overload, tuple(arguments(node).values()), {}
     for node in graph.calls(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
         if matmul_arguments := _as_matmul(node):
             node.target, node.args, node.kwargs = matmul.overload, matmul_arguments, {}

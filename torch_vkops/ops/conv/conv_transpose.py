@@ -5,7 +5,7 @@ reach the same result pixel form a *phase*. A phase is an ordinary convolution, 
 
 Phases with the same number of taps run as the channels of one convolution. Along each axis the *long* phases have one
 tap more than the *short* ones, so there are at most four convolutions, or eight in 3-D. No zeros are inserted into the
-input, and each result is a single fp32 sum.
+input, and each result is a single fp32 sum. In 2-D, the interleaving pass also applies an epilogue.
 """
 
 import functools
@@ -25,6 +25,7 @@ from torch_vkops.ops.common.window import CHANNELS_LAST
 from torch_vkops.ops.conv import conv2d, conv3d
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.plan.operand import Operand, channels_last_order, dense_strides
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, check_indexable, check_representable, divisor
 
@@ -41,6 +42,7 @@ def check(
     output_padding: Ints,
     groups: int,
     dilation: Ints,
+    *fused: Any,
     sides: int = 2,
 ) -> torch.Tensor:
     name = f"conv_transpose{sides}d"
@@ -69,12 +71,14 @@ def check(
         raise RuntimeError(f"{name}: padding {window.padding} leaves a result of size {tuple(image)}")
     check_representable(f"{name}: with this stride and dilation, a result of size", image)
     channels_last = input.numel() != 0 and (windows.is_channels_last(input) or windows.is_channels_last(weight))
-    return windows.empty(input, (input.shape[0], channels, *image), channels_last)
+    result = windows.empty(input, (input.shape[0], channels, *image), channels_last)
+    return epilogue.check(name, result, *fused) if fused else result
 
 
 def reference(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
     convolve = F.conv_transpose2d if weight.dim() == 4 else F.conv_transpose3d
-    return convolve(widened(input), widened(weight), widened(bias), *options)
+    sums, fused = convolve(widened(input), widened(weight), widened(bias), *options[:5]), options[5:]
+    return epilogue.reference(sums, input.dtype, *fused) if fused else sums
 
 
 class _Phases(NamedTuple):
@@ -128,6 +132,7 @@ def _plan_phases(
     bias: Operand | None,
     groups: int,
     *kinds: _Phases,
+    fused: Sequence[Any] = (),
 ) -> None:
     """Plans the ordinary convolution for one kind of phase along each axis.
 
@@ -147,7 +152,7 @@ def _plan_phases(
         bias = planner.packed(repeated, outputs, strided.copy).view(target.shape[1:2])
     window = (1,), [kind.padding for kind in kinds], [kind.dilation for kind in kinds]
     convolve = conv2d.plan if len(kinds) == 2 else conv3d.plan
-    convolve(planner, target, input, rows.permute(0, -1, *range(1, 1 + len(kinds))), bias, *window, groups)
+    convolve(planner, target, input, rows.permute(0, -1, *range(1, 1 + len(kinds))), bias, *window, groups, *fused)
 
 
 def _plan_volume(
@@ -194,6 +199,7 @@ def plan(
     output_padding: Ints,
     groups: int,
     dilation: Ints,
+    *fused: Any,
 ) -> None:
     checks.needs_shader(input.dtype)
     sides = len(input.shape) - 2
@@ -201,13 +207,18 @@ def plan(
     extra = checks.per_axis("conv_transpose", "output_padding", output_padding, 0, sides)
     axes = list(map(_axis, input.shape[2:], *window, extra))
     if max(window.stride) == 1 and not any(axis.start for axis in axes) and not any(extra):
-        _plan_phases(planner, result, input, weight, bias, groups, *(axis.kinds[0] for axis in axes))
+        _plan_phases(planner, result, input, weight, bias, groups, *(axis.kinds[0] for axis in axes), fused=fused)
         return
     if sides == 3:
         _plan_volume(planner, result, input, weight, bias, groups, *axes)
         return
     down, across = axes
     planar, (batch, channels, height, width) = result.is_dense(), result.shape
+    if (gap := 0 if planar else result.row_gap(CHANNELS_LAST)) is None:
+        options = stride, padding, output_padding, groups, dilation
+        order = CHANNELS_LAST if result.strides[1] == 1 else None
+        strided.staged(planner, result, order, plan, input, weight, bias, *options, *fused)
+        return
     if len(down.kinds) * len(across.kinds) > 1 and gemm.fragment(planner.limits, input.dtype):
         input = strided.dense(planner, input, CHANNELS_LAST)  # copy once, not once for each convolution
     sources: dict[str, Any] = {}
@@ -220,16 +231,24 @@ def plan(
             _plan_phases(planner, part, input, weight, bias, groups, y, x)
         sources[f"{first}_{second}"] = part
     bias, own = bias and strided.dense(planner, bias), weight.shape[1]
-    vector = result.vector(width) if planar else (bias or result).vector(own)
-    planner.launch_each(
+    read = [sources["long_long"], *([bias] if bias and not planar else [])]
+    vector = min(operand.vector(width if planar else own, gap) for operand in (result, *read))
+    epilogue.launch(
+        planner,
         "interleave",
-        result.numel // vector,
-        SIZE=result.itemsize,
+        ceil_div(result.numel // vector, planner.threads),
+        result,
+        epilogue.program(input.dtype, *fused),
+        range(4) if planar else [1],
+        min(vector, 4),
+        THREADS=planner.threads,
+        TYPE=input.code,
         VECTOR=vector,
         PLANAR=planar,
         BIAS=bias is not None,
         bias=bias,
-        target=result,
+        count=result.numel // vector,
+        gap=gap,
         outputs=divisor(own if planar else own // vector),
         group_count=divisor(groups),
         out_width=divisor(width // vector if planar else width),
@@ -245,7 +264,7 @@ def plan(
 
 conv_transpose2d = Operator(
     "_conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
-    "int[2] output_padding=0, int groups=1, int[2] dilation=1) -> Tensor",
+    f"int[2] output_padding=0, int groups=1, int[2] dilation=1, {epilogue.PARAMETERS}) -> Tensor",
     check,
     reference,
     plan,

@@ -1,4 +1,7 @@
-"""The 2-D pooling operators, batched or not. Each takes the arguments of the PyTorch operator of the same name."""
+"""The 2-D pooling operators, batched or not. Each takes the arguments of the PyTorch operator of the same name.
+
+`_max_pool2d` and `_avg_pool2d` also take an epilogue, and write results with any strides.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +12,7 @@ from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
 from torch_vkops.ops.common import images
 from torch_vkops.ops.common import window as windows
+from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.spatial import pool_plans
 from torch_vkops.plan.operand import MAX_INDEX, Operand
 from torch_vkops.plan.planner import Planner
@@ -61,6 +65,24 @@ def in_float64(operator: Any) -> Callable[..., torch.Tensor]:
     return lambda input, *rest: operator(input.double() if input.is_floating_point() else input, *rest)
 
 
+def _with_epilogue(
+    schema: str, check: Callable[..., torch.Tensor], reference: Callable[..., torch.Tensor], plan: Callable[..., None]
+) -> Operator:
+    """Defines a pooling that takes an epilogue. `schema` is left open for it, and `plan` gets it as `fused`."""
+
+    def fused_check(*arguments: Any) -> torch.Tensor:
+        return epilogue.check(schema.partition("(")[0], check(*arguments[:-3]), *arguments[-3:])
+
+    def fused_reference(input: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        values, (operands, code, scalars) = reference(input, *arguments[:-3]), arguments[-3:]
+        return epilogue.reference(values.float(), input.dtype, operands, code, scalars) if code else values
+
+    def fused_plan(*arguments: Any) -> None:
+        plan(*arguments[:-3], fused=arguments[-3:])
+
+    return Operator(f"{schema}, {epilogue.PARAMETERS}) -> Tensor", fused_check, fused_reference, fused_plan)
+
+
 def _check_max(
     input: torch.Tensor, sizes: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> torch.Tensor:
@@ -69,10 +91,12 @@ def _check_max(
     return pooled("max_pool2d", input, window, ceil_mode)
 
 
-def _plan_max(planner: Planner, result: Any, input: Operand, *window: Any) -> None:
+def _plan_max(planner: Planner, result: Any, input: Operand, *window: Any, fused: Sequence[Any] = ()) -> None:
     checks.needs_shader(input.dtype, integers=True)
     values, indices = (result, None) if isinstance(result, Operand) else result
-    pool_plans.plan_fixed(planner, values, indices, input, checked_window("max_pool2d", *window[:-1]), maximum=True)
+    pool_plans.plan_fixed(
+        planner, values, indices, input, checked_window("max_pool2d", *window[:-1]), maximum=True, fused=fused
+    )
 
 
 def _check_average(
@@ -85,11 +109,11 @@ def _check_average(
     return pooled("avg_pool2d", input, window, ceil_mode)
 
 
-def _plan_average(planner: Planner, result: Operand, input: Operand, *arguments: Any) -> None:
+def _plan_average(planner: Planner, result: Operand, input: Operand, *arguments: Any, fused: Sequence[Any]) -> None:
     checks.needs_shader(input.dtype)
     *window, _, count_padding, divisor = arguments
     pool_plans.plan_fixed(
-        planner, result, None, input, checked_window("avg_pool2d", *window), False, count_padding, divisor
+        planner, result, None, input, checked_window("avg_pool2d", *window), False, count_padding, divisor, fused
     )
 
 
@@ -113,15 +137,15 @@ def plan_adaptive(planner: Planner, result: Any, input: Operand, size: Ints) -> 
 
 _WINDOW = "Tensor input, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
 _MAX = f"{_WINDOW}, int[2] dilation=1, bool ceil_mode=False"
-max_pool2d = Operator(f"_max_pool2d({_MAX}) -> Tensor", _check_max, aten.max_pool2d.default, _plan_max)
+max_pool2d = _with_epilogue(f"_max_pool2d({_MAX}", _check_max, aten.max_pool2d.default, _plan_max)
 max_pool2d_with_indices = Operator(
     f"_max_pool2d_with_indices({_MAX}) -> (Tensor, Tensor)",
     with_indices(_check_max),
     aten.max_pool2d_with_indices.default,
     _plan_max,
 )
-avg_pool2d = Operator(
-    f"_avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+avg_pool2d = _with_epilogue(
+    f"_avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None",
     _check_average,
     in_float64(aten.avg_pool2d.default),
     _plan_average,

@@ -2,11 +2,15 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from torch_vkops.ops.common import images
-from torch_vkops.ops.common.window import Window
-from torch_vkops.plan.operand import FLOATS, MAX_INDEX, Operand
+from torch_vkops.ops.common.window import CHANNELS_LAST, Window
+from torch_vkops.ops.copy import strided
+from torch_vkops.ops.pointwise import epilogue
+from torch_vkops.ops.pointwise.program import Program
+from torch_vkops.plan.operand import FLOATS, MAX_INDEX, Operand, channels_last_order
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, divisor, power_of_two
 
 _MAX_UNROLLED = 25  # window elements that pool_small.comp unrolls
@@ -24,21 +28,50 @@ def _row_counts(most: int, load: int) -> list[int]:
     return sorted((rows for rows in (4, 2, 1) if rows <= most), key=lambda rows: rows > 1 and load < 2 * rows)
 
 
-def _plan_small(planner: Planner, result: Operand, input: Operand, window: Window, **named: Any) -> None:
+def is_small(sizes: Sequence[int]) -> bool:
+    """Returns whether a window suits pool_small.comp, the one shader that has an epilogue and takes slices."""
+    return len(sizes) == 2 and math.prod(sizes) <= _MAX_UNROLLED
+
+
+def _pitch(image: Operand) -> int | None:
+    """Returns the stride between the pixels of a channels_last image or a slice of its channels, and otherwise None."""
+    gap = image.row_gap(CHANNELS_LAST) if len(image.shape) == 4 else None
+    return None if gap is None else image.shape[1] + gap
+
+
+def _plan_small(
+    planner: Planner, result: Operand, input: Operand, window: Window, program: Program, **named: Any
+) -> None:
     """Plans pool_small.comp. The autotuner chooses how many rows of the result an invocation computes."""
-    source, inner = images.dense(planner, result, input)
-    vector, (height, width) = source.vector(inner), result.shape[-2:]
+    planar = _pitch(result) is None or (result.is_dense() and input.is_dense())
+    if planar or _pitch(input) is None:
+        input = strided.dense(planner, input, None if planar else CHANNELS_LAST)
+    inner, pitch, out_pitch = cast(
+        tuple[int, int, int], (1, 1, 1) if planar else (input.shape[1], _pitch(input), _pitch(result))
+    )
+    vector, (height, width) = min(input.vector(inner, pitch), result.vector(inner, out_pitch)), result.shape[-2:]
     items = result.numel // vector
     most = 1 if window.dilation[0] > 1 or window.stride[0] > window.size[0] else 2 if vector >= 4 else 4
     rows = planner.choose(_row_counts, min(most, height), items // _busy(planner))
     strips = ceil_div(height, rows)
-    planner.launch_each(
+    count = items // height * strips
+    epilogue.launch(
+        planner,
         "pool_small",
-        items // height * strips,
+        ceil_div(count, planner.threads),
+        result,
+        program,
+        range(len(result.shape)) if planar else [1],
+        min(vector, 4),
         accessed=result.numel * math.prod(window.size) * input.itemsize,
+        THREADS=planner.threads,
         VECTOR=vector,
         ROWS=rows,
-        source=source,
+        PLANAR=planar,
+        source=input,
+        count=count,
+        pitch=pitch,
+        out_pitch=out_pitch,
         vectors=divisor(inner // vector),
         strips=divisor(strips),
         out_width=divisor(width),
@@ -102,6 +135,7 @@ def plan_fixed(
     maximum: bool,
     count_padding: bool = False,
     fixed_divisor: int | None = None,
+    fused: Sequence[Any] = (),
 ) -> None:
     """Plans max or average pooling with a window of fixed size. In 3-D, an average must have no padding."""
     image = input.shape[-len(window.size) :]
@@ -112,10 +146,20 @@ def plan_fixed(
         named["SMALL"] = math.prod(window.size) <= _MAX_UNROLLED_3D
     else:
         named["COUNT_PADDING"] = count_padding
-    if len(image) == 2 and indices is None and input.dtype in FLOATS and math.prod(window.size) <= _MAX_UNROLLED:
-        _plan_small(planner, result, input, window, **named)
-    else:
+    program, has_epilogue = epilogue.program(input.dtype, *fused), bool(fused and fused[1])
+    small = is_small(window.size) and indices is None and input.dtype in FLOATS
+    last = channels_last_order(len(input.shape)) if len(input.shape) > 3 else None
+    if small and (result.is_dense() or _pitch(result) is not None):
+        _plan_small(planner, result, input, window, program, **named)
+    elif not has_epilogue and (result.is_dense() or result.is_dense(last)):
         _plan_general(planner, result, indices, input, list(map(min, window.size, image)), **named)
+    else:
+        pooled = planner.scratch(result.shape, input.dtype, last if result.strides[1] == 1 else None)
+        plan_fixed(planner, pooled, indices, input, window, maximum, count_padding, fixed_divisor)
+        if has_epilogue:
+            epilogue.plan_apart(planner, program, pooled, result)
+        else:
+            strided.copy(planner, result, pooled)
 
 
 def plan_adaptive(planner: Planner, result: Operand, indices: Operand | None, input: Operand) -> None:
