@@ -53,16 +53,19 @@ class _BoundCall(NamedTuple):
 
     variant: Executable
     function: Callable[..., Any]
-    stable: Callable[[Sequence[Any]], Sequence[Any]]  # selects the weights in `variant.stable` from the arguments
+    stable: Callable[[Sequence[Any]], tuple[Any, ...]]  # selects the weights in `variant.stable` from the arguments
     state: weights.Weights  # watches the stable weights
     addresses: _Addresses  # the addresses of the stable weights
+    identities: weights.Identities  # the objects that they were when they were bound
     others: list[int]  # the indices of the static inputs that are not weights, or that are written
     layouts: tuple[Any, ...]  # the layouts of `others`
 
     def matches(self, args: Sequence[Any]) -> bool:
         """Returns whether `args` can reuse this binding. Every call runs it, so it must take only microseconds."""
-        alike = self.state.untouched() and self.layouts == _layouts(self.others, args)
-        return alike and self.addresses == tuple(map(_address_of, self.stable(args)))
+        if not self.state.untouched() or self.layouts != _layouts(self.others, args):
+            return False
+        stable = self.stable(args)
+        return self.identities.match(stable) or self.addresses == tuple(map(_address_of, stable))
 
 
 class _Compiled:
@@ -138,7 +141,8 @@ class _Compiled:
             if call is None:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
                 others = [index for index in self._static if index not in weight_indices or index in variant.written]
-                call = _BoundCall(variant, function, pick, state, addresses, others, _layouts(others, args))
+                identities = weights.Identities(pick(args))
+                call = _BoundCall(variant, function, pick, state, addresses, identities, others, _layouts(others, args))
                 bound[addresses] = call
             return call
 

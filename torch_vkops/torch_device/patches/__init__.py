@@ -18,6 +18,7 @@ from torch_vkops.torch_device.patches import (
     sparse,
     storage,
     streams,
+    swapping,
     torchscript,
 )
 from torch_vkops.torch_device.registration import AUTOGRAD_KEY, DEVICE, KEY, NAME, ON_PRIVATEUSE1
@@ -97,6 +98,7 @@ def apply() -> None:
     sparse.apply()
     storage.apply()
     streams.apply()
+    swapping.apply()
     local_response_norm.apply()
     encoder.apply()
     fake.apply()
