@@ -144,7 +144,7 @@ class Executable:
         """Computes the constants, and returns a function from the varying inputs, and then the numbers, to the results.
 
         `weight(index)` returns the input with that index, on the device. If a folded batch norm turns out not to fit in
-        fp16, the graph is compiled again without that fold.
+        fp16, the graph is compiled again without that fold. A CPU model's function takes `host.round_trip`'s keywords.
         """
         with torch.no_grad(), internals.without_autocast():  # the trace has already made its casts
             self._stages = self._stages or self._dry_run()
@@ -156,11 +156,11 @@ class Executable:
                 self._stages = stages.split(self._graph, fixed, capture.Capture((), (), tuned=False))
         run = self._chain([self._stage_function(stage, fixed) for stage in self._stages])
         self._samples = []
-        call = (lambda *inputs: host.round_trip(run, inputs, self._sharing)) if self._on_cpu else run
+        call = functools.partial(host.round_trip, run, self._sharing) if self._on_cpu else run
         if not self._number_count:
             return call
         sizes, first = self._sizes, -self._number_count
-        return lambda *given: call(*given[:first], *sizes(given[first:]))
+        return lambda *given, **options: call(*given[:first], *sizes(given[first:]), **options)
 
     def _constants(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> dict[Node, Any]:
         """Computes the constants, and waits for any index error among them.

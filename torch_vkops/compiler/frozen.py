@@ -1,5 +1,6 @@
 """The front end for `torch_vkops.compile`, which freezes a model's weights and accepts the declared input shapes."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -97,12 +98,14 @@ class _Frozen:
             self._modes.check(self._verify)
             _, _, graph, structure = self._export_for(inputs)
             results = graph(inputs)
-        elif graph.is_pure:  # with no side effects, the device can start before the check, which may only raise
-            results = graph(inputs)
+        elif not graph.is_pure:
             self._modes.check(self._verify)
+            results = graph(inputs)
+        elif graph.on_cpu:  # with no side effects, the device can start before the check, which may only raise
+            results = graph(inputs, meanwhile=functools.partial(self._modes.check, self._verify))
         else:
-            self._modes.check(self._verify)
             results = graph(inputs)
+            self._modes.check(self._verify)
         return results[0] if structure is None else tracing.tree_unflatten(results, structure)
 
     def _signatures(self, inputs: Sequence[Any]) -> list[Any]:

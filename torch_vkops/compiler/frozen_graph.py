@@ -55,7 +55,7 @@ class _Specialised(NamedTuple):
 
     key: tuple[Any, ...]
     accepts: Callable[[Numbers], bool]
-    function: Callable[[Sequence[Any], Numbers], Sequence[Any]]  # takes the live state followed by the inputs
+    function: Callable[..., Sequence[Any]]  # takes the live state followed by the inputs, and then their numbers
     written: list[int]  # the indices of the arguments that `function` writes
 
 
@@ -97,7 +97,7 @@ class FrozenGraph:
         self._store, self._lock = constants.Store(), threading.RLock()
         state, nodes = exported.state, list(self._graph.graph.nodes)
         self._examples, self._keys, self._unfrozen = trace.describe(state), exported.keys, shared.unfrozen
-        self._on_cpu = executable.is_on_cpu([*state, *inputs, *internals.leaves([n.meta.get("val") for n in nodes])])
+        self.on_cpu = executable.is_on_cpu([*state, *inputs, *internals.leaves([n.meta.get("val") for n in nodes])])
         used = [index for index in range(len(state)) if nodes[index].users]
         replaced = {i for i in used if (slot := exported.slots[i]) and any(map(slot.matches, self._assigned))}
         replaced |= {index for index in used if self._keys[index] in shared.unfrozen}
@@ -130,14 +130,15 @@ class FrozenGraph:
         found = [(item, slot) for slot in slots if isinstance(item := slot.now().get(), torch.Tensor)]
         self._unfreeze([item for item, _ in found], found)
 
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], **options: Any) -> Sequence[Any]:
+        """Runs the graph. A pure graph that is `on_cpu` takes the keywords of `host.round_trip`."""
         live, variants = self._current
         given = [*map(self._fetch, live.items()), *inputs] if live else inputs
         key, numbers = self._key(given), numbers_of(self._dynamic.indices, given)
         _, _, function, written = _find(variants, key, numbers) or self._add_variant(key, numbers, live, given)
         if written and self._unfreeze([given[index] for index in written]):
-            return self(inputs)
-        results = function(given, numbers)
+            return self(inputs, **options)
+        results = function(given, numbers, **options)
         if not self._assigned:
             return results
         count = len(results) - len(self._assigned)
@@ -199,7 +200,7 @@ class FrozenGraph:
         except NoDeviceError as error:
             return _WithoutDevice(self._graph, examples, sorted(weights), str(error))
         names, bounds = self._dynamic.names(examples), self._dynamic.bounds
-        made = Executable(self._graph, examples, sorted(weights), self._on_cpu, self._settings, names, bounds)
+        made = Executable(self._graph, examples, sorted(weights), self.on_cpu, self._settings, names, bounds)
         self._dynamic.learn(made.fixed)
         return made
 
@@ -216,7 +217,7 @@ class FrozenGraph:
         """
         uploaded: dict[int, tuple[weakref.ref[Any], tuple[Any, ...]]] = {}
 
-        def weight(index: int, to_device: bool = self._on_cpu) -> torch.Tensor:
+        def weight(index: int, to_device: bool = self.on_cpu) -> torch.Tensor:
             known = self._copies.get(index)
             source = originals[index].detach() if known is None else known
             copy = source.to(DEVICE if to_device else self._examples[index].device, copy=known is None)
@@ -234,11 +235,12 @@ class FrozenGraph:
             else:
                 self._copies[index] = originals[index].detach().to("cpu", copy=True)
         picks = [kept[index] if index in kept else order.index(index) for index in traced.varying]
+
+        def run(given: Sequence[Any], numbers: Numbers, **options: Any) -> Sequence[Any]:
+            return function(*[given[pick] if type(pick) is int else pick for pick in picks], *numbers, **options)
+
         return _Specialised(
-            key,
-            traced.accepts,
-            lambda given, numbers: function(*[given[pick] if type(pick) is int else pick for pick in picks], *numbers),
-            [order.index(index) for index in traced.written if index in order],
+            key, traced.accepts, run, [order.index(index) for index in traced.written if index in order]
         )
 
 

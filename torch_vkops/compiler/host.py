@@ -84,10 +84,13 @@ def _location(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage().data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sharing: Sharing) -> list[Any]:
+def round_trip(
+    function: Callable[..., Sequence[Any]], sharing: Sharing, *inputs: Any, meanwhile: Callable[[], None] | None = None
+) -> list[Any]:
     """Calls `function` on device copies of the CPU `inputs`, and returns its results on the CPU.
 
     Writes to inputs are copied back, and results share memory with inputs and each other as they do on the device.
+    `meanwhile` is called while the device works.
     """
     hosts = {index: inputs[index] for index in sharing.shared}
     if sharing.mutated:
@@ -101,6 +104,8 @@ def round_trip(function: Callable[..., Sequence[Any]], inputs: Sequence[Any], sh
     ]
     before = {index: (tensors.locate(moved[index])[0].watch(), _location(moved[index])) for index in sharing.mutated}
     results = function(*moved)
+    if meanwhile:
+        meanwhile()
     for index, (unwritten, _) in before.items():
         if not unwritten():
             _write_back(hosts[index], mirror_of[index], index in sharing.raw)
