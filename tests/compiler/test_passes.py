@@ -129,6 +129,11 @@ def test_activations_fuse_into_matmuls(activation):
     assert others(launches(model, torch.randn(2, 3, 8) * 3)) == []
 
 
+def test_a_factor_of_one_is_a_copy():
+    assert "pointwise" not in launches(lambda x: (x.flip(0) / 1.0 * 1).flip(1), torch.randn(3, 8))
+    launches(lambda x: (y := x * 1, x.add_(1), y + x, x.int() / 1), torch.randn(3, 8))
+
+
 def test_a_bias_fuses():
     model = Module(lambda self, x: (x @ self.w + self.b).relu(), w=nn.Parameter(torch.randn(8, 4)))
     model.b = nn.Parameter(torch.randn(4))

@@ -128,9 +128,13 @@ def test_a_batch_norm_and_its_activation_join_unless_skipped(compiler):
     assert "pointwise" in launches(model, image(), compiler=compiler, options={"skip": ["prologues"]})
 
 
-def test_explain_has_no_note_about_a_prologue(capsys):
-    x = image().to(DEVICE)
-    torch_vkops.explain(dynamo(Layer(lambda self, x: self.conv(self.norm(x).relu())).to(DEVICE), ()), x)
+@pytest.mark.parametrize(
+    "function",
+    [lambda self, x: self.conv(self.norm(x).relu()), lambda self, x: self.norm(self.conv(x).relu())],
+    ids=["prologue", "epilogue"],
+)
+def test_explain_has_no_note_about_a_batch_norm_that_joined(function, capsys):
+    torch_vkops.explain(dynamo(Layer(function, outputs=8).to(DEVICE), ()), image().to(DEVICE))
     assert "Not fused" not in capsys.readouterr().out
 
 

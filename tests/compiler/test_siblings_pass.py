@@ -63,6 +63,29 @@ def test_drawn_siblings_are_one_gemm(example, seed):
     assert names.count("pointwise") == (source is not SOURCES[0]) + (len(widths) if read is cropped else 0)
 
 
+@both
+@pytest.mark.parametrize("scale", [None, 0.75])
+def test_scaled_queries_and_keys_merge_too(compiler, scale):
+    def read(q, k, v):
+        q, k, v = (p.unflatten(2, (2, -1)).transpose(1, 2) for p in (q * 0.25, k, v))
+        return F.scaled_dot_product_attention(q, k / 0.5, v, scale=scale)
+
+    names = launches(Siblings(linears(16, 16, 16), read), torch.randn(2, 5, 16), compiler=compiler)
+    assert gemms(names) == 1 and "pointwise" not in names
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.scaled_dot_product_attention(y := x * 2, x, y),
+        lambda x: F.scaled_dot_product_attention((y := x * 2).view(x.shape), x, x) + y,
+        lambda x: F.scaled_dot_product_attention(x * 2, x.add_(1), x),
+    ],
+)
+def test_a_factor_stays_outside_an_attention_that_does_not_own_it(function):
+    assert "pointwise" in launches(function, torch.randn(2, 2, 5, 8))
+
+
 def test_merged_weights_follow_changes_and_any_length():
     model = Siblings(linears(16, 16, 16), attend)
     moved = copy.deepcopy(model).to(DEVICE)

@@ -223,6 +223,11 @@ class Graph:
         """Records why `node` was not optimised, for `torch_vkops.explain`."""
         self.notes.append(f"{title(node)}: {reason}")
 
+    def forget_notes(self, nodes: Sequence[Node]) -> None:
+        """Drops the notes about `nodes`, which a later pass has fused after all."""
+        titles = set(map(title, nodes))
+        self.notes[:] = [note for note in self.notes if note.partition(":")[0] not in titles]
+
     def prune(self) -> None:
         """Removes dead nodes."""
         for node in reversed(self.nodes):

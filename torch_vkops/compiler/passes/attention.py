@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import (
+    RESHAPES,
     Graph,
     Size,
     Value,
@@ -280,6 +281,25 @@ def _rewrite(graph: Graph, match: _Match, mutated: set[object]) -> None:
     graph.replace(result, graph.reshaped(last, node, value(result).shape))
 
 
+def _absorb_factors(graph: Graph, node: Node, mutated: set[object]) -> None:
+    """Moves constant factors of an attention's queries and keys into its scale, so that their GEMMs can merge."""
+    given = arguments(node)
+    depth = value(given["query"]).shape[-1]
+    if not isinstance(depth, int) or not depth or isinstance(given["scale"], Node):
+        return
+    for scaled in (given["query"], given["key"]):
+        if sum(item is scaled for item in given.values()) > 1:
+            continue
+        while only_user(scaled) and (scaled.target in RESHAPES or permutation(scaled) is not None):
+            scaled = scaled.args[0]
+        source: Any = scaled.args[0] if scaled.args else None
+        if only_user(scaled) and (factor := _factor(scaled, source)) and not touches(mutated, scaled, source):
+            scale = arguments(node)["scale"]
+            settings = arguments(node) | {"scale": factor * (depth**-0.5 if scale is None else scale)}
+            node.args, node.kwargs = tuple(settings.values()), {}
+            scaled.replace_all_uses_with(source)
+
+
 def _feeds_matmul(node: Node) -> bool:
     passing = (user for user in node.users if keeps_order(user) or user.target is aten._to_copy.default)
     return any(user.target is matmul.overload for user in node.users) or any(map(_feeds_matmul, passing))
@@ -296,7 +316,9 @@ def recognise(graph: Graph) -> None:
             except _Declined as why:
                 graph.note(next(n for n in match.nodes if n.target in _SOFTMAXES), f"not fused as attention: {why}")
     foldable = graph.foldable() if explained else ()
+    graph.prune()
     for node in graph.calls(attention.overload):
+        _absorb_factors(graph, node, mutated)
         if (mask := arguments(node)["attn_mask"]) in foldable and value(mask).shape:
             node.update_arg(3, graph.add(node, _with_aligned_rows, mask, like=value(mask).resized(value(mask).shape)))
     for node in graph.calls(*_SOFTMAXES):

@@ -140,6 +140,7 @@ class FusedChain:
         like = replace(value(producer), dtype=value(last).dtype, memory=object())
         result = graph.add(last, producer.target, *given.values(), like=like)
         result.meta["title"] = " + ".join(title(n) for n in self.members if n is producer or n.target in FORMULAS)
+        graph.forget_notes(self.members[1:])
         path = [last]
         while path[-1] is not producer:
             path.append(next(source for source in path[-1].all_input_nodes if source in self.members))

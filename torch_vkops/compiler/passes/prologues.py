@@ -75,8 +75,7 @@ def _fuse_into(graph: Graph, gemm: Node, first: Node, members: list[Node], mutat
         return "its operands cannot follow the reshape after it"
     prologue = [factors.taken_back(graph, gemm, node, view, len(shape)) for node, _ in sources], code, scalars
     given = graph.reshaped(gemm, first, shape), weight, bias, *prologue, operands, own_code, own_scalars
-    titles = set(map(title, members))  # earlier passes have noted that they left these alone
-    graph.notes[:] = [note for note in graph.notes if note.partition(":")[0] not in titles]
+    graph.forget_notes(members)
     graph.replace(gemm, graph.add(gemm, _WITH_PROLOGUE[gemm.target], *given), *members, gemm)
     return ""
 

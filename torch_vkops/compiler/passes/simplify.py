@@ -128,9 +128,11 @@ def remove_in_place(graph: Graph) -> None:
 
 
 def remove_copies(graph: Graph) -> None:
-    """Removes copies, as from `clone` or `contiguous`, that nothing can observe. Our operators take any strides."""
+    """Removes copies, as from `clone` or a factor of 1, that nothing can observe. Our operators take any strides."""
     mutated, exposed = graph.mutated(), graph.exposed()
-    for node in graph.calls(aten.clone.default, aten._to_copy.default):
+    scaled = graph.calls(aten.mul.Tensor, aten.div.Tensor)
+    unscaled = [node for node in scaled if node.args[1] == 1 and value(node).dtype in FLOATS]
+    for node in (*graph.calls(aten.clone.default, aten._to_copy.default), *unscaled):
         source = node.all_input_nodes[0]
         same = value(source).dtype == value(node).dtype and value(source).on_device and value(node).on_device
         if same and not touches(mutated, node, source) and not touches(exposed, node):
