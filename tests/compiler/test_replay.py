@@ -192,7 +192,7 @@ def test_max_autotune_runs_the_tuner(compiler):
 @both
 def test_explain_lists_launches_and_what_was_not_fused(compiler, capsys, monkeypatch):
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")
-    model = randomised(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.BatchNorm2d(4), nn.FractionalMaxPool2d(2, 2)))
+    model = randomised(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.FractionalMaxPool2d(2, 2), nn.BatchNorm2d(4)))
     x = torch.randn(1, 4, 4, 4)
     torch_vkops.explain(compiler(model, (x,)), x)
     printed = capsys.readouterr().out
