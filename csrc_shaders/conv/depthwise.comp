@@ -1,6 +1,5 @@
 // Depthwise convolution of an NHWC or NCHW input, with weights from depthwise_pack.comp. An invocation computes
-// VECTOR channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks of BLOCK_H x BLOCK_W taps
-// (window positions). Within a block, each input is loaded once, AHEAD rows before it is used.
+// VECTOR channels of a TILE_H x TILE_W patch of outputs. It goes through the window in blocks: see patch.glsl.
 // For NHWC it also handles groups of a few input channels (INPUTS), whose windows are consecutive in the weights.
 #version 460
 #include "include/common.glsl"
@@ -31,26 +30,15 @@ layout(push_constant) uniform Arguments {
 
 const int VECTOR = OUT_VECTOR;  // 1 if PLANAR
 const int SIZE = SIZE_OF(TYPE), OUTPUTS = CHANNELS / INPUTS * MULTIPLIER, TAPS = INPUTS * KERNEL_H * KERNEL_W;
-const int SPAN_H = (TILE_H - 1) * STRIDE_H + (BLOCK_H - 1) * DILATION_H + 1;
-const int SPAN_W = (TILE_W - 1) * STRIDE_W + (BLOCK_W - 1) * DILATION_W + 1;
 const int READ = MULTIPLIER == 1 ? VECTOR : 1;  // with a multiplier, a vector of outputs shares one input channel
 const int IN_STEP = PLANAR ? 1 : CHANNELS + IN_GAP, OUT_STEP = PLANAR ? 1 : OUTPUTS + OUT_GAP;
 const bool ONE_BLOCK = BLOCK_H * BLOCK_W == TAPS;
 const bool CHAINED = TAPS > 512;  // so many additions in sequence would drift
 
-vec4 sums[TILE_H * TILE_W];
-uvec4 inputs[SPAN_H * SPAN_W];
-int in_start, out_start, out_x, out_y, channel, first_pixel;
-Preloaded preloaded;
+#include "conv/patch.glsl"
 
-void load_row(int row, int top, int left) {
-  bool row_inside = uint(top + row) < uint(height);
-  Address at = advance(Address(source), in_start + ((top + row) * width + left) * IN_STEP, SIZE);
-  UNROLLED(x, SPAN_W) {
-    bool inside = row_inside && uint(left + x) < uint(width);
-    inputs[row * SPAN_W + x] = inside ? load(advance(at, x * IN_STEP, SIZE), READ * SIZE) : uvec4(0);
-  }
-}
+int out_start, out_x, out_y, channel, first_pixel;
+Preloaded preloaded;
 
 void store_row(int y) {
   int start = (out_y + y) * out_width + out_x;
@@ -61,27 +49,6 @@ void store_row(int y) {
     vec4 results = epilogue(sums[y * TILE_W + x], preloaded, channel, first_pixel + pixel, out_start + pixel * OUT_STEP);
     uvec4 bits = pack(results, vec4(0), OUT_TYPE);
     if (inside) store(advance(at, x * OUT_STEP, OUT_SIZE), VECTOR * OUT_SIZE, bits);
-  }
-}
-
-// Adds one block of taps to the sums. If it is the only block, also stores each row as soon as it is complete.
-void add_block(Address taps_at, int top, int left) {
-  UNROLLED(row, AHEAD < SPAN_H ? AHEAD : SPAN_H) load_row(row, top, left);
-  vec4 taps[BLOCK_H * BLOCK_W];
-  UNROLLED(t, BLOCK_H * BLOCK_W)
-    taps[t] = unpack4(load(advance(taps_at, t / BLOCK_W * KERNEL_W + t % BLOCK_W, 4 * SIZE), VECTOR * SIZE), 0, TYPE);
-  UNROLLED(row, SPAN_H) {
-    if (row + AHEAD < SPAN_H) load_row(row + AHEAD, top, left);
-    UNROLLED(ky, BLOCK_H) {
-      int below = row - ky * DILATION_H, y = below / STRIDE_H;
-      if (below >= 0 && y * STRIDE_H == below && y < TILE_H) {
-        UNROLLED(x, TILE_W) UNROLLED(kx, BLOCK_W) {
-          vec4 values = unpack4(inputs[row * SPAN_W + x * STRIDE_W + kx * DILATION_W], 0, TYPE);
-          sums[y * TILE_W + x] += taps[ky * BLOCK_W + kx] * (READ == 1 ? values.xxxx : values);
-        }
-        if (ONE_BLOCK && ky == BLOCK_H - 1) store_row(y);
-      }
-    }
   }
 }
 

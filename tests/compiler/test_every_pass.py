@@ -12,7 +12,7 @@ from torch import nn
 
 import torch_vkops
 from torch_vkops.compiler import passes
-from torch_vkops.compiler.passes import gates
+from torch_vkops.compiler.passes import gates, separable
 
 
 def masked(self, x):
@@ -55,6 +55,7 @@ BLOCKS = {
     "gates": gated,
     "epilogues": lambda self, x: self.conv(x).relu(),
     "siblings": projected,
+    "separable": lambda self, x: self.conv(self.depthwise(x)),
     "prologues": lambda self, x: self.conv(x.flip(2).relu()),
     "pointwise": lambda self, x: (x.flip(3) + self.number).relu().flip(2),
     "channels_last": lambda self, x: F.conv2d(x, self.unpadded.weight, padding=1),
@@ -67,6 +68,7 @@ _PARTS = 3  # the modules that share all the blocks among them
 def block(name, dice):
     layers = {"conv": nn.Conv2d(8, 8, 1), "unpadded": nn.Conv2d(8, 8, 3), "norm": nn.BatchNorm2d(8)}
     layers |= {"linear": nn.Linear(8, 8), "wide": nn.Linear(8, 16), "second": nn.Linear(8, 16)}
+    layers["depthwise"] = nn.Conv2d(8, 8, 3, padding=1, groups=8)
     return Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
 
 
@@ -92,6 +94,7 @@ def test_each_pass_fires_among_drawn_neighbours(example, seed, monkeypatch):
     names = dice.sample(list(BLOCKS), len(BLOCKS))[example % _PARTS :: _PARTS]
     model = nn.Sequential(*(block(name, dice) for name in names), nn.Tanh())
     monkeypatch.setattr(gates, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(separable, "_why_slower", lambda *_: "")
     for name, function in passes.PASSES.items():
         monkeypatch.setitem(passes.PASSES, name, watched(name, function, fired))
     settings = {"compiler": (dynamo, torch_vkops.compile)[example % 2]}

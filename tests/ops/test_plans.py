@@ -184,7 +184,7 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
     with torch.no_grad():
         exported = torch.export.export(Fusible().eval().to(dtype), (x,))
     state = [exported.state_dict[spec.target] for spec in exported.graph_signature.input_specs[:-1]]
-    context, untuned = SimpleNamespace(), planning.plans
+    context, untuned = SimpleNamespace(limits=DEVICES["large"]), planning.plans
 
     def plans(function, arguments, limits, candidates):
         for plan in untuned(function, arguments, limits, candidates=True):

@@ -21,7 +21,7 @@ from torch_vkops.execution import planning, precision
 from torch_vkops.execution.bound import layout_at
 from torch_vkops.execution.capture import Capture, Place
 from torch_vkops.ops.common import walk
-from torch_vkops.ops.conv import conv1x1, conv2d
+from torch_vkops.ops.conv import conv1x1, conv2d, separable
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.data import rows
@@ -39,7 +39,7 @@ from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 
 # The operators and plan functions that can write a result with any strides.
 _ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, rows.plan, strided.copy, strided.fill}
-_ANY_STRIDES |= {conv1x1.conv1x1, linear, conv_transpose2d, pool.max_pool2d, pool.avg_pool2d}
+_ANY_STRIDES |= {conv1x1.conv1x1, separable.separable, linear, conv_transpose2d, pool.max_pool2d, pool.avg_pool2d}
 
 
 @dataclass

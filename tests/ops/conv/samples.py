@@ -143,6 +143,44 @@ with_prologue("odd", T(2, 7, 3, 3), T(5, 7, 1, 1), None, scale=powers(7, 1, 1), 
 large("_conv1x1", HUGE_IMAGE, T(32, 32, 1, 1), T(32), *then(T(32, 1, 1), "relu").values())
 large("_conv2d_fused", HUGE_IMAGE, T(32, 32, 3, 3), T(32), 1, 1, 1, 1, *then(HUGE_IMAGE, "gelu").values())
 large("prepack_depthwise_weight", T(2**26, 1, 3, 3))
+
+
+def separable_conv2d(input, taps, first_bias, stride, padding, *, depthwise_code, depthwise_scalars, **second):
+    image = F.conv2d(input, taps, first_bias, stride, padding, groups=len(taps))
+    first = {"input_operands": (), "input_code": depthwise_code, "input_scalars": depthwise_scalars}
+    return ORACLES["_conv1x1"](image, **first, **second)
+
+
+def whole(*shape, **options):
+    return T(*shape, view=torch.Tensor.round_, **options)
+
+
+def separable(name, image, outputs, size=3, stride=1, bias=None, residual=None, dtypes=FP16, layouts=LAST):
+    """The depthwise layer takes small integers, so that its result needs no rounding."""
+    window = whole(image.shape[1], 1, size, size), bias, stride, size // 2
+    first = {f"depthwise_{key}": then(None, "relu6", 2.0)[key] for key in ("code", "scalars")}
+    second = {"weight": T(outputs, image.shape[1], 1, 1), "bias": T(outputs), **then(residual)}
+    samples_of("_separable_conv2d")(name, image, *window, **first, **second, dtypes=dtypes, layouts=layouts)
+
+
+ORACLES["_separable_conv2d"] = separable_conv2d
+separable("typical", whole(2, 20, 5, 3), 12, bias=whole(20), residual=T(2, 12, 5, 3, view=channels_last))
+separable("5x5_stride_2", whole(1, 40, 9, 6), 36, 5, 2)
+separable("channels_first", whole(1, 8, 4, 5), 8, layouts=FIRST)
+separable("odd_channels", whole(1, 10, 4, 5), 7)
+separable("odd_offset", whole(1, 8, 4, 5, offset=1), 8)
+separable("odd_bias", whole(1, 8, 4, 5), 8, bias=whole(8, offset=1))
+separable("empty_batch", whole(0, 8, 4, 5), 8)
+large("_separable_conv2d", HUGE_IMAGE, T(32, 1, 3, 3), T(32), 1, 1, [], [], T(16, 32, 1, 1), T(16))
+for _image, _size, _stride, _outputs in [  # the tiles that need the most registers
+    (T(64, 960, 7, 7), 3, 1, 160),
+    (T(64, 576, 14, 14), 3, 2, 160),
+    (T(64, 128, 56, 56), 3, 1, 160),
+    (T(1, 960, 7, 7), 3, 1, 320),
+    (T(1, 240, 14, 14), 5, 2, 80),
+]:
+    _first = T(_image.shape[1], 1, _size, _size), None, _stride, _size // 2, [], []
+    large("_separable_conv2d", _image, *_first, T(_outputs, _image.shape[1], 1, 1), T(_outputs), dtypes=FP16)
 large("depthwise_conv2d", HUGE_PLANE, T(1, 3, 3, 4))
 large("depthwise_conv2d", HUGE_DEPTH, T(2**20, 3, 3, 4))
 large("_conv_transpose2d", T(16, 32, 512, 1023), T(32, 32, 4, 4), T(32), 2, 1)

@@ -18,6 +18,7 @@ from torch_vkops.compiler.passes import (
     repeats,
     rows,
     scales,
+    separable,
     siblings,
     simplify,
 )
@@ -36,6 +37,7 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "gates": gates.split,
     "epilogues": epilogues.fuse,
     "siblings": siblings.merge,
+    "separable": separable.fuse,
     "prologues": prologues.fuse,
     "pointwise": pointwise.fuse,
     "channels_last": layout.channels_last,

@@ -23,6 +23,13 @@ _MOST_WORK = 2048  # the prologue's cost times the output channels. With more, r
 _WITH_PROLOGUE = {fused.overload: conv1x1.overload, matmul.overload: linear.overload}
 
 
+def is_1x1(conv: Node) -> bool:
+    """Returns whether a 2-D convolution is a plain matmul over the channels of each pixel."""
+    given = arguments(conv)
+    unit = value(given["weight"]).shape[2:] == (1, 1) and given["groups"] == 1
+    return unit and set(given["stride"]) == {1} and set(given["padding"]) == {0}
+
+
 def _operators_before(gemm: Node, foldable: set[Node]) -> tuple[Node, list[Node]]:
     """Returns a tensor, and the run of pointwise operators that leads from it to `gemm` alone."""
     first: Any = gemm.args[0]
@@ -40,11 +47,9 @@ def _operators_before(gemm: Node, foldable: set[Node]) -> tuple[Node, list[Node]
 
 def _obstacle(graph: Graph, gemm: Node, first: Node) -> str:
     """Returns why the loader of `gemm` cannot apply any prologue to `first`, or ""."""
-    given, shape = arguments(gemm), value(gemm.args[0]).shape
+    shape = value(gemm.args[0]).shape
     if gemm.target is fused.overload:
-        unit = value(given["weight"]).shape[2:] == (1, 1) and given["groups"] == 1
-        unit = unit and set(given["stride"]) == {1} and set(given["padding"]) == {0}
-        return "" if unit else "only a 1x1 convolution has a prologue"
+        return "" if is_1x1(gemm) else "only a 1x1 convolution has a prologue"
     if len(shape) != 2 or 1 in value(gemm).shape:
         return "a matmul with batches, a single row or a single column has no prologue"
     if graph.example(shape[1]) % QUAD or value(first).strides[-1:] != (1,):

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 
 from torch_vkops.execution import precision
 from torch_vkops.ops.common.conformance import Case, CaseMaker
+from torch_vkops.ops.conv import activation
 from torch_vkops.ops.conv.conv1x1 import conv1x1
+from torch_vkops.ops.conv.separable import separable
 from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.pointwise.expression import Term, apply
 from torch_vkops.plan.operand import FLOATS
@@ -19,6 +21,12 @@ def _gated(image: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor) -> tor
     """Computes a 1x1 convolution of `image * gate` in one launch, as the compiler would."""
     product = apply("mul", image.dtype, epilogue.OWN, Term(gate.dtype, leaf=gate))
     return conv1x1(image, weight, None, *epilogue.arguments(product))
+
+
+def _separable(image: torch.Tensor, taps: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Computes a depthwise layer, a ReLU and a 1x1 convolution in one launch, as the compiler would."""
+    _, code, scalars = activation.as_epilogue("relu", image.dtype)
+    return separable(image, taps, None, 1, 1, code, scalars, weight, None)
 
 
 def cases() -> list[Case]:
@@ -40,4 +48,12 @@ def cases() -> list[Case]:
         f16("depthwise conv3d", functools.partial(_conv3d, groups=8), volume, (8, 1, 3, 3, 3)),
         f32("conv3d, high precision", precision.high()(_conv3d), volume, (12, 8, 3, 3, 3), feature="coopmat"),
         *(case("conv3d", _conv3d, volume, (12, 8, 3, 3, 3), feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
+        f16(
+            "separable conv2d",
+            _separable,
+            *depthwise,
+            (20, 16, 1, 1),
+            pytorch=lambda x, taps, w: F.conv2d(F.conv2d(x, taps, padding=1, groups=16).relu(), w),
+            feature="coopmat",
+        ),
     ]
