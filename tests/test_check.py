@@ -30,7 +30,7 @@ def test_the_cases_pass_and_reach_every_shader_that_the_device_can_use():
     with support.shaders() as reached:
         faults = {case.title: case.compare()[1] for case in every}
     assert len(faults) == len(every) and {title: fault for title, fault in faults.items() if fault} == {}
-    usable = {path.name.partition(".")[0] for path in catalog.FOLDER.glob("*.spv")}
+    usable = {path.name.partition(".")[0] for path in catalog.FOLDER.glob("*.spv")} - {"coopmat_probe"}  # in no profile
     fragments = {"coopmat_f16": limits.float16_fragment, ("coopmat_bf16", "coopmat_split"): limits.bfloat16_fragment}
     for ending, fragment in fragments.items():
         usable = {name for name in usable if fragment or not name.endswith(ending)}

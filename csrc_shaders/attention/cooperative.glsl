@@ -8,9 +8,13 @@
 // A row's maximum is costly to find in a fragment, so a peak (see job.glsl) is raised only when a score exceeds it by
 // more than SLACK. Other steps work element by element. Loops over fragments are not nested, for the reason in
 // gemm/cooperative.glsl. A "desk" is a subgroup's scratch area in shared memory (see fragments.glsl).
+//
+// Every subgroup takes every step, even if its rows see none of those keys. Around a branch that depends on the
+// subgroup, NVIDIA's compiler copies and spills the sums, which costs more than the steps.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_KHR_shader_subgroup_vote : require
 #define CHUNK 8
 #include "attention/job.glsl"
@@ -24,8 +28,7 @@ layout(constant_id = 25) const bool DIRECT = true;  // false always converts the
 layout(constant_id = 26) const bool LOCKSTEP = false;  // a software driver, where a subgroup is one SIMD vector
 layout(constant_id = 27) const int DOWN = 1;  // 1 or 2
 layout(constant_id = 28) const int SLICES = 1;
-// The hardware defines the layouts to be `alike` (see fragments.glsl). Leaving out the other case saves a tenth.
-layout(constant_id = 29) const bool ALIKE = false;
+layout(constant_id = 29) const bool KNOWN = false;  // the fragments are as include/fragment_layout.glsl says
 
 const float SLACK = 10.0;  // exp(SLACK) fits in fp16
 const int STEP = ACROSS * FRAGMENT_N, OWN_ROWS = DOWN * FRAGMENT_M;
@@ -56,6 +59,8 @@ int own_row, slice;
 
 // The row, within the subgroup's, of element `e` of `scores` or `peaks`.
 int own_row_of(int e) { return e % OWN / LENGTH * FRAGMENT_M + row_of(e % LENGTH); }
+// The first element that is known to be in the same row as `e`. Only its peak and its total are used.
+int first_of(int e) { return KNOWN ? e / LANE_COLUMNS * LANE_COLUMNS : e; }
 
 #include "attention/staging.glsl"
 
@@ -91,16 +96,23 @@ void find_scores(int start, int line) {
     scores[e] = score_of(products[e / LENGTH][e % LENGTH], bits);
   }
   if (MASK_TYPE != 0) share_desk();
-  [[dont_flatten]] if (is_hidden(own_row, start + STEP - 1)) UNROLLED(e, ACROSS * OWN) {
+  [[dont_flatten]] if (is_hidden(first_row, start + STEP - 1)) UNROLLED(e, ACROSS * OWN) {
     int column = start + e / OWN * FRAGMENT_N + column_of(e % LENGTH);
     scores[e] = is_hidden(own_row + own_row_of(e), column) ? -INFINITY : scores[e];
   }
 }
 
-// Sets the peaks of one row of fragments to the maxima of `highest`, and rescales its sums and totals.
-void raise_row(int row, float highest[OWN]) {
-  Sums spread;
-  UNROLLED(i, LENGTH) spread[i] = max(highest[row * LENGTH + i], peaks[row * LENGTH + i]);
+// Replaces each element of a fragment with the maximum of its row. Only elements that are `first_of` theirs count.
+void spread_maxima(inout Sums spread) {
+  if (KNOWN) {
+    UNROLLED(i, LENGTH) {
+      float most = spread[first_of(i)];
+      if (i == first_of(i)) UNROLLED(bit, 3)
+        if (1 << bit < ROW_LANES) most = max(most, subgroupShuffleXor(most, 1 << bit));
+      spread[i] = most;
+    }
+    return;
+  }
   put_on_desk(spread);
   share_desk();
   if (lane < FRAGMENT_M) {
@@ -110,12 +122,20 @@ void raise_row(int row, float highest[OWN]) {
     tiles[at].x = floatBitsToUint(max(max(some.x, some.y), max(some.z, some.w)));
   }
   share_desk();
+  UNROLLED(i, LENGTH) spread[i] = uintBitsToFloat(tiles[desk + row_of(i) * DESK_PITCH].x);
+  share_desk();
+}
+
+// Sets the peaks of one row of fragments to the maxima of `highest`, and rescales its sums and totals.
+void raise_row(int row, float highest[OWN]) {
+  Sums spread;
+  UNROLLED(i, LENGTH) spread[i] = max(highest[row * LENGTH + i], peaks[row * LENGTH + i]);
+  spread_maxima(spread);
   UNROLLED(i, LENGTH) {
-    float peak = uintBitsToFloat(tiles[desk + row_of(i) * DESK_PITCH].x);
-    spread[i] = weight(peaks[row * LENGTH + i], peak);
+    float peak = spread[i];
+    spread[i] = i == first_of(i) ? weight(peaks[row * LENGTH + i], peak) : spread[first_of(i)];
     peaks[row * LENGTH + i] = peak;
   }
-  share_desk();
   totals[row] = totals[row] * spread;
   UNROLLED(n, WIDE) sums[n * DOWN + row] = sums[n * DOWN + row] * spread;
 }
@@ -123,9 +143,13 @@ void raise_row(int row, float highest[OWN]) {
 // If any score exceeds its row's peak by more than SLACK, raises all the peaks.
 void raise_peaks() {
   float highest[OWN];
-  UNROLLED(e, ACROSS * OWN) highest[e % OWN] = max(e < OWN ? LOWEST : highest[e % OWN], scores[e]);
+  UNROLLED(e, OWN) highest[e] = scores[e];
+  UNROLLED(e, ACROSS * OWN) {
+    int first = first_of(e % OWN);
+    if (e != first) highest[first] = max(highest[first], scores[e]);
+  }
   bool passed = false;
-  UNROLLED(e, OWN) passed = highest[e] - peaks[e] > SLACK ? true : passed;
+  UNROLLED(e, OWN) if (e == first_of(e)) passed = highest[e] - peaks[e] > SLACK ? true : passed;
   if (!subgroupAny(passed)) return;
   raise_row(0, highest);
   if (DOWN > 1) raise_row(DOWN - 1, highest);
@@ -134,10 +158,10 @@ void raise_peaks() {
 // Turns the scores into softmax weights, and adds the weights times the step's values to the sums.
 void add_values(int line) {
   Left weights[ACROSS * DOWN];
-  UNROLLED(e, ACROSS * OWN) scores[e] = weight(scores[e], peaks[e % OWN]);
+  UNROLLED(e, ACROSS * OWN) scores[e] = weight(scores[e], peaks[first_of(e % OWN)]);
   UNROLLED(n, ACROSS * DOWN) weights[n] = Left(ELEMENT(0.0));
   if (DIRECT) UNROLLED(e, ACROSS * OWN) weights[e / LENGTH][e % LENGTH] = ELEMENT(scores[e]);
-  if (!ALIKE && !alike) [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
+  if (!KNOWN && !alike) [[dont_unroll]] for (int turn = 0; turn < ACROSS * DOWN; turn++) {
     Sums wide = Sums(0.0);
     UNROLLED(e, ACROSS * OWN) wide[e % LENGTH] = e / LENGTH == turn ? scores[e] : wide[e % LENGTH];
     put_on_desk(wide);
@@ -154,6 +178,21 @@ void add_values(int line) {
   UNROLLED(n, ACROSS * DOWN) totals[n % DOWN] = coopMatMulAdd(weights[n], Right(ELEMENT(1.0)), totals[n % DOWN]);
 }
 
+void take_step(int start, int line) {
+  find_scores(start + line, line);
+  raise_peaks();
+  add_values(line);
+}
+
+// Takes the steps of the tile at key `start`.
+void take_tile(int start) {
+  swap_tile(start + KEYS);
+  take_step(start, 0);
+  if (KEYS > STEP) take_step(start, STEP);
+  if (KEYS > 2 * STEP) take_step(start, 2 * STEP);
+  if (KEYS > 3 * STEP) take_step(start, 3 * STEP);
+}
+
 void main() {
   lane = gl_SubgroupInvocationID;
   desk = DESKS + gl_SubgroupID * DESK;
@@ -162,18 +201,9 @@ void main() {
   own_row = first_row + int(gl_SubgroupID / uint(SLICES)) * OWN_ROWS;
   begin();
   UNROLLED(n, WIDE * DOWN) sums[n] = Sums(0.0);
-  UNROLLED(n, DOWN) totals[n] = Sums(ALIKE && !alike ? NOT_A_NUMBER : 0.0);  // so that no result looks right
+  UNROLLED(n, DOWN) totals[n] = Sums(0.0);
   UNROLLED(e, OWN) peaks[e] = LOWEST;
-  int own_end = own_row >= queries ? 0 : CAUSAL ? min(end_key, own_row + OWN_ROWS) : end_key;
-  [[dont_unroll]] for (int start = first_key; start < end_key; start += KEYS) {
-    swap_tile(start + KEYS);
-    int lines = SLICES > 1 ? KEYS : min(KEYS, own_end - start);  // no subgroup may skip the slices' barriers
-    [[dont_unroll]] for (int line = 0; line < lines; line += STEP) {
-      find_scores(start + line, line);
-      raise_peaks();
-      add_values(line);
-    }
-  }
+  [[dont_unroll]] for (int start = first_key; start < end_key; start += KEYS) take_tile(start);
   if (first_key >= end_key) barrier();  // the desks reuse the memory of the queries
   finish();
 }

@@ -1,6 +1,6 @@
 // A subgroup's fragments, and its "desk": the scratch area in shared memory through which it rearranges them.
 //
-// A fragment's layout is opaque, so `probe` discovers it by loading a fragment whose elements are their own positions.
+// Unless a fragment's layout is KNOWN, `probe` discovers it from a fragment whose elements are their own positions.
 // Each invocation holds LENGTH elements of a fragment. The first STRIPS invocations also each own a "strip" of eight
 // adjacent elements on the desk.
 
@@ -10,14 +10,16 @@
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-const int LENGTH = FRAGMENT_M * FRAGMENT_N / SUBGROUP, STRIPS = FRAGMENT_M * FRAGMENT_N / 8;
+#include "include/fragment_layout.glsl"
+
+const int STRIPS = FRAGMENT_M * FRAGMENT_N / 8;
 
 uint desk, lane;
 uint places[LENGTH];  // the row-major position of each element that this invocation holds
 bool alike;  // Sums and Left have the same layout, so converting one to the other needs no shared memory
 
-int row_of(int i) { return int(places[i] / FRAGMENT_N); }
-int column_of(int i) { return int(places[i] % FRAGMENT_N); }
+int row_of(int i) { return KNOWN ? lane_row(i / LANE_COLUMNS) : int(places[i] / FRAGMENT_N); }
+int column_of(int i) { return KNOWN ? lane_column(i % LANE_COLUMNS) : int(places[i] % FRAGMENT_N); }
 int strip_row() { return int(lane % STRIPS / (FRAGMENT_N / 8)); }
 int strip_column() { return int(lane % (FRAGMENT_N / 8) * 8); }
 uint strip_at() { return desk + strip_row() * DESK_PITCH + strip_column() / 4; }

@@ -38,7 +38,7 @@ void swap_tile(int next) {
     ivec2 at = tile_chunk(i, KEYS, VALUE_LINE);
     tiles[VALUES + at.x * VALUE_GAP + at.y] = held_values[i];
   }
-  if (next < end_key) fetch_tile(next);
+  fetch_tile(next);  // even past the end, since a branch would make a driver copy the registers
   barrier();
 }
 
@@ -75,7 +75,7 @@ void begin() {
   }
   fetch_tile(first_key);
   if (MASK_TYPE != 0) fetch_mask_step(first_key);
-  probe();
+  if (!KNOWN) probe();
   barrier();
   UNROLLED(i, QUERY_SHARE) {
     ivec2 at = tile_chunk(i, ROWS, KEY_LINE);
@@ -93,9 +93,10 @@ void begin() {
 void finish() {
   Sums factors[DOWN];
   UNROLLED(e, OWN) {
-    float total = totals[e / LENGTH][e % LENGTH];
+    float total = totals[e / LENGTH][first_of(e % LENGTH)];
     factors[e / LENGTH][e % LENGTH] = SPLITS > 1 ? 1.0 : normalizer(total);
-    if (SPLITS > 1 && slice == 0 && column_of(e % LENGTH) == 0) store_peak(own_row + own_row_of(e), peaks[e], total);
+    if (SPLITS > 1 && slice == 0 && column_of(e % LENGTH) == 0)
+      store_peak(own_row + own_row_of(e), peaks[first_of(e)], total);
   }
   UNROLLED(n, WIDE * DOWN) sums[n] = sums[n] * factors[n % DOWN];
   [[dont_unroll]] for (int turn = 0; turn < WIDE * DOWN; turn++) {

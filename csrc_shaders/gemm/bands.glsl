@@ -1,9 +1,9 @@
-// Stores the sums of cooperative.glsl. A fragment's layout is opaque, so the sums go through shared memory, one "band"
+// Stores the sums of cooperative.glsl. They go through shared memory, which needs no known layout, one "band"
 // of FRAGMENT_M x BAND_N at a time. There the slices are added, and each invocation takes strips (see core.glsl).
 
-const int STRIPS = BAND_N / STRIP, ROWS_A_PASS = SLICES * SUBGROUP / STRIPS;
+const int STRIPS = BAND_N / STRIP, ROWS_A_PASS = DIRECT ? FRAGMENT_M : SLICES * SUBGROUP / STRIPS;
 const int PASSES = (FRAGMENT_M + ROWS_A_PASS - 1) / ROWS_A_PASS;
-const bool HALVED = BAND_N < OWN_N;
+const int BAND_FRAGMENTS = BAND_N / FRAGMENT_N;
 
 uint own_strip() { return self % STRIPS; }
 uint own_strip_row() { return self % (SLICES * SUBGROUP) / STRIPS; }
@@ -26,9 +26,9 @@ void locate_bands(Job job, int first) {
 // Stores fragment row `band` of this subgroup, from fragment column `first`.
 void store_band(Job job, int band, int first) {
   if (band >= DOWN) return;
-  UNROLLED(j, BAND_N / FRAGMENT_N) {
+  UNROLLED(j, BAND_FRAGMENTS) {
     uint at = gl_SubgroupID * BAND + j * FRAGMENT_N / 4;
-    coopMatStore(sums[band % DOWN * ACROSS + first + j], tiles, at, SUMS_PITCH, BY_ROWS);
+    coopMatStore(sums[band % DOWN * ACROSS + first % ACROSS + j], tiles, at, SUMS_PITCH, BY_ROWS);
   }
   share_bands();
   vec4 totals[PASSES];
@@ -37,7 +37,7 @@ void store_band(Job job, int band, int first) {
     vec4 some = uintBitsToFloat(tiles[(gl_SubgroupID - slice + s) * BAND + row * SUMS_PITCH + own_strip()]);
     totals[pass] = s == 0 ? some : totals[pass] + some;
   }
-  if (band + 1 < DOWN || (HALVED && first == 0)) share_bands();
+  if (band + 1 < DOWN || first + BAND_FRAGMENTS < ACROSS) share_bands();
   UNROLLED(pass, PASSES) if (ROWS_A_PASS <= FRAGMENT_M || own_strip_row() < FRAGMENT_M) {
     store_strip(job, row_in_tile(band, pass), totals[pass], ahead[pass]);
     if (band + 1 < DOWN) ahead[pass] = fetch_strip(job, row_in_tile(band + 1, pass));
@@ -46,6 +46,8 @@ void store_band(Job job, int band, int first) {
 
 // The loop over bands is written out because it holds barriers; see cooperative.glsl.
 void store_column_of_bands(Job job, int first) {
+  if (first >= ACROSS) return;
+  if (first > 0) locate_bands(job, first);
   store_band(job, 0, first);
   store_band(job, 1, first);
   store_band(job, 2, first);
@@ -58,8 +60,6 @@ void store_column_of_bands(Job job, int first) {
 // Stores all the sums of a job. Call `locate_bands(job, 0)` first.
 void store_bands(Job job) {
   store_column_of_bands(job, 0);
-  if (HALVED) {
-    locate_bands(job, ACROSS / 2);
-    store_column_of_bands(job, ACROSS / 2);
-  }
+  store_column_of_bands(job, BAND_FRAGMENTS);
+  store_column_of_bands(job, 2 * BAND_FRAGMENTS);
 }

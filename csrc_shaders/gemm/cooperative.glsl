@@ -15,12 +15,12 @@ layout(constant_id = 29) const bool BRANCHLESS = false;
 #define SINK advance(Address(zeros), 1, 128)
 #define CHUNK_OF(vector) 8
 #ifdef PLANES
-void put_split(bool is_b, uint row, uint depth, uvec4 first, uvec4 second);
+void put_split(bool is_b, uint row, int down, uint depth, uvec4 first, uvec4 second);
 #endif
 #include "gemm/core.glsl"
 
 layout(constant_id = 20) const int OWN_M = 32;  // at most seven fragments
-layout(constant_id = 21) const int OWN_N = 32;  // a power of two
+layout(constant_id = 21) const int OWN_N = 32;  // one or three times a power of two
 layout(constant_id = 22) const int SLICES = 1;
 layout(constant_id = 23) const int SUBGROUP = 32;
 layout(constant_id = 24) const int FRAGMENT_M = 16;
@@ -28,6 +28,7 @@ layout(constant_id = 25) const int FRAGMENT_N = 16;
 layout(constant_id = 26) const int FRAGMENT_K = 16;
 layout(constant_id = 27) const bool EARLY = false;  // fetch as soon as registers are free; suits short steps
 layout(constant_id = 28) const bool REPEAT = false;  // each workgroup runs several jobs in turn
+layout(constant_id = 30) const bool DIRECT = false;  // store by direct.glsl, and not by bands.glsl
 
 #define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
@@ -43,19 +44,23 @@ const int A_LINES = PATCH ? TILE_M : a_along ? FRAGMENT_M : PLANES * TILE_K, A_P
 const int B_LINES = b_along ? FRAGMENT_N : PLANES * TILE_K, B_PITCH = PLANES * b_chunks / B_LINES | 1;
 const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
 // Results are stored in bands of FRAGMENT_M x BAND_N, which are halved if whole ones would need more shared memory than
-// the operands. Their rows have two chunks of padding, to avoid bank conflicts.
+// the operands, and cut in three if OWN_N is no power of two. Their rows have two chunks of padding, to avoid bank
+// conflicts.
 const int WHOLE_BANDS = THREADS / SUBGROUP * FRAGMENT_M * (OWN_N / 4 + 2), HALF_N = ACROSS > 1 ? OWN_N / 2 : OWN_N;
-const int BAND_N = WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N, SUMS_PITCH = BAND_N / 4 + 2;
+const int FITTING_N = WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N;
+const int BAND_N = IS_MULTIPLE(ACROSS, 3) ? OWN_N / 3 : FITTING_N, SUMS_PITCH = BAND_N / 4 + 2;
 const int BAND = FRAGMENT_M * SUMS_PITCH, BANDS = THREADS / SUBGROUP * BAND;
 
-shared uvec4 tiles[OPERANDS > BANDS ? OPERANDS : BANDS];
+shared uvec4 tiles[DIRECT || OPERANDS > BANDS ? OPERANDS : BANDS];
 Sums sums[DOWN * ACROSS];
 Left left[2 * DOWN];  // double-buffered: one fragment along k loads while the other is multiplied
 Right right[2 * ACROSS];
 uint own_row, own_column, slice;
 int tap;  // how many rows down the current step reads a PATCH
 
+#include "include/fragment_layout.glsl"
 #include "gemm/bands.glsl"
+#include "gemm/direct.glsl"
 
 // Returns the index, within an operand's tile, of the chunk that holds (row, depth).
 uint chunk_at(bool is_b, uint row, uint depth) {
@@ -64,8 +69,8 @@ uint chunk_at(bool is_b, uint row, uint depth) {
   return depth * pitch + row / 8;
 }
 
-void put(bool is_b, uint row, uint depth, uvec4 chunk) {
-  tiles[(is_b ? B_START : 0) + chunk_at(is_b, row, depth)] = chunk;
+void put(bool is_b, uint row, int down, uint depth, uvec4 chunk) {
+  tiles[chunk_at(is_b, row, depth) + (chunk_at(is_b, down, 0) + (is_b ? B_START : 0))] = chunk;
 }
 
 #if PLANES == 2
@@ -108,20 +113,20 @@ void multiply(int depth) {
   multiply_half(depth, 1);
 }
 
-// Multiplies every depth but the last, whose fragments stay in registers. Afterwards the tiles may be overwritten.
+// Multiplies every depth but the last, whose fragments stay in registers.
 void multiply_all_but_last() {
   multiply(0);
   if (DEEP > 2) {
     multiply(1);
     multiply(2);
   }
-  barrier();
 }
 
 // Finishes the step before `step`, and begins that one. `x` is its tap in a row of a PATCH, or else 0.
 void take_step(uint step, uint last, const int x) {
   if (!EARLY) fetch(step, x == 0);
   multiply_all_but_last();
+  barrier();
   stash(x == 0);
   if (EARLY) fetch(min(step + 1, last), x == SHARING - 1 && (!PATCH || step < last));
   multiply_across(DEEP - 1);
@@ -132,8 +137,8 @@ void take_step(uint step, uint last, const int x) {
   multiply_half(DEEP - 1, 1);
 }
 
-// Runs steps `step` to `last` along k, except for the final depth, which the caller multiplies. Shared memory holds
-// only one tile, so each step saves its last depth to multiply while that tile is being replaced.
+// Runs steps `step` to `last` along k, and leaves the last in shared memory for the caller to multiply. That memory
+// holds only one tile, so each step saves its last depth to multiply while the tile is being replaced.
 void accumulate(uint step, uint last) {
   UNROLLED(i, DOWN * ACROSS) sums[i] = Sums(0.0);
   stash(true);
@@ -148,7 +153,14 @@ void accumulate(uint step, uint last) {
     take_step(++step, last, 0);
   }
   else [[dont_unroll]] while (step++ < last) take_step(step, last, 0);
-  multiply_all_but_last();
+}
+
+// Starts the loads of this job's epilogue and, with REPEAT, of the next job, which it returns.
+Job look_ahead(Job job, inout uint index) {
+  if (DIRECT) locate_direct(job);
+  else locate_bands(job, 0);
+  if (REPEAT) start(job = job_at(index += workgroups));
+  return job;
 }
 
 // Every branch here is taken by the whole workgroup or by none of it.
@@ -164,14 +176,13 @@ void main() {
   [[dont_unroll]] do {
     accumulate(job.step, job.last);
     Job done = job;
-    locate_bands(done, 0);
-    if (REPEAT) {  // the next job's first loads are in flight while this job is stored
-      index += workgroups;
-      job = job_at(index);
-      start(job);
-    }
+    if (DIRECT) job = look_ahead(done, index);  // bands have no registers to spare yet
+    multiply_all_but_last();
+    barrier();
+    if (!DIRECT) job = look_ahead(done, index);
     multiply(DEEP - 1);
-    store_bands(done);
-    if (REPEAT) barrier();
+    if (DIRECT) store_direct(done);
+    else store_bands(done);
+    if (REPEAT && !DIRECT) barrier();
   } while (REPEAT && job.batch < batches);
 }

@@ -11,7 +11,7 @@
 // are then the pixels of an image that has a column of zeros before each line, and `out_width` and `out_area` count
 // that column. Its results are dropped, as are those of a tile's last two rows.
 //
-// The including file defines CHUNK_OF and `put`, runs the loop over k, and passes its sums to `store_strip`.
+// The including file defines CHUNK_OF, `put` and `shuffled`, runs the loop over k, and stores its sums at `place_of`.
 #include "include/window.glsl"
 
 // An operand's memory layout, as `Kind` in ops/gemm/gemm.py. The even kinds have stride 1 along k.
@@ -29,11 +29,12 @@ layout(constant_id = 10) const bool K_TAIL = true;  // k is not a multiple of TI
 layout(constant_id = 11) const int GROUP_CHANNELS = 1;  // the image's channels per group
 layout(constant_id = 12) const int CHANNELS = 1;  // of the image, or for NHWC, of the wider one that it is a slice of
 layout(constant_id = 13) const bool PATCH = false;
+layout(constant_id = 14) const bool BATCHED = true;  // false promises one batch, which saves a slow division
 
 layout(push_constant) uniform Arguments {
   Source a, b, zeros;
   Target target;
-  Divisor out_width, out_area;
+  Divisor out_width, out_area, sharers;  // the last is the number of tiles that share a tile of the image
 #ifdef VOLUME
   Divisor out_height;
 #endif
@@ -68,8 +69,19 @@ struct Job {
   uint step, last;
 };
 
-// Writes a chunk of an operand's tile to shared memory, given the position of its first element.
-void put(bool is_b, uint row, uint depth, uvec4 chunk);
+// Writes a chunk of an operand's tile to shared memory, given the position of its first element. Its row is
+// `row + down`, where `down` is a constant multiple of 16. Apart from it, an invocation's chunks share one address.
+void put(bool is_b, uint row, int down, uint depth, uvec4 chunk);
+// Returns which of the tile's rows of B to load as row `row`.
+uint shuffled(uint row);
+
+// Returns a bit for each of a window's `taps` along one axis, which is set if that tap is outside the image.
+uint taps_outside(int first, int size, int taps, int dilation) {
+  uint before = uint(max(-first, 0) + dilation - 1) / dilation;
+  uint within = uint(max(size - first, 0) + dilation - 1) / dilation;
+  uint every = (1u << min(taps, 16)) - 1;
+  return every & (~(~0u << min(before, 16u)) | ~0u << min(within, 16u));
+}
 
 #define OPERAND(name) a_##name
 #define IS_B false
@@ -84,11 +96,16 @@ int rows_of_a() { return PATCH ? m + m / width + 1 : m; }
 // Decodes a job's index. Consecutive jobs share a tile of the image. An index past the end gives batch >= batches.
 Job job_at(uint index) {
   Job job;
-  int tiles_m = int((uint(rows_of_a()) + TILE_RESULTS - 1) / TILE_RESULTS);
-  int tiles_n = int((uint(n) + TILE_N - 1) / TILE_N);
-  if (OUT_KIND == NCHW) job.row = split(index, tiles_m) * TILE_M;
-  job.column = split(index, tiles_n) * TILE_N;
-  if (OUT_KIND != NCHW) job.row = split(index, tiles_m) * TILE_RESULTS;
+  uint images = (uint(rows_of_a()) + TILE_RESULTS - 1) / TILE_RESULTS;
+  if (OUT_KIND == NCHW) images = (uint(n) + TILE_N - 1) / TILE_N;
+  int sharer = split(index, sharers), image;
+  if (BATCHED || PARTIAL) image = split(index, int(images));
+  else {
+    image = int(min(index, images - 1));
+    index = index < images ? 0 : 1;
+  }
+  job.row = OUT_KIND == NCHW ? sharer * TILE_M : image * TILE_RESULTS;
+  job.column = (OUT_KIND == NCHW ? image : sharer) * TILE_N;
   job.part = PARTIAL ? split(index, splits) : 0;
   job.batch = int(index);
   uint steps = (uint(k) + TILE_K - 1) / TILE_K;
@@ -123,27 +140,24 @@ void start(Job job) {
   fetch(job.step, true);
 }
 
-// An invocation stores "strips" of STRIP adjacent columns. `locate_strip` precomputes what is the same for every row.
-const int STRIP = 4;
-int strip_column, strip_offsets[STRIP], strip_inners[STRIP];
-Preloaded strip_preloads[STRIP];
+// What is the same in every row for the OUT_VECTOR results from column `first`.
+struct Column {
+  int first, offset, inner;
+  Preloaded preloaded;
+};
 
-void locate_strip(Job job, int column) {
-  strip_column = job.column + column;
-  UNROLLED(v, STRIP / OUT_VECTOR) {
-    int at = int(min(uint(strip_column + v * OUT_VECTOR), uint(n - OUT_VECTOR)));
-    strip_inners[v] = (OUT_KIND == NHWC ? job.batch * n : 0) + at;
-    strip_preloads[v] = preload(strip_inners[v]);
-    if (OUT_KIND == NCHW) {
-      uint image = uint(at);
-      int pixel = split(image, out_area);
-      strip_offsets[v] = (int(image) * batches + job.batch) * m * int(out_area.x) + pixel;
-    } else strip_offsets[v] = job.batch * (OUT_KIND == NHWC ? n : m * n) + at;
+Column locate_column(Job job, int column_in_tile) {
+  int first = job.column + column_in_tile, at = int(min(uint(first), uint(n - OUT_VECTOR)));
+  int inner = (OUT_KIND == NHWC ? job.batch * n : 0) + at, offset = job.batch * (OUT_KIND == NHWC ? n : m * n) + at;
+  if (OUT_KIND == NCHW) {
+    uint image = uint(at);
+    int pixel = split(image, out_area);
+    offset = (int(image) * batches + job.batch) * m * int(out_area.x) + pixel;
   }
+  return Column(first, offset, inner, preload(inner));
 }
 
-// Returns the place of vector `v` in one row of the strip that `locate_strip` chose.
-Place place_in_strip(Job job, int row_in_tile, int v) {
+Place place_of(Job job, int row_in_tile, Column column) {
   uint own = uint(job.row + row_in_tile);
   bool inside = true;
   if (PATCH) {
@@ -153,21 +167,28 @@ Place place_in_strip(Job job, int row_in_tile, int v) {
   }
   inside = inside && own < uint(m);
   int row = inside ? int(own) : 0;
-  int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n) + strip_offsets[v];
-  bool wanted = inside && uint(strip_column + v * OUT_VECTOR) < uint(n);
-  return Place(at, OUT_KIND == NHWC ? row : job.batch * m + row, strip_inners[v], wanted);
+  int at = row * (OUT_KIND == NCHW ? int(out_area.x) : OUT_KIND == NHWC ? batches * n : n) + column.offset;
+  return Place(at, OUT_KIND == NHWC ? row : job.batch * m + row, column.inner, inside && uint(column.first) < uint(n));
+}
+
+// An invocation stores "strips" of STRIP adjacent columns. `locate_strip` chooses the columns.
+const int STRIP = 4;
+Column strip[STRIP];
+
+void locate_strip(Job job, int column) {
+  UNROLLED(v, STRIP / OUT_VECTOR) strip[v] = locate_column(job, column + v * OUT_VECTOR);
 }
 
 // Starts to load an operand of the epilogue for a row of the strip. A driver leaves each load just before its use,
 // where the wait for memory would come once for every row.
-uvec4 fetch_strip(Job job, int row_in_tile) { return operand_at(place_in_strip(job, row_in_tile, 0)); }
+uvec4 fetch_strip(Job job, int row_in_tile) { return operand_at(place_of(job, row_in_tile, strip[0])); }
 
 // Stores one row of the strip, skipping anything outside the result. `ahead` is from `fetch_strip`.
 void store_strip(Job job, int row_in_tile, vec4 sums, uvec4 ahead) {
   UNROLLED(v, STRIP / OUT_VECTOR) {
     vec4 some = vec4(0);
     UNROLLED(i, OUT_VECTOR) some[i] = sums[v * OUT_VECTOR + i];
-    Place place = place_in_strip(job, row_in_tile, v);
-    store_sums(place, some, strip_preloads[v], v == 0 ? ahead : operand_at(place), job.part, batches * m * n);
+    Place place = place_of(job, row_in_tile, strip[v]);
+    store_sums(place, some, strip[v].preloaded, v == 0 ? ahead : operand_at(place), job.part, batches * m * n);
   }
 }

@@ -31,18 +31,25 @@ struct Place {
 int offset_of(Place place) { return place.at + place.row * OUT_GAP; }
 uvec4 operand_at(Place place) { return load_ahead(place.column, place.row, offset_of(place)); }
 
-// Applies the epilogue to the sums of a place, and stores them. `ahead` is from `operand_at`.
-void store_results(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead) {
-  vec4 results = apply_epilogue(sums, preloaded, ahead, place.column, place.row, offset_of(place));
+// Applies the epilogue to the sums of a place, and returns the bits to store. `ahead` is from `operand_at`.
+uvec4 finished(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead) {
+  return pack(apply_epilogue(sums, preloaded, ahead, place.column, place.row, offset_of(place)), vec4(0), OUT_TYPE);
+}
+
+void store_bits(Place place, int bytes, uvec4 bits) {
   Address to = advance(Address(target), offset_of(place), OUT_SIZE);
 #ifdef SINK
   if (BRANCHLESS) {
-    store(place.wanted ? to : SINK, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
+    store(place.wanted ? to : SINK, bytes, bits);
     return;
   }
 #endif
-  if (place.wanted && CHAINED) keep(to, results);
-  else if (place.wanted) store(to, OUT_VECTOR * OUT_SIZE, pack(results, vec4(0), OUT_TYPE));
+  if (place.wanted && CHAINED) keep(to, uintBitsToFloat(bits));
+  else if (place.wanted) store(to, bytes, bits);
+}
+
+void store_results(Place place, vec4 sums, Preloaded preloaded, uvec4 ahead) {
+  store_bits(place, OUT_VECTOR * OUT_SIZE, finished(place, sums, preloaded, ahead));
 }
 
 // As `store_results`, but stores raw sums if more chains follow or k is split. With a split, the target is several

@@ -56,28 +56,28 @@ void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
   UNROLLED(i, SHARE) UNROLLED(piece, PIECES) {
     int j = i * PIECES + piece;
     uint last = ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR;
-    uint row = min(uint(first_row) + OPERAND(place)(i, piece).x, last);
+    uvec2 at = OPERAND(place)(i, piece);
+    uint row = min(uint(first_row) + (IS_B ? shuffled(at.x) : at.x), last);
+    OPERAND(starts)[j] = KIND < NHWC || ONE_TAP_A_STEP ? int(at.y) * OPERAND(depth_stride) : 0;
     if (KIND < NHWC) {
-      OPERAND(starts)[j] = int(row) * (ALONG ? pitch : 1);
+      OPERAND(starts)[j] += int(row) * (ALONG ? pitch : 1);
       continue;
     }
     uint pixel = uint(split(row, out_area));
 #ifdef VOLUME
     int left = split(pixel, out_width) * STRIDE_W - PADDING_W, top = split(pixel, out_height) * STRIDE_H - PADDING_H;
     int front = int(pixel) * STRIDE_D - PADDING_D, corner = (front * height + top) * width + left;
-    OPERAND(starts)[j] = int(row) * CHANNELS * pitch * height * width + corner * (ALONG ? CHANNELS : 1);
+    OPERAND(starts)[j] += int(row) * CHANNELS * pitch * height * width + corner * (ALONG ? CHANNELS : 1);
     OPERAND(corners)[j] = ivec3(front, top, left);
-    uint outside = 0u;
-    UNROLLED(x, MASKED ? KERNEL_W : 0) outside |= uint(left + x * DILATION_W) < uint(width) ? 0u : 1u << x;
-    UNROLLED(y, MASKED ? KERNEL_H : 0) outside |= uint(top + y * DILATION_H) < uint(height) ? 0u : 0x400u << y;
-    UNROLLED(z, MASKED ? KERNEL_D : 0) outside |= uint(front + z * DILATION_D) < uint(pitch) ? 0u : 0x100000u << z;
+    uint outside = taps_outside(left, width, KERNEL_W, DILATION_W);
+    outside |= taps_outside(top, height, KERNEL_H, DILATION_H) << 10;
+    outside |= taps_outside(front, pitch, KERNEL_D, DILATION_D) << 20;
 #else
     int left = split(pixel, out_width) * STRIDE_W - PADDING_W, top = int(pixel) * STRIDE_H - PADDING_H;
-    OPERAND(starts)[j] = int(row) * CHANNELS * height * width + (top * width + left) * (ALONG ? CHANNELS : 1);
+    OPERAND(starts)[j] += int(row) * CHANNELS * height * width + (top * width + left) * (ALONG ? CHANNELS : 1);
     OPERAND(corners)[j] = ivec2(top, left);
-    uint outside = 0u;
-    UNROLLED(y, MASKED ? KERNEL_H : 0) outside |= uint(top + y * DILATION_H) < uint(height) ? 0u : 1u << y;
-    UNROLLED(x, MASKED ? KERNEL_W : 0) outside |= uint(left + x * DILATION_W) < uint(width) ? 0u : 0x10000u << x;
+    uint outside = taps_outside(top, height, KERNEL_H, DILATION_H);
+    outside |= taps_outside(left, width, KERNEL_W, DILATION_W) << 16;
 #endif
     OPERAND(outside)[j] = outside;
   }
@@ -93,7 +93,6 @@ void OPERAND(fetch)(uint first) {
     if (KIND >= NHWC) {
       uint y = ONE_TAP_A_STEP ? first : first + depth;
       int channel = split(y, GROUP_CHANNELS), x = split(y, KERNEL_W);
-      if (!ONE_TAP_A_STEP) depth = 0u;
 #ifdef VOLUME
       uint z = y;
       y = uint(split(z, KERNEL_H));
@@ -110,7 +109,9 @@ void OPERAND(fetch)(uint first) {
 #endif
       valid = valid && (!PADDED || inside);
     }
-    Address at = advance(OPERAND(base), OPERAND(starts)[j] + int(depth) * OPERAND(depth_stride) + offset, SIZE);
+    // A matrix's offset is the same for every load. An image's may be out of range until its start is added.
+    Address at = KIND < NHWC ? advance(advance(OPERAND(base), offset, SIZE), OPERAND(starts)[j], SIZE)
+                             : advance(OPERAND(base), OPERAND(starts)[j] + offset, SIZE);
     uvec4 bits = load(valid ? at : Address(zeros), VECTOR * SIZE);
     int word = j * PLANES / PIECES, item = piece - piece * PLANES / PIECES * (PIECES / PLANES);
     if (item == 0) OPERAND(held)[word] = bits;
@@ -121,12 +122,14 @@ void OPERAND(fetch)(uint first) {
 // Moves the fetched chunks to shared memory.
 void OPERAND(stash)() {
   UNROLLED(i, SHARE) {
-    uvec2 at = OPERAND(place)(i, 0);
+    const int APART = IS_MULTIPLE(THREADS, 16 * LINE) ? THREADS / LINE : 0;  // the lines between an invocation's chunks
+    int down = ALONG ? i * APART : 0;
+    uvec2 at = OPERAND(place)(down > 0 ? 0 : i, 0);
     if ((i + 1) * THREADS <= CHUNKS || self + i * THREADS < CHUNKS) {
 #if PLANES == 2
-      put_split(IS_B, at.x, at.y, OPERAND(held)[2 * i], OPERAND(held)[2 * i + 1]);
+      put_split(IS_B, at.x, down, at.y, OPERAND(held)[2 * i], OPERAND(held)[2 * i + 1]);
 #else
-      put(IS_B, at.x, at.y, OPERAND(held)[i]);
+      put(IS_B, at.x, down, at.y, OPERAND(held)[i]);
 #endif
     }
   }

@@ -18,6 +18,8 @@ const int LINES = PAIRS != 0 ? TILE_K / 2 : TILE_K, B_START = LINES * A_PITCH, Q
 vec4 sums[OWN_M * OWN_N / 4];
 uint own_row, own_column;
 
+uint shuffled(uint row) { return row; }
+
 #if PAIRS
 shared f16vec4 tiles[2 * QUADS];
 
@@ -26,7 +28,8 @@ Quad quad_at(uint at) { return Quad(tiles[2 * at], tiles[2 * at + 1]); }
 
 void multiply_add(inout vec4 sums, f16vec2 left, Quad right) { UNROLLED(i, 4) sums[i] = dot_add(left, right[i], sums[i]); }
 
-void put(bool is_b, uint row, uint depth, uvec4 chunk) {
+void put(bool is_b, uint row, int down, uint depth, uvec4 chunk) {
+  row += down;
   int pitch = is_b ? B_PITCH : A_PITCH, vector = is_b ? B_VECTOR : A_VECTOR;
   bool along = is_b ? b_along : a_along;
   uint at = 2 * ((is_b ? B_START : 0) + depth / 2 * pitch) + row / 2, lane = row % 2 * 2 + depth % 2;
@@ -41,7 +44,8 @@ Quad quad_at(uint at) { return tiles[at]; }
 
 void multiply_add(inout vec4 sums, float left, Quad right) { sums += left * right; }
 
-void put(bool is_b, uint row, uint depth, uvec4 chunk) {
+void put(bool is_b, uint row, int down, uint depth, uvec4 chunk) {
+  row += down;
   int pitch = is_b ? B_PITCH : A_PITCH, vector = is_b ? B_VECTOR : A_VECTOR;
   bool along = is_b ? b_along : a_along;
   uint at = (is_b ? B_START : 0) + depth * pitch + row / 4;

@@ -10,7 +10,7 @@ uint upper_halves(uvec2 bits) { return bits.x >> 16 | bits.y & 0xFFFF0000u; }
 
 // Writes a chunk of eight fp32 values to both planes. The high part is always finite, so an infinity or a NaN is in the
 // low part alone, and meets only the other operand's high part.
-void put_split(bool is_b, uint row, uint depth, uvec4 first, uvec4 second) {
+void put_split(bool is_b, uint row, int down, uint depth, uvec4 first, uvec4 second) {
   uvec4 high, low;
   UNROLLED(i, 4) {
     uvec4 source = i < 2 ? first : second;
@@ -19,6 +19,6 @@ void put_split(bool is_b, uint row, uint depth, uvec4 first, uvec4 second) {
     high[i] = upper_halves(rounded);
     low[i] = upper_halves(floatBitsToUint((values - uintBitsToFloat(rounded)) * NUDGE));
   }
-  put(is_b, row, depth, is_b ? low : high);
-  put(is_b, row, depth + TILE_K, is_b ? high : low);
+  put(is_b, row, down, depth, is_b ? low : high);
+  put(is_b, row, down, depth + TILE_K, is_b ? high : low);
 }

@@ -16,10 +16,10 @@ from ops.samples import CASES, Case, T
 from torch_vkops import runtime
 from torch_vkops.compiler import executable, trace
 from torch_vkops.dispatch.library import OPERATORS
-from torch_vkops.execution import bound, planning
+from torch_vkops.execution import bound, fragments, planning
 from torch_vkops.ops.gemm import gemm, tiles
 from torch_vkops.plan.planner import ZEROS, Pointer, divisor
-from torch_vkops.runtime.adapters import Limits
+from torch_vkops.runtime.adapters import FragmentLayout, Limits
 from torch_vkops.shaders import catalog, spirv
 from torch_vkops.shaders.resources import resources
 from torch_vkops.torch_device import internals
@@ -32,7 +32,13 @@ DEVICES = {
     "least": Limits(),
     "raspberry_pi": Limits(max_invocations=256, compute_units=2, registers=64),
     "no_cooperative_matrices": dataclasses.replace(_FULL, float16_dot=True, registers=104),
-    "large": dataclasses.replace(_MATRICES, shared_bytes=49152, compute_units=132, bfloat16_fragment=(16, 16, 16)),
+    "large": dataclasses.replace(
+        _MATRICES,
+        shared_bytes=49152,
+        compute_units=132,
+        bfloat16_fragment=(16, 16, 16),
+        fragment_layout=FragmentLayout(4, 2),
+    ),
     "wide_subgroups": dataclasses.replace(_MATRICES, subgroup_size=64, shared_bytes=65536),
     "rdna3": dataclasses.replace(_MATRICES, shared_bytes=65536, registers=256, operand_copies=2),
     "small_fragments": dataclasses.replace(_FULL, subgroup_size=8, float16_fragment=(8, 8, 8)),
@@ -200,6 +206,7 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
     context.pipelines = SimpleNamespace(prepare=prepare)
     monkeypatch.setattr(runtime, "context", lambda: context)
     monkeypatch.setattr(planning, "plans", plans)
+    monkeypatch.setattr(fragments, "confirmed", lambda limits: limits)
     settings = executable.settings(None, None)
     compiled = executable.Executable(
         exported.graph_module, trace.describe([*state, x]), range(len(state)), True, settings, {}, {}
@@ -230,7 +237,7 @@ def test_there_is_a_tile_and_each_fits(dtype, limits):
     for tile in available:
         assert tiles.shared_bytes(tile, fragment) <= limits.shared_bytes
         sums = tile.own_m * tile.own_n // (limits.subgroup_size if fragment else 1)
-        assert sums <= (limits.registers or 256) // 2
+        assert sums <= (limits.registers // 2 if limits.registers else 144)
         assert tile.m % tile.own_m == tile.n % tile.own_n == 0
         if fragment:
             assert tile.own_m % fragment[0] == tile.own_n % fragment[1] == tile.k % (fragment[2] * tile.slices) == 0

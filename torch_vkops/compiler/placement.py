@@ -17,7 +17,7 @@ import torch
 
 from torch_vkops import runtime
 from torch_vkops.dispatch.library import Operator
-from torch_vkops.execution import planning, precision
+from torch_vkops.execution import planning
 from torch_vkops.execution.bound import layout_at
 from torch_vkops.execution.capture import Capture, Place
 from torch_vkops.ops.common import walk
@@ -123,7 +123,7 @@ def _spanning(parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
 
 
 def _launch_count(function: Callable[..., None], arguments: Sequence[Any]) -> int:
-    (plan,) = planning.plans(function, arguments, precision.applied_to(runtime.context().limits))
+    (plan,) = planning.plans(function, arguments, planning.current_limits())
     return len(plan.launches) + sum(temporary.packing is not None for temporary in plan.temporaries)
 
 

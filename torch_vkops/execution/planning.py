@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 
 from torch_vkops import runtime
-from torch_vkops.execution import autotune, precision
+from torch_vkops.execution import autotune, fragments, precision
 from torch_vkops.execution.bound import layout_at, recipe, shared_binding
 from torch_vkops.plan.operand import VECTOR_BYTES, Operand, extent
 from torch_vkops.plan.planner import Plan, Planner, Series
@@ -15,6 +15,11 @@ from torch_vkops.torch_device import module, placeholders, tensors
 
 _SERIES_KEPT = 4096
 _first_lengths: dict[Hashable, int | None] = {}  # for each series, or None once its pipelines have been asked for
+
+
+def current_limits() -> Limits:
+    """Returns the limits to plan with on this device, under the current settings."""
+    return precision.applied_to(fragments.confirmed(runtime.context().limits))
 
 
 def _operands(arguments: Sequence[Any], found: list[tuple[torch.Tensor, Operand]]) -> tuple[Any, ...]:
@@ -85,7 +90,7 @@ def run_plan(function: Callable[..., None], *arguments: Any) -> None:
     places = [tensors.locate(tensor) for tensor, _ in found]
     capture = placeholders.state.capture
     tuned = bool(module.benchmark) if capture is None else capture.tuned
-    limits = precision.applied_to(runtime.context().limits)
+    limits = current_limits()
     plan, *others = plans(function, arguments, limits, candidates=tuned)
     if plan.series and not tuned and _prepares_early(limits):
         _prepare_series(plan.series, limits)

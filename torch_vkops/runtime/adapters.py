@@ -23,6 +23,17 @@ MOST_PUSH_BYTES = 256  # the most that we use, which most GPUs have
 Fragment = tuple[int, int, int]  # M, N and K of one cooperative-matrix multiply
 
 
+class FragmentLayout(NamedTuple):
+    """Which elements of a cooperative matrix each lane holds, as include/fragment_layout.glsl explains."""
+
+    row_lanes: int
+    run: int
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROW_LANES": self.row_lanes, "RUN": self.run}
+
+
 @dataclass(frozen=True)
 class Limits:
     """The device limits and features that a plan may depend on. The defaults are Vulkan's guaranteed minimum."""
@@ -39,7 +50,7 @@ class Limits:
     int64: bool = False
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
-    alike_fragments: bool = False  # an invocation holds the same elements of an accumulator and of a left operand
+    fragment_layout: FragmentLayout | None = None  # of accumulators and left operands, if it is known
     splits_float32: bool = False  # fp32 may be multiplied as three bf16 products; execution/precision.py sets this
     float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
     registers: int | None = None  # this and the next two are explained in `Family`

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 NVIDIA_ID, _AMD_ID, _INTEL_ID = 0x10DE, 0x1002, 0x8086
-NVIDIA_DRIVER, MOLTENVK = 4, 14  # values of VkDriverId
+NVIDIA_DRIVER, LAVAPIPE, MOLTENVK = 4, 13, 14  # values of VkDriverId
 UNIT_REGISTERS = 65536  # in a compute unit of NVIDIA or AMD, which a workgroup must fit
 
 

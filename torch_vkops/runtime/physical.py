@@ -13,7 +13,7 @@ from vulkan import ffi, lib
 from torch_vkops import config
 from torch_vkops.errors import VulkanError
 from torch_vkops.runtime import api, blocks, families
-from torch_vkops.runtime.adapters import MOST_PUSH_BYTES, Adapter, Fragment, Limits
+from torch_vkops.runtime.adapters import MOST_PUSH_BYTES, Adapter, Fragment, FragmentLayout, Limits
 
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _COOPMAT = "VK_KHR_cooperative_matrix"
@@ -24,6 +24,12 @@ _BFLOAT16_TYPE, _BFLOAT16_MATRIX = 4, 6  # indices of 32-bit words in its featur
 _DOT = "VK_VALVE_shader_mixed_float_dot_product"
 _DOT_ENUM, _DOT_FLOAT16 = 1000673000, 4  # likewise its sType, and the word for fp16 pairs with fp32 sums
 _TIED = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE  # a mode set for one float width must be set for all
+_ATTENTION_NEEDS = vk.VK_SUBGROUP_FEATURE_VOTE_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+# By driver and shape. NVIDIA's is that of PTX's matrix instructions. execution/fragments.py confirms them before use.
+_FRAGMENT_LAYOUTS: dict[tuple[int, Fragment | None], FragmentLayout] = {
+    (families.NVIDIA_DRIVER, (16, 16, 16)): FragmentLayout(row_lanes=4, run=2),
+    (families.LAVAPIPE, (8, 8, 8)): FragmentLayout(row_lanes=8, run=1),
+}
 
 DEVICE_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 HOST_COHERENT = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -242,10 +248,12 @@ class PhysicalDevice:
         float16 = float16 and "float16" not in disabled
         int64 = bool(core.shaderInt64) and "int64" not in disabled
         subgroup_size = 0 if "subgroups" in disabled else _subgroup_size(family, features, v13)
+        operations = 0 if "subgroups" in disabled else v11.subgroupSupportedOperations
         memory_model = features.v12.vulkanMemoryModel and features.v12.vulkanMemoryModelDeviceScope
         coopmat = features.coopmat.cooperativeMatrix and memory_model and "coopmat" not in disabled
-        coopmat = coopmat and float16 and int64 and subgroup_size
+        coopmat = coopmat and float16 and int64 and subgroup_size and not _ATTENTION_NEEDS & ~operations
         bfloat16 = coopmat and features.bfloat16[_BFLOAT16_MATRIX]
+        fragment = self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None
         return Limits(
             max_invocations=min(native.maxComputeWorkGroupInvocations, native.maxComputeWorkGroupSize[0]),
             max_groups=native.maxComputeWorkGroupCount[0],
@@ -254,12 +262,12 @@ class PhysicalDevice:
             compute_units=self._compute_units(family),
             software=self._kind == "software",
             subgroup_size=subgroup_size,
-            subgroup_operations=0 if "subgroups" in disabled else v11.subgroupSupportedOperations,
+            subgroup_operations=operations,
             float16=float16,
             int64=int64,
-            float16_fragment=self._fragment(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if coopmat else None,
+            float16_fragment=fragment,
             bfloat16_fragment=self._fragment(_BFLOAT16_ENUM) if bfloat16 else None,
-            alike_fragments=v12.driverID == families.NVIDIA_DRIVER,  # as PTX defines its matrix instructions
+            fragment_layout=_FRAGMENT_LAYOUTS.get((v12.driverID, fragment)),
             float16_dot=bool(features.dot[_DOT_FLOAT16]) and float16 and int64 and "float16_dot" not in disabled,
             registers=family.registers,
             operand_copies=family.operand_copies,

@@ -210,3 +210,8 @@ def test_the_plain_multiply_takes_16_bit_types(dtype):
     with plain_path(), shaders() as ran:
         check("_matmul", random(40, 72, dtype=dtype), random(72, 24, dtype=dtype))
     assert plain_shader_for(dtype) in ran
+
+
+@pytest.mark.parametrize("dilation", first_and_exhaustive([2, 1, 3]))
+def test_windows_that_are_partly_or_wholly_in_the_padding(dilation):
+    check("conv2d", channels_last(random(2, 4, 3, 5)), random(8, 4, 4, 3), padding=(11, 8), dilation=dilation)

@@ -72,7 +72,7 @@ _WORKGROUPS = [
 ]
 _FRUGAL_WORKGROUPS = [_Workgroup(8, 2, 2), _Workgroup(4, 1, 1)]  # where those above need too many registers
 # Those with twice the rows come first if there are rows enough, by the largest depth that each suits.
-_TALL_WORKGROUPS = {48: _Workgroup(4, 2, 4, down=2), 64: _Workgroup(4, 1, 4, down=2), 128: _Workgroup(8, 2, 4)}
+_TALL_WORKGROUPS = {64: _Workgroup(4, 2, 4, down=2), 128: _Workgroup(8, 2, 4)}
 # For heads that none of those can take. Fewer columns need less shared memory, but compute the scores more often.
 _SLICED_WORKGROUPS = [
     _Workgroup(subgroups, across, across, slices=slices, columns=columns)
@@ -113,7 +113,8 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     chunks = max(rows * key_gap, keys * (key_gap + (columns // 8 | 1)) + group.subgroups * desk)
     constants = {"SUBGROUP": lanes, "FRAGMENT_M": m, "FRAGMENT_N": n, "LOCKSTEP": limits.software}
     constants |= {"ACROSS": group.across, "DOWN": group.down, "SLICES": slices, "DIRECT": group.direct}
-    constants["ALIKE"] = group.direct and limits.alike_fragments
+    if group.direct and limits.fragment_layout:
+        constants |= {"KNOWN": True, **limits.fragment_layout.constants}
     operands = own * (depth // slices + step) * limits.operand_copies // 2
     sums = own * (columns // slices + step * (3 if problem.mask_size else 2)) + 2 * (own - m) * n
     loaded = sum(_loading_registers(problem, keys, line // 8, threads) for line in (depth, columns))

@@ -9,11 +9,12 @@ import torch
 
 from torch_vkops.ops.gemm import ranking, tiles
 from torch_vkops.ops.gemm.ranking import Problem
+from torch_vkops.ops.gemm.tiles import Tile
 from torch_vkops.ops.pointwise import epilogue as epilogues
 from torch_vkops.ops.pointwise.program import Bound, Program
-from torch_vkops.plan.operand import Operand, channels_last_order
+from torch_vkops.plan.operand import VECTOR_BYTES, Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
-from torch_vkops.runtime.adapters import Fragment, Limits
+from torch_vkops.runtime.adapters import Fragment, FragmentLayout, Limits
 
 _CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
 _REDUCE_THREADS = 128
@@ -82,6 +83,11 @@ def tiled_shader(limits: Limits, dtype: torch.dtype, volume: bool = False) -> st
     return "gemm_pairs_dot" if limits.float16_dot else "gemm_pairs" if limits.float16_tiles else "gemm_plain"
 
 
+def _gap(result: Operand, kind: Kind) -> int:
+    """Returns the number of elements that are skipped after each row of the result."""
+    return result.row_gap(channels_last_order(len(result.shape)) if kind == Kind.NHWC else None) or 0
+
+
 def _plan_with_epilogue(
     planner: Planner,
     result: Operand,
@@ -100,7 +106,7 @@ def _plan_with_epilogue(
     """
     rank, splits, kind = len(result.shape), named["splits"], geometry.out_kind
     run = math.prod(geometry.out_size) if kind == Kind.NCHW else problem.n
-    gap = result.row_gap(channels_last_order(rank) if kind == Kind.NHWC else None) or 0
+    gap = _gap(result, kind)
     # The dimensions of a row of the result, and those along n. A matmul computes a single column as a row.
     row: Sequence[int] = [1] if kind == Kind.NHWC else [rank - 2 if result.shape[-1] == 1 else rank - 1]
     columns = row
@@ -141,6 +147,16 @@ def _suits_patch(a: Factor, geometry: Geometry, depth: int) -> bool:
     return across == [3, 1, 1, 1] and window["GROUP_CHANNELS"] % depth == 0
 
 
+def _direct_layout(limits: Limits, tile: Tile, b: Factor, result: Operand, n: int, kind: Kind) -> FragmentLayout | None:
+    """Returns the layout of the fragments if gemm/direct.glsl can store them, which is faster than by bands."""
+    layout = limits.fragment_layout
+    if not layout or tile.slices > 1 or tile.own_n < 4 * layout.row_lanes:
+        return None
+    if b.kind != Kind.ALONG_K or kind == Kind.NCHW:
+        return None
+    return layout if result.vector(n, _gap(result, kind)) * result.itemsize == VECTOR_BYTES and n % 8 == 0 else None
+
+
 def plan_tiled(
     planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program, geometry: Geometry
 ) -> None:
@@ -170,7 +186,11 @@ def plan_tiled(
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
         own |= {"SLICES": tile.slices, "SUBGROUP": limits.subgroup_size, "EARLY": tile.early, "PATCH": tile.patch}
-        own["BRANCHLESS"] = splits == 1 and any(x.numel == result.numel > problem.n for x in epilogue.sources.values())
+        if not thin and (layout := _direct_layout(limits, tile, b, result, problem.n, geometry.out_kind)):
+            own |= {"DIRECT": True, **layout.constants}
+        else:
+            sources = epilogue.sources.values()
+            own["BRANCHLESS"] = splits == 1 and any(x.numel == result.numel > problem.n for x in sources)
         own["REPEAT"] = tile.repeat if thin else jobs > 1
     a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
     stored = 1 if thin and problem.n % widest else 4
@@ -203,6 +223,8 @@ def plan_tiled(
         a=a.operand,
         b=b.operand,
         zeros=None,
+        BATCHED=thin or problem.batches > 1,
+        sharers=divisor(ceil_div(problem.m, tile.m) if geometry.out_kind == Kind.NCHW else ceil_div(problem.n, tile.n)),
         workgroups=groups,
         a_pitch=a.pitch,
         b_pitch=b.pitch,

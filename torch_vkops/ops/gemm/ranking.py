@@ -52,7 +52,7 @@ class Problem(NamedTuple):
     def tiles(self, tile: Tile, width: int = 0) -> int:
         """Returns the number of tiles that cover the result. A patch needs the `width` of the image."""
         rows = self.m + tile.patch * (self.m // width + 1) if width else self.m
-        return ceil_div(rows, tile.m - 2 * tile.patch) * ceil_div(self.n, tile.n) * self.batches
+        return ceil_div(rows, tile.m + 1 - tile.sharing) * ceil_div(self.n, tile.n) * self.batches
 
 
 def _resident(tile: Tile, limits: Limits, fragment: Fragment | None) -> int:
@@ -77,10 +77,11 @@ def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits
     return ceil_div(waves, ceil_div(waves, _MAX_JOBS))
 
 
-# Microseconds per unit of each term in `_times`, fitted to timings of every tile on an H200. Only the ratios matter.
-_COOPERATIVE_COSTS = (0.147, 0.0407, 0.0201, 0.0695, 0.217, 0.459, 2.62, 0.211)
+# Microseconds per unit of each term in `_times`, fitted to timings of every tile on an H100. Only the ratios matter.
+_COOPERATIVE_COSTS = (0.114, 0.0543, 0.0143, 0.0057, 0.0648, 0.181, 0.0141, 0.64, 2.85, 0.205)
+_LINE = 64  # 16-bit elements in a cache line
 _PATCH_SAVING = 0.45  # of the time to load A
-_PLAIN_COSTS = (4.5, 0, 0.036, 0.028, 0.11, 0.45, 2.3, 0.15)
+_PLAIN_COSTS = (4.5, 0, 0.036, 0, 0.028, 0.11, 0, 0.45, 2.3, 0.15)
 
 
 class _Candidates(NamedTuple):
@@ -100,7 +101,7 @@ def _candidates(k: int, least: int, limits: Limits, fragment: Fragment | None, p
     for tile in available(limits, fragment, patches):
         if limits.software and fragment and tile.own_m * tile.own_n > 4 * fragment[0] * fragment[1]:
             continue  # lavapipe takes up to a minute to compile these
-        steps, resident = ceil_div(k, tile.k * (1 + 2 * tile.patch)), _resident(tile, limits, fragment)
+        steps, resident = ceil_div(k, tile.k * tile.sharing), _resident(tile, limits, fragment)
         for wanted in (least, *(splits for splits in _SPLITS if splits > least)):
             splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no part is empty
             found.setdefault((tile, splits), (*tile, splits, wanted * (wanted > least), resident))
@@ -118,15 +119,17 @@ def _times(
     _, tile, splits, optional, resident = candidates
     tiles, units = problem.tiles(tile, width), limits.compute_units
     jobs = ceil_div(tiles * splits, units)
-    sharing = 1 + 2 * tile.patch  # k is split between whole patches
-    waves, steps = ceil_div(jobs, resident), ceil_div(ceil_div(problem.k, tile.k), splits * sharing) * sharing
+    waves = ceil_div(jobs, resident)
+    steps = ceil_div(problem.k, tile.k * splits * tile.sharing) * tile.sharing  # k is split between whole patches
     depth = jobs * steps * tile.k
     work: tuple[Any, ...] = (
         depth * tile.m * tile.n / 1e6,  # multiplying
         depth * tile.m * tile.n * (1 / tile.own_m + 1 / tile.own_n) / 1e4,  # reading shared memory
         depth * (tile.m * (1 - _PATCH_SAVING * tile.patch) + tile.n) / 1e3,  # loading
+        depth * (tile.m + tile.n) * (tile.k < _LINE) / 1e3,  # loading parts of lines
         jobs * tile.m * tile.n * tile.slices / 1e3,  # storing
         waves * steps,  # waiting at each step
+        waves * steps * (1 - tile.early),  # and for loads that start late
         waves,  # starting workgroups
         splits > 1,  # the launch that adds the partial sums
         (splits > 1) * splits * (problem.results / units / 1e3),  # reading them back

@@ -29,6 +29,11 @@ class Tile(NamedTuple):
         """The number of invocations in a workgroup of gemm/plain.glsl, or of subgroups with cooperative matrices."""
         return self.m // self.own_m * (self.n // self.own_n) * self.slices
 
+    @property
+    def sharing(self) -> int:
+        """The number of steps along k that use the same tile of A."""
+        return 1 + 2 * self.patch
+
 
 # Sized for 16 x 16 x 16 fragments, and scaled to the device's. Sizes that are not powers of two give some problems a
 # fuller last wave of workgroups.
@@ -37,9 +42,10 @@ COOPERATIVE = [
     Tile(192, 128, 64, 48, 64, repeat=True),
     Tile(192, 128, 64, 48, 64, early=True),
     Tile(128, 192, 64, 32, 64, repeat=True),
+    Tile(192, 192, 32, 48, 96, early=True, repeat=True),
     Tile(128, 256, 32, 64, 64, early=True, repeat=True),
     Tile(256, 128, 32, 64, 64, early=True, repeat=True),
-    Tile(128, 128, 64, 64, 64),
+    Tile(128, 128, 64, 64, 64, repeat=True),
     Tile(128, 128, 32, 64, 64, early=True, repeat=True),
     Tile(256, 64, 32, 64, 64, repeat=True),
     Tile(96, 128, 64, 48, 64, slices=2, early=True),
