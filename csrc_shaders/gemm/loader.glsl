@@ -21,6 +21,10 @@ const int CHUNK = CHUNK_OF(VECTOR), PIECES = CHUNK / VECTOR;
 const int LINE = (ALONG ? TILE_K : OPERAND(rows)) / CHUNK;  // chunks per line
 const int CHUNKS = OPERAND(rows) * TILE_K / CHUNK, SHARE = (CHUNKS + THREADS - 1) / THREADS;
 
+// With the widest loads of cooperative matrices, each start includes its depth in the step, which saves arithmetic in
+// the loop. With more loads it would take too many registers.
+const bool OPERAND(wide) = CHUNK == 8 * PIECES / PLANES;
+
 Address OPERAND(base);
 int OPERAND(starts)[SHARE * PIECES], OPERAND(depth_stride);
 #ifdef VOLUME
@@ -58,7 +62,8 @@ void OPERAND(locate)(Address base, int first_row, int rows, int pitch) {
     uint last = ALONG ? uint(rows - 1) : uint(rows - 1) / VECTOR * VECTOR;
     uvec2 at = OPERAND(place)(i, piece);
     uint row = min(uint(first_row) + (IS_B ? shuffled(at.x) : at.x), last);
-    OPERAND(starts)[j] = KIND < NHWC || ONE_TAP_A_STEP ? int(at.y) * OPERAND(depth_stride) : 0;
+    int depth = KIND < NHWC || ONE_TAP_A_STEP ? int(at.y) : 0;
+    OPERAND(starts)[j] = OPERAND(wide) ? depth * OPERAND(depth_stride) : 0;
     if (KIND < NHWC) {
       OPERAND(starts)[j] += int(row) * (ALONG ? pitch : 1);
       continue;
@@ -93,6 +98,7 @@ void OPERAND(fetch)(uint first) {
     if (KIND >= NHWC) {
       uint y = ONE_TAP_A_STEP ? first : first + depth;
       int channel = split(y, GROUP_CHANNELS), x = split(y, KERNEL_W);
+      if (!ONE_TAP_A_STEP) depth = 0u;
 #ifdef VOLUME
       uint z = y;
       y = uint(split(z, KERNEL_H));
@@ -109,9 +115,10 @@ void OPERAND(fetch)(uint first) {
 #endif
       valid = valid && (!PADDED || inside);
     }
+    int start = OPERAND(starts)[j] + (OPERAND(wide) ? 0 : int(depth) * OPERAND(depth_stride));
+    Address at = advance(OPERAND(base), start + offset, SIZE);
     // A matrix's offset is the same for every load. An image's may be out of range until its start is added.
-    Address at = KIND < NHWC ? advance(advance(OPERAND(base), offset, SIZE), OPERAND(starts)[j], SIZE)
-                             : advance(OPERAND(base), OPERAND(starts)[j] + offset, SIZE);
+    if (OPERAND(wide)) if (KIND < NHWC) at = advance(advance(OPERAND(base), offset, SIZE), start, SIZE);
     uvec4 bits = load(valid ? at : Address(zeros), VECTOR * SIZE);
     int word = j * PLANES / PIECES, item = piece - piece * PLANES / PIECES * (PIECES / PLANES);
     if (item == 0) OPERAND(held)[word] = bits;
