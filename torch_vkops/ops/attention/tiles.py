@@ -13,6 +13,7 @@ _COOPERATIVE = {torch.float16: "attention_coopmat_f16", torch.bfloat16: "attenti
 _MAX_COLUMNS = 128  # result columns in a subgroup or a plain workgroup; a wider result is divided
 _MAX_DEPTH = 256  # in one subgroup, so that its queries fit in registers
 _MAX_CANDIDATES = 8
+_FEW_KEYS = 64  # up to here a workgroup has little to do, so short tiles win by letting more run at once
 _MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a workgroup of their own
 _SOFTWARE_WORK = 1 << 17  # the most keys times depth per workgroup on lavapipe, which ends long loops early
 
@@ -151,6 +152,8 @@ def _whole_heads(problem: AttentionSizes, limits: Limits) -> list[_Workgroup]:
     """Returns the workgroups in which each subgroup has the whole depth, the fastest first."""
     if limits.software:  # lavapipe is slow to compile steps of many fragments
         groups = sorted(_WORKGROUPS, key=lambda group: (group.across, group.subgroups))
+    elif problem.keys <= _FEW_KEYS:
+        groups = sorted(_WORKGROUPS, key=lambda group: group.keys)
     elif problem.mask_size or problem.queries <= 128 or problem.batches * problem.queries < 256 * limits.compute_units:
         groups = _WORKGROUPS
     else:
