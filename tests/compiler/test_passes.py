@@ -134,6 +134,10 @@ def test_a_factor_of_one_is_a_copy():
     launches(lambda x: (y := x * 1, x.add_(1), y + x, x.int() / 1), torch.randn(3, 8))
 
 
+def test_a_factor_of_one_may_scale_a_number_or_a_size():
+    launches(lambda x: x + torch.mul(2.0, 1) + torch.div(x.shape[0], 1), torch.randn(3), dynamic=True)
+
+
 def test_a_bias_fuses():
     model = Module(lambda self, x: (x @ self.w + self.b).relu(), w=nn.Parameter(torch.randn(8, 4)))
     model.b = nn.Parameter(torch.randn(4))

@@ -131,7 +131,9 @@ def remove_copies(graph: Graph) -> None:
     """Removes copies, as from `clone` or a factor of 1, that nothing can observe. Our operators take any strides."""
     mutated, exposed = graph.mutated(), graph.exposed()
     scaled = graph.calls(aten.mul.Tensor, aten.div.Tensor)
-    unscaled = [node for node in scaled if node.args[1] == 1 and value(node).dtype in FLOATS]
+    unscaled = [
+        node for node in scaled if node.args[1] == 1 and is_tensor(node.args[0]) and value(node).dtype in FLOATS
+    ]
     for node in (*graph.calls(aten.clone.default, aten._to_copy.default), *unscaled):
         source = node.all_input_nodes[0]
         same = value(source).dtype == value(node).dtype and value(source).on_device and value(node).on_device
