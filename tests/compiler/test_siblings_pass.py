@@ -86,6 +86,16 @@ def test_a_factor_stays_outside_an_attention_that_does_not_own_it(function):
     assert "pointwise" in launches(function, torch.randn(2, 2, 5, 8))
 
 
+@both
+def test_a_factor_that_is_written_to_is_no_constant(compiler):
+    def function(x):
+        factor = torch.full((), 2.0, device=x.device)
+        factor.view(1).mul_(x[0, 0, 0, :1])
+        return F.scaled_dot_product_attention(x * factor, x, x)
+
+    launches(function, torch.randn(2, 2, 5, 8), compiler=compiler)
+
+
 def test_merged_weights_follow_changes_and_any_length():
     model = Siblings(linears(16, 16, 16), attend)
     moved = copy.deepcopy(model).to(DEVICE)

@@ -293,7 +293,8 @@ def _absorb_factors(graph: Graph, node: Node, mutated: set[object]) -> None:
         while only_user(scaled) and (scaled.target in RESHAPES or permutation(scaled) is not None):
             scaled = scaled.args[0]
         source: Any = scaled.args[0] if scaled.args else None
-        if only_user(scaled) and (factor := _factor(scaled, source)) and not touches(mutated, scaled, source):
+        alone = only_user(scaled) and not touches(mutated, scaled, *scaled.all_input_nodes)
+        if alone and (factor := _factor(scaled, source)):
             scale = arguments(node)["scale"]
             settings = arguments(node) | {"scale": factor * (depth**-0.5 if scale is None else scale)}
             node.args, node.kwargs = tuple(settings.values()), {}
