@@ -9,6 +9,7 @@ from front_ends import assert_close, dynamo
 from support import DEVICE
 from torch import nn
 from torch.utils import swap_tensors
+from torch.utils.flop_counter import FlopCounterMode
 
 from torch_vkops.compiler import dynamo as front_end
 from torch_vkops.compiler.weights import Identities
@@ -17,6 +18,11 @@ from torch_vkops.compiler.weights import Identities
 def assign_in_inference_mode(model, new):
     with torch.inference_mode():
         model.weight.data = new
+
+
+def assign_under_a_mode_that_decomposes(model, new):
+    with FlopCounterMode(display=False):
+        assign_in_inference_mode(model, new)
 
 
 def move_away_and_back(model, new):
@@ -41,6 +47,7 @@ CHANGES = {
     "set_ to a storage": lambda model, new: model.weight.set_(new.untyped_storage(), 0, new.shape),
     "data": lambda model, new: setattr(model.weight, "data", new),
     "data in inference mode": assign_in_inference_mode,
+    "data under a mode": assign_under_a_mode_that_decomposes,
     "data from the CPU": move_away_and_back,
     "assigning load": lambda model, new: model.load_state_dict({"weight": new}, assign=True),
     "swapping load": load_by_swapping,

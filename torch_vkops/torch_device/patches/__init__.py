@@ -64,6 +64,8 @@ def _keep_parameters_when_modules_move() -> None:
     # The operator is composite, so it runs at an autograd key, and AutogradCPU and AutogradCUDA outrank AutogradOther.
     for key in [KEY, AUTOGRAD_KEY] + ([] if ON_PRIVATEUSE1 else ["AutogradCPU", "AutogradCUDA"]):
         _library.impl(operator, compatible, key)
+    # In inference mode a dispatch mode gets the operator first, and may decompose it, as `FlopCounterMode` does.
+    operator.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(compatible)
 
 
 def _explain_dlpack() -> None:
