@@ -43,6 +43,16 @@ def test_the_probe_confirms_the_expected_layout():
     assert is_direct(small_tile(1), random(9, 16, dtype=HALF), random(8, 16, dtype=HALF).T) == bool(LAYOUT)
 
 
+@pytest.mark.exhaustive
+def test_a_tile_that_is_six_fragments_wide():
+    """Its bands are cut in three. Where a lane's columns are not whole strips, it cannot be stored directly."""
+    tile = small_tile(1)
+    if LAYOUT:
+        tile = tile._replace(m=FRAGMENT[0], n=6 * FRAGMENT[1], own_m=FRAGMENT[0], own_n=6 * FRAGMENT[1])
+    with forced(tile, 1, HALF):
+        check("_matmul", random(tile.m + 65, tile.k, dtype=HALF), random(tile.n + 72, tile.k, dtype=HALF).T)
+
+
 def test_a_driver_with_another_layout_gives_right_values():
     other = LAYOUT and FragmentLayout(LAYOUT.row_lanes // 2, 2 * LAYOUT.run)
     a, b = random(40, 32, dtype=HALF), random(72, 32, dtype=HALF).T

@@ -150,7 +150,7 @@ def _suits_patch(a: Factor, geometry: Geometry, depth: int) -> bool:
 def _direct_layout(limits: Limits, tile: Tile, b: Factor, result: Operand, n: int, kind: Kind) -> FragmentLayout | None:
     """Returns the layout of the fragments if gemm/direct.glsl can store them, which is faster than by bands."""
     layout = limits.fragment_layout
-    if not layout or tile.slices > 1 or tile.own_n < 4 * layout.row_lanes:
+    if not layout or tile.slices > 1 or tile.own_n % (4 * layout.row_lanes):
         return None
     if b.kind != Kind.ALONG_K or kind == Kind.NCHW:
         return None
