@@ -38,7 +38,7 @@ def test_info_lists_every_device_and_names_the_chosen_one(capsys):
 def test_demo_runs_all_six_operators(capsys):
     assert cli.main(["demo"]) == 0
     table = rows(capsys.readouterr().out)[1:]
-    assert sorted(row[0] for row in table) == sorted(V.__all__)
+    assert sorted(row[0] for row in table) == sorted(set(V.__all__) - {"quantized_linear"})
     for _, _, error, ours, theirs, result in table:
         assert float(error) < 1e-5 and float(ours) > 0 and float(theirs) >= 0 and result == "ok"
 

@@ -20,13 +20,22 @@ from torch_vkops.execution import uploaded
 from torch_vkops.ops.common import window
 from torch_vkops.ops.conv import depthwise
 from torch_vkops.ops.conv.conv2d import conv2d as conv2d_operator
+from torch_vkops.ops.gemm.quantized_linear import quantized_linear as quantized_linear_operator
 from torch_vkops.ops.norm.local_response_norm import local_response_norm as lrn_operator
 from torch_vkops.ops.reduce.sum import sum as sum_operator
 from torch_vkops.ops.scan.cumulative import cumsum as cumsum_operator
 from torch_vkops.torch_device import internals, transfer
 from torch_vkops.torch_device.registration import DEVICE
 
-__all__ = ["conv2d", "cumsum", "depthwise_conv2d", "local_response_norm", "prepack_depthwise_weight", "sum"]
+__all__ = [
+    "conv2d",
+    "cumsum",
+    "depthwise_conv2d",
+    "local_response_norm",
+    "prepack_depthwise_weight",
+    "quantized_linear",
+    "sum",
+]
 
 _Size = int | Sequence[int]
 _CHECKS_KEPT = 1024
@@ -141,6 +150,17 @@ def _convolve(
         raise RuntimeError(f"{operator.name}: padding must be 'same', 'valid' or integers, but got {padding!r}")
     result = _call(operator, input, weight, bias, stride, _pair(padding), dilation, *more)
     return result.squeeze(0) if unbatched else result
+
+
+def quantized_linear(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    group_size: int | None = None,
+) -> torch.Tensor:
+    """Like `torch.nn.functional.linear`, for 8-bit or 4-bit weights in the layout of docs/quantization.md."""
+    return _call(quantized_linear_operator, input, weight, scales, bias, group_size)
 
 
 def local_response_norm(

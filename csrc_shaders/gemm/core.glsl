@@ -33,6 +33,9 @@ layout(constant_id = 14) const bool BATCHED = true;  // false promises one batch
 
 layout(push_constant) uniform Arguments {
   Source a, b, zeros;
+#ifdef QUANTIZED
+  Source scales;
+#endif
   Target target;
   Divisor out_width, out_area, sharers;  // the last is the number of tiles that share a tile of the image
 #ifdef VOLUME
@@ -86,9 +89,13 @@ uint taps_outside(int first, int size, int taps, int dilation) {
 #define OPERAND(name) a_##name
 #define IS_B false
 #include "gemm/loader.glsl"
+#ifdef QUANTIZED
+#include "gemm/quantized_loader.glsl"
+#else
 #define OPERAND(name) b_##name
 #define IS_B true
 #include "gemm/loader.glsl"
+#endif
 #include "gemm/prologue.glsl"
 
 int rows_of_a() { return PATCH ? m + m / width + 1 : m; }

@@ -49,7 +49,11 @@ void put(bool is_b, uint row, int down, uint depth, uvec4 chunk) {
   int pitch = is_b ? B_PITCH : A_PITCH, vector = is_b ? B_VECTOR : A_VECTOR;
   bool along = is_b ? b_along : a_along;
   uint at = (is_b ? B_START : 0) + depth * pitch + row / 4;
+#ifdef QUANTIZED
+  vec4 values = unpack4(chunk, 0, is_b ? FLOAT32 : TYPE);
+#else
   vec4 values = unpack4(chunk, 0, TYPE);
+#endif
   if (!along && vector == 4) tiles[at] = values;
   else UNROLLED(i, vector) tiles[along ? at + i * pitch : at][along ? row % 4 : row % 4 + i] = values[i];
 }

@@ -23,6 +23,7 @@ SHADERS = {
     "conv2d": "gemm_",
     "prepack_depthwise_weight": "depthwise_pack",
     "depthwise_conv2d": "depthwise",
+    "quantized_linear": "few_rows",
     "cumsum": "scan_",
     "sum": "reduce",
 }
@@ -157,7 +158,7 @@ def test_no_gradient_flows_and_one_warning_says_so(namespace, device):
     calls = []
     for name in V.__all__:
         args, kwargs = TYPICAL[name][0].make()
-        args = [a.to(device).requires_grad_() if isinstance(a, torch.Tensor) else a for a in args]
+        args = [a.to(device).requires_grad_(a.is_floating_point()) if isinstance(a, torch.Tensor) else a for a in args]
         calls.append((getattr(namespace, name), args, kwargs))
     for mode, count in ((torch.no_grad, 0), (torch.inference_mode, 0), (torch.enable_grad, 1)):
         library.warn_no_gradient.cache_clear()

@@ -9,9 +9,10 @@ import torch
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.out import implements_out
-from torch_vkops.dispatch.registry import implements, overrides
+from torch_vkops.dispatch.registry import implements, implements_composite, overrides
 from torch_vkops.ops.common.window import check_rank
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.quantized_linear import quantized_linear
 from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.pointwise.expression import Term, apply
 from torch_vkops.torch_device import internals
@@ -98,6 +99,17 @@ for _name, _kernel in _KERNELS.items():
     implements_out(_packet.out, _packet.default)
     if "add" in _name:
         implements(getattr(aten, f"{_name}_").default)(functools.partial(_in_place, _name))
+
+
+@implements_composite(aten._weight_int8pack_mm.default)
+def _int8_matmul(input: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Multiplies by int8 weights that have a scale for each row."""
+    check_rank("_weight_int8pack_mm", 2, input=input, weight=weight)
+    check_rank("_weight_int8pack_mm", 1, scales=scales)
+    if weight.dtype != torch.int8:
+        raise RuntimeError(f"_weight_int8pack_mm: weight must be int8, but is {weight.dtype}")
+    return quantized_linear(input, weight, scales.unsqueeze(1))
+
 
 _stock_linear = internals.composite_kernel(aten.linear.default)
 

@@ -1,11 +1,14 @@
 """Conformance cases for matmul."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
 from torch_vkops.execution import precision
 from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.quantized_linear import quantized_linear
 from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.pointwise.expression import Term, apply
 from torch_vkops.plan.operand import FLOATS
@@ -22,6 +25,14 @@ def _fused(a: torch.Tensor, b: torch.Tensor, *operands: torch.Tensor) -> torch.T
     return matmul(a, b, None, *epilogue.arguments(result))
 
 
+def _quantized(name: str, dtype: torch.dtype, rows: int, bits: int, feature: str = "") -> Case:
+    """Returns a case with three groups in each row of the weights, the last of which is short."""
+    case, stored = CaseMaker(dtype), CaseMaker(torch.int8 if bits == 8 else torch.uint8).random(37, 10 * bits)
+    scales = case.random(37, 3) / 64 if bits == 8 else case.random(37, 3, 2)
+    run = functools.partial(quantized_linear, group_size=32)
+    return case(f"{name} by {bits}-bit weights", run, (rows, 80), stored, scales, (37,), feature=feature)
+
+
 def cases() -> list[Case]:
     fused = (67, 24), (24, 40), (40,), (67, 40)
     return [
@@ -32,4 +43,8 @@ def cases() -> list[Case]:
         CaseMaker(torch.float32)(
             "linear, high precision", precision.high()(F.linear), (67, 72), (40, 72), feature="coopmat"
         ),
+        _quantized("a few rows", torch.float16, 3, 4),
+        _quantized("many rows", torch.float32, 35, 8),
+        _quantized("many rows", torch.float16, 35, 4, "coopmat"),
+        _quantized("many rows", torch.bfloat16, 35, 8, "coopmat"),
     ]

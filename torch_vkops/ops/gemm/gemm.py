@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vkops.ops.gemm import ranking, tiles
-from torch_vkops.ops.gemm.ranking import Problem
+from torch_vkops.ops.gemm.ranking import Choice, Problem
 from torch_vkops.ops.gemm.tiles import Tile
 from torch_vkops.ops.pointwise import epilogue as epilogues
 from torch_vkops.ops.pointwise.program import Bound, Program
@@ -16,8 +16,9 @@ from torch_vkops.plan.operand import VECTOR_BYTES, Operand, channels_last_order
 from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, FragmentLayout, Limits
 
-_CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
+CHAIN = 512  # fp32 terms that can be added sequentially with an error below 1e-5, even if they are all equal
 _REDUCE_THREADS = 128
+_CHUNK = 8  # 16-bit elements that gemm/cooperative.glsl puts in shared memory at once
 _COOPERATIVE = {
     torch.float16: "gemm_coopmat_f16",
     torch.bfloat16: "gemm_coopmat_bf16",
@@ -34,6 +35,19 @@ class Kind(enum.IntEnum):
     NCHW = 3
 
 
+class Scales(NamedTuple):
+    """What gemm/quantized.glsl needs to dequantize weights."""
+
+    operand: Operand  # contiguous
+    bits: int
+    group_size: int  # or 0 for a whole row
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        operand = self.operand
+        return {"scales": operand, "SCALE_TYPE": operand.code, "BITS": self.bits, "GROUP_SIZE": self.group_size}
+
+
 class Factor(NamedTuple):
     """One of the two inputs of a GEMM. Strides are in elements."""
 
@@ -43,6 +57,7 @@ class Factor(NamedTuple):
     pitch: int  # the stride of the matrix dimension that does not have stride 1; for a 3-D image, its depth
     batch_stride: int
     prologue: Bound | None = None  # for `a` of a tiled GEMM: see gemm/prologue.glsl
+    scales: Scales | None = None  # for a quantized `b`, whose `vector` then counts weights
 
 
 class Geometry(NamedTuple):
@@ -64,6 +79,14 @@ def fragment(limits: Limits, dtype: torch.dtype) -> Fragment | None:
 def _planes(limits: Limits, dtype: torch.dtype) -> int:
     """Returns 2 if each value is split into two bf16, and otherwise 1. Tiles are ranked for that multiple of k."""
     return 2 if dtype == torch.float32 and fragment(limits, dtype) else 1
+
+
+def tiling(limits: Limits, a: Factor, b: Factor, problem: Problem) -> tuple[Problem, Fragment | None]:
+    """Returns the problem to rank tiles for, and the cooperative matrices that multiply these factors, if any."""
+    dtype = a.operand.dtype
+    if b.scales and (dtype == torch.float32 or b.vector < _CHUNK):
+        return problem, None
+    return problem._replace(k=_planes(limits, dtype) * problem.k), fragment(limits, dtype)
 
 
 def sample_rows(problem: Problem, limits: Limits, dtype: torch.dtype) -> list[int]:
@@ -88,7 +111,7 @@ def _gap(result: Operand, kind: Kind) -> int:
     return result.row_gap(channels_last_order(len(result.shape)) if kind == Kind.NHWC else None) or 0
 
 
-def _plan_with_epilogue(
+def plan_with_epilogue(
     planner: Planner,
     result: Operand,
     problem: Problem,
@@ -108,7 +131,8 @@ def _plan_with_epilogue(
     run = math.prod(geometry.out_size) if kind == Kind.NCHW else problem.n
     gap = _gap(result, kind)
     # The dimensions of a row of the result, and those along n. A matmul computes a single column as a row.
-    row: Sequence[int] = [1] if kind == Kind.NHWC else [rank - 2 if result.shape[-1] == 1 else rank - 1]
+    transposed = kind == Kind.ALONG_K and result.shape[-1] == 1 and problem.n != 1
+    row: Sequence[int] = [1] if kind == Kind.NHWC else [rank - 2 if transposed else rank - 1]
     columns = row
     if kind == Kind.NCHW:
         row, columns = range(2, rank), [0, *range(2, rank)]
@@ -158,30 +182,39 @@ def _direct_layout(limits: Limits, tile: Tile, b: Factor, result: Operand, n: in
 
 
 def plan_tiled(
-    planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program, geometry: Geometry
+    planner: Planner,
+    result: Operand,
+    a: Factor,
+    b: Factor,
+    problem: Problem,
+    epilogue: Program,
+    geometry: Geometry,
+    choice: Choice | None = None,
 ) -> None:
-    """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype.
+    """Plans a tiled GEMM, on cooperative matrices if the device has them for the dtype. `choice` fixes the tile.
 
     A matmul's lengths tend to change, so it gets pipelines that serve many. A thin one has only the widest and the
     narrowest accesses, and is not specialized on k or on the number of jobs.
     """
     limits, dtype, is_matmul = planner.limits, a.operand.dtype, geometry.out_kind == Kind.ALONG_K
-    shape, parts = fragment(limits, dtype), _planes(limits, dtype)
-    tiled = problem._replace(k=parts * problem.k)
+    tiled, shape = tiling(limits, a, b, problem)
+    parts = _planes(limits, dtype) if shape else 1
     thin = is_matmul and tiled.thin
     width = geometry.size[-1] if shape and _suits_patch(a, geometry, tiles.PATCH_DEPTH * shape[2] // parts) else 0
-    if is_matmul:
+    if choice:
+        tile, splits = choice
+    elif is_matmul:
         tile, splits = planner.choose(ranking.ranked, tiled, limits, shape, default=ranking.for_matmul)
     else:
         tile, splits = planner.choose(ranking.ranked, tiled, limits, shape, width)
     groups = problem.tiles(tile, width) * splits
     out_size = *geometry.out_size[:-1], geometry.out_size[-1] + tile.patch
-    # A long sum is added in chains of _CHAIN terms. The result holds the total between chains, so it must be fp32.
-    chained = dtype == result.dtype == torch.float32 and (thin or problem.k > _CHAIN * (1 if is_matmul else splits))
+    # A long sum is added in chains of CHAIN terms. The result holds the total between chains, so it must be fp32.
+    chained = dtype == result.dtype == torch.float32 and (thin or problem.k > CHAIN * (1 if is_matmul else splits))
     own: dict[str, Any]
-    widest, own = 4, {"CHAINED": int(chained), "CHAIN": _CHAIN}
+    widest, own = 4, {"CHAINED": int(chained), "CHAIN": CHAIN}
     if shape:
-        widest = 8 // parts
+        widest = _CHUNK // parts
         jobs = ranking.jobs_per_workgroup(tiled, tile, splits, limits, shape)
         groups = ceil_div(groups, jobs)
         own = {f"FRAGMENT_{axis}": size for axis, size in zip("MNK", shape, strict=True)}
@@ -196,17 +229,22 @@ def plan_tiled(
     stored = 1 if thin and problem.n % widest else 4
     if volume := len(geometry.size) == 3:
         own["out_height"] = divisor(geometry.out_size[1])
-    _plan_with_epilogue(
+    shader, threads = tiled_shader(limits, dtype, volume), tiles.threads(tile, limits, shape)
+    if b.scales:
+        shader = (shader if shape else "gemm_plain").replace("gemm", "gemm_quantized")
+        share = power_of_two(tile.n * tile.k // threads)  # wider loads would leave invocations idle
+        own |= {"LOADED": max(b_vector, math.gcd(b.vector, 2 * _CHUNK, tile.k, share)), **b.scales.arguments}
+    plan_with_epilogue(
         planner,
         result,
         problem,
         epilogue,
         geometry,
         stored,
-        tiled_shader(limits, dtype, volume),
+        shader,
         groups,
         flops=2 * math.prod(problem),
-        THREADS=tiles.threads(tile, limits, shape),
+        THREADS=threads,
         TILE_M=tile.m,
         TILE_N=tile.n,
         TILE_K=tile.k // parts,
@@ -277,7 +315,7 @@ def plan_gemv(planner: Planner, result: Operand, a: Factor, b: Factor, problem: 
     vector = min(a.vector, b.vector) if along else b.vector
     columns, depth = (problem.n, problem.k // vector) if along else (problem.n // vector, problem.k)
     config = planner.choose(_gemv_configs, planner.limits, planner.threads, columns * problem.batches, depth, along)
-    _plan_with_epilogue(
+    plan_with_epilogue(
         planner,
         result,
         problem,

@@ -13,7 +13,7 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common.walk import used_strides
 from torch_vkops.ops.copy import strided
-from torch_vkops.ops.gemm import gemm
+from torch_vkops.ops.gemm import few_rows, gemm
 from torch_vkops.ops.gemm.gemm import Factor, Kind
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.ops.pointwise import epilogue
@@ -84,6 +84,8 @@ def plan(
     def plan_rows(planner: Planner, rows: int) -> None:
         if rows == 1:
             gemm.plan_gemv(planner, result, left, right, problem._replace(m=1), program)
+        elif batches == 1 and left.kind == right.kind == Kind.ALONG_K:
+            few_rows.plan(planner, result, left, right, problem._replace(m=rows), program)
         else:
             gemm.plan_tiled(planner, result, left, right, problem._replace(m=rows), program, gemm.Geometry())
 
