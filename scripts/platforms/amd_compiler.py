@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 import vulkan as vk
+from pruned_branches import pruned
 from vulkan import ffi, lib
 
 from torch_vkops import runtime
@@ -61,7 +62,7 @@ class Compiler:
         return re.findall(r"^\s+([a-z]\w+)", api.text(text), re.MULTILINE)
 
     def _create(self, recipe: Recipe, flags: int) -> api.Handle:
-        return pipelines.create(self._device, self._layout, ffi.NULL, recipe, flags)
+        return pipelines.create(self._device, self._layout, ffi.NULL, pruned(recipe), flags)
 
     def _query(self, what: str, pipeline: api.Handle) -> Any:
         """Returns `vkGetPipelineExecutable<what>KHR` for a pipeline, as a function of a count and an array."""
