@@ -117,8 +117,14 @@ def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
             check("conv2d", x, w, random(outputs, dtype=dtype), padding=(0, 1))
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-@pytest.mark.parametrize("index", first_and_exhaustive(range(-1, -len(tiles.PATCHED) - 1, -1)))
+def patch_params():
+    """Every tile, smallest first. Where k is split depends on no tile's size, so one of each kind is also split."""
+    for index in range(-1, -len(tiles.PATCHED) - 1, -1):
+        for splits in (1, 2) if index == -1 or tiles.PATCHED[index].early else (1,):
+            yield pytest.param(index, splits, marks=[pytest.mark.exhaustive] * (index != -1))
+
+
+@pytest.mark.parametrize(("index", "splits"), list(patch_params()))
 def test_taps_that_share_a_patch(index, splits):
     """Tiles end within lines and images. An infinity at the end of a line must not reach the start of the next."""
     dtype, fragment = torch.float16, FRAGMENTS[torch.float16]
