@@ -75,7 +75,8 @@ def pruned(recipe):
     if not program or not recipe.subgroup_size:
         return recipe
     command = [program, "--skip-validation", *(f"--{name}" for name in _PASSES), "-", "-o", "-"]
-    code = subprocess.run(command, input=_specialized(recipe), stdout=subprocess.PIPE, check=True).stdout
+    # AMD's check runs on a shim that intercepts `close`, which a forked child must not call.
+    code = subprocess.check_output(command, input=_specialized(recipe), close_fds=False)
     return recipe._replace(code=_without_idle_calls(code), constants=())
 
 
