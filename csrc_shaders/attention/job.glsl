@@ -35,6 +35,8 @@ layout(constant_id = 16) const int RANK = 1;  // batch dimensions; the slowest n
 // SPELLED_OUT gives the values of a matmul, a softmax and a matmul. FILL is `fill` of ops/attention/attention.py.
 layout(constant_id = 70) const bool SPELLED_OUT = false;
 layout(constant_id = 71) const uint FILL = 0u;  // as the bits of an fp32
+// With TRIMMED, the word after the 16 bytes at `zeros` counts the keys to read. The mask hides all later ones.
+layout(constant_id = 72) const bool TRIMMED = false;
 
 // Declares a tensor's strides, and a function that returns the address of its matrix for the current batch.
 #define LAYOUT_OF(NAME, name, id)                                                                            \
@@ -89,6 +91,7 @@ bool locate_job() {
   batch = int(CAUSAL ? rest % uint(batches) : rest / tiles);
   first_row = int(CAUSAL ? tiles - 1 - rest / uint(batches) : rest % tiles) * ROWS;
   end_key = CAUSAL ? min(keys, first_row + ROWS) : keys;
+  if (TRIMMED) end_key = clamp(int(load(advance(Address(zeros), 4, 4), 4).x), 0, end_key);
   int span = (end_key + SPLITS * KEYS - 1) / (SPLITS * KEYS) * KEYS;
   first_key = part * span;
   if (SPLITS > 1) end_key = min(end_key, first_key + span);

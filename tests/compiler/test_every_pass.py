@@ -40,6 +40,27 @@ def projected(self, x):
     return (self.wide(rows)[:, 2:10] * self.second(rows)[:, 4:12]).view(2, 6, 6, 8).movedim(-1, 1)
 
 
+def turned(self, x):
+    angles = x[:1, :1]
+    return x * angles.cos() + torch.cat([-x[..., 3:], x[..., :3]], -1) * angles.sin()
+
+
+def grouped(self, x):
+    heads = x[:, : 2 ** (self.number - 1)].repeat_interleave(16 >> self.number, 1)
+    return F.scaled_dot_product_attention(x, heads, heads)
+
+
+def cached(self, x):
+    self.cache[:, :, :6] = x
+    shown = torch.arange(256, device=x.device) < 3 + self.number
+    return F.scaled_dot_product_attention(x, self.cache, self.cache, shown[None])
+
+
+def normalised(self, x):
+    rows = (x.flatten(1) + self.number).contiguous()
+    return (rows * (rows.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).view(x.shape)
+
+
 # Each block keeps the shape of its image. `self.number` is drawn.
 BLOCKS = {
     "constant_writes": masked,
@@ -47,6 +68,10 @@ BLOCKS = {
     "copies": lambda self, x: self.conv(x).clone() / 1,
     "lrn": lambda self, x: F.local_response_norm(x, self.number + 1),
     "attention": attended,
+    "rms_norm": normalised,
+    "rotary": turned,
+    "grouped_heads": grouped,
+    "filled_keys": cached,
     "repeats": lambda self, x: x.cumsum(2) * x.cumsum(2) / 36,
     "batch_norm": lambda self, x: self.norm(self.conv(x)),
     "scales": lambda self, x: self.conv(x) * self.norm.weight.view(8, 1, 1) - self.number / 4,
@@ -69,7 +94,9 @@ def block(name, dice):
     layers = {"conv": nn.Conv2d(8, 8, 1), "unpadded": nn.Conv2d(8, 8, 3), "norm": nn.BatchNorm2d(8)}
     layers |= {"linear": nn.Linear(8, 8), "wide": nn.Linear(8, 16), "second": nn.Linear(8, 16)}
     layers["depthwise"] = nn.Conv2d(8, 8, 3, padding=1, groups=8)
-    return Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
+    module = Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
+    module.register_buffer("cache", torch.zeros(2, 8, 256, 6))
+    return module
 
 
 def watched(name, function, fired):

@@ -114,8 +114,8 @@ def assert_launch_fits(launch, limits):
             assert all(-(2**31) <= word < 2 ** (31 if field.format[0] == "i" else 32) for word in words), name
 
 
-def assert_fits(plan, limits, given, results=1):
-    """The results are the last operands."""
+def assert_fits(plan, limits, given, results=1, written=()):
+    """The results are the last operands. `written` are the others that the operator may write to."""
     operands = given + results
     filled, read = set(range(given)), set()
     for slot, temporary in enumerate(plan.temporaries, operands):
@@ -126,7 +126,7 @@ def assert_fits(plan, limits, given, results=1):
         assert_launch_fits(each, limits)
         reads, writes = catalog.accesses(each, limits)
         assert reads <= filled, "reads memory that nothing has written"
-        assert writes <= set(range(given, operands + len(plan.temporaries))), "writes to an input"
+        assert writes <= {*written, *range(given, operands + len(plan.temporaries))}, "writes to an input"
         fields = catalog.shader(each.shader, limits).interface.fields
         targets = [value for name, value in each.arguments if fields[name].writes and name != "fault"]
         assert ZEROS not in targets, "writes to the zeros"
@@ -137,10 +137,12 @@ def assert_fits(plan, limits, given, results=1):
 
 
 def assert_all_fit(name, calls, limits):
+    parameters = OPERATORS[name].overload._schema.arguments
     for case, arguments, *operands in calls:
+        written = [count_tensors(arguments[:index]) for index, each in enumerate(parameters) if each.is_write]
         try:
             for plan in planning.plans(OPERATORS[name]._fill, arguments, limits, candidates=True):
-                assert_fits(plan, limits, *operands)
+                assert_fits(plan, limits, *operands, written)
         except Exception as error:
             raise AssertionError(f"{case} on {limits}: {error!r}") from error
 

@@ -45,6 +45,8 @@ def test_fake_kernel_predicts_the_result(name):
 @cpu_and_device
 @pytest.mark.parametrize("case", [case for case in typical if case.dtype == torch.float32], ids=str)
 def test_opcheck(case, device, monkeypatch):
+    if device == DEVICE and OPERATORS[case.operator].overload._schema.is_mutable:
+        pytest.skip("torch's auto_functionalized has no kernel for this device")
     monkeypatch.setenv("VKOPS_FALLBACK", "allow")  # opcheck compares tensors with operators that have no shader
     args, kwargs = case.make()
     args, kwargs = tuple(moved(a, device) for a in args), {name: moved(a, device) for name, a in kwargs.items()}
@@ -58,7 +60,8 @@ def test_leaves_its_arguments_alone(case, device):
     args, kwargs = case.make()
     copies = tree_map_only(torch.Tensor, lambda a: a.clone().to(device), args)
     call(getattr(torch.ops.vkops, case.operator), device, *copies, **kwargs)
-    pairs = zip(tree_leaves(copies), tree_leaves(args), strict=True)
+    read = [i for i, p in enumerate(OPERATORS[case.operator].overload._schema.arguments[: len(args)]) if not p.is_write]
+    pairs = zip(*(tree_leaves([each[i] for i in read]) for each in (copies, args)), strict=True)
     for copy, given in (pair for pair in pairs if isinstance(pair[1], torch.Tensor)):
         torch.testing.assert_close(copy, given, rtol=0, atol=0, check_device=False)
 

@@ -332,3 +332,15 @@ def ancestors(nodes: Sequence[Node], after: Node) -> list[Node]:
 def touches(memories: set[object], *nodes: Node) -> bool:
     """Returns whether any of `nodes` lies in one of `memories`."""
     return not memories.isdisjoint(memories_of(nodes))
+
+
+def between(first: Node, last: Node) -> Iterator[Node]:
+    """Yields the nodes after `first` and before `last`."""
+    while first is not last and (first := first.next) is not last:
+        yield first
+
+
+def is_disturbed(steps: Sequence[Node], until: Node, mutated: set[object]) -> bool:
+    """Returns whether a write may change what `steps` read or give, between the first of them and the node `until`."""
+    sources = (source for node in steps for source in node.all_input_nodes)
+    return touches(mutated, *steps, *sources) and any(map(has_effects, between(min(steps), until)))

@@ -65,6 +65,8 @@ add("bias", *packed(2, 24, 2, 16), T(1, 2, 24, 24, view=hiding_rows), dtypes=FP1
 add("lowest", T(1, 5, 8), T(1, 50, 8), T(1, 50, 8), T(5, 50, dtype=torch.float32, view=hiding_first_keys))
 add("sharp", T(1, 20, 8, scale=4), T(1, 90, 8, scale=4), T(1, 90, 8), dtypes=FP16)
 add("grouped", T(2, 6, 5, 8), T(2, 2, 21, 8), T(2, 2, 21, 8), T(2, 6, 5, 1), enable_gqa=True)
+add("grouped_query", T(2, 6, 1, 8), T(2, 2, 21, 8), T(2, 2, 21, 8), flags(2, 1, 1, 21), enable_gqa=True)
+add("shared_keys", T(2, 3, 1, 8), T(1, 21, 8), T(1, 21, 8), T(3, 1, 21), dtypes=FP16)
 add("broadcast", T(2, 1, 5, 8), T(3, 8, 11, view=transposed), T(11, 8), T(11, 5, view=transposed), dtypes=FP16)
 add("many_batches", T(2, 2, 2, 3, 2, 3, 4, view=scrambled), T(2, 2, 2, 3, 2, 5, 4), T(5, 4), dtypes=FP32)
 add("wide", T(3, 300), T(18, 300), T(18, 140), dtypes=FP32)

@@ -11,13 +11,14 @@ from torch.fx import Node, map_arg
 
 from torch_vkops.compiler import factors
 from torch_vkops.compiler.factors import View
-from torch_vkops.compiler.graph import Graph, arguments, is_size, is_tensor, title, touches, value
+from torch_vkops.compiler.graph import Graph, arguments, is_disturbed, is_size, is_tensor, title, touches, value
 from torch_vkops.compiler.passes.pointwise import LONGEST, is_pointwise
 from torch_vkops.dispatch import checks
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.norm.normalize import normalize
+from torch_vkops.ops.norm.rms_norm import rms_norm
 from torch_vkops.ops.pointwise import bytecode, epilogue
 from torch_vkops.ops.pointwise.expression import Expression, Lowered
 from torch_vkops.ops.pointwise.formulas import FORMULAS
@@ -34,6 +35,7 @@ _PRODUCERS = (
     *_POOLS,
     matmul.overload,
     normalize.overload,
+    rms_norm.overload,
     reduce.overload,
 )
 # A GEMM has a copy of its epilogue for each of up to 224 sums, so the code must stay short. Most steps cost 1.
@@ -180,7 +182,7 @@ def fuse(graph: Graph) -> None:
             continue
         if arguments(producer)["code"]:
             graph.note(chain.members[-1], f"not fused into {title(producer)}: it already has an activation")
-        elif touches(mutated, producer, *producer.all_input_nodes):
+        elif touches(mutated, producer) or is_disturbed([producer], chain.members[-1], mutated):
             graph.note(chain.members[-1], f"not fused into {title(producer)}: its tensors are written to later")
         else:
             chain.fuse()

@@ -25,6 +25,7 @@ from torch_vkops.compiler.graph import (
     value,
 )
 from torch_vkops.ops.attention.attention import attention
+from torch_vkops.ops.attention.rotary import rotary, rotary_cached
 from torch_vkops.ops.conv.conv2d import fused as conv2d
 from torch_vkops.ops.gemm.matmul import matmul
 from torch_vkops.ops.pointwise.expression import on_host
@@ -36,7 +37,7 @@ from torch_vkops.torch_device.tracing import OpOverload
 aten = torch.ops.aten
 # The merged weights are a copy beside the model's own. Reading more than this takes longer than starting a launch.
 _MAX_WEIGHT_BYTES = 4 << 20
-_READ_SLICES = attention.overload, matmul.overload, conv2d.overload
+_READ_SLICES = attention.overload, matmul.overload, conv2d.overload, rotary.overload, rotary_cached.overload
 
 
 def _joined_weights(*weights: torch.Tensor) -> torch.Tensor:

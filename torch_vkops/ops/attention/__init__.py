@@ -1,3 +1,3 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and rotary embedding."""
 
-from torch_vkops.ops.attention import aten, aten_transformer
+from torch_vkops.ops.attention import aten, aten_transformer, rotary

@@ -6,6 +6,10 @@ dropout.
 The compiler also calls it for attention that a model spells out, and then passes `fill`. A row whose keys are all
 hidden is then NaN, as from a softmax, and the result is in the query's memory order. Elements of a floating mask that
 equal `fill`, unless that is 0, replace their scores as `masked_fill` does.
+
+For a cache that is only partly filled, the compiler passes `extent`. Its last element counts the keys up to the last
+that the mask shows, and later keys are not read. Its other elements are zeros, for the shaders to load in place of
+what lies outside a matrix: they have no room for another address.
 """
 
 import itertools
@@ -21,7 +25,7 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.attention import tiles
 from torch_vkops.ops.common.layout import broadcast
-from torch_vkops.ops.common.walk import Dim, used_strides
+from torch_vkops.ops.common.walk import Dim, expanded, used_strides
 from torch_vkops.plan.operand import Operand, dense_strides
 from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
 from torch_vkops.plan.symbols import tape_of
@@ -31,6 +35,7 @@ _PUSHED_RANK, _MAX_RANK = 3, 6  # batch dimensions in the push constants of atte
 _MAX_LENGTH = 1 << 30  # lets the shaders count past the end without overflow
 _MAX_DEPTH = 1 << 16
 _MAX_SPLITS = 1 << 13  # one invocation merges all the splits, and lavapipe ends long loops early
+EXTENT_LENGTH = 5
 _USUAL_LENGTHS = (8, 16, 32, 128, 512, 1024, 2048, 4096)  # their pipelines are created early if lengths change
 
 
@@ -74,6 +79,7 @@ def check(
     scale: float | None,
     enable_gqa: bool,
     fill: float | None,
+    extent: torch.Tensor | None,
 ) -> torch.Tensor:
     checks.same_dtype(_NAME, query=query, key=key, value=value)
     if not query.is_floating_point():
@@ -96,6 +102,8 @@ def check(
             raise RuntimeError(f"{_NAME}: attn_mask of shape {tuple(mask.shape)} does not broadcast to {scores}")
         if is_causal and not fused:
             raise RuntimeError(f"{_NAME}: attn_mask should not be set when is_causal=True")
+    if extent is not None and (extent.dtype, extent.shape) != (torch.int32, (EXTENT_LENGTH,)):
+        raise RuntimeError(f"{_NAME}: extent must have {EXTENT_LENGTH} elements of int32")
     shape = (*batch, query.shape[-2], value.shape[-1])
     if fill is not None and query.dim() == len(shape):
         order = sorted(range(len(shape) - 1), key=lambda dim: -query.stride()[dim])
@@ -117,6 +125,7 @@ def reference(
     scale: float | None,
     enable_gqa: bool,
     fill: float | None,
+    extent: torch.Tensor | None,
 ) -> torch.Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // max(x.size(-3), 1), -3) for x in (key, value))
@@ -179,6 +188,19 @@ def _visible_pairs(queries: int, keys: int, is_causal: bool) -> int:
     return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
 
 
+def _shares_keys(result: Operand, query: Operand, key: Operand, value: Operand) -> bool:
+    """Whether there is one query, and several of its heads have the same keys and values."""
+    if min(len(x.shape) for x in (query, key, value)) < 3:
+        return False
+    return key.shape[-3] == value.shape[-3] < query.shape[-3] and result.shape[-2] == 1
+
+
+def _heads_as_rows(operand: Operand, groups: int) -> Operand:
+    """Views (..., heads, 1, n) as (..., groups, heads / groups, n), so that a workgroup reads a group's keys once."""
+    (*batch, heads, _, width), (*outer, pitch, _, step) = operand.shape, operand.strides
+    return operand.view((*batch, groups, heads // groups, width), (*outer, heads // groups * pitch, pitch, step))
+
+
 def _plan_launches(
     planner: Planner,
     result: Operand,
@@ -189,7 +211,12 @@ def _plan_launches(
     is_causal: bool,
     scale: float | None,
     fill: float | None,
+    extent: Operand | None,
 ) -> None:
+    if not is_causal and _shares_keys(result, query, key, value):
+        heads = key.shape[-3]
+        mask = mask and _heads_as_rows(expanded(mask, (*result.shape[:-1], key.shape[-2])), heads)
+        result, query = _heads_as_rows(result, heads), _heads_as_rows(query, heads)
     (*batch, queries, width), (keys, depth) = result.shape, key.shape[-2:]
     if max(queries, keys, width) > _MAX_LENGTH or depth > _MAX_DEPTH:
         raise NoShader(f"its shaders take lengths up to {_MAX_LENGTH:,} and head sizes up to {_MAX_DEPTH:,}")
@@ -210,6 +237,9 @@ def _plan_launches(
     if fill is not None and keys:
         shared |= {"SPELLED_OUT": True, "FILL": struct.unpack("I", struct.pack("f", fill))[0]}
     own, target = dict(tiling.constants), result
+    extent = extent if extent and extent.is_dense() and extent.vector() == 4 else None
+    if extent:
+        own["TRIMMED"] = True
     if tiling.shader == "attention_plain":
         vector = min(vector, 4)
     else:
@@ -232,7 +262,7 @@ def _plan_launches(
         key=key,
         value=value,
         mask=mask,
-        zeros=None,
+        zeros=extent,
         target=target,
         **shared,
         **own,
@@ -265,9 +295,10 @@ def plan(
     scale: float | None,
     enable_gqa: bool,
     fill: float | None,
+    extent: Operand | None,
 ) -> None:
     checks.needs_shader(query.dtype)
-    _plan_launches(planner, result, query, key, value, mask, is_causal, scale, fill)
+    _plan_launches(planner, result, query, key, value, mask, is_causal, scale, fill, extent)
     queries, keys, inputs = query.shape[-2], key.shape[-2], (query, key, value)
     # A template needs no series, and comparisons would narrow it. With fewer than two keys, strides mean nothing.
     if tape_of((queries, keys)) or keys < 2:
@@ -280,7 +311,7 @@ def plan(
             sizes = [new if old > 1 else 1 for old, new in zip(mask.shape[::-1], (length, rows), strict=False)]
             resized = mask.view((*mask.shape[:-2], *sizes[::-1]))
         out, q, k, v = map(_with_rows, (result, *inputs), (rows, rows, length, length))
-        _plan_launches(planner, out, q, k, v, resized, is_causal, scale, fill)
+        _plan_launches(planner, out, q, k, v, resized, is_causal, scale, fill, extent)
 
     layouts = tuple((x.shape[:-2], x.shape[-1], *used_strides(x)[-2:]) for x in inputs)
     series = layouts, query.dtype, mask and mask.dtype, is_causal, fill, None if queries == keys else queries
@@ -291,7 +322,7 @@ def plan(
 
 attention = Operator(
     "_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
-    "float? scale=None, bool enable_gqa=False, float? fill=None) -> Tensor",
+    "float? scale=None, bool enable_gqa=False, float? fill=None, Tensor? extent=None) -> Tensor",
     check,
     reference,
     plan,

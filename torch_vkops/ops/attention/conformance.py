@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from torch_vkops.ops.attention.rotary import rotary
 from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.plan.operand import FLOATS
 
@@ -22,4 +23,5 @@ def cases() -> list[Case]:
     return [
         *(case("attention", attend, *_heads(case), feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
         CaseMaker(torch.float32)("attention with split keys", attend, *long_heads),
+        CaseMaker(torch.float16)("rotary embedding", rotary, (2, 4, 5, 16), (2, 2, 5, 16), (5, 16), (5, 16)),
     ]

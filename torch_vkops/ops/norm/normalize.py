@@ -98,10 +98,12 @@ def plan(
     *fused: Any,
     means: Operand | None = None,
     scales: Operand | None = None,
+    dtype: torch.dtype | None = None,
 ) -> None:
+    """Plans a norm. `dtype` is that of its result before the epilogue, by default the input's."""
     checks.needs_shader(*(operand.dtype for operand in (input, weight, bias) if operand))
     batch, channels, pixels = *input.shape[:2], math.prod(input.shape[2:])
-    members, program = channels // groups, epilogue.program(input.dtype, *fused)
+    members, program = channels // groups, epilogue.program(dtype or input.dtype, *fused)
     weight, bias = (operand and strided.dense(planner, operand) for operand in (weight, bias))
     widest = gcd(VECTOR_BYTES, *(operand.vector() for operand in (weight, bias) if operand))
     applying: dict[str, Any] = {

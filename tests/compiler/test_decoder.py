@@ -1,0 +1,171 @@
+"""Decoder layers, written as language models write them, match eager mode in few launches."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from front_ends import both, dynamo, launches, to
+from support import DEVICE, first_and_exhaustive, guarded
+from test_passes import Module
+from torch import nn
+
+import torch_vkops
+
+
+class Norm(nn.Module):
+    """With `shifted`, it multiplies by 1 + weight before it rounds, and otherwise by the weight after."""
+
+    def __init__(self, width, shifted=False):
+        super().__init__()
+        self.weight, self.shifted = nn.Parameter(torch.rand(width) + (0.5 - shifted)), shifted
+
+    def forward(self, x):
+        wide = x.float()
+        wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (wide * (1 + self.weight.float())).type_as(x) if self.shifted else self.weight * wide.to(x.dtype)
+
+
+def rotated(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+class Layer(nn.Module):
+    def __init__(self, batch, width, heads, groups, depth, length, bias=False, shifted=False, activation=F.silu):
+        super().__init__()
+        self.depth, self.activation = depth, activation
+        self.first, self.second = Norm(width, shifted), Norm(width, shifted)
+        self.q, self.k, self.v = (nn.Linear(width, count * depth, bias) for count in (heads, groups, groups))
+        self.out, self.down = nn.Linear(heads * depth, width, False), nn.Linear(2 * width, width, False)
+        self.gate, self.up = (nn.Linear(width, 2 * width, bias) for _ in range(2))
+        self.register_buffer("keys", torch.zeros(batch, groups, length, depth))
+        self.register_buffer("values", torch.zeros(batch, groups, length, depth))
+        self.register_buffer("filled", torch.tensor(0))
+
+    def forward(self, x, cos, sin, mask):
+        normed = self.first(x)
+        q, k, v = (f(normed).unflatten(-1, (-1, self.depth)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        q, k = rotated(q, cos, sin), rotated(k, cos, sin)
+        places = torch.arange(x.shape[1], device=x.device) + self.filled
+        self.filled.add_(x.shape[1])
+        k, v = self.keys.index_copy_(2, places, k), self.values.index_copy_(2, places, v)
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        normed = self.second(x)
+        return x + self.down(self.activation(self.gate(normed)) * self.up(normed))
+
+
+class Decoder(nn.Module):
+    def __init__(self, layers, **sizes):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(**sizes) for _ in range(layers))
+        self.register_buffer("rates", 0.5 ** torch.arange(sizes["depth"] // 2).repeat(2))
+
+    def forward(self, x):
+        first = self.layers[0]
+        places = (torch.arange(x.shape[1], device=x.device) + first.filled)[:, None]
+        mask = torch.arange(first.keys.shape[2], device=x.device) <= places
+        angles = places * self.rates.float()
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for layer in self.layers:
+            x = layer(x, cos, sin, mask)
+        return x
+
+
+SIZES = {"batch": 1, "width": 64, "heads": 4, "groups": 2, "depth": 16, "length": 256}
+
+
+def decode(model, inputs, compiler=dynamo, **settings):
+    """Checks the results and caches of a compiled copy, and returns the shaders of its last call."""
+    moved, tolerance = copy.deepcopy(model).to(DEVICE), 16 * torch.finfo(inputs[0].dtype).eps + 1e-5
+    compiled = compiler(moved, to(DEVICE, (inputs[0],)), **settings)
+    for x in inputs:
+        given = x.to(DEVICE)
+        with torch_vkops.profile() as profile:
+            result = compiled(given)
+        actual, expected = to("cpu", (result, *moved.buffers())), (model(x), *model.buffers())
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    return [kernel.name.rstrip("_0123456789") for kernel in profile.kernels]
+
+
+@both
+def test_a_layer_takes_at_most_ten_launches(compiler):
+    inputs = torch.randn(2, 1, 1, 64).half().unbind()
+    one, two = (len(decode(Decoder(layers, **SIZES).half(), inputs, compiler)) for layers in (1, 2))
+    assert two - one <= 10
+
+
+@pytest.mark.property
+@pytest.mark.parametrize("example", first_and_exhaustive(range(12), 1))
+def test_drawn_layers_fuse(example, seed):
+    dice = random.Random(f"{seed} {example}")
+    groups, dtype = dice.randint(1, 3), dice.choice([torch.float32, torch.float16, torch.bfloat16])
+    sizes = {"batch": dice.randint(1, 2), "width": dice.choice([24, 64]), "depth": dice.choice([8, 12, 32])}
+    sizes |= {"groups": groups, "heads": groups * dice.randint(1, 3), "length": dice.choice([19, 300])}
+    sizes |= {"bias": dice.random() < 0.5, "shifted": dice.random() < 0.5, "activation": dice.choice([F.silu, F.gelu])}
+    inputs = torch.randn(3, sizes["batch"], dice.choice([1, 1, 5]), sizes["width"]).to(dtype).unbind()
+    with guarded():
+        names = decode(Decoder(1, **sizes).to(dtype), inputs, (dynamo, torch_vkops.compile)[example % 2])
+    assert (names.count("normalize"), names.count("rotary")) == (2, 1)
+    assert not {"copy", "cat", "scatter"}.intersection(names)
+
+
+def test_prompts_of_changing_lengths():
+    names = decode(Decoder(1, **SIZES), [torch.randn(1, length, 64) for length in (3, 7, 2)], dynamic=True)
+    assert names.count("rotary") == 1 and "scatter" not in names
+
+
+def test_a_full_cache_is_an_error():
+    model, x = Decoder(1, **SIZES).half().to(DEVICE), torch.randn(1, 1, 64).half().to(DEVICE)
+    model.layers[0].filled.fill_(256)
+    with pytest.raises(IndexError, match="256"):
+        dynamo(model, ())(x).cpu()
+    assert not model.layers[0].keys.cpu().any()
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_norm_rounds_where_the_model_does(shifted):
+    model, x = Norm(64, shifted).half(), torch.randn(2, 5, 3, 64).half().transpose(1, 2) * 300
+    expected, compiled, x = model(x), dynamo(copy.deepcopy(model).to(DEVICE), ()), x.to(DEVICE)
+    compiled(x)
+    with torch_vkops.profile() as profile:
+        actual = compiled(x)
+    assert len(profile.kernels) == 1 and actual.stride() == expected.stride()
+    assert (actual.cpu() != expected).float().mean() < 0.01
+
+
+def test_rotations_of_tokens_before_heads():
+    def forward(self, q, k, cos, sin):
+        return rotated(q, cos, sin), rotated(k, cos, sin)
+
+    inputs = torch.randn(2, 5, 4, 8), torch.randn(2, 5, 2, 8), torch.randn(5, 1, 8), torch.randn(5, 1, 8)
+    assert launches(Module(forward), *inputs) == ["rotary"]
+
+
+def test_writes_between_the_steps_are_seen():
+    def forward(self, x, cache):
+        x = x * 2
+        scale, kept = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), x * x[0, 0]
+        repeated = cache.repeat_interleave(2, 1)
+        x[..., :2].add_(1), cache.add_(1)
+        turned = kept + torch.cat((-x[..., 4:], x[..., :4]), -1) * kept[0, 0]
+        return F.scaled_dot_product_attention(x * scale + turned, repeated, repeated)
+
+    assert "normalize" not in launches(Module(forward), torch.randn(1, 4, 3, 8), torch.randn(1, 2, 5, 8))
+
+
+def test_attention_reads_a_cache_up_to_the_last_key_that_is_shown():
+    def attend(query, cache, new, mask):
+        cache[:, :, :1] = new
+        return F.scaled_dot_product_attention(query, cache, cache, mask)
+
+    compiled, (query, new) = dynamo(attend, ()), torch.randn(2, 2, 2, 1, 16).half()
+    for shown in (0, 1, 65, 600):
+        cache, mask = torch.randn(2, 2, 600, 16).half(), torch.zeros(2, 1, 1, 600, dtype=torch.bool)
+        mask[0, ..., shown // 2 : shown] = True  # the other sample sees no key
+        expected = attend(query, cache, new, mask)
+        cache[:, :, max(shown, 1) :] = torch.nan
+        actual = compiled(*to(DEVICE, (query, cache, new, mask)))
+        torch.testing.assert_close(actual.cpu(), expected, rtol=2e-3, atol=2e-3)
