@@ -29,6 +29,7 @@ from torch_vkops.ops.data.cat import cat
 from torch_vkops.ops.data.gather import gather
 from torch_vkops.ops.gemm.linear import linear
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.quantized_linear import quantized_linear
 from torch_vkops.ops.pointwise.pointwise import pointwise
 from torch_vkops.ops.spatial import pool
 from torch_vkops.plan.operand import Operand
@@ -40,6 +41,7 @@ from torch_vkops.torch_device.placeholders import PlaceholderBuffer
 # The operators and plan functions that can write a result with any strides.
 _ANY_STRIDES = {conv2d.conv2d, conv2d.fused, matmul, pointwise, cat, gather, rows.plan, strided.copy, strided.fill}
 _ANY_STRIDES |= {conv1x1.conv1x1, separable.separable, linear, conv_transpose2d, pool.max_pool2d, pool.avg_pool2d}
+_ANY_STRIDES |= {quantized_linear}
 
 
 @dataclass

@@ -18,6 +18,7 @@ from torch_vkops.compiler.graph import (
     Size,
     Value,
     arguments,
+    is_disturbed,
     is_tensor,
     keeps_order,
     only_user,
@@ -261,7 +262,7 @@ def _rewrite(graph: Graph, match: _Match, mutated: set[object]) -> None:
     _check_fills(match)
     paths, flips, scales = zip(*map(_origin, factors, (True, True, False)), strict=True)
     skipped = [*match.nodes[:-1], *(node for path in paths for node in path[:-1])]
-    if touches(mutated, *skipped, *(source for node in (*skipped, last) for source in node.all_input_nodes)):
+    if is_disturbed([*skipped, last], last, mutated):
         raise _Declined("its tensors are written to")
     result = last
     while keeps_order(user := only_user(result)) and user and not touches(mutated, user):

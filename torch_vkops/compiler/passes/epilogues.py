@@ -17,6 +17,7 @@ from torch_vkops.dispatch import checks
 from torch_vkops.ops.conv import FUSED
 from torch_vkops.ops.conv.conv_transpose import conv_transpose2d
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.quantized_linear import quantized_linear
 from torch_vkops.ops.norm.normalize import normalize
 from torch_vkops.ops.norm.rms_norm import rms_norm
 from torch_vkops.ops.pointwise import bytecode, epilogue
@@ -34,6 +35,7 @@ _PRODUCERS = (
     conv_transpose2d.overload,
     *_POOLS,
     matmul.overload,
+    quantized_linear.overload,
     normalize.overload,
     rms_norm.overload,
     reduce.overload,

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _is_power(node: Node, exponent: float) -> bool:
-    return node.target is aten.pow.Tensor_Scalar and node.args[1] == exponent
+    return node.target is aten.pow.Tensor_Scalar and node.args[1:] == (exponent,)
 
 
 def _before_widening(node: Any) -> Any:

@@ -97,6 +97,10 @@ def _launch(
     angle_strides = walk.used_strides(cos)[::2]
     strides = *pitches, *steps, *angle_strides, *named.get("cache_strides", ())
     vector = gcd(*(x.vector(depth // 2, *strides) for x in (*sources, cos, sin, *targets)))
+    named = {"index": None, "fault": targets[0], "cache_strides": (0, 0, 0), "bound": 0} | named
+    named |= zip(("QUERY_STEP", "KEY_STEP", "VALUE_STEP"), steps, strict=False)
+    named |= zip(("query", "key", "value"), (*sources, None), strict=False)
+    named |= zip(("queries", "keys", "values"), (*targets, targets[0]), strict=False)
     planner.launch_each(
         "rotary",
         batch * tokens * (heads + key_heads) * (depth // 2 // vector),
@@ -111,10 +115,7 @@ def _launch(
         tokens=divisor(tokens),
         pitches=pitches,
         angle_strides=tuple(angle_strides),
-        **dict(zip(("QUERY_STEP", "KEY_STEP", "VALUE_STEP"), steps, strict=False)),
-        **dict(zip(("query", "key", "value"), (*sources, None), strict=False)),
-        **dict(zip(("queries", "keys", "values"), (*targets, targets[0]), strict=False)),
-        **{"index": None, "fault": targets[0], "cache_strides": (0, 0, 0), "bound": 0} | named,
+        **named,
     )
 
 
