@@ -27,6 +27,7 @@ _DEFERRED = {
     "compile": "compiler.frozen",
     "define_operator": "custom",
     "explain": "compiler.explain",
+    "quantize": "quantization",
     "replace_cuda": "integrations.cuda",
 }
 if typing.TYPE_CHECKING:
@@ -34,6 +35,7 @@ if typing.TYPE_CHECKING:
     from torch_vkops.compiler.frozen import compile
     from torch_vkops.custom import define_operator
     from torch_vkops.integrations.cuda import replace_cuda
+    from torch_vkops.quantization import quantize
 else:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
@@ -57,6 +59,7 @@ __all__ = [
     "explain",
     "functional",
     "profile",
+    "quantize",
     "replace_cuda",
 ]
 __version__ = "0.1.0"

@@ -97,6 +97,11 @@ def _in_low_precision(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator(*map(cast, args), **kwargs)
 
 
+def _with_quantized_weights(operator: Any, input: Any, weight: Any, scales: Any, *args: Any, **kwargs: Any) -> Any:
+    """As `_in_low_precision`, but scales keep their dtype."""
+    return _in_low_precision(lambda x, *rest: operator(x, weight, scales, *rest, **kwargs), input, *args)
+
+
 def _in_float32(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator(*_cast(args, torch.float32), **kwargs)
 
@@ -127,6 +132,7 @@ RULES: dict[str, Callable[..., Any]] = {
         ("aten", _FLOAT32, _in_float32),
         ("aten", _FLOAT32_RESULT, _with_float32_result),
         ("aten", _WIDEST, _in_widest),
+        ("vkops", "quantized_linear", _with_quantized_weights),
         ("torchvision", _TORCHVISION, _as_torchvision_does),
     )
     for name in names.split()
@@ -148,7 +154,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 @functools.cache
 def _register() -> dict[str, torch.library.Library]:
     """Registers the kernels, and returns the libraries that own them."""
-    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "torchvision")}
+    libraries = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "torchvision", "vkops")}
     libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for name in RULES:
         libraries[name.partition("::")[0]].impl(name, _kernel(name), _KEY_NAME)

@@ -1,0 +1,104 @@
+"""quantized_linear and the few-row shader, at drawn sizes and with each candidate."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from support import DEVICE, FLOATS, assert_as_on_cpu, assert_within_bound, call, guarded, limits, planning_with, shaders
+
+from ops.epilogues import fused
+from ops.gemm.samples_quantized import dequantized, int4, int8
+from ops.oracles import check
+from ops.samples import T
+from torch_vkops.dispatch.library import OPERATORS
+from torch_vkops.ops.gemm import few_rows
+from torch_vkops.plan.planner import Planner
+from torch_vkops.runtime.adapters import Limits
+
+linear = torch.ops.vkops.quantized_linear
+
+
+def made(dtype, *tensors):
+    return [tensor.make(dtype) for tensor in tensors]
+
+
+@pytest.mark.parametrize("rows", [st.integers(1, 16), st.integers(17, 70)], ids=["few", "many"])
+@settings(max_examples=6, phases=[Phase.generate])
+@given(data=st.data())
+def test_drawn_sizes(rows, data):
+    m, n, unit = data.draw(rows), data.draw(st.integers(1, 70)), data.draw(st.sampled_from([32, 1, 8, 2, 16]))
+    k, group_size = unit * data.draw(st.integers(1, 41)), data.draw(st.sampled_from([3 * unit, None, unit, 128]))
+    dtype, layout = data.draw(st.sampled_from(FLOATS)), data.draw(st.sampled_from([int4, int8]))
+    offset = data.draw(st.sampled_from([0, 0, 0, 1, 4]))
+    x, weight, scales, bias = made(dtype, T(m, k, offset=offset), *layout(n, k, group_size), T(n))
+    scales = torch.randn(scales.shape).to(data.draw(st.sampled_from([dtype, torch.float32]))) / 64
+    with guarded():
+        result = call(linear, DEVICE, x, weight, scales, bias, group_size)
+    matrix, sizes = (dequantized(w, s.double(), k, group_size) for w, s in ((weight, scales), (weight, scales.abs())))
+    terms = x.double().abs() @ sizes.abs().t() + bias.abs()
+    rounding = torch.finfo(dtype).eps / 2 if limits().float16_fragment else 0  # of the weights, to `dtype`
+    assert_within_bound(result, x.double() @ matrix.t() + bias, terms * (1 + rounding / 1e-5))
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_inputs_that_are_not_finite_reach_only_their_own_rows(rows):
+    x, weight, scales = made(torch.float32, T(rows, 96), *int4(21, 96, 32))
+    x[0, 95], x[1, 0] = torch.inf, torch.nan
+    assert_as_on_cpu(linear, x, weight, scales, None, 32)
+
+
+def test_int8pack_mm_is_one_launch():
+    x, weight, scales = made(torch.float32, T(2, 64), T(12, 64, dtype=torch.int8), T(12))
+    with shaders() as ran:
+        result = call(torch._weight_int8pack_mm, DEVICE, x, weight, scales)
+    torch.testing.assert_close(result.cpu(), torch._weight_int8pack_mm(x, weight, scales), rtol=1e-4, atol=1e-3)
+    assert ran == ["few_rows"]
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight": torch.ones(3, 8)}, "weight must be int8"),
+        ({"weight": torch.ones(3, 8, dtype=torch.uint8)}, "cannot be multiplied by 4-bit weights"),
+        ({"input": torch.ones(2, 8, dtype=torch.int8)}, "input must be floating"),
+        ({"group_size": 0}, "group_size must be"),
+        ({"group_size": 5}, r"scales must have shape \(3, 2\)"),
+        ({"bias": torch.ones(4)}, "bias must have shape"),
+        ({"bias": torch.ones(3).half()}, "one dtype"),
+    ],
+)
+def test_refusals(change, message):
+    given = {"input": torch.ones(2, 8), "weight": torch.ones(3, 8, dtype=torch.int8), "scales": torch.ones(3, 1)}
+    with pytest.raises(RuntimeError, match=message):
+        linear(**given | change)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("rows", [1, 2, 16, 17])
+def test_unquantized_weights_have_the_few_row_shader_only_as_a_candidate(rows):
+    operator, x = OPERATORS["_matmul"], torch.empty(2048, 2048, device="meta")
+    large = dataclasses.replace(Limits(), compute_units=132)
+    plans = operator.plans(operator._complete((x[:rows], x.t()), {}), large, candidates=True)
+    default, *others = (plan.launches[0].shader.startswith("few_rows") for plan in plans)
+    assert not default and any(others) == (2 <= rows <= 16)
+
+
+@pytest.mark.parametrize(
+    ("rows", "teams"),
+    [
+        (2, (128, 128, 2, 8, 8, 1)),
+        pytest.param(13, (64, 32, 8, 4, 8, 2), marks=pytest.mark.exhaustive),
+        pytest.param(5, (128, 64, 4, 2, 2, 1), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_other_divisions_of_the_work(rows, teams):
+    x, weight, bias, residual, *quantized = made(
+        torch.float16, T(rows, 1048), T(19, 1048), T(19), T(rows, 19), *int8(19, 1048)
+    )
+    with planning_with(Planner, "choose", lambda *_, **__: few_rows._Teams(*teams)), shaders() as ran:
+        check("_matmul", x, weight.t(), bias, **fused(torch.float16, residual, "relu"))
+        check("quantized_linear", x, *quantized, bias)
+    assert ran.count("few_rows") == 2
