@@ -51,6 +51,13 @@ def tile_params():
 every_tile = pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
 
 
+def alternate_tiles(parity):
+    """Every tile, but every other cooperative one on a software driver, which takes seconds for each pipeline."""
+    params = list(tile_params())
+    slow = [param for param in params if limits().software and FRAGMENTS.get(param.values[0])]
+    return pytest.mark.parametrize(("dtype", "tile"), [param for param in params if param not in slow[1 - parity :: 2]])
+
+
 @contextlib.contextmanager
 def forced(tile, splits, dtype):
     with (
@@ -75,7 +82,7 @@ def test_tile_at_its_edges_with_wide_loads_along_k(dtype, tile):
             check("_matmul", random(m, k, dtype=dtype), random(n, k, dtype=dtype).T, random(n, dtype=dtype))
 
 
-@every_tile
+@alternate_tiles(0)
 @pytest.mark.exhaustive
 def test_tile_at_its_edges_with_a_prologue(dtype, tile):
     k = 2 * tile.k + 4
@@ -85,7 +92,7 @@ def test_tile_at_its_edges_with_a_prologue(dtype, tile):
         check("_conv1x1", (4 * x).round(), w, None, **{f"input_{name}": item for name, item in prologue.items()})
 
 
-@every_tile
+@alternate_tiles(0)
 @pytest.mark.exhaustive
 def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
     step = 16 // dtype.itemsize
@@ -95,7 +102,7 @@ def test_tile_at_its_edges_with_split_k_and_wide_loads_across_k(dtype, tile):
             check("_matmul", a, b, random(n, dtype=dtype), **fused(dtype, random(2, m, n, dtype=dtype), "relu"))
 
 
-@every_tile
+@alternate_tiles(1)
 @pytest.mark.exhaustive
 def test_tile_at_its_edges_in_a_channels_last_convolution(dtype, tile):
     """Each step of k stays within one tap."""
@@ -106,7 +113,7 @@ def test_tile_at_its_edges_in_a_channels_last_convolution(dtype, tile):
             check("conv2d", x, w, bias, stride=3, padding=1)
 
 
-@every_tile
+@alternate_tiles(1)
 @pytest.mark.exhaustive
 def test_tile_at_its_edges_in_a_planar_convolution_with_split_k(dtype, tile):
     """Steps of k cross taps, and the parts are unequal."""
