@@ -94,7 +94,7 @@ def decode(model, inputs, compiler=dynamo, **settings):
 def test_a_layer_takes_at_most_ten_launches(compiler):
     inputs = torch.randn(2, 1, 1, 64).half().unbind()
     one, two = (len(decode(Decoder(layers, **SIZES).half(), inputs, compiler)) for layers in (1, 2))
-    assert two - one <= 10
+    assert two - one <= 9  # and one more if attention splits its keys
 
 
 @pytest.mark.property
@@ -110,6 +110,7 @@ def test_drawn_layers_fuse(example, seed):
         names = decode(Decoder(1, **sizes).to(dtype), inputs, (dynamo, torch_vkops.compile)[example % 2])
     assert (names.count("normalize"), names.count("rotary")) == (2, 1)
     assert not {"copy", "cat", "scatter"}.intersection(names)
+    assert names.count("projections") == (2 if inputs[0].shape[:2] == (1, 1) else 0)
 
 
 def test_prompts_of_changing_lengths():
@@ -169,3 +170,38 @@ def test_attention_reads_a_cache_up_to_the_last_key_that_is_shown():
         cache[:, :, max(shown, 1) :] = torch.nan
         actual = compiled(*to(DEVICE, (query, cache, new, mask)))
         torch.testing.assert_close(actual.cpu(), expected, rtol=2e-3, atol=2e-3)
+
+
+class Int8Linear(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        scales = linear.weight.abs().amax(1, keepdim=True) / 127
+        self.register_buffer("weight", (linear.weight / scales).round().to(torch.int8))
+        self.register_buffer("scales", scales)
+
+    def forward(self, x):
+        return torch.ops.vkops.quantized_linear(x, self.weight, self.scales)
+
+
+@pytest.mark.parametrize("tokens", first_and_exhaustive([1, 3], 1))
+def test_a_quantized_layer_fuses_too(tokens):
+    model = Decoder(1, **SIZES).half()
+    for name in ("q", "k", "v", "out", "gate", "up", "down"):
+        setattr(model.layers[0], name, Int8Linear(getattr(model.layers[0], name)))
+    names = decode(model, torch.randn(2, 1, tokens, 64).half().unbind())
+    assert names.count("projections") + names.count("few_rows") == (4 if tokens == 1 else 7)
+    assert "pointwise" not in names[-4:]  # the residuals and the gate are epilogues
+
+
+def test_joined_layers_see_their_weights_change():
+    def forward(self, x):
+        return self.first(x) * self.second(x).sigmoid() + self.third(x).flip(1) + self.fourth(x).flip(1)
+
+    model = Module(forward, **{name: nn.Linear(40, 8) for name in ("first", "second", "third", "fourth")}).to(DEVICE)
+    compiled, x = dynamo(model, ()), torch.randn(1, 40).to(DEVICE)
+    for layer in model.children():
+        layer.weight.neg_()
+        with torch_vkops.profile() as profile:
+            result = compiled(x)
+        assert any(kernel.name.startswith("projections") for kernel in profile.kernels)
+        torch.testing.assert_close(result.cpu(), model(x).cpu())

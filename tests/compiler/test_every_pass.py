@@ -51,14 +51,20 @@ def grouped(self, x):
 
 
 def cached(self, x):
-    self.cache[:, :, :6] = x
+    cache = x.new_zeros(2, 8, 256, 6)
+    cache[:, :, :6] = x
     shown = torch.arange(256, device=x.device) < 3 + self.number
-    return F.scaled_dot_product_attention(x, self.cache, self.cache, shown[None])
+    return F.scaled_dot_product_attention(x, cache, cache, shown[None])
 
 
 def normalised(self, x):
     rows = (x.flatten(1) + self.number).contiguous()
     return (rows * (rows.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).view(x.shape)
+
+
+def joined(self, x):
+    row = x.mean((0, 2, 3))[None]
+    return x + (self.wide(row).sigmoid() * self.second(row))[0, :8, None, None]
 
 
 # Each block keeps the shape of its image. `self.number` is drawn.
@@ -79,6 +85,7 @@ BLOCKS = {
     "rows": windowed,
     "gates": gated,
     "epilogues": lambda self, x: self.conv(x).relu(),
+    "projections": joined,
     "siblings": projected,
     "separable": lambda self, x: self.conv(self.depthwise(x)),
     "prologues": lambda self, x: self.conv(x.flip(2).relu()),
@@ -94,9 +101,7 @@ def block(name, dice):
     layers = {"conv": nn.Conv2d(8, 8, 1), "unpadded": nn.Conv2d(8, 8, 3), "norm": nn.BatchNorm2d(8)}
     layers |= {"linear": nn.Linear(8, 8), "wide": nn.Linear(8, 16), "second": nn.Linear(8, 16)}
     layers["depthwise"] = nn.Conv2d(8, 8, 3, padding=1, groups=8)
-    module = Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
-    module.register_buffer("cache", torch.zeros(2, 8, 256, 6))
-    return module
+    return Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
 
 
 def watched(name, function, fired):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch_vkops.execution import precision
 from torch_vkops.ops.common.conformance import Case, CaseMaker
 from torch_vkops.ops.gemm.matmul import matmul
+from torch_vkops.ops.gemm.projections import projections
 from torch_vkops.ops.gemm.quantized_linear import quantized_linear
 from torch_vkops.ops.pointwise import epilogue
 from torch_vkops.ops.pointwise.expression import Term, apply
@@ -33,6 +34,10 @@ def _quantized(name: str, dtype: torch.dtype, rows: int, bits: int, feature: str
     return case(f"{name} by {bits}-bit weights", run, (rows, 80), stored, scales, (37,), feature=feature)
 
 
+def _gated(row: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+    return projections(row, weights, [], [], None, True)
+
+
 def cases() -> list[Case]:
     fused = (67, 24), (24, 40), (40,), (67, 40)
     return [
@@ -43,6 +48,7 @@ def cases() -> list[Case]:
         CaseMaker(torch.float32)(
             "linear, high precision", precision.high()(F.linear), (67, 72), (40, 72), feature="coopmat"
         ),
+        CaseMaker(torch.float16)("one row by two matrices", _gated, (1, 40), (37, 40), (37, 40)),
         _quantized("a few rows", torch.float16, 3, 4),
         _quantized("many rows", torch.float32, 35, 8),
         _quantized("many rows", torch.float16, 35, 4, "coopmat"),
