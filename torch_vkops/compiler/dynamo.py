@@ -107,7 +107,7 @@ class _Compiled:
         if call is None or not call.matches(args) or (numbers and not call.variant.accepts(numbers)):
             call = self._last = self._bind(args, numbers, self._weights)
         # If the call writes to a weight through another input that aliases it, treat all weights as ordinary inputs.
-        if call.variant.written and any(call.state.regions.find(args[i]) is not None for i in call.variant.written):
+        if call.variant.written and call.state.overlaps([args[index] for index in call.variant.written]):
             call = self._bind(args, numbers, ())
         results = call.function(*[args[index] for index in call.variant.varying], *numbers)
         for enabled in self._grad_mode:

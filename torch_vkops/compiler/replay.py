@@ -18,6 +18,7 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.shaders import catalog
 from torch_vkops.torch_device import tensors
 
+_CALLS_KEPT = 16
 # Replays can share arenas, because they run one after another and keep nothing in an arena between calls.
 _arenas: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
@@ -66,6 +67,7 @@ class Replay:
                 for slot, offset in arena.offsets.items():
                     self._addresses[slot] = self._held[-1].address + offset
             self._parts = self._record({*range(len(constants), operands), FAULT.slot})
+        self._commands: dict[tuple[int, ...], list] = {}  # by the addresses that vary
         # Keep these reachable for as long as `self` exists. If the model is part of a garbage cycle, the collector
         # would otherwise release them before it runs the cycle's finalizers, which may still call the model.
         weakref.finalize(self, len, (self._held, self._levels, self._parts)).atexit = False
@@ -91,6 +93,17 @@ class Replay:
                 parts += [launch or context.stream.BARRIER for launch in (launches[1:] if parts else launches)]
         return parts
 
+    def _add_commands(self, key: tuple[int, ...], addresses: Sequence[int]) -> list:
+        """Returns the commands of a call with these addresses for its slots, and caches them. A full cache is cleared.
+
+        A decoder's key-value cache puts a launch or two of every layer among the parts, at addresses that never change.
+        """
+        if len(self._commands) >= _CALLS_KEPT:
+            self._commands.clear()
+        parts = ((part.launcher, part.select(addresses)) if type(part) is BoundLaunch else part for part in self._parts)
+        self._commands[key] = commands = list(parts)
+        return commands
+
     def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
         """Submits the launches, given the varying operands. An operand that is written must not overlap another."""
         every = self._addresses.copy()
@@ -108,9 +121,7 @@ class Replay:
                     stream.extend([stream.BARRIER, (launch.launcher, launch.select(every))], reads, writes)
                     bound.notify_observers(None)
             else:
-                commands = [
-                    (part.launcher, part.select(every)) if type(part) is BoundLaunch else part for part in self._parts
-                ]
+                commands = self._commands.get(key := (every[FAULT.slot], *addresses)) or self._add_commands(key, every)
                 stream.extend(commands, reads, writes)  # in one step, since other replays share the arenas
             if self._can_fail:
                 context.faults.expect(report, results)

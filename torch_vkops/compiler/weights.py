@@ -14,6 +14,8 @@ from torch_vkops.torch_device import tensors
 from torch_vkops.torch_device.patches.swapping import TensorWatch
 from torch_vkops.torch_device.registration import DEVICE
 
+_ADDRESSES_KEPT = 4096
+
 
 def _memory_of(tensor: torch.Tensor) -> Any:
     """Returns a ctypes view of the bytes that a CPU tensor spans. The view does not keep the tensor alive."""
@@ -64,7 +66,8 @@ class Weights:
     """
 
     def __init__(self, weights: Sequence[torch.Tensor], layouts: object, on_death: Callable[[], None]) -> None:
-        self.store, self.regions, self._layouts = Store(), Regions(weights), layouts
+        self.store, self._regions, self._layouts = Store(), Regions(weights), layouts
+        self._apart: set[int] = set()  # addresses that are in no weight
         self._writes: list[object] = []
         self._watchers: list[Any] = [weakref.ref(weight.untyped_storage(), lambda _: on_death()) for weight in weights]
         self._watchers += [tensors.locate(w)[0].watch(self._writes.append) for w in weights if tensors.is_ours(w)]
@@ -74,6 +77,21 @@ class Weights:
     def untouched(self) -> bool:
         """Returns whether the weights are known to be unchanged without reading them. Always False for CPU weights."""
         return not self._writes and not self._memories
+
+    def overlaps(self, others: Sequence[torch.Tensor]) -> bool:
+        """Returns whether any of `others` shares memory with a weight.
+
+        On the device an address belongs to one buffer, so addresses that did not before, such as a cache's, do not now.
+        """
+        if len(self._apart) > _ADDRESSES_KEPT:
+            self._apart.clear()
+        for other in others:
+            if (address := other.data_ptr()) not in self._apart:
+                if self._regions.find(other) is not None:
+                    return True
+                if address and not self._memories:
+                    self._apart.add(address)
+        return False
 
     def unchanged(self, layouts: object) -> bool:
         """Returns whether the weights have the same layouts and values. Their addresses must still be valid."""

@@ -1,0 +1,61 @@
+"""What the host does for a compiled decoding step, which the device waits for."""
+
+import inspect
+from unittest import mock
+
+import torch
+import transformers
+from front_ends import assert_close, dynamo
+from support import DEVICE, downloads, however_long
+from torch import nn
+
+from torch_vkops import runtime
+from torch_vkops.compiler import aliasing, replay
+from torch_vkops.compiler import dynamo as front_end
+
+
+def test_a_step_is_one_submit_and_one_read_and_looks_at_no_weight():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=32)
+    model, cache = (
+        transformers.LlamaForCausalLM(config).eval(),
+        transformers.StaticCache(config=config, max_cache_len=32),
+    )
+    tokens = torch.randint(32, (1, 20))
+    expected = model(tokens).logits
+    given = {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
+    cache.early_initialization(1, 1, 8, torch.float32, DEVICE)
+    model.to(DEVICE)
+    step = dynamo(lambda token: model(token, **given).logits, ())
+    inputs, stream = [token.clone().to(DEVICE) for token in tokens.split(1, 1)], runtime.context().stream
+    logits = [step(token).cpu() for token in inputs[:4]]
+    with (
+        however_long(),
+        downloads() as reads,
+        mock.patch.object(front_end, "_address_of", side_effect=AssertionError),
+        mock.patch.object(aliasing, "_address_range", wraps=aliasing._address_range) as searched,
+    ):
+        for token in inputs[4:]:
+            before = stream.submits
+            result = step(token)
+            assert (stream.submits - before, reads.call_count) == (1, len(logits) - 4)
+            logits.append(result.cpu())
+        assert reads.call_count == searched.call_count == 16  # only the token is at a new address
+    assert_close(torch.cat(logits, 1), expected)
+
+
+def test_a_write_to_a_weight_is_seen_after_writes_elsewhere():
+    layer = nn.Linear(4, 4, bias=False).to(DEVICE)
+    compiled, x = dynamo(lambda x, target: (target.add_(1), layer(x))[1], ()), torch.eye(4).to(DEVICE)
+    weight, other = layer.weight.cpu(), torch.zeros(4, 4).to(DEVICE)
+    for target, change in ((other, 0), (other, 0), (layer.weight.data, 1), (layer.weight.data, 2), (other, 2)):
+        assert_close(compiled(x, target), weight.T + change)
+
+
+def test_a_replay_keeps_the_commands_of_a_bounded_number_of_calls():
+    compiled, inputs = dynamo(lambda x: x + 1, ()), [torch.full((4,), 1.0 * n).to(DEVICE) for n in range(40)]
+    add = replay.Replay._add_commands
+    with mock.patch.object(replay.Replay, "_add_commands", autospec=True, side_effect=add) as added:
+        assert [compiled(x).cpu()[0] for x in inputs] == list(range(1, 41))
+        assert [compiled(inputs[0]).cpu()[0] for _ in range(40)] == [1] * 40
+    assert added.call_count < 50 and len(added.call_args.args[0]._commands) <= 16
