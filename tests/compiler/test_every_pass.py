@@ -72,6 +72,8 @@ BLOCKS = {
     "constant_writes": masked,
     "in_place": lambda self, x: (x + self.number).relu_(),
     "copies": lambda self, x: self.conv(x).clone() / 1,
+    "dequantize": lambda self, x: F.linear(x.movedim(1, -1), self.levels.float() * self.scale).movedim(-1, 1),
+    "expansions": lambda self, x: x * self.table.cumsum(0, dtype=x.dtype)[self.number, :6] / 8,
     "lrn": lambda self, x: F.local_response_norm(x, self.number + 1),
     "attention": attended,
     "rms_norm": normalised,
@@ -101,15 +103,17 @@ def block(name, dice):
     layers = {"conv": nn.Conv2d(8, 8, 1), "unpadded": nn.Conv2d(8, 8, 3), "norm": nn.BatchNorm2d(8)}
     layers |= {"linear": nn.Linear(8, 8), "wide": nn.Linear(8, 16), "second": nn.Linear(8, 16)}
     layers["depthwise"] = nn.Conv2d(8, 8, 3, padding=1, groups=8)
-    return Module(BLOCKS[name], number=dice.randint(1, 3), **layers)
+    for part, shape in (("levels", (8, 8)), ("table", (64, 64))):
+        layers[part] = nn.Parameter(torch.randint(1, 4, shape, dtype=torch.int8), requires_grad=False)
+    return Module(BLOCKS[name], number=dice.randint(1, 3), scale=1 / 16, **layers)
 
 
 def watched(name, function, fired):
     def run(graph):
-        before = str(graph.fx)
+        before = str(graph.fx), len(graph.unfolded)
         function(graph)
         graph.prune()
-        if str(graph.fx) != before:
+        if (str(graph.fx), len(graph.unfolded)) != before:
             fired.add(name)
 
     return run

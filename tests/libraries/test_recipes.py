@@ -37,4 +37,4 @@ def test_recipe(code, device, folder, monkeypatch):
 
 def test_the_page_lists_the_versions_that_are_tested():
     listed = dict(re.findall(r"(?m)^\| ([a-z-]+) \| ([\d.]+) \|", PAGE))
-    assert len(listed) == 8 and listed == {name: importlib.metadata.version(name).split("+")[0] for name in listed}
+    assert len(listed) == 9 and listed == {name: importlib.metadata.version(name).split("+")[0] for name in listed}

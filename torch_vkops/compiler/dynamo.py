@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import runtime
-from torch_vkops.compiler import executable, skipped, trace, weights
+from torch_vkops.compiler import executable, skipped, subclasses, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.symbols import DynamicInputs, numbers_of
 from torch_vkops.dispatch import library
@@ -174,7 +174,11 @@ def backend(
         runtime.adapter()
     except NoDeviceError as error:
         return executable.without_device(source, str(error))
-    return _Compiled(source, examples, settings)
+    if not any(map(tracing.is_wrapper, examples)):
+        return _Compiled(source, examples, settings)
+    unwrap = subclasses.unwrapper(examples)
+    compiled = _Compiled(subclasses.with_inner_inputs(source, examples, "example_value"), unwrap(examples), settings)
+    return internals.untraced(lambda *args: compiled(*unwrap(args)))
 
 
 skipped.watch(backend)

@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import runtime
-from torch_vkops.compiler import objects
+from torch_vkops.compiler import objects, subclasses
 from torch_vkops.compiler.graph import arguments
 from torch_vkops.compiler.objects import Change, Slot, Snapshot
 from torch_vkops.compiler.sizes import Numbers, SizeProgram
@@ -275,6 +275,19 @@ def _run_export(probe: _Probe, given: Inputs) -> Any:
                 slot.put(new)
 
 
+def _unwrapped(exported: Exported) -> Exported:
+    """Replaces each wrapper subclass in the model's state with the plain tensors inside it."""
+    graph = subclasses.with_inner_inputs(exported.graph, exported.state, "val")
+    parts = [
+        (part, f"{key}{path}" if path else key, None if path else slot)
+        for tensor, key, slot in zip(exported.state, exported.keys, exported.slots, strict=True)
+        for path, part in subclasses.inner_tensors(tensor)
+    ]
+    state, keys, slots = map(list, zip(*parts, strict=True))
+    constants = subclasses.unwrapper(exported.constants)(exported.constants)
+    return exported._replace(graph=graph, state=state, keys=keys, slots=slots, constants=constants)
+
+
 def _export_once(model: Callable[..., Any], given: Inputs, seen: _Observations) -> Exported:
     """Exports the model, finds where it keeps each tensor of its state, and records its changes in `seen`."""
     before = _snapshot(model)
@@ -293,7 +306,7 @@ def _export_once(model: Callable[..., Any], given: Inputs, seen: _Observations) 
     for slot, old, new in seen.assigned:
         if any(map(slot.matches, read)) and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             raise _refusal(f"this model changes the shape, dtype or device of {slot.name}")
-    return Exported(
+    made = Exported(
         _without_marker_views(exported.graph_module),
         state,
         [id(tensor) if constant else spec.target for spec, tensor, constant in zip(specs, state, lifted, strict=True)],
@@ -305,6 +318,7 @@ def _export_once(model: Callable[..., Any], given: Inputs, seen: _Observations) 
         seen.mode.queries,
         given.dynamic_shapes is not None,
     )
+    return _unwrapped(made) if any(map(tracing.is_wrapper, state)) else made
 
 
 def export(model: Callable[..., Any], given: Inputs) -> Exported:

@@ -154,6 +154,7 @@ class Graph:
         self.fx = torch.fx.Graph()
         self.weights: set[Node] = set()  # the inputs that rarely change, such as parameters
         self.constants: set[Node] = set()  # the nodes that are computed once, before any call
+        self.unfolded: set[object] = set()  # memories that depend only on the weights, but are too large to keep
         self.notes: list[str] = []  # what was not fused, and why
         # Constant nodes with no users, each with the name of a folded batch norm. `batch_norm.fits` reads their values.
         self.fp16_checks: dict[Node, str] = {}
@@ -273,8 +274,8 @@ class Graph:
         return memories_of([source for node in filter(chosen, self.nodes) for source in node.all_input_nodes])
 
     def foldable(self) -> set[Node]:
-        """Returns the nodes that depend only on the weights, and whose memory is neither written nor returned."""
-        pinned = self.mutated() | self.returned()
+        """Returns the nodes that depend only on the weights, and whose memory is not written, returned or large."""
+        pinned = self.mutated() | self.returned() | self.unfolded
         pinned |= self._passed_to(_is_untraced) - memories_of(self.inputs)  # these may be returned as views
         found: set[Node] = set()
         for node in self.nodes:

@@ -18,7 +18,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from torch_vkops.compiler import autocast
+from torch_vkops.compiler import autocast, subclasses
 from torch_vkops.compiler.aliasing import Regions
 from torch_vkops.compiler.graph import Graph, Untraced, Value, is_tensor, name_of, value
 from torch_vkops.compiler.host import on_device
@@ -165,6 +165,8 @@ class _GraphBuilder(TorchDispatchMode):
             self._entered.pop()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(tracing.is_wrapper, internals.leaves([args, kwargs]))):
+            return NotImplemented  # the subclass then calls operators on its inner tensors
         if function.namespace == "prim":
             return function(*args)
         if function is aten._assert_tensor_metadata.default:
@@ -241,7 +243,14 @@ class _Tracer(Interpreter):
 
     def as_nodes(self, values: Any) -> Any:
         """Returns the nested `values` with each tensor replaced by its node in the new graph."""
-        return map_aggregate(values, lambda item: self.builder.node_of(self.builder.faked(item)))
+        return map_aggregate(values, self._as_node)
+
+    def _as_node(self, item: Any) -> Any:
+        if not tracing.is_wrapper(item):
+            return self.builder.node_of(self.builder.faked(item))
+        target = Untraced(subclasses.Rebuild(item), "its result is a tensor subclass", writes=False)
+        parts = tuple(self._as_node(part) for _, part in subclasses.inner_tensors(item))
+        return self._graph.fx.create_node("call_function", target, parts, name="rebuild")
 
     def run_node(self, source: Node) -> Any:
         if source.op in ("placeholder", "get_attr", "output") or source.target in tracing.AUTOCAST_SWITCHES:

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from torch_vkops.integrations.importing import after_import
 
-_LIBRARIES = ("diffusers", "kernels", "safetensors", "torch._dynamo", "transformers", "ultralytics")
+_LIBRARIES = ("diffusers", "kernels", "safetensors", "torch._dynamo", "torchao", "transformers", "ultralytics")
 
 
 def _try(patch: Callable[[ModuleType], None], module: ModuleType) -> None:

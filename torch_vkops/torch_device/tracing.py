@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from torch_vkops.torch_device.registration import KEY
@@ -29,6 +30,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "TorchDispatchMode",
+    "is_wrapper",
     "pointwise_strides",
     "tree_flatten",
     "tree_map",
@@ -41,6 +43,7 @@ VALUE_DEPENDENT = DataDependentOutputException, DynamicOutputShapeException  # w
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 AUTOCAST_SWITCHES = torch.amp._enter_autocast, torch.amp._exit_autocast
 AUTOCAST_BLOCK = wrap_with_autocast  # what export makes of the operators between those two
+READ_INNER_TENSOR = "export.access_subclass_inner_tensor.default"  # how export reads a part of a wrapper subclass
 # These calls appear in Dynamo's graphs. The compiler's trace ignores them, as it ignores changes of grad mode.
 INFERENCE_MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
@@ -59,8 +62,8 @@ def compile_lock() -> Any:
 
 
 def is_module_state(placeholder: Node, example: Any) -> bool:
-    """Whether an input of one of Dynamo's graphs is a parameter or a buffer."""
-    if isinstance(example, torch.nn.Parameter):
+    """Whether an input of one of Dynamo's graphs is a parameter or a buffer, or a part of one."""
+    if isinstance(example, torch.nn.Parameter) or placeholder.meta.get("is_module_state"):
         return True
     source = getattr(placeholder, "_dynamo_source", None)
     return isinstance(example, torch.Tensor) and source is not None and "._buffers[" in source.name
