@@ -176,7 +176,7 @@ def test_a_trial_that_fails_in_a_shared_round_leaves_the_other_suites(monkeypatc
     assert found == [("one", "a", None), ("one", "b", None), ("two", "c", 5.0)]
 
 
-@pytest.mark.parametrize(("room", "sizes"), [(16, [9, 14, 12]), (8, [8, 1, 8, 6, 8, 4]), (1, [1] * 35)])
+@pytest.mark.parametrize(("room", "sizes"), [(16, [9, 14, 12, 6]), (8, [8, 1, 8, 6, 8, 4, 6]), (1, [1] * 41)])
 def test_trials_get_ready_in_few_rounds(room, sizes):
     trials = {name: [c for c in suite.cases(1) if isinstance(c, schedule.Trial)] for name, suite in SUITES.items()}
     assert list(map(len, schedule.rounds(trials, room))) == sizes
@@ -213,7 +213,9 @@ def stored(peer="CUDA on a card", names=SUITES):
         "work": [row(f"Swin-T, {tag}", [tag], ["eager"]) for tag in ("eager", "torch.compile")],
         "lengths": [row(f"BERT: {age}", [f"eager, {age} lengths"], ["eager"]) for age in ("new", "seen")],
         "decode": [row("Llama: new", ["eager, new lengths"], ["eager"])],
+        "language": [row("Llama, 8 bits: a token", ["a token, 8 bits"], ["llama.cpp"])],
     }
+    rows["language"][0].ratios["memory"] = 0.5
     rows["models"][0].ratios["fastest"] = rows["work"][1].ratios["fastest"] = 2.0
     suites = {name: report.record(SUITES[name], rows[name], 1.0) for name in names}
     run = {"device": "Card $9$", "driver": "Driver 7", "torch": "2.11", "peer": peer, "copy_gb_per_s": 1000.0}
@@ -222,7 +224,7 @@ def stored(peer="CUDA on a card", names=SUITES):
 
 @needs_matplotlib
 @pytest.mark.parametrize(
-    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 27), ("the CPU", ["conv"], 7), ("the CPU", ["start"], 0)]
+    ("peer", "names", "bars"), [("CUDA on a card", SUITES, 28), ("the CPU", ["conv"], 7), ("the CPU", ["start"], 0)]
 )
 def test_the_plot_shows_wins_and_losses(peer, names, bars):
     picture = importlib.import_module("torch_vkops.tools.bench.plot").draw(stored(peer, names))

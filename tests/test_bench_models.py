@@ -1,4 +1,4 @@
-"""The benchmark suites whose models come from other libraries: `work`, `lengths` and `decode`."""
+"""The benchmark suites whose models come from other libraries: `work`, `lengths`, `decode` and `language`."""
 
 import json
 import sys
@@ -8,7 +8,18 @@ import pytest
 import torch
 
 from torch_vkops.tools import cli
-from torch_vkops.tools.bench import changing_shapes, ncnn_peer, schedule, sides, timing, trials, workers
+from torch_vkops.tools.bench import (
+    changing_shapes,
+    language,
+    language_trials,
+    llama_peer,
+    ncnn_peer,
+    schedule,
+    sides,
+    timing,
+    trials,
+    workers,
+)
 from torch_vkops.tools.bench.networks import Workload
 from torch_vkops.tools.bench.suites import SUITES, Suite
 from torch_vkops.tools.commands import bench as command
@@ -61,7 +72,8 @@ def on_the_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("network", "millions"), [("Whisper-small encoder", 88), ("BERT-base", 109), ("1B Llama", 1236)]
+    ("network", "millions"),
+    [("Whisper-small encoder", 88), ("BERT-base", 109), ("1B Llama", 1236), ("Qwen3 0.6B", 596), ("Gemma 3 1B", 1000)],
 )
 def test_a_full_model_has_the_size_of_the_published_one(network, millions):
     with torch.device("meta"):
@@ -167,3 +179,37 @@ def test_a_worker_that_is_not_ready_in_time_fails():
     worker.wait(0.0)
     worker.close()
     assert "no answer" in worker.take_turn(torch.zeros(1)).failure
+
+
+def test_language_has_a_row_for_each_figure_and_its_peer(bench, monkeypatch):
+    ours = workers.Outcome((1000.0, 8000.0, 0.3), counts=((150, 1), (170, 1)))
+    monkeypatch.setattr(language, "steps", mock.Mock(return_value=ours))
+    monkeypatch.setattr(llama_peer, "is_installed", lambda: True)
+    monkeypatch.setattr(llama_peer, "run", mock.Mock(return_value=workers.Outcome((1500.0, 4000.0))))
+    status, suites, output = bench("language", "--match", "4 bits")
+    assert status == 0 and [(case["us"], case["launches"]) for case in suites["language"]["cases"]] == [
+        (1000, 150),
+        (8000, 170),
+    ]
+    assert [figure["value"] for figure in suites["language"]["summary"]] == pytest.approx([1.5, 0.5, 0.3])
+    assert "30.0%" in output and "ratio to llama.cpp" in output
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.parametrize("match", ["8 bits", "4 bits", "generate", "Qwen", "Gemma"])
+def test_language_checks_each_model(match, wrong, bench, monkeypatch):
+    build = language._models
+
+    def models(*arguments):
+        model, reference, nbytes = build(*arguments)
+        if wrong:
+            next(reference.parameters()).normal_()
+        return model, reference, nbytes
+
+    monkeypatch.setattr(language, "_models", models)
+    monkeypatch.setattr(language_trials, "DEVICE", CPU)
+    monkeypatch.setattr(llama_peer, "is_installed", lambda: False)
+    monkeypatch.setattr(timing, "latencies_us", lambda *calls, brief: [3.0] * len(calls))
+    status, suites, output = bench("language", "--match", match)
+    assert status == wrong and ("WRONG" in output) == wrong
+    assert all((case["us"] is None) == wrong for case in suites["language"]["cases"])

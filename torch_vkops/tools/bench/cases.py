@@ -264,6 +264,24 @@ def matmul(shrink: int) -> Iterator[BenchCase]:
             )
 
 
+def few_rows(shrink: int) -> Iterator[BenchCase]:
+    """Yields the two largest linear layers in a block of the 1B Llama, on as many rows as a batch of tokens has."""
+    for n, k in ((8192, 2048), (2048, 8192)):
+        n = max(64, n // shrink)
+        for rows in (1, 2, 3, 4, 8, 12, 16) if shrink == 1 else (3,):
+            yield BenchCase(
+                f"linear {rows}x{k} by {k}x{n} fp16",
+                ((rows, k), (n, k)),
+                torch.float16,
+                F.linear,
+                F.linear,
+                {"torch": F.linear},
+                frozenset({"1 to 16 rows"}),
+                scale=k**-0.5,
+                ends_in=functools.partial(_matmul_call, "linear"),
+            )
+
+
 def attention(shrink: int) -> Iterator[BenchCase]:
     attend = F.scaled_dot_product_attention
     for batch, heads, length, head in _HEADS:

@@ -76,17 +76,30 @@ def _bert(batch: int, small: bool) -> Built:
     return _OneField(transformers.AutoModel.from_config(config), "last_hidden_state"), (tokens(batch, 8),)
 
 
-def _llama(batch: int, small: bool) -> Built:
+class Decoder(NamedTuple):
+    """The sizes of a language model, under the names of its configuration."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+
+
+SMALL_DECODER = Decoder(64, 256, 1, 4, 1, 16, 1000)
+LLAMA = Decoder(2048, 8192, 16, 32, 8, 64, 128256)
+_QWEN = Decoder(1024, 3072, 28, 16, 8, 128, 151936)
+_GEMMA = Decoder(1152, 6912, 26, 4, 1, 256, 262144)
+
+
+def _decoder(kind: str, sizes: Decoder, batch: int, small: bool) -> Built:
     import transformers
 
-    width, layers, heads, vocabulary = (64, 1, 4, 1000) if small else (2048, 16, 32, 128256)
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 4,
-        vocab_size=vocabulary,
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **(SMALL_DECODER if small else sizes)._asdict(),
         initializer_range=0.2 if small else 0.02,  # with less, a narrow model only repeats its last token
         tie_word_embeddings=True,
         eos_token_id=None,
@@ -156,5 +169,7 @@ MODELS = {
     "Swin-T": Model("torchvision", functools.partial(_classifier, "swin_t")),
     "DenseNet-121": Model("torchvision", functools.partial(_classifier, "densenet121")),
     "BERT-base": Model("transformers", _bert),
-    "1B Llama": Model("transformers", _llama),
+    "1B Llama": Model("transformers", functools.partial(_decoder, "llama", LLAMA)),
+    "Qwen3 0.6B": Model("transformers", functools.partial(_decoder, "qwen3", _QWEN)),
+    "Gemma 3 1B": Model("transformers", functools.partial(_decoder, "gemma3_text", _GEMMA)),
 }

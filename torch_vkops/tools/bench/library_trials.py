@@ -28,7 +28,7 @@ _WORK = [
 _TURNS = 3
 _REQUEST_TURNS = 5
 # Every process waits for the largest model's Triton kernels, which can use the cores that the others have left.
-_INDUCTOR = INDUCTOR | {"TORCHINDUCTOR_COMPILE_THREADS": str(min(8, max(2, (os.cpu_count() or 1) // 2)))}
+LARGE_INDUCTOR = INDUCTOR | {"TORCHINDUCTOR_COMPILE_THREADS": str(min(8, max(2, (os.cpu_count() or 1) // 2)))}
 
 
 def _scaled(outcome: Outcome, factor: float = 1e-3) -> Outcome:
@@ -48,7 +48,7 @@ def _whole(trial: Trial, setup: Setup) -> Rows:
     others = {}
     if torch.cuda.is_available():
         others["graph"] = spawn(partial(sides.cuda_graph, workload))
-        others["inductor"] = spawn(partial(sides.inductor, workload), **_INDUCTOR)
+        others["inductor"] = spawn(partial(sides.inductor, workload), **LARGE_INDUCTOR)
 
     def rows(expected: torch.Tensor) -> Iterator[Row]:
         both = _scaled(eager.take_turn(expected))

@@ -24,7 +24,8 @@ _TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3}  # the largest `error` t
 class Row:
     """One line of a benchmark table. Figures are in the suite's unit, and `value` is None for a wrong or failed result.
 
-    A ratio above 1 means that we are better. The exception is "copy", which is our fraction of copy bandwidth.
+    A ratio above 1 means that we are better. The exceptions are "copy", our fraction of copy bandwidth, and "memory",
+    a language model's peak memory as a fraction of its fp16 weights.
     """
 
     name: str

@@ -16,7 +16,7 @@ from torch_vkops.tools.bench.report import Record
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 _WIN, _LOSS, _INK, _FAINT = "#2a7ab9", "#e0731d", "#222222", "#666666"
 _COMPILED, _MODELS, _OPERATORS = "torch_vkops.compile", "Other ways to run models", "Single operators"
-_LIBRARIES = "torch.compile of library models"
+_LIBRARIES, _LANGUAGE = "torch.compile of library models", "Language models"
 _WIDTH, _LINE, _ABOVE, _BELOW = 9.5, 0.27, 0.85, 0.8  # inches
 _TITLES = {"lrn": "local response norm", "scan": "cumsum and sum", "dropin": "CPU tensors in and out"}
 
@@ -47,6 +47,10 @@ def _bars_of(suite: str, row: Row) -> list[tuple[str, str, str]]:
             return [(_MODELS, f"library models, {tag}", "eager")]
         case "lengths" | "decode":
             return [(_MODELS, f"{suite}, {tag.partition(',')[0]}", "eager")] if tag.endswith("new lengths") else []
+        case "language" if tag == "1 to 16 rows":
+            return [(_OPERATORS, f"matmul, {tag}", "torch")]
+        case "language":
+            return [(_LANGUAGE, tag, column) for column in row.peers]
         case "host":
             return [(_OPERATORS, f"host time of add, {tag}", "eager")]
         case "dropin" if tag == "batch 1":
@@ -71,7 +75,7 @@ def bars(report: Record) -> dict[Bar, list[float]]:
             for section, label, column in _bars_of(name, row):
                 if column in row.ratios:
                     found[Bar(section, label, reports.peer_name(report, name, column))].append(row.ratios[column])
-    order = (_LIBRARIES, _COMPILED, _MODELS, _OPERATORS)
+    order = (_LIBRARIES, _LANGUAGE, _COMPILED, _MODELS, _OPERATORS)
     return dict(sorted(found.items(), key=lambda item: order.index(item[0].section)))
 
 

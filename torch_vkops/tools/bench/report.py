@@ -10,7 +10,8 @@ from torch_vkops.tools.bench.measure import Row
 from torch_vkops.tools.bench.suites import SUITES, Suite, Target
 
 Record = dict[str, Any]
-_MODELS_FIRST = dict.fromkeys(("models", "work", "lengths", "decode", "eager", "start", "memory", *SUITES))
+_MODELS_FIRST = dict.fromkeys(("models", "work", "lengths", "decode", "language", "eager", "start", "memory", *SUITES))
+_SHARES = {"copy": "share of copy", "memory": "peak memory as a share of the fp16 weights"}
 _ON_CUDA = {"bare": "bare cuDNN", "fastest": "the fastest CUDA path", "eager": "CUDA eager", "inductor": "Inductor"}
 
 
@@ -72,10 +73,10 @@ def heading(report: Record) -> str:
 
 def peer_name(report: Record, suite: str, column: str) -> str:
     """Returns the display name of the peer behind a ratio column."""
-    if column == "ncnn":
+    if column in ("ncnn", "llama.cpp"):
         return column
     if report["peer"].startswith("CUDA"):
-        return _ON_CUDA.get(column, "cuBLAS" if suite == "matmul" else "PyTorch CUDA")
+        return _ON_CUDA.get(column, "cuBLAS" if suite in ("matmul", "language") else "PyTorch CUDA")
     return "our eager mode" if suite == "memory" else "PyTorch CPU" + " with no bias" * (column == "bare")
 
 
@@ -92,6 +93,8 @@ def cells(row: Row, unit: str) -> dict[str, str]:
         found["TFLOP/s"] = f"{row.tflops:.1f}"
     if "copy" in row.ratios:
         found["of copy"] = f"{row.ratios['copy']:.0%}"
+    if "memory" in row.ratios:
+        found["memory"] = f"{row.ratios['memory']:.1%}"
     for name in (*row.peers, "fastest"):
         if name in row.peers:
             found[f"{name} {unit}"] = f"{row.peers[name]:.{digits}f}"
@@ -124,15 +127,15 @@ def summary(report: Record, name: str) -> list[dict[str, str]]:
     for figure in suite["summary"]:
         column, tag, most = figure["column"], figure["tag"], "most" in figure
         unit = "milliseconds" if suite["unit"] == "ms" else "seconds"
-        what = {"copy": "share of copy", "value": unit}.get(column, f"ratio to {peer_name(report, name, column)}")
-        number = {"share of copy": "{:.1%}", "milliseconds": "{:.0f}"}.get(what, "{:#.3g}").format
+        what = (_SHARES | {"value": unit}).get(column, f"ratio to {peer_name(report, name, column)}")
+        number = ("{:.1%}" if column in _SHARES else "{:.0f}" if what == "milliseconds" else "{:#.3g}").format
         line = {"figure": f"{tag}{tag and ': '}{figure['statistic']} {what}"}
         line["result"] = "none" if figure["value"] is None else number(figure["value"])
         if "untuned" in figure:
             line["untuned"] = number(figure["untuned"])
         if report.get("judged"):
             bound = figure["most" if most else "least"]
-            line["target"] = "at most " * most + (f"{bound:.0%}" if column == "copy" else f"{round(bound, 2):g}")
+            line["target"] = "at most " * most + (f"{bound:.0%}" if column in _SHARES else f"{round(bound, 2):g}")
             line["verdict"] = {True: "met", False: "MISSED", None: "not judged, as a part failed"}[figure["met"]]
         lines.append(line)
     return lines

@@ -53,7 +53,7 @@ def timed(
     return checked(worst, expected, workload, lambda: tuple(timing.latencies_us(*calls, brief=brief)))
 
 
-def _in_turns(once: Callable[[], Outcome], workload: Workload, turn: Turn) -> Outcome:
+def in_turns(once: Callable[[], Outcome], workload: Workload, turn: Turn) -> Outcome:
     """Measures `once` in the current turn, and in each further turn of the workload. The figures are the medians."""
     outcomes = [once()]
     while outcomes[-1].figures and len(outcomes) < workload.turns:
@@ -69,7 +69,7 @@ def _modes(tune: bool) -> tuple[str | None, ...]:
     return (None, "max-autotune") if tune else (None,)
 
 
-def _with_counts(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
+def with_counts(outcome: Outcome, calls: Sequence[Call]) -> Outcome:
     """Adds each call's numbers of launches and submits to `outcome`. Call it after timing, which profiling disturbs."""
     counts = []
     for call in calls:
@@ -87,7 +87,7 @@ def both_eager(workload: Workload, turn: Turn) -> Outcome:
     calls = [(functools.partial(model, images), DEVICE), (functools.partial(peer_model, theirs), timing.peer_device())]
     expected = turn()
     with measure.cudnn(benchmark=True, tf32=workload.tf32):
-        return _in_turns(lambda: timed(calls, expected, workload), workload, turn)
+        return in_turns(lambda: timed(calls, expected, workload), workload, turn)
 
 
 def compiled(workload: Workload, front_ends: Sequence[str], tune: bool, turn: Turn) -> Outcome:
@@ -107,8 +107,8 @@ def compiled(workload: Workload, front_ends: Sequence[str], tune: bool, turn: Tu
         wrong = next((outcome for outcome in outcomes if not outcome.figures), None)
         return wrong or Outcome(tuple(o.figures[0] for o in outcomes), max(o.error for o in outcomes))
 
-    outcome = _in_turns(once, workload, turn)
-    return _with_counts(outcome, calls) if outcome.figures else outcome
+    outcome = in_turns(once, workload, turn)
+    return with_counts(outcome, calls) if outcome.figures else outcome
 
 
 class _InFloat32(nn.Module):
@@ -124,7 +124,7 @@ class _InFloat32(nn.Module):
 
 def timed_on_host(calls: Sequence[Call], expected: torch.Tensor, workload: Workload, turn: Turn) -> Outcome:
     """Times calls from the CPU to the CPU, briefly in the current turn and in each further one."""
-    return _in_turns(lambda: timed([(call, _CPU) for call in calls], expected, workload, brief=True), workload, turn)
+    return in_turns(lambda: timed([(call, _CPU) for call in calls], expected, workload, brief=True), workload, turn)
 
 
 def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
@@ -132,7 +132,7 @@ def from_host(workload: Workload, tune: bool, turn: Turn) -> Outcome:
     model, images = workload.build()
     functions = [torch_vkops.compile(_InFloat32(model, workload.dtype), images, mode=mode) for mode in _modes(tune)]
     calls = [functools.partial(function, images) for function in functions]
-    return _with_counts(timed_on_host(calls, turn(), workload, turn), calls)
+    return with_counts(timed_on_host(calls, turn(), workload, turn), calls)
 
 
 def _on_peer(workload: Workload) -> tuple[nn.Module, Any]:
@@ -170,7 +170,7 @@ def cuda_graph(workload: Workload, turn: Turn) -> Outcome:
         graph.replay()
         return result
 
-    return _in_turns(lambda: timed([(replay, timing.peer_device())], expected, workload), workload, turn)
+    return in_turns(lambda: timed([(replay, timing.peer_device())], expected, workload), workload, turn)
 
 
 def inductor(workload: Workload, turn: Turn) -> Outcome:
@@ -191,7 +191,7 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
     call = functools.partial(torch.compile(model, backend=backend, dynamic=False), images)
     for _ in range(3):  # one call each to warm up, record the CUDA graph, and replay it
         call()
-    return _in_turns(lambda: timed([(call, timing.peer_device())], first_turn(), workload), workload, turn)
+    return in_turns(lambda: timed([(call, timing.peer_device())], first_turn(), workload), workload, turn)
 
 
 def first_result(workload: Workload, front_end: str, turn: Turn) -> Outcome:

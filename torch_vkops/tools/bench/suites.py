@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from torch_vkops.tools.bench import cases, indexing, library_trials, trials
+from torch_vkops.tools.bench import cases, indexing, language_trials, library_trials, trials
 
 
 class Target(NamedTuple):
@@ -104,4 +104,17 @@ SUITES = {
         "ms",
     ),
     "decode": Suite(library_trials.decode, (Target("least", "eager", 0.65, "eager, new lengths"),), "ms"),
+    "language": Suite(
+        lambda shrink: [*cases.few_rows(shrink), *language_trials.trials(shrink)],
+        (
+            *(Target("least", "llama.cpp", 1.0, f"a token, {bits} bits") for bits in language_trials.BITS),
+            *(Target("least", "llama.cpp", 1.2, f"a prompt, {bits} bits") for bits in language_trials.BITS),
+            Target("least", "inductor", 1.0, "generate, greedy"),
+            Target("least", "inductor", 1.0, "generate, sampled"),
+            Target("least", "inductor", 0.8, "a token, Qwen and Gemma"),
+            Target("least", "torch", 0.9, "1 to 16 rows"),
+            Target("most", "memory", 0.56, "a token, 8 bits"),
+            Target("most", "memory", 0.33, "a token, 4 bits"),
+        ),
+    ),
 }
