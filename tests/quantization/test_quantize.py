@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from ops import samples  # noqa: F401  (first, since it and the families' samples import each other)
 from ops.gemm.samples_quantized import dequantized
 from support import DEVICE, guarded, label, shaders
 from torch import nn

@@ -1,21 +1,33 @@
 """quantized_linear and the few-row shader, at drawn sizes and with each candidate."""
 
-import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import DEVICE, FLOATS, assert_as_on_cpu, assert_within_bound, call, guarded, limits, planning_with, shaders
+from support import (
+    DEVICE,
+    FLOATS,
+    assert_as_on_cpu,
+    assert_within_bound,
+    call,
+    guarded,
+    label,
+    limits,
+    planning_with,
+    shaders,
+)
 
+from ops import samples  # noqa: F401  (first, since it and the families' samples import each other)
 from ops.epilogues import fused
 from ops.gemm.samples_quantized import dequantized, int4, int8
 from ops.oracles import check
 from ops.samples import T
+from ops.test_plans import DEVICES
 from torch_vkops.dispatch.library import OPERATORS
-from torch_vkops.ops.gemm import few_rows
+from torch_vkops.ops.gemm import few_rows, gemm, tiles
 from torch_vkops.plan.planner import Planner
-from torch_vkops.runtime.adapters import Limits
 
 linear = torch.ops.vkops.quantized_linear
 
@@ -49,6 +61,45 @@ def test_inputs_that_are_not_finite_reach_only_their_own_rows(rows):
     assert_as_on_cpu(linear, x, weight, scales, None, 32)
 
 
+def tile_params():
+    """Every tile. A software driver takes seconds for each, so it gets one that is stored directly, and the last."""
+    for dtype in FLOATS:
+        fragment = gemm.fragment(limits(), dtype) if dtype != torch.float32 else None
+        listed = tiles.available(limits(), fragment) if fragment or dtype == torch.float32 else []
+        for tile in listed[-7::6] if limits().software else listed:
+            yield pytest.param(dtype, tile, id=f"{label(dtype)}-{'x'.join(map(str, tile))}")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
+def test_tile_at_its_edges(dtype, tile):
+    m, n, k = 2 * tile.m + 1, 2 * tile.n - 8, 2 * tile.k + 16
+    for layout, splits in ((int4, 1), (int8, 2)):
+        with planning_with(Planner, "choose", lambda *_, splits=splits, **__: (tile, splits)):
+            check("quantized_linear", *made(dtype, T(m, k), *layout(n, k, 32), T(n)), group_size=32)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("device", ["large", "no_cooperative_matrices"])
+def test_a_layers_series_has_the_few_pipelines_of_every_length(device):
+    operator = OPERATORS["quantized_linear"]
+    with torch.device("meta"):
+        x, *quantized = made(torch.float16, T(2048, 2048), *int4(2048, 2048, 32))
+    lengths = *range(1, 18), *range(32, 2049, 16)
+    plans = [operator.plans((x[:m], *quantized, None, 32, None, [], None), DEVICES[device])[0] for m in lengths]
+    needed = {(launch.shader, launch.constants) for plan in plans for launch in plan.launches}
+    assert len(needed) <= 15
+    assert needed <= {(launch.shader, launch.constants) for _, launch in plans[0].series.launches()}
+
+
+def test_new_lengths_are_served_by_a_template():
+    quantized = made(torch.float32, *int4(21, 96, 32))
+    for m in (5, 6, 7):
+        assert_as_on_cpu(linear, torch.randn(1, m, 96), *quantized, None, 32)
+    with mock.patch.object(OPERATORS["quantized_linear"], "_plan", side_effect=AssertionError("planned again")):
+        assert_as_on_cpu(linear, torch.randn(1, 8, 96), *quantized, None, 32)
+
+
 def test_int8pack_mm_is_one_launch():
     x, weight, scales = made(torch.float32, T(2, 64), T(12, 64, dtype=torch.int8), T(12))
     with shaders() as ran:
@@ -80,8 +131,7 @@ def test_refusals(change, message):
 @pytest.mark.parametrize("rows", [1, 2, 16, 17])
 def test_unquantized_weights_have_the_few_row_shader_only_as_a_candidate(rows):
     operator, x = OPERATORS["_matmul"], torch.empty(2048, 2048, device="meta")
-    large = dataclasses.replace(Limits(), compute_units=132)
-    plans = operator.plans(operator._complete((x[:rows], x.t()), {}), large, candidates=True)
+    plans = operator.plans(operator._complete((x[:rows], x.t()), {}), DEVICES["large"], candidates=True)
     default, *others = (plan.launches[0].shader.startswith("few_rows") for plan in plans)
     assert not default and any(others) == (2 <= rows <= 16)
 

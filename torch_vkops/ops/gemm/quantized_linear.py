@@ -23,7 +23,7 @@ from torch_vkops.plan.symbols import gcd
 
 _NAME = "quantized_linear"
 BITS = {torch.int8: 8, torch.uint8: 4}  # of a weight, by the dtype that stores it
-_BLOCK = 1 << 20  # weights that the reference dequantizes at once
+_BLOCK = 1 << 18  # weights that the reference dequantizes at once, few enough to stay in the CPU's cache
 
 
 def check(
@@ -58,14 +58,14 @@ def check(
 
 def dequantize(weight: torch.Tensor, scales: torch.Tensor, k: int, group_size: int | None) -> torch.Tensor:
     """Returns the values of rows of `k` weights in at least fp32, on their device. Rows may have any leading shape."""
-    scales = widened(scales)
     if weight.dtype == torch.uint8:
-        weight = torch.stack((weight & 15, weight >> 4), -1).flatten(-2)[..., :k]
+        shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=weight.device)
+        weight = (weight.unsqueeze(-1) >> shifts & 15).flatten(-2)[..., :k]
     groups = scales.shape[weight.dim() - 1]
     size = min(group_size or k, k)
     if groups * size > k:
         weight = torch.nn.functional.pad(weight, (0, groups * size - k))
-    levels = weight.unflatten(-1, (groups, size)).to(scales.dtype)
+    levels = weight.unflatten(-1, (groups, size)).to(torch.promote_types(scales.dtype, torch.float32))
     if weight.dtype == torch.uint8:
         return (levels * scales[..., :1] + scales[..., 1:]).flatten(-2)[..., :k]
     return (levels * scales.unsqueeze(-1)).flatten(-2)[..., :k]
