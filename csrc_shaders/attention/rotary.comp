@@ -1,5 +1,6 @@
 // Rotary embedding of queries and keys, which are (batch, token, head, DEPTH) with a pitch between tokens. An invocation
 // rotates VECTOR elements of the first half of a head with those of the second half.
+// With a NORM, each head first passes through an RMS norm, for which every invocation reads the whole head.
 // With an INDEX, the keys go to their places in a cache, and the same invocation copies the values to theirs.
 #version 460
 #include "include/common.glsl"
@@ -14,15 +15,21 @@ layout(constant_id = 6) const int QUERY_STEP = 0;  // this and the next two are 
 layout(constant_id = 7) const int KEY_STEP = 0;
 layout(constant_id = 8) const int VALUE_STEP = 0;
 layout(constant_id = 9) const int INDEX = 0;  // 0, or one of the two kinds below
+layout(constant_id = 10) const int QUERY_PITCH = 0;  // this and the next two are strides between tokens
+layout(constant_id = 11) const int KEY_PITCH = 0;
+layout(constant_id = 12) const int VALUE_PITCH = 0;
+layout(constant_id = 13) const bool NORM = false;
+layout(constant_id = 14) const bool ROUNDS = false;  // the norm rounds to TYPE before its weight, as well as after
+layout(constant_id = 15) const uint EPS = 0u;  // as the bits of an fp32
 
 // `index` has each token's place, or else one number: the place after the last token's.
 const int PLACES = 1, END = 2;
 
 layout(push_constant) uniform Arguments {
-  Source query, key, value, cosines, sines, index;
+  Source query, key, value, cosines, sines, index, weights;
   Target queries, keys, values, fault;
   Divisor tokens;
-  int pitches[3], angle_strides[2], cache_strides[3];  // the last two by batch, token and head
+  int angle_strides[2], cache_strides[3];  // by batch, token and head
   uint count;
   int bound;
 };
@@ -36,6 +43,28 @@ float product(float a, float b) {
   float exact = rounded_product(a, b);
   uint zero = count >> 31;  // unknown to the driver, which would otherwise drop both conversions
   return SIZE == 2 ? unpack(uvec4(pack_pair(exact, 0.0, TYPE) | zero), 0, TYPE) : exact;
+}
+
+// Returns the factor that normalises the head at `start`.
+float norm_of(Address source, int start) {
+  float sum = 0.0;
+  [[dont_unroll]] for (int at = 0; at < DEPTH; at += 4 * VECTOR) UNROLLED(i, 4) {
+    bool inside = IS_MULTIPLE(DEPTH, 4 * VECTOR) || at + i * VECTOR < DEPTH;
+    uvec4 bits = inside ? fetch(source, start + at + i * VECTOR) : uvec4(0);
+    UNROLLED(v, VECTOR) sum += unpack(bits, v, TYPE) * unpack(bits, v, TYPE);
+  }
+  float variance = sum / float(DEPTH) + uintBitsToFloat(EPS);
+  return keep_nan(variance, inversesqrt(variance));
+}
+
+// Multiplies a vector by `factor`, and by the fp32 weights from number `at`.
+uvec4 normalized(uvec4 bits, float factor, int at) {
+  vec4 results[2] = {vec4(0), vec4(0)};
+  UNROLLED(v, VECTOR) {
+    float x = unpack(bits, v, TYPE), weight = uintBitsToFloat(load(advance(Address(weights), at + v, 4), 4).x);
+    results[v / 4][v % 4] = (ROUNDS ? product(x, factor) : x * factor) * weight;
+  }
+  return pack(results[0], results[1], TYPE) | count >> 31;
 }
 
 // Returns own * cosine + sign * other * sine.
@@ -69,16 +98,21 @@ void main() {
   if (is_key) head -= QUERY_HEADS;
 
   Address source = is_key ? Address(key) : Address(query);
-  int from = column + (is_key ? row * pitches[1] + head * KEY_STEP : row * pitches[0] + head * QUERY_STEP);
+  int from = column + (is_key ? row * KEY_PITCH + head * KEY_STEP : row * QUERY_PITCH + head * QUERY_STEP);
   int angle = column + batch * angle_strides[0] + token * angle_strides[1];
   uvec4 first = fetch(source, from), second = fetch(source, from + HALF);
+  if (NORM) {
+    float factor = norm_of(source, from - column);
+    int at = column + (is_key ? DEPTH : 0);
+    first = normalized(first, factor, at), second = normalized(second, factor, at + HALF);
+  }
   uvec4 low = rotated(first, second, -1.0, fetch(Address(cosines), angle), fetch(Address(sines), angle));
   uvec4 high = rotated(second, first, 1.0, fetch(Address(cosines), angle + HALF), fetch(Address(sines), angle + HALF));
 
   int to = column + (row * (is_key ? KEY_HEADS : QUERY_HEADS) + head) * DEPTH;
   bool cached = INDEX != 0 && is_key;
   if (cached) {
-    from = column + row * pitches[2] + head * VALUE_STEP;
+    from = column + row * VALUE_PITCH + head * VALUE_STEP;
     first = fetch(Address(value), from), second = fetch(Address(value), from + HALF);
     int place = place_of(token);
     if (place < 0) return;

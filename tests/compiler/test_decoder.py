@@ -33,10 +33,11 @@ def rotated(x, cos, sin):
 
 
 class Layer(nn.Module):
-    def __init__(self, batch, width, heads, groups, depth, length, bias=False, shifted=False, activation=F.silu):
+    def __init__(self, batch, width, heads, groups, depth, length, bias=False, shifted=False, normed=False, gelu=False):
         super().__init__()
-        self.depth, self.activation = depth, activation
+        self.depth, self.activation = depth, F.gelu if gelu else F.silu
         self.first, self.second = Norm(width, shifted), Norm(width, shifted)
+        self.q_norm, self.k_norm = (Norm(depth, shifted) if normed else nn.Identity() for _ in range(2))
         self.q, self.k, self.v = (nn.Linear(width, count * depth, bias) for count in (heads, groups, groups))
         self.out, self.down = nn.Linear(heads * depth, width, False), nn.Linear(2 * width, width, False)
         self.gate, self.up = (nn.Linear(width, 2 * width, bias) for _ in range(2))
@@ -47,7 +48,7 @@ class Layer(nn.Module):
     def forward(self, x, cos, sin, mask):
         normed = self.first(x)
         q, k, v = (f(normed).unflatten(-1, (-1, self.depth)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        q, k = rotated(q, cos, sin), rotated(k, cos, sin)
+        q, k = rotated(self.q_norm(q), cos, sin), rotated(self.k_norm(k), cos, sin)
         places = torch.arange(x.shape[1], device=x.device) + self.filled
         self.filled.add_(x.shape[1])
         k, v = self.keys.index_copy_(2, places, k), self.values.index_copy_(2, places, v)
@@ -93,7 +94,8 @@ def decode(model, inputs, compiler=dynamo, **settings):
 @both
 def test_a_layer_takes_at_most_ten_launches(compiler):
     inputs = torch.randn(2, 1, 1, 64).half().unbind()
-    one, two = (len(decode(Decoder(layers, **SIZES).half(), inputs, compiler)) for layers in (1, 2))
+    models = (Decoder(layers, **SIZES, normed=compiler is dynamo).half() for layers in (1, 2))
+    one, two = (len(decode(model, inputs, compiler)) for model in models)
     assert two - one <= 9  # and one more if attention splits its keys
 
 
@@ -104,7 +106,7 @@ def test_drawn_layers_fuse(example, seed):
     groups, dtype = dice.randint(1, 3), dice.choice([torch.float32, torch.float16, torch.bfloat16])
     sizes = {"batch": dice.randint(1, 2), "width": dice.choice([24, 64]), "depth": dice.choice([8, 12, 32])}
     sizes |= {"groups": groups, "heads": groups * dice.randint(1, 3), "length": dice.choice([19, 300])}
-    sizes |= {"bias": dice.random() < 0.5, "shifted": dice.random() < 0.5, "activation": dice.choice([F.silu, F.gelu])}
+    sizes |= {name: dice.random() < 0.5 for name in ("bias", "shifted", "normed", "gelu")}
     inputs = torch.randn(3, sizes["batch"], dice.choice([1, 1, 5]), sizes["width"]).to(dtype).unbind()
     with guarded():
         names = decode(Decoder(1, **sizes).to(dtype), inputs, (dynamo, torch_vkops.compile)[example % 2])

@@ -1,6 +1,7 @@
 """Replaces spelled-out rotary embedding with one launch for the queries and the keys.
 
-If the keys and the values then go to two caches by `index_copy_`, that launch writes them there too.
+If the keys and the values then go to two caches by `index_copy_`, that launch writes them there too. It also
+computes an RMS norm of each head before the rotation, which `rms_norm` has found.
 """
 
 import operator
@@ -10,22 +11,28 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from torch_vkops.compiler import factors
 from torch_vkops.compiler.graph import (
+    RESHAPES,
     Graph,
     arguments,
+    before_reshapes,
     between,
     has_effects,
     is_disturbed,
     is_tensor,
     only_user,
+    permutation,
     title,
     touches,
     value,
 )
 from torch_vkops.ops.attention.rotary import rotary, rotary_cached
+from torch_vkops.ops.norm.rms_norm import rms_norm
 from torch_vkops.plan.operand import FLOATS
 
 aten = torch.ops.aten
+_MOST_NORMED_BYTES = 512  # of a head, since each of its invocations reads all of it
 
 
 class _Rotation(NamedTuple):
@@ -45,6 +52,20 @@ class _Rotation(NamedTuple):
         """Which of dimensions 1 and 2 may hold the heads, which share their angles."""
         shapes = [(1, 1, 1, 1, *value(node).shape)[-4:] for node in (self.cos, self.sin)]
         return [dim for dim in (1, 2) if all(shape[dim] == 1 for shape in shapes)]
+
+
+class _HeadNorm(NamedTuple):
+    """An RMS norm of each head, and what follows it in order."""
+
+    node: Node
+    views: list[Node]
+    steps: list[Node]  # a product by `weight`, and perhaps a cast before or after that
+    weight: Node
+
+    @property
+    def options(self) -> tuple[Any, bool]:
+        """The operators' `eps` and `rounds`."""
+        return self.node.args[1], self.steps[0].target is aten._to_copy.default
 
 
 def _halved(node: Node, which: int) -> Node | None:
@@ -102,6 +123,63 @@ def _shared_head_dims(first: _Rotation, second: _Rotation, mutated: set[object])
     return [dim for dim in first.head_dims if differing <= {dim}]
 
 
+def _head_norm(found: _Rotation, foldable: set[Node], mutated: set[object]) -> _HeadNorm | None:
+    """Returns the weighted norm that gives the input of a rotation, and that nothing else needs."""
+    node, own, weights = found.input, value(found.input), []
+    views: list[Node] = []
+    steps: list[Node] = []
+    while node.target is not rms_norm.overload:
+        if not is_tensor(node) or (node is not found.input and not only_user(node)):
+            return None
+        if node.target in RESHAPES or (permutation(node) or [-1])[-1] == len(value(node).shape) - 1:
+            views.insert(0, node)
+        elif node.target is aten.mul.Tensor or (
+            node.target is aten._to_copy.default and value(node).dtype == own.dtype
+        ):
+            steps.insert(0, node)
+            weights += [source for source in node.all_input_nodes if source in foldable]
+        else:
+            return None
+        sources = [source for source in node.all_input_nodes if is_tensor(source) and source not in foldable]
+        if len(sources) != 1 or value(node := sources[0]).shape[-1:] != own.shape[-1:]:
+            return None
+    if len(weights) != 1 or sum(step.target is aten.mul.Tensor for step in steps) != 1 or not only_user(node):
+        return None
+    weight, rows = value(weights[0]), node.all_input_nodes[0]
+    if weight.shape != own.shape[-1:] or weight.dtype not in FLOATS or not weight.on_device or len(steps) > 2:
+        return None
+    small = isinstance(own.shape[-1], int) and own.shape[-1] * own.dtype.itemsize <= _MOST_NORMED_BYTES
+    alone = all(_leads_only_to(user, found.result) for user in found.input.users)
+    if not small or not alone or value(rows).dtype != own.dtype or touches(mutated, rows, node, *views, *steps):
+        return None
+    return _HeadNorm(node, views, steps, weights[0])
+
+
+def _leads_only_to(node: Node, last: Node) -> bool:
+    return node is last or (node < last and all(_leads_only_to(user, last) for user in node.users))
+
+
+def _stacked(*weights: torch.Tensor) -> torch.Tensor:
+    return torch.stack([weight.float() for weight in weights])
+
+
+def _with_norms(graph: Graph, rotations: list[_Rotation], norms: list[Any]) -> tuple[list[_Rotation], tuple[Any, ...]]:
+    """If each rotation has a like norm, returns them as rotations of the norms' inputs, and the norm's arguments."""
+    if not all(norms) or norms[0].options != norms[-1].options:
+        return rotations, ()
+    last = max(each.result for each in rotations)
+    like = replace(value(last).resized((2, value(last).shape[-1])), dtype=torch.float32)
+    weights = graph.add(last, _stacked, norms[0].weight, norms[-1].weight, like=like)
+    whole = []
+    for each, norm in zip(rotations, norms, strict=True):
+        rows = norm.node.all_input_nodes[0]
+        if norm.views[0].target is aten.reshape.default:  # a slice of a wider tensor could not be viewed as rows
+            rows = before_reshapes(rows)
+        input = factors.repeated(graph, last, rows, norm.views)
+        whole.append(each._replace(input=input, steps=[norm.node, *norm.steps, *each.steps]))
+    return whole, (weights, *norms[0].options)
+
+
 def _swapped(graph: Graph, before: Node, node: Node, head_dim: int) -> Node:
     """Returns `node`, with dimensions 1 and 2 of four swapped unless the heads are in dimension 1."""
     if head_dim == 1:
@@ -115,12 +193,12 @@ def _fresh(node: Node) -> Any:
     return replace(value(node), memory=object())
 
 
-def _fuse(graph: Graph, rotations: list[_Rotation], head_dim: int) -> None:
+def _fuse(graph: Graph, rotations: list[_Rotation], norm: tuple[Any, ...], head_dim: int) -> None:
     """Replaces one or two rotations with one node."""
     last = rotations[-1]
     inputs = [_swapped(graph, last.result, each.input, head_dim) for each in rotations]
     angles = [_swapped(graph, last.result, node, head_dim) for node in last[1:3]]
-    node = graph.add(last.result, rotary.overload, *(*inputs, None)[:2], *angles)
+    node = graph.add(last.result, rotary.overload, *(*inputs, None)[:2], *angles, *norm)
     node.meta["title"] = " + ".join(title(step) for each in rotations for step in each.steps)
     for index, (each, input) in enumerate(zip(rotations, inputs, strict=True)):
         part = graph.add(last.result, operator.getitem, node, index, like=_fresh(input))
@@ -166,14 +244,15 @@ def _counter(index: Node, write: Node) -> Node | None:
     return counter if advances and usable and not effects[0].kwargs else None
 
 
-def _fuse_cached(graph: Graph, query: _Rotation, key: _Rotation, writes: list[Node]) -> None:
+def _fuse_cached(graph: Graph, rotations: list[_Rotation], norm: tuple[Any, ...], writes: list[Node]) -> None:
     """Replaces two rotations and two writes with one node."""
-    last = writes[-1]
+    (query, key), last = rotations, writes[-1]
     (keys, dim, index, _), (values, *_, new_values) = (arguments(node).values() for node in writes)
     head_dim = 3 - dim % 4
     given = query.input, key.input, new_values, query.cos, query.sin, keys, values
     inputs = [_swapped(graph, last, node, head_dim) for node in given]
-    node = graph.add(last, rotary_cached.overload, *inputs, _counter(index, writes[0]) or index, like=_fresh(inputs[0]))
+    index = _counter(index, writes[0]) or index
+    node = graph.add(last, rotary_cached.overload, *inputs, index, *norm, like=_fresh(inputs[0]))
     node.meta["title"] = " + ".join(map(title, (*query.steps, *key.steps, *writes)))
     graph.replace(query.result, _swapped(graph, last, node, head_dim))
     for write, cache in zip(writes, (keys, values), strict=True):
@@ -182,7 +261,7 @@ def _fuse_cached(graph: Graph, query: _Rotation, key: _Rotation, writes: list[No
 
 
 def recognise(graph: Graph) -> None:
-    mutated = graph.mutated()
+    mutated, foldable = graph.mutated(), graph.foldable()
     pending: list[Node] = []
     for cat in graph.calls(aten.cat.default):
         if (found := _match(cat)) and (reason := _obstacle(found, mutated)):
@@ -195,9 +274,11 @@ def recognise(graph: Graph) -> None:
         head_dims = _shared_head_dims(first, others[0], mutated) if others and first.result < others[0].result else []
         rotations = [first, *others] if head_dims else [first]
         del pending[: len(rotations)]
-        for query, key in (rotations, rotations[::-1]) if head_dims else ():
-            if writes := _cache_writes(query, key, head_dims, mutated):
-                _fuse_cached(graph, query, key, writes)
-                break
+        writes = _cache_writes(first, others[0], head_dims, mutated) if head_dims else []
+        if head_dims and not writes and (writes := _cache_writes(others[0], first, head_dims, mutated)):
+            rotations.reverse()
+        rotations, norm = _with_norms(graph, rotations, [_head_norm(each, foldable, mutated) for each in rotations])
+        if writes:
+            _fuse_cached(graph, rotations, norm, writes)
         else:
-            _fuse(graph, rotations, (head_dims or first.head_dims)[0])
+            _fuse(graph, rotations, norm, (head_dims or first.head_dims)[0])

@@ -2,8 +2,12 @@
 
 They are private, for the compiler. Queries, keys and values are (batch, heads, tokens, depth), and `cos` and `sin`
 broadcast to one head. In a result, the heads of a token are adjacent.
+
+With `weights`, each head first passes through an RMS norm. They are fp32, with a row for the queries and one for the
+keys. With `rounds` the norm rounds to the heads' dtype before it multiplies by them, as well as after.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +16,7 @@ from torch import Tensor
 
 from torch_vkops.dispatch import checks
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import walk
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
@@ -23,7 +28,9 @@ _ORDER = 0, 2, 1, 3
 _PLACES, _END = 1, 2  # the kinds of index in attention/rotary.comp
 
 
-def check(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def check(
+    query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, weights: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor]:
     checks.same_dtype(_NAME, query=query, key=key, cos=cos, sin=sin)
     if query.dim() != 4 or query.shape[3] % 2 or not query.is_floating_point():
         raise RuntimeError(f"{_NAME}: query must be floating, with 4 dimensions of which the last is even")
@@ -34,6 +41,8 @@ def check(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[
         pairs = zip(reversed(angles.shape), (depth, tokens, 1, batch), strict=False)
         if angles.dim() > 4 or any(own != size and own != 1 for own, size in pairs):
             raise RuntimeError(f"{_NAME}: {tuple(angles.shape)} does not broadcast to a head of {tuple(query.shape)}")
+    if weights is not None and (weights.dtype, weights.shape) != (torch.float32, (2, depth)):
+        raise RuntimeError(f"{_NAME}: weights must be float32, with shape {(2, depth)}")
     first, second = query.shape, (batch, 0, tokens, depth) if key is None else key.shape
     return _empty(query, first), _empty(query, second)
 
@@ -43,10 +52,9 @@ def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty_strided(shape, like.new_empty(batch, tokens, heads, depth).transpose(1, 2).stride())
 
 
-def check_cached(
-    query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, index: Tensor
-) -> Tensor:
-    result, _ = check(query, key, cos, sin)
+def check_cached(*arguments: Any) -> Tensor:
+    query, key, value, cos, sin, keys, values, index, *norm = arguments
+    result, _ = check(query, key, cos, sin, *norm)
     checks.same_dtype(_NAME, key=key, value=value, keys=keys, values=values)
     fits = keys.dim() == 4 and (*keys.shape[:2], keys.shape[3]) == (*key.shape[:2], key.shape[3])
     if not fits or value.shape != key.shape or values.shape != keys.shape:
@@ -56,22 +64,26 @@ def check_cached(
     return result
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = x.shape[3] // 2
-    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+def reference(
+    query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, weights: Tensor | None, eps: float, rounds: bool
+) -> tuple[Tensor, Tensor]:
+    def rotated(x: Tensor, row: int) -> Tensor:
+        if weights is not None:
+            wide = widened(x) * (widened(x).square().mean(3, keepdim=True) + eps).rsqrt()
+            x = ((wide.to(x.dtype) if rounds else wide) * weights[row]).to(x.dtype)
+        half = x.shape[3] // 2
+        return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+    return rotated(query, 0), rotated(query[:, :0] if key is None else key, 1)
 
 
-def reference(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _rotated(query, cos, sin), _rotated(query[:, :0] if key is None else key, cos, sin)
-
-
-def reference_cached(
-    query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, index: Tensor
-) -> Tensor:
+def reference_cached(*arguments: Any) -> Tensor:
+    query, key, value, cos, sin, keys, values, index, *norm = arguments
+    query, key = reference(query, key, cos, sin, *norm)
     places = index if index.dim() else index + torch.arange(-key.shape[2], 0, device="cpu")
-    keys.index_copy_(2, places, _rotated(key, cos, sin))
+    keys.index_copy_(2, places, key)
     values.index_copy_(2, places, value)
-    return _rotated(query, cos, sin)
+    return query
 
 
 def _by_tokens(planner: Planner, x: Operand) -> tuple[Operand, int, int]:
@@ -99,6 +111,7 @@ def _launch(
     vector = gcd(*(x.vector(depth // 2, *strides) for x in (*sources, cos, sin, *targets)))
     named = {"index": None, "fault": targets[0], "cache_strides": (0, 0, 0), "bound": 0} | named
     named |= zip(("QUERY_STEP", "KEY_STEP", "VALUE_STEP"), steps, strict=False)
+    named |= zip(("QUERY_PITCH", "KEY_PITCH", "VALUE_PITCH"), pitches, strict=False)
     named |= zip(("query", "key", "value"), (*sources, None), strict=False)
     named |= zip(("queries", "keys", "values"), (*targets, targets[0]), strict=False)
     planner.launch_each(
@@ -113,20 +126,29 @@ def _launch(
         cosines=cos,
         sines=sin,
         tokens=divisor(tokens),
-        pitches=pitches,
         angle_strides=tuple(angle_strides),
         **named,
     )
 
 
-def plan(
-    planner: Planner, results: tuple[Operand, Operand], query: Operand, key: Operand | None, cos: Operand, sin: Operand
-) -> None:
-    _launch(planner, (query, key or query.view(results[1].shape)), (cos, sin), results)
+def _norm(planner: Planner, weights: Operand | None, eps: float, rounds: bool) -> dict[str, Any]:
+    """Returns the shader's arguments for a norm."""
+    bits = struct.unpack("I", struct.pack("f", eps))[0]
+    return {
+        "NORM": bool(weights),
+        "weights": weights and strided.dense(planner, weights),
+        "EPS": bits,
+        "ROUNDS": rounds,
+    }
 
 
-def plan_cached(planner: Planner, result: Operand, *operands: Operand) -> None:
-    query, key, value, cos, sin, keys, values, index = operands
+def plan(planner: Planner, results: tuple[Operand, Operand], *arguments: Any) -> None:
+    query, key, cos, sin, *norm = arguments
+    _launch(planner, (query, key or query.view(results[1].shape)), (cos, sin), results, **_norm(planner, *norm))
+
+
+def plan_cached(planner: Planner, result: Operand, *arguments: Any) -> None:
+    query, key, value, cos, sin, keys, values, index, *norm = arguments
     by_batch, by_head, by_place, step = strides = walk.used_strides(keys)
     if step != 1 or strides != walk.used_strides(values):
         raise NoShader("its shader needs two caches with the same strides, and adjacent elements in each head")
@@ -140,17 +162,19 @@ def plan_cached(planner: Planner, result: Operand, *operands: Operand) -> None:
         fault=FAULT,
         cache_strides=(by_batch, by_place, by_head),
         bound=keys.shape[2],
+        **_norm(planner, *norm),
     )
 
 
+_NORM = "Tensor? weights=None, float eps=0.0, bool rounds=False"
 rotary = Operator(
-    "_rotary(Tensor query, Tensor? key, Tensor cos, Tensor sin) -> (Tensor, Tensor)", check, reference, plan
+    f"_rotary(Tensor query, Tensor? key, Tensor cos, Tensor sin, {_NORM}) -> (Tensor, Tensor)", check, reference, plan
 )
 # Returns the rotated queries, and copies the rotated keys and the values to the places `index` of two caches. An index
 # with no dimensions is the place after the last of consecutive ones.
 rotary_cached = Operator(
     "_rotary_cached(Tensor query, Tensor key, Tensor value, Tensor cos, Tensor sin, Tensor(a!) keys, "
-    "Tensor(b!) values, Tensor index) -> Tensor",
+    f"Tensor(b!) values, Tensor index, {_NORM}) -> Tensor",
     check_cached,
     reference_cached,
     plan_cached,
