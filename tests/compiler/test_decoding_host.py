@@ -3,9 +3,10 @@
 import inspect
 from unittest import mock
 
+import pytest
 import torch
 import transformers
-from front_ends import assert_close, dynamo
+from front_ends import assert_close, dynamo, places
 from support import DEVICE, downloads, however_long
 from torch import nn
 
@@ -59,3 +60,46 @@ def test_a_replay_keeps_the_commands_of_a_bounded_number_of_calls():
         assert [compiled(x).cpu()[0] for x in inputs] == list(range(1, 41))
         assert [compiled(inputs[0]).cpu()[0] for _ in range(40)] == [1] * 40
     assert added.call_count < 50 and len(added.call_args.args[0]._commands) <= 16
+
+
+def replays():
+    return mock.patch.object(replay.Replay, "run", autospec=True, side_effect=replay.Replay.run)
+
+
+@places
+def test_an_int_that_only_offsets_positions_is_replayed_at_every_value(device):
+    def function(first, x, second):
+        return first + 1, (x + max(first - 5, 0)) * (second - x), second * 2, x - first
+
+    compiled, x = dynamo(function, (), dynamic=True), torch.arange(4)
+    torch._dynamo.mark_static(given := x.to(device))
+    for first, second in ((2, 9), (7, 3), (2**40, 4), (3, 3)):
+        with replays() as replayed:
+            actual = compiled(first, given, second)
+        assert replayed.called
+        assert_close(actual, function(first, x, second))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, n: (x + n)[:n], lambda x, n: x.int().sum(dtype=torch.int32) + n, lambda x, n: (x + n) * (n / 2)],
+    ids=["a size", "another dtype", "a float"],
+)
+def test_an_int_with_other_uses_stays_a_number(function):
+    compiled, x = dynamo(function, ()), torch.arange(6)
+    for n in (2, 3, 4):
+        assert_close(compiled(x.to(DEVICE), n), function(x, n))
+
+
+@pytest.mark.exhaustive
+def test_a_sliding_cache_is_replayed_before_and_after_it_fills():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(
+        **sizes, num_hidden_layers=1, vocab_size=32, sliding_window=8, initializer_range=0.5, eos_token_id=None
+    )
+    model, prompt = transformers.MistralForCausalLM(config).eval(), torch.randint(1, 32, (1, 2))
+    options = {"max_new_tokens": 12, "cache_implementation": "static", "pad_token_id": 0}
+    expected = model.generate(prompt, **options)
+    with replays() as replayed:
+        actual = model.to(DEVICE).generate(prompt.to(DEVICE), **options)
+    assert torch.equal(actual.cpu(), expected) and replayed.call_count >= 11

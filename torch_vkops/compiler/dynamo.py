@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import runtime
-from torch_vkops.compiler import executable, skipped, subclasses, trace, weights
+from torch_vkops.compiler import executable, offsets, skipped, subclasses, trace, weights
 from torch_vkops.compiler.executable import Executable, Settings
 from torch_vkops.compiler.symbols import DynamicInputs, numbers_of
 from torch_vkops.dispatch import library
@@ -174,10 +174,11 @@ def backend(
         runtime.adapter()
     except NoDeviceError as error:
         return executable.without_device(source, str(error))
+    compile_graph = functools.partial(offsets.compile_with_offsets, functools.partial(_Compiled, settings=settings))
     if not any(map(tracing.is_wrapper, examples)):
-        return _Compiled(source, examples, settings)
+        return compile_graph(source, examples)
     unwrap = subclasses.unwrapper(examples)
-    compiled = _Compiled(subclasses.with_inner_inputs(source, examples, "example_value"), unwrap(examples), settings)
+    compiled = compile_graph(subclasses.with_inner_inputs(source, examples, "example_value"), unwrap(examples))
     return internals.untraced(lambda *args: compiled(*unwrap(args)))
 
 

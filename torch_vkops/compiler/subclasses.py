@@ -56,20 +56,16 @@ def with_inner_inputs(original: GraphModule, examples: Sequence[Any], fake_key: 
 
     `fake_key` is where a node's metadata has its fake value.
     """
-    graph = torch.fx.Graph()
-    copies: dict[Node, Node] = {}
-    graph.output(graph.graph_copy(original.graph, copies))
-    source = GraphModule(original, graph)
+    source = tracing.copy_graph(original, examples)
+    graph = source.graph
     body = next(node for node in graph.nodes if node.op != "placeholder")
-    for first, example in zip(original.graph.nodes, examples, strict=False):
-        node, state = copies[first], {"is_module_state": tracing.is_module_state(first, example)}
-        node.meta |= state
+    for node, example in zip(list(graph.nodes), examples, strict=False):
         if tracing.is_wrapper(example):
             inner = {}
             for path, fake in inner_tensors(node.meta[fake_key]):
                 with graph.inserting_before(node):
                     inner[path] = graph.placeholder(node.name + path.replace(".", "_"))
-                inner[path].meta |= state | {fake_key: fake}
+                inner[path].meta = node.meta | {fake_key: fake}
             _replace_accesses(node, inner)
             if node.users:
                 source.add_module(name := f"rebuild_{node.name}", Rebuild(example))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
@@ -67,6 +67,15 @@ def is_module_state(placeholder: Node, example: Any) -> bool:
         return True
     source = getattr(placeholder, "_dynamo_source", None)
     return isinstance(example, torch.Tensor) and source is not None and "._buffers[" in source.name
+
+
+def copy_graph(original: GraphModule, examples: Sequence[Any]) -> GraphModule:
+    """Returns a copy of a graph, for which `is_module_state` still works. Dynamo's own must keep its inputs."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(original.graph, {}))
+    for node, first, example in zip(graph.nodes, original.graph.nodes, examples, strict=False):
+        node.meta["is_module_state"] = is_module_state(first, example)
+    return GraphModule(original, graph)
 
 
 def has_own_kernel(operator: OpOverload) -> bool:
