@@ -165,8 +165,8 @@ def test_attention_reads_a_cache_up_to_the_last_key_that_is_shown():
         return F.scaled_dot_product_attention(query, cache, cache, mask)
 
     compiled, (query, new) = dynamo(attend, ()), torch.randn(2, 2, 2, 1, 16).half()
-    for shown in (0, 1, 65, 600):
-        cache, mask = torch.randn(2, 2, 600, 16).half(), torch.zeros(2, 1, 1, 600, dtype=torch.bool)
+    for shown, length in ((0, 600), (1, 600), (600, 600), (65, 528), (130, 560)):  # the length becomes dynamic
+        cache, mask = torch.randn(2, 2, length, 16).half(), torch.zeros(2, 1, 1, length, dtype=torch.bool)
         mask[0, ..., shown // 2 : shown] = True  # the other sample sees no key
         expected = attend(query, cache, new, mask)
         cache[:, :, max(shown, 1) :] = torch.nan

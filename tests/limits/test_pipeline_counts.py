@@ -40,7 +40,7 @@ def attention(x, batch, length, size, queries=None, masked=False):
     queries = queries or length
     query, key = (x(batch, rows, HEADS, size).permute(0, 2, 1, 3) for rows in (queries, length))
     mask = x(batch, 1, queries, length) if masked else None
-    return "_attention", query, query, key, key, mask, False, None, False, None
+    return "_attention", query, query, key, key, mask, False, None, False, None, None
 
 
 def layer_norm(x, batch, length, _):

@@ -74,11 +74,11 @@ def trim(graph: Graph) -> None:
         mask, keys = given["attn_mask"], value(given["key"]).shape[-2]
         if not mask or not touches(caches, given["key"]) or 0 in value(mask).shape:
             continue
-        if value(mask).dtype != torch.bool or value(mask).shape[-1:] != (keys,) or not isinstance(keys, int):
-            graph.note(node, "it reads the whole cache: its mask is not boolean, or has no fixed number of keys")
-        elif keys >= _LEAST_KEYS:
+        if value(mask).dtype != torch.bool or value(mask).shape[-1:] != (keys,):
+            graph.note(node, "it reads the whole cache: its mask is not boolean, or is the same for every key")
+        elif graph.example(keys) >= _LEAST_KEYS:
             if mask not in extents or touches(mutated, mask):
                 like = replace(value(mask), dtype=torch.int32)
-                counts = graph.add(node, _counts, keys, like=like.resized((EXTENT_LENGTH, keys)))
+                counts = graph.add(node, _counts, graph.size(keys), like=like.resized((EXTENT_LENGTH, keys)))
                 extents[mask] = graph.add(node, _extent, mask, counts, like=like.resized((EXTENT_LENGTH,)))
             node.args, node.kwargs = tuple((given | {"extent": extents[mask]}).values()), {}
