@@ -57,5 +57,5 @@ linear("empty_n", T(3, 8), *int4(0, 8), dtypes=FP32)
 
 for _rows in (1, 8, 4096):
     large("quantized_linear", T(_rows, 8192), *int4(2**18, 8192, 32), None, 32, dtypes=FP16)
-large("quantized_linear", T(512, 2048), *int8(8192, 2048))
+large("quantized_linear", T(512, 2048), *int8(8192, 2048), dtypes=FLOATS)
 large("quantized_linear", T(1, 2**30), *int8(1, 2**30), dtypes=FP32)
