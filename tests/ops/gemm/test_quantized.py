@@ -148,7 +148,7 @@ def test_other_divisions_of_the_work(rows, teams):
     x, weight, bias, residual, *quantized = made(
         torch.float16, T(rows, 1048), T(19, 1048), T(19), T(rows, 19), *int8(19, 1048)
     )
-    with planning_with(Planner, "choose", lambda *_, **__: few_rows._Teams(*teams)), shaders() as ran:
+    with planning_with(Planner, "choose", lambda *_, **__: few_rows._FewRowsConfig(*teams)), shaders() as ran:
         check("_matmul", x, weight.t(), bias, **fused(torch.float16, residual, "relu"))
         check("quantized_linear", x, *quantized, bias)
     assert ran.count("few_rows") == 2

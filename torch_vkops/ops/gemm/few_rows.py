@@ -17,7 +17,7 @@ _BUSY = 512  # invocations that keep a compute unit's loads in flight
 ROW_BUCKETS = 1, 2, 4, _BLOCK_ROWS  # an m for each pipeline
 
 
-class _Teams(NamedTuple):
+class _FewRowsConfig(NamedTuple):
     """How gemm/few_rows.comp divides its work. All but `splits` are its specialization constants."""
 
     threads: int
@@ -36,7 +36,7 @@ class _Loads(NamedTuple):
     quantized: bool
 
 
-def _configs(problem: Problem, limits: Limits, loads: _Loads) -> list[_Teams]:
+def _configs(problem: Problem, limits: Limits, loads: _Loads) -> list[_FewRowsConfig]:
     """Returns the shader's candidates. The first has four columns to a team, and lanes enough to fill the device."""
     if problem.m > _MOST_ROWS or not loads.widest:
         return []
@@ -52,19 +52,21 @@ def _configs(problem: Problem, limits: Limits, loads: _Loads) -> list[_Teams]:
             wanted = max(min(filling, problem.k // loaded), ceil_div(problem.k, gemm.CHAIN), _MOST_SUMS)
             first = min(power_of_two(wanted), threads)
             for lanes in dict.fromkeys((first, first // 2 if first == threads else 2 * first)):
-                configs.append(_Teams(threads, lanes, rows, columns, loaded, ceil_div(problem.k, lanes * gemm.CHAIN)))
+                configs.append(
+                    _FewRowsConfig(threads, lanes, rows, columns, loaded, ceil_div(problem.k, lanes * gemm.CHAIN))
+                )
     return configs
 
 
 def _candidates(
     problem: Problem, tiled: Problem, limits: Limits, fragment: Fragment | None, loads: _Loads
-) -> list[_Teams | Choice]:
+) -> list[_FewRowsConfig | Choice]:
     return [*ranking.ranked(tiled, limits, fragment), *_configs(problem, limits, loads)]
 
 
 def _default(
     problem: Problem, tiled: Problem, limits: Limits, fragment: Fragment | None, loads: _Loads
-) -> _Teams | Choice:
+) -> _FewRowsConfig | Choice:
     """Returns the choice without autotuning. Weights that are not quantized then always take tiles."""
     if loads.quantized and problem.m <= (_BLOCK_ROWS if fragment else _MOST_ROWS):
         return _configs(problem, limits, loads)[0]
@@ -78,7 +80,7 @@ def plan(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Probl
     loads = _Loads(0 if a.prologue else widest, itemsize, b.scales is not None)
     tiled, fragment = gemm.tiling(limits, a, b, problem)
     choice = planner.choose(_candidates, problem, tiled, limits, fragment, loads, default=_default)
-    if not isinstance(choice, _Teams):
+    if not isinstance(choice, _FewRowsConfig):
         gemm.plan_tiled(planner, result, a, b, problem, epilogue, Geometry(), choice)
         return
     row_blocks = ceil_div(problem.m, choice.rows)
