@@ -15,6 +15,7 @@ from ops.oracles import ORACLES, assert_right
 from ops.samples import TYPICAL
 from torch_vkops import runtime
 from torch_vkops.dispatch.library import Operator
+from torch_vkops.execution import planning
 from torch_vkops.runtime import commands, stream
 from torch_vkops.runtime.queue import Queue
 from torch_vkops.runtime.staging import CHUNK
@@ -41,6 +42,7 @@ def traffic():
 
 def in_one_submit(function, *args, **kwargs):
     """Returns the result, having checked the counts, and that a full barrier stands on each side of each transfer."""
+    planning.current_limits()  # a process's first plan may probe the device
     with traffic() as (submits, wait):
         result = function(*args, **kwargs)
     assert (len(submits), wait.call_count) == (1, 1)
