@@ -23,12 +23,14 @@ void locate_bands(Job job, int first) {
   UNROLLED(pass, PASSES) ahead[pass] = fetch_strip(job, row_in_tile(0, pass));
 }
 
-// Stores fragment row `band` of this subgroup, from fragment column `first`.
-void store_band(Job job, int band, int first) {
-  if (band >= DOWN) return;
+// Stores this subgroup's band number `index`. They are counted down each column of bands in turn.
+void store_band(Job job, int index) {
+  int band = index % DOWN, first = index / DOWN * BAND_FRAGMENTS;
+  if (first >= ACROSS) return;
+  if (band == 0 && first > 0) locate_bands(job, first);
   UNROLLED(j, BAND_FRAGMENTS) {
     uint at = gl_SubgroupID * BAND + j * FRAGMENT_N / 4;
-    coopMatStore(sums[band % DOWN * ACROSS + first % ACROSS + j], tiles, at, SUMS_PITCH, BY_ROWS);
+    coopMatStore(sums[band * ACROSS + first % ACROSS + j], tiles, at, SUMS_PITCH, BY_ROWS);
   }
   share_bands();
   vec4 totals[PASSES];
@@ -44,22 +46,16 @@ void store_band(Job job, int band, int first) {
   }
 }
 
-// The loop over bands is written out because it holds barriers; see cooperative.glsl.
-void store_column_of_bands(Job job, int first) {
-  if (first >= ACROSS) return;
-  if (first > 0) locate_bands(job, first);
-  store_band(job, 0, first);
-  store_band(job, 1, first);
-  store_band(job, 2, first);
-  store_band(job, 3, first);
-  store_band(job, 4, first);
-  store_band(job, 5, first);
-  store_band(job, 6, first);
-}
-
-// Stores all the sums of a job. Call `locate_bands(job, 0)` first.
+// Stores all the sums of a job. Call `locate_bands(job, 0)` first. The loop is written out because it holds barriers;
+// see cooperative.glsl. Mesa compiles every call, even one that does nothing, so there are no more than a tile can need.
 void store_bands(Job job) {
-  store_column_of_bands(job, 0);
-  store_column_of_bands(job, BAND_FRAGMENTS);
-  store_column_of_bands(job, 2 * BAND_FRAGMENTS);
+  store_band(job, 0);
+  store_band(job, 1);
+  store_band(job, 2);
+  store_band(job, 3);
+  store_band(job, 4);
+  store_band(job, 5);
+  store_band(job, 6);
+  store_band(job, 7);
+  store_band(job, 8);
 }

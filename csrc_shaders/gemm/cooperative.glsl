@@ -20,7 +20,7 @@ void put_split(bool is_b, uint row, int down, uint depth, uvec4 first, uvec4 sec
 #include "gemm/core.glsl"
 
 layout(constant_id = 20) const int OWN_M = 32;  // at most seven fragments
-layout(constant_id = 21) const int OWN_N = 32;  // one or three times a power of two
+layout(constant_id = 21) const int OWN_N = 32;  // a power of two, or three times one if DOWN is at most 3
 layout(constant_id = 22) const int SLICES = 1;
 layout(constant_id = 23) const int SUBGROUP = 32;
 layout(constant_id = 24) const int FRAGMENT_M = 16;
@@ -47,7 +47,7 @@ const int B_START = A_LINES * A_PITCH, OPERANDS = B_START + B_LINES * B_PITCH;
 // the operands, and cut in three if OWN_N is no power of two. Their rows have two chunks of padding, to avoid bank
 // conflicts.
 const int WHOLE_BANDS = THREADS / SUBGROUP * FRAGMENT_M * (OWN_N / 4 + 2), HALF_N = ACROSS > 1 ? OWN_N / 2 : OWN_N;
-const int FITTING_N = WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N;
+const int FITTING_N = DOWN > 4 ? OWN_N : WHOLE_BANDS > OPERANDS ? HALF_N : OWN_N;  // a subgroup has at most nine bands
 const int BAND_N = IS_MULTIPLE(ACROSS, 3) ? OWN_N / 3 : FITTING_N, SUMS_PITCH = BAND_N / 4 + 2;
 const int BAND = FRAGMENT_M * SUMS_PITCH, BANDS = THREADS / SUBGROUP * BAND;
 

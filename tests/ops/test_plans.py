@@ -243,6 +243,7 @@ def test_there_is_a_tile_and_each_fits(dtype, limits):
         assert tile.m % tile.own_m == tile.n % tile.own_n == 0
         if fragment:
             assert tile.own_m % fragment[0] == tile.own_n % fragment[1] == tile.k % (fragment[2] * tile.slices) == 0
+            assert tile.own_m // fragment[0] <= (7 if tile.own_n % 3 else 3)  # the bands that gemm/bands.glsl stores
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 49, 641, 65535, 65536, 2**30 + 1, 2**31 - 1])
