@@ -17,11 +17,15 @@ def _heads(case: CaseMaker) -> tuple[torch.Tensor, ...]:
     return query, key, value
 
 
+def _rotated(*tensors: torch.Tensor) -> torch.Tensor:
+    return torch.cat(rotary(*tensors), 1)
+
+
 def cases() -> list[Case]:
     long_heads = [(1, 1, n, 16) for n in (3, 2100, 2100)]
     attend = F.scaled_dot_product_attention
     return [
         *(case("attention", attend, *_heads(case), feature=case.coopmat) for case in map(CaseMaker, FLOATS)),
         CaseMaker(torch.float32)("attention with split keys", attend, *long_heads),
-        CaseMaker(torch.float16)("rotary embedding", rotary, (2, 4, 5, 16), (2, 2, 5, 16), (5, 16), (5, 16)),
+        CaseMaker(torch.float16)("rotary embedding", _rotated, (2, 4, 5, 16), (2, 2, 5, 16), (5, 16), (5, 16)),
     ]

@@ -20,7 +20,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import walk
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
-from torch_vkops.plan.planner import FAULT, NoShader, Planner, divisor
+from torch_vkops.plan.planner import FAULT, Planner, divisor
 from torch_vkops.plan.symbols import gcd
 
 _NAME = "rotary"
@@ -151,7 +151,7 @@ def plan_cached(planner: Planner, result: Operand, *arguments: Any) -> None:
     query, key, value, cos, sin, keys, values, index, *norm = arguments
     by_batch, by_head, by_place, step = strides = walk.used_strides(keys)
     if step != 1 or strides != walk.used_strides(values):
-        raise NoShader("its shader needs two caches with the same strides, and adjacent elements in each head")
+        raise RuntimeError(f"{_NAME}: the caches must have the same strides, and adjacent elements in each head")
     _launch(
         planner,
         (query, key, value),
