@@ -56,6 +56,14 @@ def _compiled(function: Callable[..., torch.Tensor], device: torch.device) -> Ca
     return function if device.type == "cpu" else torch.compile(function, backend="vkops")
 
 
+def _static_cache(model: Any, length: int) -> tuple[Any, dict[str, Any]]:
+    """Returns a cache, and the keyword that passes it to the model, whose name depends on transformers' version."""
+    import transformers
+
+    cache = transformers.StaticCache(config=model.config, max_cache_len=length)
+    return cache, {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
+
+
 def _worst(errors: list[float]) -> float:
     return torch.tensor(errors).max().item()  # unlike Python's `max`, this keeps any NaN
 
@@ -66,15 +74,12 @@ def steps(workload: Workload, bits: int, with_prompt: bool, device: torch.device
     The figures are microseconds for a token, then for the prompt, and on our device the peak memory. That leaves out
     the cache, and is a fraction of the fp16 weights.
     """
-    import transformers
-
     (length, count), (model, reference, nbytes) = lengths(workload), _models(workload, bits, device)
     ids = library_models.tokens(workload.batch, length)
     expected = reference(ids.to(timing.peer_device())).logits.cpu()
     del reference
     prompt, tokens = ids.to(device), [token.contiguous().to(device) for token in ids[:, :count].split(1, dim=1)]
-    cache = transformers.StaticCache(config=model.config, max_cache_len=length)
-    given = {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
+    cache, given = _static_cache(model, length)
     model(tokens[0], **given)  # allocates the cache
 
     # One function for both lengths would have dynamic sizes. The cache is an argument, as it is in `generate`.
@@ -121,8 +126,13 @@ def generation(workload: Workload, device: torch.device, turn: Turn) -> Outcome:
     """Times `generate` with each of `SAMPLING`. A figure is for one token, with its share of a short prompt's time."""
     model, reference, _ = _models(workload, 16, device)
     prompt, count = library_models.tokens(workload.batch, 8).to(device), lengths(workload)[1]
-    given = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count, "cache_implementation": "static"}
-    calls = [functools.partial(model.generate, prompt, **given, **options) for options in SAMPLING.values()]
+    cache, given = _static_cache(model, prompt.shape[1] + count)  # with a new one, CUDA would record its graph again
+
+    def generate(**options: Any) -> torch.Tensor:
+        cache.reset()
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **given, **options)
+
+    calls = [functools.partial(generate, **options) for options in SAMPLING.values()]
 
     def check(call: functools.partial[torch.Tensor]) -> float:
         """Returns how far the chosen tokens' logits fall short of the reference's top k. Rounding may break a tie."""
