@@ -31,7 +31,7 @@ aten = torch.ops.aten
 _Epilogue = tuple[list[int], list[Any]]  # bytecode that has no operands, and its scalars
 
 
-class _Projection(NamedTuple):
+class _RowLayer(NamedTuple):
     """A linear layer's node, and its arguments. `weight` has a row for each result."""
 
     node: Node
@@ -55,12 +55,12 @@ class _Projection(NamedTuple):
         return before_reshapes(self.input), self.group_size, *dtypes
 
 
-def _layer(node: Node) -> _Projection:
+def _layer(node: Node) -> _RowLayer:
     *given, operands, code, scalars = arguments(node).values()
     if node.target is matmul.overload:
         input, transposed, bias = given
         given = [input, transposed.args[0], None, bias, None]
-    return _Projection._make((node, *given, operands or [], code, scalars or []))
+    return _RowLayer._make((node, *given, operands or [], code, scalars or []))
 
 
 def _suits(node: Node, foldable: set[Node]) -> bool:
@@ -76,7 +76,7 @@ def _suits(node: Node, foldable: set[Node]) -> bool:
     return sized and usual and weight.strides == (weight.shape[1], 1)
 
 
-def _before_product(layer: _Projection) -> _Epilogue | None:
+def _before_product(layer: _RowLayer) -> _Epilogue | None:
     """Returns the rest of an epilogue whose last step alone reads its one operand, and multiplies by it."""
     *steps, last = bytecode.decode(layer.code, 2 + len(layer.scalars))
     previous = 1 + len(layer.scalars) + len(steps) if steps else 0
@@ -86,7 +86,7 @@ def _before_product(layer: _Projection) -> _Epilogue | None:
     return bytecode.encode(renumbered), layer.scalars
 
 
-def _gate(layer: _Projection, layers: set[Node]) -> tuple[list[_Projection], _Epilogue] | None:
+def _gate(layer: _RowLayer, layers: set[Node]) -> tuple[list[_RowLayer], _Epilogue] | None:
     """If `layer` ends by multiplying by another, returns both, with the activated one first, and its activation."""
     if len(layer.operands) != 1 or (source := before_reshapes(layer.operands[0], alone=True)) not in layers:
         return None
@@ -103,7 +103,7 @@ def _gate(layer: _Projection, layers: set[Node]) -> tuple[list[_Projection], _Ep
     return (pair, activation) if keeps_dtype and len(activation[1]) <= MOST_SCALARS else None
 
 
-def _joined(graph: Graph, before: Node, layers: list[_Projection], gated: bool, epilogue: _Epilogue) -> Node:
+def _joined(graph: Graph, before: Node, layers: list[_RowLayer], gated: bool, epilogue: _Epilogue) -> Node:
     """Inserts the node that computes `layers` before the node `before`."""
     first = layers[0]
     weights, scales, biases = (list(filter(None, column)) for column in zip(*(x[2:5] for x in layers), strict=True))
@@ -118,7 +118,7 @@ def _joined(graph: Graph, before: Node, layers: list[_Projection], gated: bool, 
     return node
 
 
-def _join_side_by_side(graph: Graph, layers: list[_Projection]) -> None:
+def _join_side_by_side(graph: Graph, layers: list[_RowLayer]) -> None:
     joined, start = _joined(graph, layers[0].node, layers, False, (layers[0].code, layers[0].scalars)), 0
     for layer in layers:
         like = value(joined).resized((1, layer.width))
