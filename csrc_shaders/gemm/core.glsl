@@ -37,13 +37,14 @@ layout(push_constant) uniform Arguments {
   Source scales;
 #endif
   Target target;
-  Divisor out_width, out_area, sharers;  // the last is the number of tiles that share a tile of the image
+  Divisor out_width, out_area;
 #ifdef VOLUME
   Divisor out_height;
 #endif
   int m, n, k, batches, splits;
   int a_pitch, b_pitch, a_batch_stride, b_batch_stride;
   int height, width;
+  uint sharers_multiplier;  // of a Divisor: see `job_at`. Push constants are scarce, so its size is computed there
   uint workgroups;  // in the whole launch, which may be run as several smaller grids
 };
 
@@ -103,9 +104,9 @@ int rows_of_a() { return PATCH ? m + m / width + 1 : m; }
 // Decodes a job's index. Consecutive jobs share a tile of the image. An index past the end gives batch >= batches.
 Job job_at(uint index) {
   Job job;
-  uint images = (uint(rows_of_a()) + TILE_RESULTS - 1) / TILE_RESULTS;
-  if (OUT_KIND == NCHW) images = (uint(n) + TILE_N - 1) / TILE_N;
-  int sharer = split(index, sharers), image;
+  uint tiles_m = (uint(rows_of_a()) + TILE_RESULTS - 1) / TILE_RESULTS, tiles_n = (uint(n) + TILE_N - 1) / TILE_N;
+  uint images = OUT_KIND == NCHW ? tiles_n : tiles_m, sharers = OUT_KIND == NCHW ? tiles_m : tiles_n;
+  int sharer = split(index, Divisor(sharers, sharers_multiplier)), image;
   if (BATCHED || PARTIAL) image = split(index, int(images));
   else {
     image = int(min(index, images - 1));

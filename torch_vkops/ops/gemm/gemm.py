@@ -227,6 +227,7 @@ def plan_tiled(
         own["REPEAT"] = tile.repeat if thin else jobs > 1
     a_vector, b_vector = (1 if thin and factor.vector < widest else min(factor.vector, widest) for factor in (a, b))
     stored = 1 if thin and problem.n % widest else 4
+    sharers = ceil_div(problem.m, tile.m) if geometry.out_kind == Kind.NCHW else ceil_div(problem.n, tile.n)
     if volume := len(geometry.size) == 3:
         own["out_height"] = divisor(geometry.out_size[1])
     shader, threads = tiled_shader(limits, dtype, volume), tiles.threads(tile, limits, shape)
@@ -262,7 +263,7 @@ def plan_tiled(
         b=b.operand,
         zeros=None,
         BATCHED=thin or problem.batches > 1,
-        sharers=divisor(ceil_div(problem.m, tile.m) if geometry.out_kind == Kind.NCHW else ceil_div(problem.n, tile.n)),
+        sharers_multiplier=divisor(sharers)[1],
         workgroups=groups,
         a_pitch=a.pitch,
         b_pitch=b.pitch,
