@@ -16,7 +16,7 @@ import gc, json, os, sys, time
 import torch
 torch_seconds, before = time.process_time(), set(sys.modules)
 sys.pycache_prefix, sys.dont_write_bytecode = sys.argv[1], False
-for collecting in (False, True, True, True, True):
+for collecting in (False, *[True] * 9):
     if child := os.fork():
         os.waitpid(child, 0)
         continue
@@ -36,7 +36,7 @@ for collecting in (False, True, True, True, True):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     done = isolation.python("-c", IMPORTS, tmp_path_factory.mktemp("bytecode"), fresh=True)
-    assert len(done.stdout.splitlines()) == 5, done.stderr
+    assert len(done.stdout.splitlines()) == 10, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 

@@ -294,7 +294,7 @@ def attention(shrink: int) -> Iterator[BenchCase]:
             attend,
             {"torch": attend},
             flops=4 * math.prod(shape) * shape[2],
-            ends_in=lambda *tensors: (attention_operator, (*tensors, None, False, None, False, None)),
+            ends_in=lambda *tensors: (attention_operator, (*tensors, None, False, None, False, None, None)),
         )
 
 
