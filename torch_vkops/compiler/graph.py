@@ -28,6 +28,7 @@ aten = torch.ops.aten
 Size = Any  # an int, or an expression
 # Operators that return the same elements in the same order, in another shape.
 RESHAPES = {aten.reshape.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
+_REARRANGING = {*RESHAPES, aten.permute.default, aten.transpose.int, aten.t.default}
 _CASTING_VIEWS = {aten.view.dtype, aten.view_as_complex.default, aten.view_as_real.default}
 
 
@@ -269,13 +270,24 @@ class Graph:
         """Returns the memories passed to operators like `as_strided`, to untraced code or to another library."""
         return self._passed_to(lambda node: _is_untraced(node) or is_foreign(node.target) or reads_raw_memory(node))
 
+    def with_bases(self, memories: set[object]) -> set[object]:
+        """Returns `memories`, and those of the tensors that they are reshapes or permutes of.
+
+        The two differ where a pass has replaced a node with a view of a fused one, since the view inherits the `Value`.
+        """
+        found = set(memories)
+        for node in reversed(self.nodes):
+            if node.target in _REARRANGING and touches(found, node):
+                found |= memories_of(node.all_input_nodes[:1])
+        return found
+
     def _passed_to(self, chosen: Callable[[Node], bool]) -> set[object]:
         """Returns the memories of the arguments of all nodes for which `chosen` is true."""
         return memories_of([source for node in filter(chosen, self.nodes) for source in node.all_input_nodes])
 
     def foldable(self) -> set[Node]:
         """Returns the nodes that depend only on the weights, and whose memory is not written, returned or large."""
-        pinned = self.mutated() | self.returned() | self.unfolded
+        pinned = self.with_bases(self.mutated() | self.returned()) | self.unfolded
         pinned |= self._passed_to(_is_untraced) - memories_of(self.inputs)  # these may be returned as views
         found: set[Node] = set()
         for node in self.nodes:

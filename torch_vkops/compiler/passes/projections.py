@@ -136,7 +136,8 @@ def _join_gates(graph: Graph, layers: set[Node], mutated: set[object]) -> None:
 
 
 def join(graph: Graph) -> None:
-    foldable, mutated, exposed = graph.foldable(), graph.mutated(), graph.exposed()
+    foldable, mutated = graph.foldable(), graph.mutated()
+    observed = graph.with_bases(mutated | graph.exposed())
     layers = {node for node in graph.calls(matmul.overload, quantized_linear.overload) if _suits(node, foldable)}
     _join_gates(graph, layers, mutated)
     groups: dict[tuple[Any, ...], list[Node]] = {}
@@ -146,7 +147,7 @@ def join(graph: Graph) -> None:
     for group in groups.values():
         for start in range(0, len(group) - 1, MOST_LAYERS):
             nodes = group[start : start + MOST_LAYERS]
-            if touches(mutated | exposed, *nodes) or is_disturbed(nodes, nodes[-1], mutated):
+            if touches(observed, *nodes) or is_disturbed(nodes, nodes[-1], mutated):
                 graph.note(nodes[0], "not joined with the other layers of its row: a result is returned or written to")
             elif any(value(node).shape[-1] * value(node).dtype.itemsize % VECTOR_BYTES for node in nodes[:-1]):
                 graph.note(nodes[0], "not joined with the other layers of its row: their slices would not be aligned")

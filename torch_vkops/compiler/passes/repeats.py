@@ -19,7 +19,7 @@ def _is_free(node: Node) -> bool:
 def merge(graph: Graph) -> None:
     """Finds the nodes that are equal, and replaces those that would cost a launch by the first of them."""
     mutated, raw = graph.mutated(), graph.viewed_raw()
-    observed = mutated | graph.exposed()
+    observed = graph.with_bases(mutated | graph.exposed())
     first: dict[tuple[Any, str], Node] = {}
     equal: dict[Node, Node] = {}  # the first node with the same value
     computed: dict[Node, Node] = {}  # for such a first node, the first with its value that is stored
