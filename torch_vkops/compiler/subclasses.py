@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_vkops.torch_device import tracing
+from torch_vkops.torch_device import symbolic, tracing
 
 
 def inner_tensors(item: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -22,22 +22,31 @@ def inner_tensors(item: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from inner_tensors(getattr(item, name), f"{path}.{name}")
 
 
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return torch.Size(map(symbolic.example, tensor.shape)), tuple(map(symbolic.example, tensor.stride()))
+
+
 class Rebuild(torch.nn.Module):
-    """Builds a wrapper like `example` from its `inner_tensors`. It keeps none of the example's tensors alive."""
+    """Builds a wrapper like `example` from its `inner_tensors`. It keeps none of the example's tensors alive.
+
+    Its sizes and strides follow an inner tensor that has the example's, if there is one, since they may be dynamic.
+    """
 
     def __init__(self, example: Any) -> None:
         super().__init__()
         names, self._context = example.__tensor_flatten__()
-        self._kind, self._layout = type(example), (example.shape, example.stride())
+        self._kind, self._layout = type(example), _layout(example)
         parts = {name: getattr(example, name) for name in names}
         self._parts = {name: Rebuild(part) if tracing.is_wrapper(part) else None for name, part in parts.items()}
+        self._like = next((name for name, part in parts.items() if _layout(part) == self._layout), None)
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self._take(iter(tensors))
 
     def _take(self, tensors: Iterator[torch.Tensor]) -> torch.Tensor:
         parts = {name: part._take(tensors) if part else next(tensors) for name, part in self._parts.items()}
-        return self._kind.__tensor_unflatten__(parts, self._context, *self._layout)
+        layout = (parts[self._like].shape, parts[self._like].stride()) if self._like else self._layout
+        return self._kind.__tensor_unflatten__(parts, self._context, *layout)
 
 
 def _replace_accesses(node: Node, inner: dict[str, Node], path: str = "") -> None:

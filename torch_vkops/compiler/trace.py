@@ -248,6 +248,8 @@ class _Tracer(Interpreter):
     def _as_node(self, item: Any) -> Any:
         if not tracing.is_wrapper(item):
             return self.builder.node_of(self.builder.faked(item))
+        if any(map(symbolic.is_variable, (*item.shape, *item.stride()))):
+            raise NeedsSizes(f"a {type(item).__name__} with symbolic sizes cannot be built")
         target = Untraced(subclasses.Rebuild(item), "its result is a tensor subclass", writes=False)
         parts = tuple(self._as_node(part) for _, part in subclasses.inner_tensors(item))
         return self._graph.fx.create_node("call_function", target, parts, name="rebuild")
