@@ -42,6 +42,15 @@ def test_returned_layers_of_one_row_share_no_storage():
     assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
 
 
+def test_keys_and_values_may_go_to_one_cache():
+    def forward(self, x, places):
+        cache, values, angles = x.new_zeros(1, 2, 6, 8), x * 4, x[0, 0].cos()
+        queries, keys = rotated(x * 2, angles, angles), rotated(x * 3, angles, angles)
+        return queries, cache.index_copy_(2, places, keys).index_copy_(2, places, values)
+
+    assert "rotary" in launches(Module(forward), torch.randn(1, 2, 4, 8), torch.tensor([1, 2, 4, 5]))
+
+
 class Boxed(torch.Tensor):
     """Takes its sizes from the caller of `__tensor_unflatten__`, and computes a mean from them."""
 

@@ -213,7 +213,7 @@ def _cache_writes(query: _Rotation, key: _Rotation, head_dims: list[int], mutate
     second = first.next
     while not has_effects(second) and not touches(mutated, second, *second.all_input_nodes):
         second = second.next
-    if second.target is not aten.index_copy_.default:
+    if second.target is not aten.index_copy_.default or first in second.all_input_nodes:
         return []
     (keys, dim, index, new_keys), (values, *same, new_values) = (arguments(node).values() for node in (first, second))
     if same != [dim, index] or new_keys is not key.result or 3 - dim % 4 not in head_dims or not value(index).shape:
