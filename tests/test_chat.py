@@ -5,7 +5,6 @@ import runpy
 
 import isolation
 import pytest
-import tokenizers
 import torch
 import transformers
 from support import shaders
@@ -20,6 +19,8 @@ def chat():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    import tokenizers  # its library does not load under Wine, where the tests are collected
+
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("model")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
