@@ -3,6 +3,7 @@
 Unlike a child of `multiprocessing`, the fork ends as an interpreter does, with its exit handlers, which tests check.
 """
 
+import gc
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ import torch  # noqa: F401
 
 def serve():
     """Returns the script to run in each fork, and nothing to run in the server. Replies with a pid, then a status."""
+    gc.freeze()  # or each fork would walk, and so copy, all that torch has made
     for line in sys.stdin:
         (script, *arguments), environment, outputs = json.loads(line)
         if not (pid := os.fork()):

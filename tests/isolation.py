@@ -25,7 +25,8 @@ def _environment(settings):
 @functools.cache
 def _fork_server():
     command = [sys.executable, "-c", "import fork_server; exec(fork_server.serve())"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_environment({}), text=True)
+    environment = _environment({"MALLOC_CONF": None})  # .ci/run asks for huge pages, which each fork would copy
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
 
 
 def _run_forked(arguments, environment):

@@ -70,14 +70,11 @@ def own_memory(staged):
     mapped = context.adapter.unified_memory and not staged
     allocator = context._allocator(physical.DEVICE_LOCAL | physical.HOST_CACHED * mapped)
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # for good, since `unfreeze` would also thaw all that conftest.py froze
     gc.collect()  # or the collector still counts the frozen objects, and puts off collecting its oldest generation
-    try:
-        with mock.patch.object(context, "allocator", allocator), torch.no_grad():
-            yield context
-            context.empty_cache()
-    finally:
-        gc.unfreeze()
+    with mock.patch.object(context, "allocator", allocator), torch.no_grad():
+        yield context
+        context.empty_cache()
 
 
 def whole(*shape):
