@@ -25,7 +25,8 @@ as_root() {
 install_packages() {
   if has apt-get; then
     as_root apt-get update -qq || say "apt-get update failed; going on with the lists that it has"
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $1
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+      -o DPkg::Lock::Timeout=600 $1
   elif has dnf; then
     as_root dnf install -y $2
   elif has pacman; then
@@ -57,12 +58,12 @@ install_chosen_torch() {
   [ -z "${UV_TORCH_BACKEND:-}" ] || uv pip install --quiet --python "$1/bin/python" "$TORCH"
 }
 
-# Does nothing if the same was installed from the same pyproject.toml.
+# Does nothing if these extras were installed from the same pyproject.toml.
 install_project() {
   local project=".${1:+[$1]}" record=.venv/installed state
   state="$TORCH $(pwd -P) $(cksum <pyproject.toml)"
   grep -qsxF "$state" "$record" || echo "$state" >"$record"
-  grep -qxF "$project" "$record" && return
+  grep -q "^\..*${1:-}" "$record" && return
   say "Installing $TORCH and $project into .venv"
   install_chosen_torch .venv
   .venv/bin/python -m pip install --quiet "$TORCH" --editable "$project"

@@ -103,7 +103,7 @@ def test_pip_runs_only_when_what_is_wanted_changes(machine):
     (machine.root / "driver").touch()
     calls, _ = machine.run("test", "-k", "sum")
     assert "torch==2.13.0 --editable .[test]" in calls and calls.endswith(" -k sum\n")
-    machine.run("demo")
+    assert "pip install" not in machine.run("demo")[0]
     assert "pip install" not in machine.run("test")[0]
     assert "torch==2.11.0" in machine.run("test", TORCH_VERSION="2.11.0")[0]
     assert "torch==2.13.0" in machine.run("test")[0]
