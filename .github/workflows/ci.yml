@@ -27,6 +27,7 @@ jobs:
           - { torch: "2.14.1", pass: libraries }
     env:
       TORCH_VERSION: ${{ matrix.torch }}
+      TEST_WHOLE_SWEEPS: "1" # each pass has a machine of its own
       UV_TORCH_BACKEND: cpu
     steps:
       - uses: actions/checkout@v5

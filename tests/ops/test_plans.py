@@ -24,7 +24,7 @@ from torch_vkops.shaders import catalog, spirv
 from torch_vkops.shaders.resources import resources
 from torch_vkops.torch_device import internals
 
-pytestmark = pytest.mark.no_device
+pytestmark = [pytest.mark.no_device, pytest.mark.never_thinned]
 
 _FULL = Limits(max_invocations=1024, shared_bytes=32768, subgroup_size=32, float16=True, int64=True)
 _MATRICES = dataclasses.replace(_FULL, float16_fragment=(16, 16, 16))

@@ -21,7 +21,11 @@ def test_every_operator_has_samples_and_an_oracle():
 
 
 @cpu_and_device
-@pytest.mark.parametrize("case", first_and_exhaustive(typical + others, len(typical)), ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=pytest.mark.never_thinned) for case in typical] + first_and_exhaustive(others, 0),
+    ids=str,
+)
 def test_matches_pytorch(case, device):
     args, kwargs = case.make()
     check(case.operator, *args, device=device, **kwargs)

@@ -68,6 +68,7 @@ def test_rows_with_no_visible_key_are_zero(dtype):
     assert torch.equal(result[:, :, 4], value[:, :, -1])
 
 
+@pytest.mark.never_thinned
 @dtypes
 @pytest.mark.parametrize("candidate", [1, 2, -1])
 def test_other_tilings_with_split_keys(candidate, dtype):
@@ -81,6 +82,7 @@ def test_other_tilings_with_split_keys(candidate, dtype):
         check(*operands(dtype, queries=70), is_causal=True)
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize("candidate", [-2, -1])
 def test_the_tilings_for_a_register_budget(candidate):
     ranked = tiles.ranked
@@ -92,6 +94,7 @@ def test_the_tilings_for_a_register_budget(candidate):
         check(*operands(torch.float16), torch.randn(20, 70, dtype=torch.float16))
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize("masked", [False, True], ids=["causal", "masked"])
 @pytest.mark.parametrize("group", first_and_exhaustive(tiles._TALL_WORKGROUPS.values()), ids=str)
 def test_the_workgroups_for_many_queries(group, masked):

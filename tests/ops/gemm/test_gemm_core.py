@@ -75,6 +75,7 @@ def around(edge, step):
 
 
 @every_tile
+@pytest.mark.never_thinned
 def test_tile_at_its_edges_with_wide_loads_along_k(dtype, tile):
     step = 16 // dtype.itemsize
     with forced(tile, 1, dtype):
@@ -131,6 +132,7 @@ def patch_params():
             yield pytest.param(index, splits, marks=[pytest.mark.exhaustive] * (index != -1))
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize(("index", "splits"), list(patch_params()))
 def test_taps_that_share_a_patch(index, splits):
     """Tiles end within lines and images. An infinity at the end of a line must not reach the start of the next."""
@@ -155,6 +157,7 @@ def tiles_of_other_families():
             yield pytest.param(dtype, tile, id=f"{label(dtype)}-{'x'.join(map(str, tile))}")
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize(("dtype", "tile"), list(tiles_of_other_families()))
 def test_a_tile_that_is_fitted_to_a_register_budget(dtype, tile):
     m, n, k = 2 * tile.m + 1, 2 * tile.n + 1, 2 * tile.k + 8

@@ -71,6 +71,7 @@ def tile_params():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.never_thinned
 @pytest.mark.parametrize(("dtype", "tile"), list(tile_params()))
 def test_tile_at_its_edges(dtype, tile):
     m, n, k = 2 * tile.m + 1, 2 * tile.n - 8, 2 * tile.k + 16
