@@ -18,7 +18,7 @@ from torch_vkops import runtime
 from torch_vkops.execution.console import ProgressBar
 from torch_vkops.runtime import disk
 from torch_vkops.tools import cli
-from torch_vkops.tools.commands import info
+from torch_vkops.tools.commands import demo, info
 
 
 def rows(output):
@@ -52,6 +52,7 @@ def test_demo_fails_on_one_wrong_element(spoil, capsys, monkeypatch):
         return result
 
     monkeypatch.setattr(V, "cumsum", wrong)
+    monkeypatch.setattr(demo, "_REPEATS", 1)
     assert cli.main(["demo"]) == 1
     assert capsys.readouterr().out.endswith("Wrong: cumsum.\n")
 
