@@ -48,6 +48,14 @@ def _layouts(indices: Iterable[int], args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([(a.shape, a.stride(), a.dtype) if isinstance(a, torch.Tensor) else repr(a) for a in items])
 
 
+def _layout_check(indices: Sequence[int], args: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Returns a fast test that another call has the same `_layouts` at `indices`."""
+    rest = [index for index in indices if not isinstance(args[index], torch.Tensor)]
+    tensors, values = selector([index for index in indices if index not in rest]), _layouts(rest, args)
+    same = internals.layout_checker(tensors(args))
+    return lambda args: same(*tensors(args)) and (not rest or _layouts(rest, args) == values)
+
+
 class _BoundCall(NamedTuple):
     """An `Executable` bound to one set of weights, with what is needed to tell whether a later call can reuse it."""
 
@@ -57,12 +65,11 @@ class _BoundCall(NamedTuple):
     state: weights.Weights  # watches the stable weights
     addresses: _Addresses  # the addresses of the stable weights
     identities: weights.Identities  # the objects that they were when they were bound
-    others: list[int]  # the indices of the static inputs that are not weights, or that are written
-    layouts: tuple[Any, ...]  # the layouts of `others`
+    same_layouts: Callable[[Sequence[Any]], bool]  # checks the static inputs that are not weights, or that are written
 
     def matches(self, args: Sequence[Any]) -> bool:
         """Returns whether `args` can reuse this binding. Every call runs it, so it must take only microseconds."""
-        if not self.state.untouched() or self.layouts != _layouts(self.others, args):
+        if not self.state.untouched() or not self.same_layouts(args):
             return False
         stable = self.stable(args)
         return self.identities.match(stable) or self.addresses == tuple(map(_address_of, stable))
@@ -142,7 +149,7 @@ class _Compiled:
                 function = variant.bind(lambda index: weights.detached(args[index], self._on_cpu), state.store)
                 others = [index for index in self._static if index not in weight_indices or index in variant.written]
                 identities = weights.Identities(pick(args))
-                call = _BoundCall(variant, function, pick, state, addresses, identities, others, _layouts(others, args))
+                call = _BoundCall(variant, function, pick, state, addresses, identities, _layout_check(others, args))
                 bound[addresses] = call
             return call
 

@@ -3,11 +3,15 @@
 Levels (see `schedule`) that use an input, a result or the call's index-error report are recorded again on each call
 with that call's addresses, so nothing is copied in or out. Each run of levels between those is recorded once, as a
 secondary command buffer.
+
+A decoder's key-value cache is an input that every layer uses, at addresses that seldom change. So where many launches
+would be recorded again, the operands that several levels use are its *state*, and a state that comes back is recorded.
 """
 
+import collections
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
@@ -18,7 +22,9 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.shaders import catalog
 from torch_vkops.torch_device import tensors
 
-_CALLS_KEPT = 16
+_STATES_KEPT = 8
+_MANY_PARTS = 32
+_FEW_LEVELS = 4  # an input that no more than these read is not state
 # Replays can share arenas, because they run one after another and keep nothing in an arena between calls.
 _arenas: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
@@ -29,6 +35,10 @@ def _arena(nbytes: int, taken: Sequence[Buffer]) -> Buffer:
     arena = min(fitting, key=lambda arena: arena.nbytes, default=None) or tensors.allocate(nbytes)
     _arenas.add(arena)
     return arena
+
+
+def _slots(launches: Iterable[BoundLaunch]) -> set[int]:
+    return {slot for launch in launches for slot in (*launch.reads, *launch.writes)}
 
 
 class Replay:
@@ -49,7 +59,7 @@ class Replay:
         written = {slot for launch in launches for slot in launch.writes}
         self.written = sorted(slot - len(constants) for slot in written if 0 <= slot < operands)
         self._can_fail = FAULT.slot in written
-        used = {slot for launch in launches for slot in (*launch.reads, *launch.writes)}
+        used = _slots(launches)
         with context.lock:
             buffers = [buffer for buffer, _ in constants]
             self._addresses = [buffer.address + offset for buffer, offset in constants]
@@ -66,13 +76,18 @@ class Replay:
                 self._held.append(_arena(min(nbytes, max(arena.nbytes, context.adapter.max_allocation)), self._held))
                 for slot, offset in arena.offsets.items():
                     self._addresses[slot] = self._held[-1].address + offset
-            self._parts = self._record({*range(len(constants), operands), FAULT.slot})
-        self._commands: dict[tuple[int, ...], list] = {}  # by the addresses that vary
+            varying_slots = {*range(len(constants), operands), FAULT.slot}
+            self._parts = self._record(varying_slots, self._addresses)
+        uses = collections.Counter(slot for level in self._levels for slot in _slots(level) & varying_slots)
+        state = {slot for slot in uses if uses[slot] > (1 if slot in written else _FEW_LEVELS)}
+        state = state if len(self._parts) >= _MANY_PARTS else set()
+        self._state_of, self._outside_state = bound.selector(sorted(state)), varying_slots - state
+        self._states: dict[tuple[int, ...], list] = {}  # the parts for each state. They are empty until it comes back
         # Keep these reachable for as long as `self` exists. If the model is part of a garbage cycle, the collector
         # would otherwise release them before it runs the cycle's finalizers, which may still call the model.
-        weakref.finalize(self, len, (self._held, self._levels, self._parts)).atexit = False
+        weakref.finalize(self, len, (self._held, self._levels, self._parts, self._states)).atexit = False
 
-    def _record(self, varying: set[int]) -> list:
+    def _record(self, varying: set[int], addresses: Sequence[int]) -> list:
         """Returns the parts of a call: recordings, and bound launches and barriers for the levels with `varying` slots.
 
         A recording holds whole levels and has a barrier at each end. On NVIDIA's driver, a barrier that follows a
@@ -80,29 +95,27 @@ class Replay:
         """
         parts: list = []
         context = runtime.context()
-
-        def fixed(level: list[BoundLaunch]) -> bool:
-            return not any(slot in varying for launch in level for slot in (*launch.reads, *launch.writes))
-
-        for is_fixed, group in itertools.groupby(self._levels, fixed):
+        for is_fixed, group in itertools.groupby(self._levels, lambda level: varying.isdisjoint(_slots(level))):
             launches = [launch for level in group for launch in (None, *level)]
             if is_fixed:
-                sequence = [(s.launcher, s.select(self._addresses)) if s else None for s in (*launches, None)]
+                sequence = [(s.launcher, s.select(addresses)) if s else None for s in (*launches, None)]
                 parts.append(context.recorder.record(sequence))
             else:
                 parts += [launch or context.stream.BARRIER for launch in (launches[1:] if parts else launches)]
         return parts
 
-    def _add_commands(self, key: tuple[int, ...], addresses: Sequence[int]) -> list:
-        """Returns the commands of a call with these addresses for its slots, and caches them. A full cache is cleared.
-
-        A decoder's key-value cache puts a launch or two of every layer among the parts, at addresses that never change.
-        """
-        if len(self._commands) >= _CALLS_KEPT:
-            self._commands.clear()
-        parts = ((part.launcher, part.select(addresses)) if type(part) is BoundLaunch else part for part in self._parts)
-        self._commands[key] = commands = list(parts)
-        return commands
+    def _parts_for(self, addresses: Sequence[int]) -> list:
+        """Returns the parts for a call with these addresses in its slots."""
+        if not (state := self._state_of(addresses)):
+            return self._parts
+        if (parts := self._states.get(state)) is None:
+            if len(self._states) >= _STATES_KEPT:
+                self._states.clear()
+            self._states[state] = []
+            return self._parts
+        if not parts:
+            parts = self._states[state] = self._record(self._outside_state, addresses)
+        return parts
 
     def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
         """Submits the launches, given the varying operands. An operand that is written must not overlap another."""
@@ -121,8 +134,11 @@ class Replay:
                     stream.extend([stream.BARRIER, (launch.launcher, launch.select(every))], reads, writes)
                     bound.notify_observers(None)
             else:
-                commands = self._commands.get(key := (every[FAULT.slot], *addresses)) or self._add_commands(key, every)
+                parts = self._parts_for(every)
+                commands = [(x.launcher, x.select(every)) if type(x) is BoundLaunch else x for x in parts]
                 stream.extend(commands, reads, writes)  # in one step, since other replays share the arenas
-            if self._can_fail:
-                context.faults.expect(report, results)
-            stream.start()
+            try:
+                stream.start()
+            finally:
+                if self._can_fail:
+                    context.faults.expect(report, results)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from torch_vkops.torch_device import internals, placeholders, tensors
 
 _LAYOUTS_KEPT = 4
 _SCHEDULES_KEPT = 64
+_buffer_of, _address_of = operator.attrgetter("buffer"), operator.attrgetter("address")
 listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
 
@@ -45,10 +47,16 @@ def interpret(nodes: Sequence[Node], values: dict[Node, Any], outputs: Sequence[
     return [values[node] for node in outputs]
 
 
+def _has_offset(inputs: Sequence[torch.Tensor]) -> bool:
+    return any(map(torch.Tensor.storage_offset, inputs))
+
+
 class _Recorded(NamedTuple):
     replay: Replay
     captured: capture.Captured
     writes_inputs: bool
+    precision: object
+    same_layouts: Callable[..., bool] | None  # if its inputs are all tensors that start their buffers
 
 
 class Segment:
@@ -76,18 +84,11 @@ class Segment:
         }
         self._tensor_count = sum(not is_size(node) for node in inputs)
         self._recorded: Any = {}  # a `_Recorded` for each key, or None if it cannot be recorded
+        self._last: _Recorded | None = None
         self._lock = threading.RLock()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        parts: list[Any] = [precision.current()]
-        buffers: list[Buffer] = []
-        addresses: list[int] = []
-        eager.describe(inputs, parts, buffers, addresses)
-        recorded: Any = self._recorded.get(key := tuple(parts), False)
-        if recorded is False:
-            runtime.context()  # raises in a forked child, where the lock may never be released
-            with self._lock, torch.no_grad():
-                recorded = self._missed(key, inputs)
+        recorded, buffers, addresses = self._found(inputs)
         if recorded is None or (recorded.writes_inputs and len(set(buffers)) < len(buffers)):
             return self._unrecorded(inputs, buffers, addresses)
         inputs = inputs[: self._tensor_count]
@@ -98,6 +99,28 @@ class Segment:
         if recorded.writes_inputs:
             torch.autograd.graph.increment_version([inputs[i] for i in recorded.replay.written if i < len(inputs)])
         return recorded.captured.results(inputs, buffers[len(inputs) :])
+
+    def _found(self, inputs: Sequence[Any]) -> tuple[_Recorded | None, list[Buffer], list[int]]:
+        """Returns a call's replay if it has one, and the buffers and addresses of its tensors.
+
+        Most calls are laid out like the last. Checking that takes no loop in Python, and a decoder has many inputs.
+        """
+        recorded: Any = self._last
+        setting = precision.current()
+        if recorded and recorded.same_layouts(*inputs) and recorded.precision == setting and not _has_offset(inputs):
+            buffers = list(map(_buffer_of, map(torch.Tensor.untyped_storage, inputs)))
+            return recorded, buffers, list(map(_address_of, buffers))
+        parts: list[Any] = [setting]
+        buffers = []
+        addresses: list[int] = []
+        eager.describe(inputs, parts, buffers, addresses)
+        recorded = self._recorded.get(key := tuple(parts), False)
+        if recorded is False:
+            runtime.context()  # raises in a forked child, where the lock may never be released
+            with self._lock, torch.no_grad():
+                recorded = self._missed(key, inputs)
+        self._last = recorded if recorded and recorded.same_layouts else None
+        return recorded, buffers, addresses
 
     def _missed(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recorded | None:
         """Returns the replay for a key that had none, or None to run this call eagerly."""
@@ -132,7 +155,9 @@ class Segment:
             return None
         places, count = list(map(tensors.locate, constants.values())), self._tensor_count
         replay = Replay(captured.plan, places, count + len(captured.sizes), self._rounded)
-        return _Recorded(replay, captured, any(index < count for index in replay.written))
+        plain = all(map(tensors.is_ours, inputs)) and not _has_offset(inputs)
+        same_layouts = internals.layout_checker(inputs) if plain else None
+        return _Recorded(replay, captured, any(i < count for i in replay.written), precision.current(), same_layouts)
 
 
 class DynamicSegment(Segment):

@@ -83,6 +83,8 @@ class Weights:
 
         On the device an address belongs to one buffer, so addresses that did not before, such as a cache's, do not now.
         """
+        if self._apart.issuperset(map(torch.Tensor.data_ptr, others)):
+            return False
         if len(self._apart) > _ADDRESSES_KEPT:
             self._apart.clear()
         for other in others:

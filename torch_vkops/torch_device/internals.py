@@ -33,6 +33,11 @@ def other_accelerator() -> torch.device | None:
     return device if (_has_cuda if device.type == "cuda" else getattr(torch, device.type).is_available)() else None
 
 
+def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Returns a fast test that its arguments are distinct, with the layouts, dtypes and flags of `tensors`."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def schema(operator: Overload) -> Any:
     return operator._schema
 
