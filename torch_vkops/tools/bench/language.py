@@ -4,14 +4,14 @@ A side runs on our device, or on the peer device: on CUDA under Inductor with CU
 fp32. Before it is timed it is checked against the same weights, as rounded or quantized, in fp32 on the peer device.
 """
 
+import collections
 import copy
 import functools
 import gc
 import inspect
 import operator
-import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,12 +41,9 @@ def _models(workload: Workload, bits: int, device: torch.device) -> tuple[Any, A
     nbytes = sum(weight.nbytes for weight in model.parameters())
     reference = copy.deepcopy(model).to(timing.peer_device()).float()
     if bits < 16:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(min(8, os.cpu_count() or 1))  # a worker's one thread would take minutes
         torch_vkops.quantize(model, bits)
         for name, weight in reference.named_parameters():
             weight.copy_(operator.attrgetter(name)(model).float())  # which dequantizes it
-        torch.set_num_threads(threads)
     return model.float() if device.type == "cpu" else model.to(device), reference, nbytes
 
 
@@ -87,38 +84,41 @@ def steps(workload: Workload, bits: int, with_prompt: bool, device: torch.device
     fill = functools.partial(
         _compiled(lambda ids, **rest: model(ids, **rest, logits_to_keep=1).logits, device), **given
     )
-    runs = [(lambda: [step(token).cpu() for token in tokens], expected[:, :count])]
-    runs += [(lambda: [fill(prompt).cpu()], expected[:, -1:])] * with_prompt
+    runs = [(step, tokens, expected[:, :count]), (fill, [prompt], expected[:, -1:])][: 1 + with_prompt]
 
-    def timed(run: Callable[[], list[torch.Tensor]]) -> tuple[float, list[torch.Tensor]]:
+    def logits(call: functools.partial[torch.Tensor], inputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         cache.reset()
-        return timing.once_us(run, device)
+        return (call(ids).cpu() for ids in inputs)
+
+    def timed(call: functools.partial[torch.Tensor], inputs: list[torch.Tensor]) -> float:
+        """Returns the time of one call. Each result is dropped when the next comes, as by a program that samples."""
+        return timing.once_us(functools.partial(collections.deque, logits(call, inputs), 1), device)[0] / len(inputs)
 
     def once() -> Outcome:
         gc.collect()
         if device == DEVICE:
             module.reset_peak_memory_stats()
-        error = _worst([measure.error(torch.cat(timed(run)[1], 1), wanted) for run, wanted in runs])
+        error = _worst([measure.error(torch.cat([*logits(call, x)], 1), wanted) for call, x, wanted in runs])
         if not error <= workload.tolerance:
             return Outcome((), error)
-        times = [statistics.median(timed(run)[0] for _ in range(REPEATS)) / wanted.shape[1] for run, wanted in runs]
+        times = [statistics.median(timed(call, inputs) for _ in range(REPEATS)) for call, inputs, _ in runs]
         if device != DEVICE:
             return Outcome(tuple(times), error)
         cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
         return Outcome((*times, (module.max_memory_allocated() - cached) / nbytes), error)
 
-    for run, _ in runs * 2:
-        timed(run)
+    for call, inputs, _ in runs * 2:
+        timed(call, inputs)
     torch.cuda.empty_cache()
     turn()
     outcome = sides.in_turns(once, workload, turn)
     if device != DEVICE or not outcome.figures:
         return outcome
     counts: tuple[tuple[int, int], ...] = ()
-    for call in [functools.partial(step, tokens[0]), functools.partial(fill, prompt)][: len(runs)]:
+    for call, inputs, _ in runs:
         cache.reset()
         module.synchronize()
-        counts += sides.with_counts(outcome, [call]).counts
+        counts += sides.with_counts(outcome, [functools.partial(call, inputs[0])]).counts
     return outcome._replace(counts=counts)
 
 
