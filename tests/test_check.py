@@ -34,6 +34,7 @@ def test_the_cases_pass_and_reach_every_shader_that_the_device_can_use():
     fragments = {"coopmat_f16": limits.float16_fragment, ("coopmat_bf16", "coopmat_split"): limits.bfloat16_fragment}
     for ending, fragment in fragments.items():
         usable = {name for name in usable if fragment or not name.endswith(ending)}
+    usable = {name for name in usable if limits.fragment_layout or not name.startswith("few_rows_coopmat")}
     pairs = {gemm.tiled_shader(limits, torch.float16)} & (both := {"gemm_pairs", "gemm_pairs_dot"})
     assert set(reached) == usable - both | pairs
 

@@ -11,9 +11,8 @@
 //
 // Every subgroup takes every step, even if its rows see none of those keys. Around a branch that depends on the
 // subgroup, NVIDIA's compiler copies and spills the sums, which costs more than the steps.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
+#include "include/fragment_types.glsl"
+#define FRAGMENT_K FRAGMENT_N
 #extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_KHR_shader_subgroup_vote : require
 #define CHUNK 8

@@ -4,12 +4,6 @@
 // Each invocation holds LENGTH elements of a fragment. The first STRIPS invocations also each own a "strip" of eight
 // adjacent elements on the desk.
 
-#define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
-#define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseA>
-#define Right coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_N, FRAGMENT_N, gl_MatrixUseB>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
-
 #include "include/fragment_layout.glsl"
 
 const int STRIPS = FRAGMENT_M * FRAGMENT_N / 8;

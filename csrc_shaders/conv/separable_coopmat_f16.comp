@@ -49,8 +49,6 @@ const bool ONE_BLOCK = true;
 Preloaded prologue_preload(const int inner) { return Preloaded(uvec4(0), uvec4(0)); }
 vec4 prologue(const vec4 values, const Preloaded preloaded, const int inner, const int outer) { return values; }
 
-#define Products coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
-#define Left coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Weights { uvec4 chunks[]; };
 
@@ -66,7 +64,7 @@ const int ROWS = ALL_DOWN * FRAGMENT_M, A_PITCH = (STEPS * FRAGMENT_K / 8 | 1) *
 const int PRODUCTS_PITCH = ALL_ACROSS * FRAGMENT_N + 8;
 
 shared uint words[ROWS * (A_PITCH > SLICES * PRODUCTS_PITCH ? A_PITCH : SLICES * PRODUCTS_PITCH)];
-Products products[DOWN * ACROSS];
+Sums products[DOWN * ACROSS];
 Left left[DOWN];
 Right right[DEEP * ACROSS];
 uvec4 ahead[PASSES];
@@ -124,7 +122,7 @@ void load_weights(int round, int i) {
   if (HOLDS_ONE_CHUNK(right[i])) {
     uvec4 bits = weights.chunks[gl_SubgroupInvocationID];
     UNROLLED(e, FRAGMENT_N * FRAGMENT_K / SUBGROUP) right[i][e] = unpackFloat2x16(bits[e / 2 & 3])[e & 1];
-  } else coopMatLoad(right[i], weights.chunks, 0, FRAGMENT_K / 8, gl_CooperativeMatrixLayoutColumnMajor);
+  } else coopMatLoad(right[i], weights.chunks, 0, FRAGMENT_K / 8, BY_COLUMNS);
 }
 
 // Starts to load the first weights, and the operands of the epilogue.
@@ -144,7 +142,7 @@ void multiply(int round, const bool more) {
     int down = i % DOWN, held = i / DOWN, across = held % ACROSS, step = step_at(round, held / ACROSS);
     if (WHOLE_ROUNDS || step < STEPS) {
       int at = (own_down + down) * FRAGMENT_M * A_PITCH + step * (FRAGMENT_K / 2);
-      if (across == 0) coopMatLoad(left[down], words, at, A_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+      if (across == 0) coopMatLoad(left[down], words, at, A_PITCH, BY_ROWS);
       products[down * ACROSS + across] = coopMatMulAdd(left[down], right[held], products[down * ACROSS + across]);
     }
     if (more && down == DOWN - 1) load_weights(round + 1, held);
@@ -189,7 +187,7 @@ void main() {
   if (has_patch) compute_depthwise();
   if (!EARLY) fetch();
   barrier();
-  UNROLLED(i, DOWN * ACROSS) products[i] = Products(0.0);
+  UNROLLED(i, DOWN * ACROSS) products[i] = Sums(0.0);
   if (is_owner()) {
     [[dont_unroll]] for (int round = 0; round < ROUNDS - 1; round++) multiply(round, true);
     multiply(ROUNDS - 1, false);
@@ -198,7 +196,7 @@ void main() {
   if (is_owner()) UNROLLED(i, DOWN * ACROSS) {
     int row = slice * ROWS + (own_down + i / ACROSS) * FRAGMENT_M;
     int at = row * PRODUCTS_PITCH + (own_across + i % ACROSS) * FRAGMENT_N;
-    coopMatStore(products[i], words, at, PRODUCTS_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatStore(products[i], words, at, PRODUCTS_PITCH, BY_ROWS);
   }
   barrier();
   store_results();

@@ -33,7 +33,7 @@ void main() {
   }
   barrier();
   Right fragment;
-  coopMatLoad(fragment, chunks, 0, FRAGMENT_K / 8, gl_CooperativeMatrixLayoutColumnMajor);
+  coopMatLoad(fragment, chunks, 0, FRAGMENT_K / 8, BY_COLUMNS);
   Address start = advance(Address(target), int(group_index()), 16 * FRAGMENT_CHUNKS);
   if (HOLDS_ONE_CHUNK(fragment)) {
     uvec4 bits;

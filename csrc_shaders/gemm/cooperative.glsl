@@ -4,9 +4,7 @@
 //
 // NVIDIA keeps an array of fragments in registers only if every loop over it has a specialization constant as its
 // bound, and holds no barrier or other such loop. Otherwise it is ten times slower, so some loops are written out.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
+#include "include/fragment_types.glsl"
 #include "include/common.glsl"
 
 // With BRANCHLESS, results that are not wanted are stored at SINK, which nothing reads. Branches around the stores keep
@@ -29,12 +27,6 @@ layout(constant_id = 26) const int FRAGMENT_K = 16;
 layout(constant_id = 27) const bool EARLY = false;  // fetch as soon as registers are free; suits short steps
 layout(constant_id = 28) const bool REPEAT = false;  // each workgroup runs several jobs in turn
 layout(constant_id = 30) const bool DIRECT = false;  // store by direct.glsl, and not by bands.glsl
-
-#define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
-#define Left coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
-#define Right coopmat<ELEMENT, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
 // The number of a subgroup's fragments along m, n and k. DEEP is 2 or 4.
 const int DOWN = OWN_M / FRAGMENT_M, ACROSS = OWN_N / FRAGMENT_N, DEEP = PLANES * TILE_K / SLICES / FRAGMENT_K;

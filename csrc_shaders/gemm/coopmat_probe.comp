@@ -1,9 +1,9 @@
-// Checks that a driver lays out its accumulators and left operands as include/fragment_layout.glsl says. One subgroup
-// loads a fragment of each kind whose elements are their own positions. Each lane stores 1 if it holds what it should.
+// Checks that a driver lays out its fragments as include/fragment_layout.glsl says. One subgroup loads a fragment of
+// each kind whose elements are their own positions. Each lane stores 1 if it holds what it should.
 #version 460
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
+#define ELEMENT float16_t
+#define FRAGMENT_K FRAGMENT_N
+#include "include/fragment_types.glsl"
 #include "include/common.glsl"
 
 layout(push_constant) uniform Arguments { Target target; };
@@ -25,14 +25,16 @@ void main() {
     positions[QUADS + i] = pack(first, first + 4.0, FLOAT16);
   }
   barrier();
-  coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator> sums;
-  coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseA> left;
-  coopMatLoad(sums, positions, 0, FRAGMENT_N / 4, gl_CooperativeMatrixLayoutRowMajor);
-  coopMatLoad(left, positions, QUADS, FRAGMENT_N / 8, gl_CooperativeMatrixLayoutRowMajor);
-  bool right = sums.length() == LENGTH && left.length() == LENGTH;
-  if (right) UNROLLED(e, LENGTH) {
+  Sums sums;
+  Left left;
+  Right right;
+  coopMatLoad(sums, positions, 0, FRAGMENT_N / 4, BY_ROWS);
+  coopMatLoad(left, positions, QUADS, FRAGMENT_N / 8, BY_ROWS);
+  coopMatLoad(right, positions, QUADS, FRAGMENT_N / 8, BY_COLUMNS);
+  bool agrees = sums.length() == LENGTH && left.length() == LENGTH && right.length() == LENGTH;
+  if (agrees) UNROLLED(e, LENGTH) {
     float expected = float(lane_row(e / LANE_COLUMNS) * FRAGMENT_N + lane_column(e % LANE_COLUMNS));
-    if (sums[e] != expected || float(left[e]) != expected) right = false;
+    if (sums[e] != expected || float(left[e]) != expected || float(right[e]) != expected) agrees = false;
   }
-  store(advance(Address(target), int(gl_SubgroupInvocationID), 4), 4, uvec4(right));
+  store(advance(Address(target), int(gl_SubgroupInvocationID), 4), 4, uvec4(agrees));
 }

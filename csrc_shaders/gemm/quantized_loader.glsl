@@ -38,21 +38,14 @@ void b_fetch(uint first) {
   }
 }
 
-// Returns chunk `which` of load `i` for `put`: eight weights of TYPE, or up to four in fp32.
-uvec4 b_dequantized(int i, int which) {
-#if !PORTABLE
-  if (B_VECTOR == 8 && TYPE == FLOAT16 && SCALE_TYPE == FLOAT16) return dequantized_halves(b_held[i], which, b_scales[i]);
-#endif
-  vec4 values[2] = {vec4(0), vec4(0)};
-  UNROLLED(v, B_VECTOR) values[v / 4][v % 4] = dequantized(b_held[i], which * B_VECTOR + v, b_scales[i]);
-  return pack(values[0], values[1], B_VECTOR == 8 ? TYPE : FLOAT32);
-}
-
 void b_stash() {
   UNROLLED(i, OWN_LOADS) {
     const int APART = IS_MULTIPLE(THREADS, 16 * LINE_LOADS) ? THREADS / LINE_LOADS : 0;  // rows between the loads
     uvec2 at = b_place(APART > 0 ? 0 : i);
     if ((i + 1) * THREADS <= TILE_LOADS || self + i * THREADS < TILE_LOADS)
-      UNROLLED(which, LOADED / B_VECTOR) put(true, at.x, i * APART, at.y + which * B_VECTOR, b_dequantized(i, which));
+      UNROLLED(which, LOADED / B_VECTOR) {
+        uvec4 chunk = dequantized_chunk(b_held[i], which, b_scales[i], B_VECTOR, TYPE);
+        put(true, at.x, i * APART, at.y + which * B_VECTOR, chunk);
+      }
   }
 }

@@ -1,6 +1,7 @@
 // Which elements of a fragment each lane of a subgroup holds, where that is known: see execution/fragments.py.
 // ROW_LANES consecutive lanes share a row, and take turns at RUN adjacent columns each. The next lanes have the next
 // row. So a lane has LANE_ROWS x LANE_COLUMNS elements, which it holds in row-major order.
+// A right operand is laid out as its transpose would be. Fragments must be square.
 layout(constant_id = 31) const int ROW_LANES = 1;
 layout(constant_id = 32) const int RUN = 1;
 

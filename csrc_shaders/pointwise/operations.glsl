@@ -41,7 +41,8 @@ uvec4 checked_division(uvec2 a, uvec2 b, bool floored, Address fault) {
 }
 
 // Each entry has the result's type, the name, the parameters and the value. A `rough_` form uses GLSL's exp, which is
-// good enough for a 16-bit result. A `loose_` form leaves the rounding to the driver.
+// good enough for a 16-bit result. A `loose_` form leaves the rounding to the driver, or makes -0 into 0, which lets a
+// ReLU be one instruction.
 #define EACH_OPERATION(DO)                                                                                   \
   DO(float, add, FLOAT_AB, exact_add(a, b))                                                                  \
   DO(float, sub, FLOAT_AB, exact_sub(a, b))                                                                  \
@@ -60,6 +61,8 @@ uvec4 checked_division(uvec2 a, uvec2 b, bool floored, Address fault) {
   DO(float, minimum, FLOAT_AB, smaller(a, b))                                                                \
   DO(float, relu, FLOAT_A, a < 0.0 ? 0.0 : a)                                                                \
   DO(float, relu6, FLOAT_A, a < 0.0 ? 0.0 : a > 6.0 ? 6.0 : a)                                               \
+  DO(float, loose_relu, FLOAT_A, a <= 0.0 ? 0.0 : a)                                                         \
+  DO(float, loose_relu6, FLOAT_A, a <= 0.0 ? 0.0 : a > 6.0 ? 6.0 : a)                                        \
   DO(float, clamp, FLOAT_ABC, smaller(larger(a, b), c))                                                      \
   DO(float, floor, FLOAT_A, keep_nan(a, floor(a)))                                                           \
   DO(float, ceil, FLOAT_A, keep_nan(a, ceil(a)))                                                             \

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from test_passes import Module
 from torch import nn
 
 import torch_vkops
+from torch_vkops import runtime
 
 
 class Norm(nn.Module):
@@ -96,7 +98,7 @@ def test_a_layer_takes_at_most_ten_launches(compiler):
     inputs = torch.randn(2, 1, 1, 64).half().unbind()
     models = (Decoder(layers, **SIZES, normed=compiler is dynamo).half() for layers in (1, 2))
     one, two = (len(decode(model, inputs, compiler)) for model in models)
-    assert two - one <= 9  # and one more if attention splits its keys
+    assert two - one <= 7  # and one more if attention splits its keys
 
 
 @pytest.mark.property
@@ -110,14 +112,38 @@ def test_drawn_layers_fuse(example, seed):
     inputs = torch.randn(3, sizes["batch"], dice.choice([1, 1, 5]), sizes["width"]).to(dtype).unbind()
     with guarded():
         names = decode(Decoder(1, **sizes).to(dtype), inputs, (dynamo, torch_vkops.compile)[example % 2])
-    assert (names.count("normalize"), names.count("rotary")) == (2, 1)
+    assert names.count("rotary") == 1
     assert not {"copy", "cat", "scatter"}.intersection(names)
-    assert names.count("projections") == (2 if inputs[0].shape[:2] == (1, 1) else 0)
+    norms = "projections" if inputs[0].shape[:2] == (1, 1) else "normalize"
+    assert [name for name in names if name in ("projections", "normalize")] == [norms] * 2
 
 
 def test_prompts_of_changing_lengths():
     names = decode(Decoder(1, **SIZES), [torch.randn(1, length, 64) for length in (3, 7, 2)], dynamic=True)
     assert names.count("rotary") == 1 and "scatter" not in names
+
+
+def test_a_cache_that_comes_back_is_recorded_and_another_is_still_seen():
+    """One compiled model alternates between two caches. On the CPU, each cache has a model of its own."""
+    first = Decoder(5, **SIZES)
+    models = [first, copy.deepcopy(first)]
+    moved, inputs = copy.deepcopy(first).to(DEVICE), torch.randn(10, 1, 1, 64).unbind()
+    caches = [[{name: t.to(DEVICE) for name, t in layer.named_buffers()} for layer in first.layers] for _ in models]
+    compiled, stream, lengths = dynamo(moved, ()), runtime.context().stream, []
+
+    def counting(commands, *buffers, extend=stream.extend):
+        lengths.append(len(commands))
+        extend(commands, *buffers)
+
+    for x, which in zip(inputs, (0, 0, 0, 0, 1, 0, 1, 1, 0, 1), strict=True):
+        for layer, buffers in zip(moved.layers, caches[which], strict=True):
+            layer._buffers.update(buffers)
+        with mock.patch.object(stream, "extend", counting):
+            torch.testing.assert_close(compiled(x.to(DEVICE)).cpu(), models[which](x), rtol=1e-4, atol=1e-4)
+    assert lengths[3] == lengths[-1] < lengths[4] / 2
+    moved.layers[2].filled.fill_(256)
+    with pytest.raises(IndexError, match="256"):
+        compiled(x.to(DEVICE)).cpu()
 
 
 def test_a_full_cache_is_an_error():
@@ -191,8 +217,22 @@ def test_a_quantized_layer_fuses_too(tokens):
     for name in ("q", "k", "v", "out", "gate", "up", "down"):
         setattr(model.layers[0], name, Int8Linear(getattr(model.layers[0], name)))
     names = decode(model, torch.randn(2, 1, tokens, 64).half().unbind())
-    assert names.count("projections") + names.count("few_rows") == (4 if tokens == 1 else 7)
+    assert sum(name.startswith(("projections", "few_rows")) for name in names) == (4 if tokens == 1 else 7)
     assert "pointwise" not in names[-4:]  # the residuals and the gate are epilogues
+
+
+@pytest.mark.parametrize("use", ["alone", "returned", "shifted", "written"])
+def test_a_norm_joins_the_layers_of_its_row_if_nothing_else_sees_it(use):
+    def forward(self, x):
+        x = x * 300
+        normed = self.norm(x) + 1 if use == "shifted" else self.norm(x)
+        if use == "written":
+            x[:, :8].neg_()
+        return self.first(normed).relu() * self.second(normed), normed if use == "returned" else x
+
+    model = Module(forward, norm=Norm(40), first=nn.Linear(40, 8), second=nn.Linear(40, 8))
+    names = launches(model, torch.randn(1, 40))
+    assert "projections" in names and ("normalize" in names) == (use != "alone")
 
 
 def test_joined_layers_see_their_weights_change():

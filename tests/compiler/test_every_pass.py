@@ -62,8 +62,10 @@ def normalised(self, x):
     return (rows * (rows.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).view(x.shape)
 
 
-def joined(self, x):
+def joined(self, x, norm=False):
     row = x.mean((0, 2, 3))[None]
+    if norm:
+        row = row * (row.pow(2).mean(-1, keepdim=True) + 1e-2).rsqrt() * self.norm.weight
     return x + (self.wide(row).sigmoid() * self.second(row))[0, :8, None, None]
 
 
@@ -88,6 +90,7 @@ BLOCKS = {
     "gates": gated,
     "epilogues": lambda self, x: self.conv(x).relu(),
     "projections": joined,
+    "row_norms": lambda self, x: joined(self, x, norm=True),
     "siblings": projected,
     "separable": lambda self, x: self.conv(self.depthwise(x)),
     "prologues": lambda self, x: self.conv(x.flip(2).relu()),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -98,6 +99,16 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def constants_of(fields: NamedTuple) -> dict[str, int]:
+    """Returns a named tuple's fields as specialization constants of the same names."""
+    return {name.upper(): number for name, number in fields._asdict().items()}
+
+
+def float_bits(number: float) -> int:
+    """Returns the bits of an fp32, as which a specialization constant holds it."""
+    return struct.unpack("I", struct.pack("f", number))[0]
 
 
 def power_of_two(least: int) -> int:

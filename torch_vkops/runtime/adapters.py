@@ -50,7 +50,7 @@ class Limits:
     int64: bool = False
     float16_fragment: Fragment | None = None
     bfloat16_fragment: Fragment | None = None
-    fragment_layout: FragmentLayout | None = None  # of accumulators and left operands, if it is known
+    fragment_layout: FragmentLayout | None = None  # if it is known
     splits_float32: bool = False  # fp32 may be multiplied as three bf16 products; execution/precision.py sets this
     float16_dot: bool = False  # one instruction multiplies two fp16 pairs and adds them to an fp32 sum
     registers: int | None = None  # this and the next two are explained in `Family`

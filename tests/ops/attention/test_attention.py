@@ -100,8 +100,17 @@ def test_the_tilings_for_a_register_budget(candidate):
 def test_the_workgroups_for_many_queries(group, masked):
     query, key, value = operands(torch.float16, queries=150)
     key[..., 50:, :] *= 9  # so that peaks are raised after the first step
-    with planning_with(tiles, "_whole_heads", lambda *_: [group]):
+    with planning_with(tiles, "_usual", lambda *_: [group]):
         check(query, key, value, torch.rand(150, 70) < 0.7 if masked else None, is_causal=not masked)
+
+
+@pytest.mark.parametrize("masked", first_and_exhaustive([True, False]), ids=str)
+@pytest.mark.parametrize("group", first_and_exhaustive(tiles._STEP_WORKGROUPS), ids=str)
+def test_the_workgroups_for_a_step(group, masked):
+    query, key, value = (torch.randn(1, 2, length, 40).half() for length in (3, 150, 150))
+    key[..., 70:, :] *= 9  # so that peaks are raised after the first tile
+    with planning_with(tiles, "_usual", lambda *_: [group]):
+        check(query, key, value, torch.rand(3, 150) < 0.7 if masked else None, is_causal=not masked)
 
 
 @pytest.mark.parametrize("head", first_and_exhaustive([(264, 72, True), (512, 512, False)]), ids=str)

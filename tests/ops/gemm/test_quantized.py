@@ -12,6 +12,7 @@ from support import (
     assert_as_on_cpu,
     assert_within_bound,
     call,
+    first_and_exhaustive,
     guarded,
     label,
     limits,
@@ -27,7 +28,9 @@ from ops.samples import T
 from ops.test_plans import DEVICES
 from torch_vkops.dispatch.library import OPERATORS
 from torch_vkops.ops.gemm import few_rows, gemm, tiles
+from torch_vkops.ops.gemm.teams import Teams
 from torch_vkops.plan.planner import Planner
+from torch_vkops.shaders import catalog
 
 linear = torch.ops.vkops.quantized_linear
 
@@ -129,27 +132,54 @@ def test_refusals(change, message):
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("rows", [1, 2, 16, 17])
-def test_unquantized_weights_have_the_few_row_shader_only_as_a_candidate(rows):
-    operator, x = OPERATORS["_matmul"], torch.empty(2048, 2048, device="meta")
-    plans = operator.plans(operator._complete((x[:rows], x.t()), {}), DEVICES["large"], candidates=True)
-    default, *others = (plan.launches[0].shader.startswith("few_rows") for plan in plans)
-    assert not default and any(others) == (2 <= rows <= 16)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "shader"),
+    [
+        *((torch.float32, *pair) for pair in ((1, "gemv"), (4, "few_rows"), (5, "gemm_plain"))),
+        *((torch.float16, *pair) for pair in ((1, "few_rows"), (16, "few_rows_coopmat_f16"), (17, "gemm_coopmat_f16"))),
+    ],
+)
+def test_the_number_of_rows_decides_the_shader(dtype, rows, shader):
+    operator, x = OPERATORS["_matmul"], torch.empty(2048, 2048, dtype=dtype, device="meta")
+    (plan,) = operator.plans(operator._complete((x[:rows], x.t()), {}), DEVICES["large"])
+    assert catalog.title(plan.launches[0].shader) == shader
+
+
+@pytest.mark.parametrize("rows", first_and_exhaustive([11, 2, 16], 1))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=label)
+def test_a_few_rows_with_every_candidate_on_cooperative_matrices(dtype, rows):
+    """No step, fragment or workgroup divides the sizes. Without cooperative matrices, other shaders run instead."""
+    x, weight, bias, residual = made(dtype, T(rows, 1056), T(37, 1056), T(37), T(rows, 37))
+    usable = bool(limits().fragment_layout and gemm.fragment(limits(), dtype))
+    for index, depth in ((0, 4096), (-1, 128)):  # the second splits k
+
+        def choose(_, ranked, *arguments, default, index=index):
+            found = [config for config in ranked(*arguments) if isinstance(config, few_rows._Fragments)]
+            return found[index] if found else default(*arguments)
+
+        with (
+            planning_with(Planner, "choose", choose),
+            mock.patch.object(few_rows, "_MOST_DEPTH", depth),
+            shaders() as ran,
+        ):
+            check("_matmul", x, weight.t(), bias, **fused(dtype, residual, "relu"))
+            check("quantized_linear", x, *made(dtype, *(int4, int8)[index](37, 1056, 32)), bias, group_size=32)
+        assert sum(name.startswith("few_rows_coopmat") for name in ran) == 2 * usable
 
 
 @pytest.mark.parametrize(
     ("rows", "teams"),
     [
-        (2, (128, 128, 2, 8, 8, 1)),
-        pytest.param(13, (64, 32, 8, 4, 8, 2), marks=pytest.mark.exhaustive),
-        pytest.param(5, (128, 64, 4, 2, 2, 1), marks=pytest.mark.exhaustive),
+        (2, (128, 128, 2, 8, 8)),
+        pytest.param(13, (64, 32, 8, 4, 8), marks=pytest.mark.exhaustive),
+        pytest.param(5, (128, 64, 4, 2, 2), marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_divisions_of_the_work(rows, teams):
     x, weight, bias, residual, *quantized = made(
         torch.float16, T(rows, 1048), T(19, 1048), T(19), T(rows, 19), *int8(19, 1048)
     )
-    with planning_with(Planner, "choose", lambda *_, **__: few_rows._FewRowsConfig(*teams)), shaders() as ran:
+    with planning_with(Planner, "choose", lambda *_, **__: Teams(*teams)), shaders() as ran:
         check("_matmul", x, weight.t(), bias, **fused(torch.float16, residual, "relu"))
         check("quantized_linear", x, *quantized, bias)
     assert ran.count("few_rows") == 2

@@ -112,7 +112,7 @@ def _joined(graph: Graph, before: Node, layers: list[_RowLayer], gated: bool, ep
     input = min(layer.input for layer in layers)
     row = graph.reshaped(before, input, (1, value(input).shape[-1]))
     like = value(first.node).resized((1, first.width if gated else sum(layer.width for layer in layers)))
-    options: Any = first.group_size, gated, [], *epilogue
+    options: Any = first.group_size, gated, None, 0.0, [], *epilogue
     node = graph.add(before, projections.overload, row, weights, scales, biases, *options, like=like)
     node.meta["title"] = " + ".join(title(layer.node) for layer in layers)
     return node

@@ -14,7 +14,6 @@ what lies outside a matrix: they have no room for another address.
 
 import itertools
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from torch_vkops.ops.attention import tiles
 from torch_vkops.ops.common.layout import broadcast
 from torch_vkops.ops.common.walk import Dim, expanded, used_strides
 from torch_vkops.plan.operand import Operand, dense_strides
-from torch_vkops.plan.planner import NoShader, Planner, ceil_div, round_up
+from torch_vkops.plan.planner import NoShader, Planner, ceil_div, float_bits, round_up
 from torch_vkops.plan.symbols import tape_of
 
 _NAME = "scaled_dot_product_attention"
@@ -235,7 +234,7 @@ def _plan_launches(
     shared |= {"TYPE": query.code, "MASK_TYPE": mask.code if mask else 0, "WIDTH": width, "SPLITS": tiling.splits}
     shared |= {"batches": problem.batches, "queries": queries, "keys": keys, "scale": _scale(scale, depth)}
     if fill is not None and keys:
-        shared |= {"SPELLED_OUT": True, "FILL": struct.unpack("I", struct.pack("f", fill))[0]}
+        shared |= {"SPELLED_OUT": True, "FILL": float_bits(fill)}
     own, target = dict(tiling.constants), result
     extent = extent if extent and extent.is_dense() and extent.vector() == 4 else None
     if extent:

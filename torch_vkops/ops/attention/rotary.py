@@ -7,7 +7,6 @@ With `weights`, each head first passes through an RMS norm. They are fp32, with 
 keys. With `rounds` the norm rounds to the heads' dtype before it multiplies by them, as well as after.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common import walk
 from torch_vkops.ops.copy import strided
 from torch_vkops.plan.operand import Operand
-from torch_vkops.plan.planner import FAULT, Planner, divisor
+from torch_vkops.plan.planner import FAULT, Planner, divisor, float_bits
 from torch_vkops.plan.symbols import gcd
 
 _NAME = "rotary"
@@ -133,11 +132,10 @@ def _launch(
 
 def _norm(planner: Planner, weights: Operand | None, eps: float, rounds: bool) -> dict[str, Any]:
     """Returns the shader's arguments for a norm."""
-    bits = struct.unpack("I", struct.pack("f", eps))[0]
     return {
         "NORM": bool(weights),
         "weights": weights and strided.dense(planner, weights),
-        "EPS": bits,
+        "EPS": float_bits(eps),
         "ROUNDS": rounds,
     }
 

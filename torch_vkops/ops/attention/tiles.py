@@ -15,6 +15,7 @@ _MAX_DEPTH = 256  # in one subgroup, so that its queries fit in registers
 _MAX_CANDIDATES = 8
 _FEW_KEYS = 64  # up to here a workgroup has little to do, so short tiles win by letting more run at once
 _MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a workgroup of their own
+_FEW_QUERIES = 16
 _SOFTWARE_WORK = 1 << 17  # the most keys times depth per workgroup on lavapipe, which ends long loops early
 
 
@@ -29,6 +30,11 @@ class AttentionSizes(NamedTuple):
     dtype: torch.dtype
     mask_size: int  # bytes per mask element, or 0 if there is no mask
     narrow: bool = False  # the operands' alignment allows loads of only one or two elements
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is like a step of a decoder, with a few queries and more keys."""
+        return self.queries <= _FEW_QUERIES and self.queries < self.keys
 
 
 class Tiling(NamedTuple):
@@ -74,6 +80,8 @@ _WORKGROUPS = [
 _FRUGAL_WORKGROUPS = [_Workgroup(8, 2, 2), _Workgroup(4, 1, 1)]  # where those above need too many registers
 # Those with twice the rows come first if there are rows enough, by the largest depth that each suits.
 _TALL_WORKGROUPS = {64: _Workgroup(4, 2, 4, down=2), 128: _Workgroup(8, 2, 4)}
+# For a step, whose queries fit in one fragment. Subgroups share the depth, since more rows would only leave them idle.
+_STEP_WORKGROUPS = [_Workgroup(2, 2, 4, slices=2), _Workgroup(4, 2, 2, slices=4)]
 # For heads that none of those can take. Fewer columns need less shared memory, but compute the scores more often.
 _SLICED_WORKGROUPS = [
     _Workgroup(subgroups, across, across, slices=slices, columns=columns)
@@ -144,14 +152,17 @@ def _within_budget(tilings: list[Tiling], limits: Limits) -> list[Tiling]:
 def _split(problem: AttentionSizes, limits: Limits, tiling: Tiling) -> Tiling:
     """Splits the keys among workgroups if the device would be mostly idle, or if lavapipe would loop too long."""
     longest = max(tiling.keys, _SOFTWARE_WORK // max(problem.depth, 64)) if limits.software else max(problem.keys, 1)
-    wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // _MIN_SPLIT_KEYS, 64)
+    least = _MIN_SPLIT_KEYS // (2 if problem.is_step and problem.depth >= 128 else 1)
+    wanted = min(2 * limits.compute_units // tiling.groups(problem), problem.keys // least, 64)
     return tiling._replace(splits=power_of_two(max(ceil_div(problem.keys, longest), wanted if wanted > 2 else 1)))
 
 
-def _whole_heads(problem: AttentionSizes, limits: Limits) -> list[_Workgroup]:
-    """Returns the workgroups in which each subgroup has the whole depth, the fastest first."""
+def _usual(problem: AttentionSizes, limits: Limits) -> list[_Workgroup]:
+    """Returns the workgroups for all but the largest heads, the fastest first."""
     if limits.software:  # lavapipe is slow to compile steps of many fragments
         groups = sorted(_WORKGROUPS, key=lambda group: (group.across, group.subgroups))
+    elif problem.is_step and problem.batches <= limits.compute_units:
+        groups = _STEP_WORKGROUPS + _WORKGROUPS
     elif problem.keys <= _FEW_KEYS:
         groups = sorted(_WORKGROUPS, key=lambda group: group.keys)
     elif problem.mask_size or problem.queries <= 128 or problem.batches * problem.queries < 256 * limits.compute_units:
@@ -166,7 +177,7 @@ def ranked(problem: AttentionSizes, limits: Limits) -> list[Tiling]:
     """Returns the autotuning candidates, with the default first."""
     tilings: list[Tiling] = []
     if problem.dtype in _COOPERATIVE and (fragment := gemm.fragment(limits, problem.dtype)):
-        for groups in (_whole_heads(problem, limits), _SLICED_WORKGROUPS):
+        for groups in (_usual(problem, limits), _SLICED_WORKGROUPS):
             found = _fitting([_cooperative(problem, limits, fragment, group) for group in groups], limits)
             tilings = tilings or _within_budget(found, limits)[:_MAX_CANDIDATES]
     if not tilings:

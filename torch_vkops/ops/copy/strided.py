@@ -184,6 +184,14 @@ def in_rows(planner: Planner, source: Operand, order: Sequence[int] | None = Non
     return dense(planner, source, order)
 
 
+def aligned(planner: Planner, source: Operand, count: int) -> Operand:
+    """Returns `source`, or a copy unless it is contiguous and each `count` of its elements can be one load."""
+    if source.is_dense() and source.vector(most=count) == count:
+        return source
+    copy(planner, result := planner.scratch(source.shape, source.dtype), source)
+    return result
+
+
 def staged(
     planner: Planner, result: Operand, order: Sequence[int] | None, plan: Callable[..., None], *rest: Any
 ) -> None:

@@ -34,8 +34,8 @@ def _quantized(name: str, dtype: torch.dtype, rows: int, bits: int, feature: str
     return case(f"{name} by {bits}-bit weights", run, (rows, 80), stored, scales, (37,), feature=feature)
 
 
-def _gated(row: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
-    return projections(row, weights, [], [], None, True)
+def _gated(row: torch.Tensor, gain: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+    return projections(row, weights, [], [], None, True, gain, 1e-6)
 
 
 def cases() -> list[Case]:
@@ -48,8 +48,10 @@ def cases() -> list[Case]:
         CaseMaker(torch.float32)(
             "linear, high precision", precision.high()(F.linear), (67, 72), (40, 72), feature="coopmat"
         ),
-        CaseMaker(torch.float16)("one row by two matrices", _gated, (1, 40), (37, 40), (37, 40)),
-        _quantized("a few rows", torch.float16, 3, 4),
+        CaseMaker(torch.float16)("a norm of one row by two matrices", _gated, (1, 40), (40,), (37, 40), (37, 40)),
+        _quantized("one row", torch.float16, 1, 4),
+        _quantized("a few rows", torch.float16, 3, 4, "coopmat"),
+        CaseMaker(torch.bfloat16)("a few rows by a matrix", F.linear, (11, 328), (37, 328), (37,), feature="coopmat"),
         _quantized("many rows", torch.float32, 35, 8),
         _quantized("many rows", torch.float16, 35, 4, "coopmat"),
         _quantized("many rows", torch.bfloat16, 35, 8, "coopmat"),

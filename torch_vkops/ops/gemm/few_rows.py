@@ -1,76 +1,96 @@
-"""Plans a linear layer's GEMM, on gemm/few_rows.comp if it has few rows and otherwise on tiles."""
+"""Plans a linear layer's GEMM, on one of the few-row shaders if it has few rows and otherwise on tiles."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
-from torch_vkops.ops.gemm import gemm, ranking
+import torch
+
+from torch_vkops.ops.gemm import gemm, ranking, teams
 from torch_vkops.ops.gemm.gemm import Factor, Geometry
-from torch_vkops.ops.gemm.ranking import Choice, Problem
+from torch_vkops.ops.gemm.ranking import FEW_ROWS, Choice, Problem
+from torch_vkops.ops.gemm.teams import Teams
 from torch_vkops.ops.pointwise.program import Program
 from torch_vkops.plan.operand import VECTOR_BYTES, Operand
-from torch_vkops.plan.planner import Planner, ceil_div, divisor, power_of_two
+from torch_vkops.plan.planner import Planner, ceil_div, constants_of, divisor, power_of_two
 from torch_vkops.runtime.adapters import Fragment, Limits
 
-_MOST_ROWS = 16
-_BLOCK_ROWS = 8  # that one team multiplies. With more, cooperative matrices should be faster
-_MOST_SUMS = 32  # of one invocation, and the fewest lanes in a team
-_BUSY = 512  # invocations that keep a compute unit's loads in flight
-ROW_BUCKETS = 1, 2, 4, _BLOCK_ROWS  # an m for each pipeline
+_TEAM_ROWS = 4  # up to here teams are faster than tiles, or further for quantized weights
+_BUSY = 1024  # invocations that keep a compute unit's loads in flight
+_CHUNK = 8  # 16-bit elements that gemm/few_rows_cooperative.glsl moves at once
+_MOST_DEPTH = 16384  # terms of a sum that one of its subgroups adds
+_COOPERATIVE = {torch.float16: "few_rows_coopmat_f16", torch.bfloat16: "few_rows_coopmat_bf16"}
 
 
-class _FewRowsConfig(NamedTuple):
-    """How gemm/few_rows.comp divides its work. All but `splits` are its specialization constants."""
+class _Fragments(NamedTuple):
+    """The specialization constants of gemm/few_rows_cooperative.glsl that can be tuned."""
 
     threads: int
-    lanes: int
     rows: int
-    columns: int
+    down: int
+    loads: int
     loaded: int
-    splits: int
 
 
 class _Loads(NamedTuple):
     """What the factors' layouts allow."""
 
-    widest: int  # elements along k that both can load at once, or 0 if the shader cannot take them
+    widest: int  # elements along k that both can load at once, or 0 if the shaders cannot take them
     itemsize: int  # of A
     quantized: bool
 
 
-def _configs(problem: Problem, limits: Limits, loads: _Loads) -> list[_FewRowsConfig]:
-    """Returns the shader's candidates. The first has four columns to a team, and lanes enough to fill the device."""
-    if problem.m > _MOST_ROWS or not loads.widest:
+def _teams(problem: Problem, limits: Limits, loads: _Loads) -> list[Teams]:
+    if problem.m > FEW_ROWS or not loads.widest:
         return []
-    rows = min(power_of_two(problem.m), _BLOCK_ROWS)
-    # Each lane reads its own run of A, and long runs conflict in the cache's banks. That adds up over several rows.
-    run = (4 if rows == 1 else 2) * VECTOR_BYTES // loads.itemsize
-    widest = min(loads.widest, run, max(8, power_of_two(problem.k // _MOST_SUMS + 1) // 2))
+    return teams.ranked(limits, *problem[:3], loads.widest, loads.quantized)
+
+
+def _fragments(problem: Problem, limits: Limits, fragment: Fragment | None, loads: _Loads) -> list[_Fragments]:
+    """Returns the cooperative shader's candidates. The first has subgroups enough to fill the device."""
+    layout, lanes = limits.fragment_layout, limits.subgroup_size
+    if problem.m > FEW_ROWS or not fragment or not layout or loads.itemsize != 2 or loads.widest < _CHUNK:
+        return []
+    rows, loaded = min(power_of_two(max(problem.m, teams.MOST_ROWS)), fragment[1]), min(loads.widest, 2 * _CHUNK)
+    # A second fragment of weights halves the loads of A, which pays if A has many rows and the columns fill the device.
+    tall = rows > teams.MOST_ROWS and not loads.quantized and problem.n >= 15 * limits.compute_units
     configs = []
-    for loaded in dict.fromkeys((widest, max(widest // 2, min(widest, 8)))):
-        for columns in (count for count in (4, 2, 8) if rows * count <= _MOST_SUMS):
-            threads = 128 if 128 * (rows * columns + 1) * 4 <= limits.shared_bytes else 64
-            filling = ceil_div(limits.compute_units * _BUSY, ceil_div(problem.n, columns))
-            wanted = max(min(filling, problem.k // loaded), ceil_div(problem.k, gemm.CHAIN), _MOST_SUMS)
-            first = min(power_of_two(wanted), threads)
-            for lanes in dict.fromkeys((first, first // 2 if first == threads else 2 * first)):
-                configs.append(
-                    _FewRowsConfig(threads, lanes, rows, columns, loaded, ceil_div(problem.k, lanes * gemm.CHAIN))
-                )
+    for down, count in itertools.product((2, 1) if tall else (1, 2), (1, 2) if loads.quantized else (2, 4)):
+        filling = limits.compute_units * _BUSY // (lanes * ceil_div(problem.n, down * fragment[0]))
+        steps = ceil_div(problem.k, count * layout.row_lanes * loaded)
+        wanted = min(max(filling, 4), steps, max(16, steps // 4))  # subgroups, each with some steps if they are many
+        most = min(limits.shared_bytes // (4 * fragment[1] * (down * fragment[0] + 4)), limits.max_invocations // lanes)
+        configs.append(_Fragments(power_of_two(min(wanted, most) + 1) // 2 * lanes, rows, down, count, loaded))
     return configs
 
 
 def _candidates(
     problem: Problem, tiled: Problem, limits: Limits, fragment: Fragment | None, loads: _Loads
-) -> list[_FewRowsConfig | Choice]:
-    return [*ranking.ranked(tiled, limits, fragment), *_configs(problem, limits, loads)]
+) -> list[Teams | _Fragments | Choice]:
+    tiles = ranking.ranked(tiled, limits, fragment) if problem.m > 1 else []
+    return [*tiles, *_fragments(problem, limits, fragment, loads), *_teams(problem, limits, loads)]
 
 
 def _default(
     problem: Problem, tiled: Problem, limits: Limits, fragment: Fragment | None, loads: _Loads
-) -> _FewRowsConfig | Choice:
-    """Returns the choice without autotuning. Weights that are not quantized then always take tiles."""
-    if loads.quantized and problem.m <= (_BLOCK_ROWS if fragment else _MOST_ROWS):
-        return _configs(problem, limits, loads)[0]
+) -> Teams | _Fragments | Choice:
+    """Returns the choice without autotuning."""
+    if problem.m > 1 and (configs := _fragments(problem, limits, fragment, loads)):
+        return configs[0]
+    most = _TEAM_ROWS if not loads.quantized else teams.MOST_ROWS if fragment else FEW_ROWS
+    if problem.m <= most and loads.widest:
+        return _teams(problem, limits, loads)[0]
     return ranking.for_matmul(tiled, limits, fragment)
+
+
+def suits_one_row(limits: Limits, a: Factor, n: int) -> bool:
+    """Whether teams are faster than gemm/gemv.comp for a single row. With few columns only that fills the device."""
+    return a.operand.itemsize == 2 and n >= 7 * limits.compute_units
+
+
+def sample_rows(limits: Limits, a: Factor, b: Factor, problem: Problem) -> list[int]:
+    """Returns an m for each pipeline that a linear layer uses as m grows."""
+    tiled, fragment = gemm.tiling(limits, a, b, problem)
+    return sorted({1, 2, _TEAM_ROWS, teams.MOST_ROWS, FEW_ROWS, *ranking.sample_rows(tiled, limits, fragment)})
 
 
 def plan(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Problem, epilogue: Program) -> None:
@@ -80,7 +100,16 @@ def plan(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Probl
     loads = _Loads(0 if a.prologue else widest, itemsize, b.scales is not None)
     tiled, fragment = gemm.tiling(limits, a, b, problem)
     choice = planner.choose(_candidates, problem, tiled, limits, fragment, loads, default=_default)
-    if not isinstance(choice, _FewRowsConfig):
+    own: dict[str, Any] = {}
+    if isinstance(choice, Teams):
+        shader, columns, splits = "few_rows", choice.width, choice.splits(problem.k)
+    elif isinstance(choice, _Fragments):
+        assert fragment and limits.fragment_layout
+        shader, columns = _COOPERATIVE[a.operand.dtype], choice.down * fragment[0]
+        splits = ceil_div(problem.k, choice.threads // limits.subgroup_size * _MOST_DEPTH)
+        own = {"SUBGROUP": limits.subgroup_size, "FRAGMENT_M": fragment[0], "FRAGMENT_N": fragment[1], "zeros": None}
+        own |= limits.fragment_layout.constants
+    else:
         gemm.plan_tiled(planner, result, a, b, problem, epilogue, Geometry(), choice)
         return
     row_blocks = ceil_div(problem.m, choice.rows)
@@ -91,14 +120,11 @@ def plan(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Probl
         epilogue,
         Geometry(),
         1,
-        "few_rows",
-        ceil_div(problem.n, choice.threads // choice.lanes * choice.columns) * row_blocks * choice.splits,
+        shader,
+        ceil_div(problem.n, columns) * row_blocks * splits,
         flops=2 * problem.m * problem.n * problem.k,
-        THREADS=choice.threads,
-        LANES=choice.lanes,
-        ROWS=choice.rows,
-        COLUMNS=choice.columns,
-        LOADED=choice.loaded,
+        **constants_of(choice),
+        **own,
         QUANTIZED=loads.quantized,
         TYPE=a.operand.code,
         a=a.operand,
@@ -110,5 +136,5 @@ def plan(planner: Planner, result: Operand, a: Factor, b: Factor, problem: Probl
         k=problem.k,
         a_pitch=a.pitch,
         b_pitch=b.pitch,
-        splits=choice.splits,
+        splits=splits,
     )

@@ -89,12 +89,6 @@ def tiling(limits: Limits, a: Factor, b: Factor, problem: Problem) -> tuple[Prob
     return problem._replace(k=_planes(limits, dtype) * problem.k), fragment(limits, dtype)
 
 
-def sample_rows(problem: Problem, limits: Limits, dtype: torch.dtype) -> list[int]:
-    """Returns an m for each pipeline that a matmul uses as m grows."""
-    tiled = problem._replace(k=_planes(limits, dtype) * problem.k)
-    return [1, *ranking.sample_rows(tiled, limits, fragment(limits, dtype))]
-
-
 def tiled_shader(limits: Limits, dtype: torch.dtype, volume: bool = False) -> str:
     """Returns the name of the shader that multiplies tiles of `dtype` on a device. `volume` is for a 3-D image."""
     if volume:

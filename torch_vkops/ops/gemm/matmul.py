@@ -82,9 +82,10 @@ def plan(
     )
 
     def plan_rows(planner: Planner, rows: int) -> None:
-        if rows == 1:
+        is_linear = batches == 1 and left.kind == right.kind == Kind.ALONG_K
+        if rows == 1 and not (is_linear and few_rows.suits_one_row(planner.limits, left, n)):
             gemm.plan_gemv(planner, result, left, right, problem._replace(m=1), program)
-        elif batches == 1 and left.kind == right.kind == Kind.ALONG_K:
+        elif is_linear:
             few_rows.plan(planner, result, left, right, problem._replace(m=rows), program)
         else:
             gemm.plan_tiled(planner, result, left, right, problem._replace(m=rows), program, gemm.Geometry())
@@ -92,9 +93,8 @@ def plan(
     plan_rows(planner, m)
     if batches == 1 and left.kind == Kind.ALONG_K:  # a linear layer, whose rows are tokens or images
         limits, key = planner.limits, (n, k, a.dtype, left.vector, right[1:3], tuple(program.steps.values()), gap)
-        planner.in_series(
-            (key, prologue and prologue.form), m, lambda: gemm.sample_rows(problem, limits, a.dtype), plan_rows
-        )
+        sample_rows = functools.partial(few_rows.sample_rows, limits, left, right, problem)
+        planner.in_series((key, prologue and prologue.form), m, sample_rows, plan_rows)
 
 
 matmul = Operator(

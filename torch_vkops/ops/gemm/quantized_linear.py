@@ -3,6 +3,7 @@
 `weight` and `scales` both have a row for each output, so layers with one input merge by joining each along dimension 0.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch_vkops.dispatch.library import Operator
 from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.common.walk import merged, used_strides
 from torch_vkops.ops.copy import strided
-from torch_vkops.ops.gemm import few_rows, gemm, matmul, ranking
+from torch_vkops.ops.gemm import few_rows, matmul
 from torch_vkops.ops.gemm.gemm import Factor, Kind, Scales
 from torch_vkops.ops.gemm.ranking import Problem
 from torch_vkops.ops.pointwise import epilogue
@@ -101,9 +102,7 @@ def _weights(planner: Planner, weight: Operand, scales: Operand, k: int, group_s
     bits = BITS[weight.dtype]
     if weight.shape[1] != 1 and weight.strides[1] != 1:
         weight = strided.dense(planner, weight)
-    if not scales.is_dense() or scales.vector(most=8 // bits) != 8 // bits:  # a scale and a minimum are one load
-        strided.copy(planner, dense := planner.scratch(scales.shape, scales.dtype), scales)
-        scales = dense
+    scales = strided.aligned(planner, scales, 8 // bits)  # a scale and a minimum are one load
     pitch, group_size = used_strides(weight)[0], group_size if group_size and group_size < k else 0
     vector = gcd(weight.vector(pitch) * 8 // bits, k, group_size)
     return Factor(weight, Kind.ALONG_K, vector, pitch, 0, scales=Scales(scales, bits, group_size))
@@ -133,11 +132,7 @@ def plan(
     def plan_rows(planner: Planner, rows: int) -> None:
         few_rows.plan(planner, result, a, b, problem._replace(m=rows), program)
 
-    def sample_rows() -> list[int]:
-        tiled, fragment = gemm.tiling(limits, a, b, problem)
-        return sorted({*few_rows.ROW_BUCKETS, 32, *ranking.sample_rows(tiled, limits, fragment)})
-
-    limits = planner.limits
+    sample_rows = functools.partial(few_rows.sample_rows, planner.limits, a, b, problem)
     plan_rows(planner, problem.m)
     key = n, k, input.dtype, weight.dtype, scales.dtype, group_size, a.vector, b.vector, gap
     planner.in_series((key, tuple(program.steps.values())), problem.m, sample_rows, plan_rows)

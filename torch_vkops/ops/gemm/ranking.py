@@ -10,6 +10,7 @@ from torch_vkops.plan.planner import ceil_div, round_up
 from torch_vkops.runtime.adapters import Fragment, Limits
 from torch_vkops.runtime.families import UNIT_REGISTERS
 
+FEW_ROWS = 16  # up to this m, a linear layer has shaders with no tiles
 _MAX_CANDIDATES = 16
 _CHOICES_KEPT, _TABLES_KEPT = 1024, 256
 _MAX_K = 16384  # terms of a sum that one workgroup should add; a longer k is split
@@ -78,7 +79,7 @@ def jobs_per_workgroup(problem: Problem, tile: Tile, splits: int, limits: Limits
 
 
 # Microseconds per unit of each term in `_times`, fitted to timings of every tile on an H100. Only the ratios matter.
-_COOPERATIVE_COSTS = (0.114, 0.0543, 0.0143, 0.0057, 0.0648, 0.181, 0.0141, 0.64, 2.85, 0.205)
+_COOPERATIVE_COSTS = (0.114, 0.0543, 0.0143, 0.0057, 0.0648, 0.145, 0.0141, 0.64, 2.85, 0.205)
 _LINE = 64  # 16-bit elements in a cache line
 _PATCH_SAVING = 0.45  # of the time to load A
 _PLAIN_COSTS = (4.5, 0, 0.036, 0, 0.028, 0.11, 0, 0.45, 2.3, 0.15)
@@ -196,8 +197,11 @@ def _table(n: int, k: int, batches: int, limits: Limits, fragment: Fragment | No
     numbers = {one: number for number, one in enumerate(available(limits, fragment))}
     pipelines = np.array([4 * numbers[one] + 2 * (parts > 1) for one, parts in choices]) + repeats
     best = _few_pipelines(_times(problem, candidates, limits, fragment), pipelines)
-    firsts = np.unique(pipelines[np.arange(len(best)), best], return_index=True)[1]
-    return _Table([choices[index] for index in best], [(int(first) + 1) * unit for first in sorted(firsts)])
+    used = pipelines[np.arange(len(best)), best].tolist()
+    # A few rows may take another shader, so their buckets are samples only of pipelines that no other bucket has.
+    buckets = sorted(range(len(used)), key=lambda index: (index * unit >= FEW_ROWS, -index))
+    samples = {used[index]: (index + 1) * unit for index in buckets}
+    return _Table([choices[index] for index in best], sorted(samples.values()))
 
 
 def _table_for(problem: Problem, limits: Limits, fragment: Fragment | None) -> _Table:

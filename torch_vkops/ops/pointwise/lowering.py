@@ -19,7 +19,7 @@ ZERO, ONE = -1, -2  # in place of a word's number, the two strides that need non
 PROLOGUE = "prologue_"  # starts the names of a prologue's push constants
 _PRELOADED = 2  # operands, as in pointwise/epilogue.glsl
 _ROUGH = {"exp", "gate", "cubic_gate"}
-_LOOSE = {name: f"loose_{name}" for name in ("add", "sub", "mul", "mul_add", "hard_gate")}
+_LOOSE = {name: f"loose_{name}" for name in ("add", "sub", "mul", "mul_add", "hard_gate", "relu", "relu6")}
 _LOOSE |= {"gate": "rough_gate", "cubic_gate": "rough_cubic_gate"}
 _LOOSE_IN_FLOAT16 = _LOOSE | {"div": "loose_div", "normal_gate": "loose_normal_gate"}
 
