@@ -8,7 +8,7 @@ import pytest
 import torch
 
 EXAMPLE = isolation.TESTS.parent / "examples" / "resnet50.py"
-GEMM_SHADERS = ("gemm_plain", "gemm_pairs", "gemm_coopmat", "gemv")
+GEMM_SHADERS = ("gemm_plain", "gemm_pairs", "gemm_coopmat", "gemv", "few_rows")
 
 
 @pytest.mark.pretrained

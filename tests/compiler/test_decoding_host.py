@@ -53,13 +53,31 @@ def test_a_write_to_a_weight_is_seen_after_writes_elsewhere():
         assert_close(compiled(x, target), weight.T + change)
 
 
-def test_a_replay_keeps_the_commands_of_a_bounded_number_of_calls():
-    compiled, inputs = dynamo(lambda x: x + 1, ()), [torch.full((4,), 1.0 * n).to(DEVICE) for n in range(40)]
-    add = replay.Replay._add_commands
-    with mock.patch.object(replay.Replay, "_add_commands", autospec=True, side_effect=add) as added:
-        assert [compiled(x).cpu()[0] for x in inputs] == list(range(1, 41))
-        assert [compiled(inputs[0]).cpu()[0] for _ in range(40)] == [1] * 40
-    assert added.call_count < 50 and len(added.call_args.args[0]._commands) <= 16
+def test_a_replay_records_a_bounded_number_of_states():
+    def accumulate(total):
+        for _ in range(20):
+            total.add_(total.flip(0).mean(0, keepdim=True).sign())
+
+    compiled, totals = dynamo(accumulate, ()), [torch.full((4,), 1.0 + n).to(DEVICE) for n in range(20)]
+    with replays() as run:
+        for total in totals:
+            compiled(total), compiled(total), compiled(total)
+    assert [total.cpu()[0] for total in totals] == list(range(61, 81))
+    states = run.call_args.args[0]._states
+    assert 0 < len(states) <= 8 and all(states.values())
+
+
+def test_a_call_like_the_last_still_sees_offsets_layouts_and_new_memory():
+    def function(x):
+        return x.flip(0) * 2
+
+    compiled, whole = dynamo(function, (), dynamic=False), torch.randn(9, 4).to(DEVICE)
+    moved = whole[:4].clone()
+    for x in (whole[:4], whole[:4], whole[4:8], whole[1:5], whole[:4], whole.view(-1)[1:17].view(4, 4), moved):
+        assert_close(compiled(x), function(x.cpu()))
+    for change in (torch.Tensor.t_, lambda x: x.set_(whole[5:]), lambda x: x.set_(whole[:4])):
+        change(moved)
+        assert_close(compiled(moved), function(moved.cpu()))
 
 
 def replays():

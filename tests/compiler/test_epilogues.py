@@ -15,7 +15,7 @@ LAST = torch.channels_last
 
 
 def others(names):
-    return [name for name in names if not name.startswith(("gemm", "gemv", "depthwise"))]
+    return [name for name in names if not name.startswith(("gemm", "gemv", "few_rows", "depthwise"))]
 
 
 def image(*shape):

@@ -32,7 +32,7 @@ def conv(**options):
 
 def others(names):
     """All but the launches of GEMMs, which may be split in two."""
-    return [name for name in names if not name.startswith(("gemm", "gemv"))]
+    return [name for name in names if not name.startswith(("gemm", "gemv", "few_rows"))]
 
 
 def block():

@@ -16,7 +16,7 @@ SOURCES = [lambda x: x, F.silu, lambda x: (x * 2).tanh()]
 
 
 def gemms(names):
-    return sum(name.startswith(("gemm", "gemv")) and name != "gemm_reduce" for name in names)
+    return sum(name.startswith(("gemm", "gemv", "few_rows")) and name != "gemm_reduce" for name in names)
 
 
 class Siblings(nn.Module):

@@ -48,7 +48,7 @@ def test_matmuls_read_their_operands_in_place(name, dtype):
     with shaders() as ran:
         check_function(function, function, *made(args, dtype), **kwargs)
     assert ran
-    assert all(shader.startswith(("gemm_", "gemv")) for shader in ran), ran
+    assert all(shader.startswith(("gemm_", "gemv", "few_rows")) for shader in ran), ran
 
 
 @pytest.mark.parametrize(

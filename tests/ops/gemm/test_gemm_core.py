@@ -184,7 +184,7 @@ def test_every_candidate_of_a_single_row_matmul(k, n, along_k, dtype):
     args = random(1, k, dtype=dtype), b, random(n, dtype=dtype)
     tried, candidates = 0, 1
 
-    def choose(planner, ranked, *sizes):
+    def choose(planner, ranked, *sizes, default=None):
         nonlocal candidates
         options = ranked(*sizes)
         candidates = len(options)
@@ -193,7 +193,7 @@ def test_every_candidate_of_a_single_row_matmul(k, n, along_k, dtype):
     while tried < candidates:
         with planning_with(Planner, "choose", choose), shaders() as ran:
             check("_matmul", *args)
-        assert "gemv" in ran
+        assert ran[0].startswith(("gemv", "few_rows"))
         tried += 1
     assert tried > 1
 

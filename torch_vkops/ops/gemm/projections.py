@@ -18,7 +18,7 @@ from torch_vkops.dispatch.widening import widened
 from torch_vkops.ops.copy import strided
 from torch_vkops.ops.gemm import gemm, matmul, quantized_linear, teams
 from torch_vkops.ops.pointwise import epilogue
-from torch_vkops.plan.operand import FLOATS, VECTOR_BYTES, Operand
+from torch_vkops.plan.operand import VECTOR_BYTES, Operand
 from torch_vkops.plan.planner import Planner, ceil_div, constants_of, float_bits
 from torch_vkops.plan.symbols import gcd
 
@@ -48,7 +48,7 @@ def check(
         raise RuntimeError(f"{_NAME}: the weights must have one dtype, and so must the scales")
     if gated and (count != 2 or weights[0].shape != weights[1].shape):
         raise RuntimeError(f"{_NAME}: a gate needs two weights of one shape")
-    if gain is not None and (gain.shape != input.shape[1:] or gain.dtype not in FLOATS):
+    if gain is not None and (gain.shape != input.shape[1:] or not gain.is_floating_point()):
         raise RuntimeError(f"{_NAME}: gain must be floating and as long as the row, but is {gain.dtype} {gain.shape}")
     if operands or len(scalars or ()) > MOST_SCALARS:
         raise RuntimeError(f"{_NAME}: the epilogue may have no operands, and at most {MOST_SCALARS} scalars")
@@ -95,7 +95,7 @@ def plan(
     eps: float,
     *fused: Any,
 ) -> None:
-    checks.needs_shader(input.dtype, *(each.dtype for each in scales))
+    checks.needs_shader(input.dtype, *(each.dtype for each in (*scales, gain) if each))
     input, k, widths = strided.dense(planner, input), input.shape[1], [weight.shape[0] for weight in weights]
     weights, biases = ([strided.dense(planner, each) for each in group] for group in (weights, biases))
     widest, named = gcd(k, *(weight.vector(weight.shape[1]) for weight in weights)), {}
