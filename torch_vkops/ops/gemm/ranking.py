@@ -20,7 +20,7 @@ _SHORT_K = 1024  # up to this k, starting a workgroup is a noticeable part of co
 _UNIT_SHARED_BYTES = 96 << 10  # of a multiprocessor, on NVIDIA's compute-only queue
 _MAX_JOBS = 16  # tiles that one workgroup computes in turn
 _TABLE_ROWS = 8192  # up to this m, a matmul's choice comes from a table
-_MAX_PIPELINES = 10  # in one table. A single row needs one more, and so does the launch that adds partial sums
+_MAX_PIPELINES = 10  # in one table. A few rows need three more, and the launch that adds partial sums one
 _NEGLIGIBLE = 0.02  # a share of a matmul's time that is not worth another pipeline
 _THIN_HEAD, _THIN_LENGTH = 128, 2048
 # The five that together lose least on thin problems. The plain ones are listed with whether they split k.
