@@ -82,7 +82,10 @@ def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch
 
 
 def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
-    """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned."""
+    """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned.
+
+    A decoder's step adds the tilings in which subgroups share a head.
+    """
     masks = {None: None, torch.bool: torch.empty(512, 512, dtype=torch.bool, device="meta")}
     masks[torch.float32] = torch.empty(512, 513, device="meta")[:, :512]
     usual = [(0, None, False), (0, torch.float32, False), (1, torch.float32, False)]
@@ -90,6 +93,23 @@ def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[L
     for head, (padding, mask, causal) in itertools.product(_ALL_HEADS if thorough else _HEADS, usual + rare * thorough):
         x = torch.empty(64, 512, head + padding, dtype=dtype, device="meta")[..., :head]
         yield from _launches(limits, "_attention", x, x, x, masks[mask], causal)
+        step = x[:8, :4], x[:8], x[:8], None if mask is None else masks[mask][:4], causal
+        yield from (launch for launch in _launches(limits, "_attention", *step) if _shares_heads(launch))
+
+
+def _shares_heads(launch: Launch) -> bool:
+    return dict(launch.constants).get("SLICES", 1) > 1
+
+
+def _few_rows(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
+    """Yields the teams that have the most sums, for plain and quantized weights. With `thorough`, all candidates."""
+    x = torch.empty(8, 4096, dtype=dtype, device="meta")
+    weights = x.new_empty(4096, 4096)
+    levels, scales = x.new_empty(4096, 2048, dtype=torch.uint8), x.new_empty(4096, 128, 2)
+    for rows in (1, 2, 4, 8) if thorough else (4, 8):
+        for call in (("_matmul", x[:rows], weights.t()), ("quantized_linear", x[:rows], levels, scales, None, 32)):
+            teams = {launch: dict(launch.constants) for launch in _launches(limits, *call) if "few" in launch.shader}
+            yield from (launch for launch, own in teams.items() if thorough or own["ROWS"] * own["COLUMNS"] == 32)
 
 
 def _samples(limits: Limits, thorough: bool) -> Iterator[Launch]:
@@ -108,6 +128,7 @@ def every(limits: Limits, thorough: bool) -> Iterator[Launch]:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         yield from _gemm(limits, dtype, thorough)
         yield from _attention(limits, dtype, thorough)
+        yield from _few_rows(limits, dtype, thorough)
     if limits.bfloat16_fragment:
         yield from _gemm(dataclasses.replace(limits, splits_float32=True), torch.float32, thorough)
     yield from _samples(limits, thorough)

@@ -104,6 +104,7 @@ def test_the_workgroups_for_many_queries(group, masked):
         check(query, key, value, torch.rand(150, 70) < 0.7 if masked else None, is_causal=not masked)
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize("masked", first_and_exhaustive([True, False]), ids=str)
 @pytest.mark.parametrize("group", first_and_exhaustive(tiles._STEP_WORKGROUPS), ids=str)
 def test_the_workgroups_for_a_step(group, masked):

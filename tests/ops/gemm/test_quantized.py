@@ -145,9 +145,10 @@ def test_the_number_of_rows_decides_the_shader(dtype, rows, shader):
     assert catalog.title(plan.launches[0].shader) == shader
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize("rows", first_and_exhaustive([11, 2, 16], 1))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=label)
-def test_a_few_rows_with_every_candidate_on_cooperative_matrices(dtype, rows):
+def test_a_few_rows_with_the_first_and_last_coopmat_candidates(dtype, rows):
     """No step, fragment or workgroup divides the sizes. Without cooperative matrices, other shaders run instead."""
     x, weight, bias, residual = made(dtype, T(rows, 1056), T(37, 1056), T(37), T(rows, 37))
     usable = bool(limits().fragment_layout and gemm.fragment(limits(), dtype))
