@@ -15,11 +15,16 @@ layout(constant_id = 7) const bool GATED = false;
 layout(constant_id = 8) const int GAIN_TYPE = 0;  // 0 for no norm
 layout(constant_id = 9) const uint EPS = 0u;  // as the bits of an fp32
 layout(constant_id = 10) const int ROWS = 1;  // always
+// The result's columns, and those at which the second and the third matrix begin. As push constants they would leave too
+// little room for an epilogue, and with GATED no part of that can run in a later launch.
+layout(constant_id = 11) const int WIDTH = 2;
+layout(constant_id = 12) const int START_1 = 1;
+layout(constant_id = 13) const int START_2 = 2;
 
 layout(push_constant) uniform Arguments {
   Source a, gain, b, b1, b2, scales, scales1, scales2, bias, bias1, bias2;
   Target target;
-  int k, n, start1, start2;  // the last two are where the second and the third matrix begin, in the result's columns
+  int k;
 };
 
 const int SIZE = SIZE_OF(TYPE);
@@ -28,9 +33,9 @@ const int RESULTS = GATED ? COLUMNS / 2 : COLUMNS;  // of a team. The sums of th
 
 // Returns the matrix of a team's sum `j`, and its row there. Results past the end repeat the last.
 ivec2 source_of(uint first, int j) {
-  int column = int(min(first + uint(j) % RESULTS, uint(n - 1)));
+  int column = int(min(first + uint(j) % RESULTS, uint(WIDTH - 1)));
   if (GATED) return ivec2(j / RESULTS, column);
-  return column < start1 ? ivec2(0, column) : column < start2 ? ivec2(1, column - start1) : ivec2(2, column - start2);
+  return column < START_1 ? ivec2(0, column) : column < START_2 ? ivec2(1, column - START_1) : ivec2(2, column - START_2);
 }
 
 #define OF_MATRIX(name, which) ((which) == 0 ? Address(name) : (which) == 1 ? Address(name##1) : Address(name##2))
@@ -60,7 +65,7 @@ void main() {
   int own = int(lane % RESULTS);
   vec2 biases = vec2(bias_of(first, own), GATED ? bias_of(first, own + RESULTS) : 0.0);
   multiply(lane * LOADED, LANES * LOADED);
-  if (lane >= RESULTS || first + lane >= uint(n)) return;
+  if (lane >= RESULTS || first + lane >= uint(WIDTH)) return;
   int column = int(first + lane);
   float factor = norm_factor();
   float result = epilogue(vec4(total_of(own) * factor + biases.x), preload(column), column, 0, column).x;

@@ -128,9 +128,9 @@ def plan(
         a=input,
         gain=gain and strided.aligned(planner, gain, VECTOR_BYTES // gain.itemsize),
         k=k,
-        n=result.shape[1],
-        start1=widths[0],
-        start2=widths[0] + widths[1],
+        WIDTH=result.shape[1],
+        START_1=widths[0],
+        START_2=widths[0] + widths[1],
         **named,
     )
 
