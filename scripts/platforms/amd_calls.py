@@ -82,10 +82,7 @@ def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch
 
 
 def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
-    """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned.
-
-    A decoder's step adds the tilings in which subgroups share a head.
-    """
+    """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned."""
     masks = {None: None, torch.bool: torch.empty(512, 512, dtype=torch.bool, device="meta")}
     masks[torch.float32] = torch.empty(512, 513, device="meta")[:, :512]
     usual = [(0, None, False), (0, torch.float32, False), (1, torch.float32, False)]
@@ -93,12 +90,6 @@ def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[L
     for head, (padding, mask, causal) in itertools.product(_ALL_HEADS if thorough else _HEADS, usual + rare * thorough):
         x = torch.empty(64, 512, head + padding, dtype=dtype, device="meta")[..., :head]
         yield from _launches(limits, "_attention", x, x, x, masks[mask], causal)
-        step = x[:8, :4], x[:8], x[:8], None if mask is None else masks[mask][:4], causal
-        yield from (launch for launch in _launches(limits, "_attention", *step) if _shares_heads(launch))
-
-
-def _shares_heads(launch: Launch) -> bool:
-    return dict(launch.constants).get("SLICES", 1) > 1
 
 
 def _few_rows(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:

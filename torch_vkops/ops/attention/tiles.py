@@ -81,6 +81,7 @@ _FRUGAL_WORKGROUPS = [_Workgroup(8, 2, 2), _Workgroup(4, 1, 1)]  # where those a
 # Those with twice the rows come first if there are rows enough, by the largest depth that each suits.
 _TALL_WORKGROUPS = {64: _Workgroup(4, 2, 4, down=2), 128: _Workgroup(8, 2, 4)}
 # For a step, whose queries fit in one fragment. Subgroups share the depth, since more rows would only leave them idle.
+# The first spills on AMD, beyond the estimate, so devices with a register budget go without them.
 _STEP_WORKGROUPS = [_Workgroup(2, 2, 4, slices=2), _Workgroup(4, 2, 2, slices=4)]
 # For heads that none of those can take. Fewer columns need less shared memory, but compute the scores more often.
 _SLICED_WORKGROUPS = [
@@ -161,7 +162,7 @@ def _usual(problem: AttentionSizes, limits: Limits) -> list[_Workgroup]:
     """Returns the workgroups for all but the largest heads, the fastest first."""
     if limits.software:  # lavapipe is slow to compile steps of many fragments
         groups = sorted(_WORKGROUPS, key=lambda group: (group.across, group.subgroups))
-    elif problem.is_step and problem.batches <= limits.compute_units:
+    elif problem.is_step and problem.batches <= limits.compute_units and not limits.registers:
         groups = _STEP_WORKGROUPS + _WORKGROUPS
     elif problem.keys <= _FEW_KEYS:
         groups = sorted(_WORKGROUPS, key=lambda group: group.keys)
