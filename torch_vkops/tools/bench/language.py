@@ -68,8 +68,8 @@ def _worst(errors: list[float]) -> float:
 def steps(workload: Workload, bits: int, with_prompt: bool, device: torch.device, turn: Turn) -> Outcome:
     """Times decoding from an empty cache, and a prompt, as `llama-bench` does: given tokens in, logits out to the host.
 
-    The figures are microseconds for a token, then for the prompt, and on our device the peak memory. That leaves out
-    the cache, and is a fraction of the fp16 weights.
+    The figures are microseconds for a token, then for the prompt, and on our device the peak memory since the
+    process began. That leaves out the cache, and is a fraction of the fp16 weights.
     """
     (length, count), (model, reference, nbytes) = lengths(workload), _models(workload, bits, device)
     ids = library_models.tokens(workload.batch, length)
@@ -96,8 +96,6 @@ def steps(workload: Workload, bits: int, with_prompt: bool, device: torch.device
 
     def once() -> Outcome:
         gc.collect()
-        if device == DEVICE:
-            module.reset_peak_memory_stats()
         error = _worst([measure.error(torch.cat([*logits(call, x)], 1), wanted) for call, x, wanted in runs])
         if not error <= workload.tolerance:
             return Outcome((), error)
