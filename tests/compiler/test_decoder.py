@@ -127,7 +127,7 @@ def test_a_cache_that_comes_back_is_recorded_and_another_is_still_seen():
     """One compiled model alternates between two caches. On the CPU, each cache has a model of its own."""
     first = Decoder(5, **SIZES)
     models = [first, copy.deepcopy(first)]
-    moved, inputs = copy.deepcopy(first).to(DEVICE), torch.randn(10, 1, 1, 64).unbind()
+    moved, inputs = copy.deepcopy(first).to(DEVICE), torch.randn(14, 1, 1, 64).unbind()
     caches = [[{name: t.to(DEVICE) for name, t in layer.named_buffers()} for layer in first.layers] for _ in models]
     compiled, stream, lengths = dynamo(moved, ()), runtime.context().stream, []
 
@@ -135,12 +135,12 @@ def test_a_cache_that_comes_back_is_recorded_and_another_is_still_seen():
         lengths.append(len(commands))
         extend(commands, *buffers)
 
-    for x, which in zip(inputs, (0, 0, 0, 0, 1, 0, 1, 1, 0, 1), strict=True):
+    for x, which in zip(inputs, (0, 0, 0, 0, 0, 0, 1, 0, 1, 1, 1, 1, 0, 1), strict=True):
         for layer, buffers in zip(moved.layers, caches[which], strict=True):
             layer._buffers.update(buffers)
         with mock.patch.object(stream, "extend", counting):
             torch.testing.assert_close(compiled(x.to(DEVICE)).cpu(), models[which](x), rtol=1e-4, atol=1e-4)
-    assert lengths[3] == lengths[-1] < lengths[4] / 2
+    assert lengths[5] == lengths[-1] < lengths[6] / 2
     moved.layers[2].filled.fill_(256)
     with pytest.raises(IndexError, match="256"):
         compiled(x.to(DEVICE)).cpu()
@@ -233,6 +233,18 @@ def test_a_norm_joins_the_layers_of_its_row_if_nothing_else_sees_it(use):
     model = Module(forward, norm=Norm(40), first=nn.Linear(40, 8), second=nn.Linear(40, 8))
     names = launches(model, torch.randn(1, 40))
     assert "projections" in names and ("normalize" in names) == (use != "alone")
+
+
+def test_the_largest_epilogue_of_a_gate_comes_before_its_product():
+    """Two integer scalars and exact rounding take the most push constants."""
+
+    def forward(self, x):
+        return ((self.first(x).long() + 5) * 3).half() * self.second(x)
+
+    model = Module(forward, first=nn.Linear(8, 8, False), second=nn.Linear(8, 8, False)).half()
+    for layer in model.children():
+        layer.weight.copy_(torch.randint(-3, 4, (8, 8)))
+    assert launches(model, torch.randint(-3, 4, (1, 8)).half()) == ["projections"]
 
 
 def test_joined_layers_see_their_weights_change():

@@ -10,8 +10,9 @@ from front_ends import assert_close, dynamo, places
 from support import DEVICE, downloads, however_long
 from torch import nn
 
+import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.compiler import aliasing, replay
+from torch_vkops.compiler import aliasing, replay, segment
 from torch_vkops.compiler import dynamo as front_end
 
 
@@ -53,18 +54,32 @@ def test_a_write_to_a_weight_is_seen_after_writes_elsewhere():
         assert_close(compiled(x, target), weight.T + change)
 
 
-def test_a_replay_records_a_bounded_number_of_states():
+def test_a_replay_records_only_the_states_that_keep_coming_back():
     def accumulate(total):
         for _ in range(20):
             total.add_(total.flip(0).mean(0, keepdim=True).sign())
 
-    compiled, totals = dynamo(accumulate, ()), [torch.full((4,), 1.0 + n).to(DEVICE) for n in range(20)]
-    with replays() as run:
-        for total in totals:
-            compiled(total), compiled(total), compiled(total)
-    assert [total.cpu()[0] for total in totals] == list(range(61, 81))
-    states = run.call_args.args[0]._states
-    assert 0 < len(states) <= 8 and all(states.values())
+    compiled, totals = dynamo(accumulate, ()), [torch.full((4,), 1.0 + n).to(DEVICE) for n in range(12)]
+    compiled(totals[0].clone())
+    recorder = runtime.context().recorder
+    with mock.patch.object(recorder, "record", wraps=recorder.record) as record:
+        for total in totals * 2:
+            compiled(total)
+        assert not record.called
+        for _ in range(8):
+            compiled(totals[0])
+        assert record.call_count == 1
+    assert [total.cpu()[0] for total in totals] == [201, *range(42, 53)]
+
+
+def test_layouts_are_checked_without_a_loop_in_any_mode():
+    compiled = torch_vkops.compile(nn.ReLU(), (x := torch.randn(4).to(DEVICE),))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            compiled(x)
+            with mock.patch.object(segment.eager, "describe", side_effect=AssertionError):
+                result = compiled(x)
+        assert_close(result, x.cpu().relu())
 
 
 def test_a_call_like_the_last_still_sees_offsets_layouts_and_new_memory():

@@ -1,7 +1,7 @@
 """Decides for which sizes a dynamic graph keeps a replay.
 
 Recording costs as much as a hundred unrecorded calls. So only a size that keeps coming back is recorded, and it
-displaces only a recording that has long been unused.
+displaces only a recording that has long been unused. A replay chooses among the addresses of its state in the same way.
 """
 
 import collections

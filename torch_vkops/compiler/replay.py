@@ -5,7 +5,7 @@ with that call's addresses, so nothing is copied in or out. Each run of levels b
 secondary command buffer.
 
 A decoder's key-value cache is an input that every layer uses, at addresses that seldom change. So where many launches
-would be recorded again, the operands that several levels use are its *state*, and a state that comes back is recorded.
+would be recorded again, the operands that several levels use are its *state*, and one that recurs is recorded.
 """
 
 import collections
@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
+from torch_vkops.compiler.recordings import Recordings
 from torch_vkops.execution import bound
 from torch_vkops.execution.bound import BoundLaunch
 from torch_vkops.plan.planner import FAULT, Plan
@@ -22,7 +23,6 @@ from torch_vkops.runtime.allocator import Buffer
 from torch_vkops.shaders import catalog
 from torch_vkops.torch_device import tensors
 
-_STATES_KEPT = 8
 _MANY_PARTS = 32
 _FEW_LEVELS = 4  # an input that no more than these read is not state
 # Replays can share arenas, because they run one after another and keep nothing in an arena between calls.
@@ -82,7 +82,7 @@ class Replay:
         state = {slot for slot in uses if uses[slot] > (1 if slot in written else _FEW_LEVELS)}
         state = state if len(self._parts) >= _MANY_PARTS else set()
         self._state_of, self._outside_state = bound.selector(sorted(state)), varying_slots - state
-        self._states: dict[tuple[int, ...], list] = {}  # the parts for each state. They are empty until it comes back
+        self._states = Recordings()  # of parts
         # Keep these reachable for as long as `self` exists. If the model is part of a garbage cycle, the collector
         # would otherwise release them before it runs the cycle's finalizers, which may still call the model.
         weakref.finalize(self, len, (self._held, self._levels, self._parts, self._states)).atexit = False
@@ -108,14 +108,9 @@ class Replay:
         """Returns the parts for a call with these addresses in its slots."""
         if not (state := self._state_of(addresses)):
             return self._parts
-        if (parts := self._states.get(state)) is None:
-            if len(self._states) >= _STATES_KEPT:
-                self._states.clear()
-            self._states[state] = []
-            return self._parts
-        if not parts:
-            parts = self._states[state] = self._record(self._outside_state, addresses)
-        return parts
+        if (parts := self._states.get(state, None)) is None and self._states.wants(state):
+            self._states.add(state, parts := self._record(self._outside_state, addresses))
+        return parts or self._parts
 
     def run(self, buffers: Sequence[Buffer], addresses: Sequence[int]) -> None:
         """Submits the launches, given the varying operands. An operand that is written must not overlap another."""

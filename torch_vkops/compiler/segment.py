@@ -55,8 +55,14 @@ class _Recorded(NamedTuple):
     replay: Replay
     captured: capture.Captured
     writes_inputs: bool
+
+
+class _LastCall(NamedTuple):
+    """A replayed call whose inputs were all tensors that start their buffers."""
+
+    recorded: _Recorded
     precision: object
-    same_layouts: Callable[..., bool] | None  # if its inputs are all tensors that start their buffers
+    same_layouts: Callable[..., bool]
 
 
 class Segment:
@@ -84,7 +90,7 @@ class Segment:
         }
         self._tensor_count = sum(not is_size(node) for node in inputs)
         self._recorded: Any = {}  # a `_Recorded` for each key, or None if it cannot be recorded
-        self._last: _Recorded | None = None
+        self._last: _LastCall | None = None
         self._lock = threading.RLock()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
@@ -105,21 +111,21 @@ class Segment:
 
         Most calls are laid out like the last. Checking that takes no loop in Python, and a decoder has many inputs.
         """
-        recorded: Any = self._last
-        setting = precision.current()
-        if recorded and recorded.same_layouts(*inputs) and recorded.precision == setting and not _has_offset(inputs):
+        last, setting = self._last, precision.current()
+        if last and last.same_layouts(*inputs) and last.precision == setting and not _has_offset(inputs):
             buffers = list(map(_buffer_of, map(torch.Tensor.untyped_storage, inputs)))
-            return recorded, buffers, list(map(_address_of, buffers))
+            return last.recorded, buffers, list(map(_address_of, buffers))
         parts: list[Any] = [setting]
         buffers = []
         addresses: list[int] = []
         eager.describe(inputs, parts, buffers, addresses)
-        recorded = self._recorded.get(key := tuple(parts), False)
+        recorded: Any = self._recorded.get(key := tuple(parts), False)
         if recorded is False:
             runtime.context()  # raises in a forked child, where the lock may never be released
             with self._lock, torch.no_grad():
                 recorded = self._missed(key, inputs)
-        self._last = recorded if recorded and recorded.same_layouts else None
+        plain = recorded and len(buffers) == len(inputs) and not _has_offset(inputs)
+        self._last = _LastCall(recorded, setting, internals.layout_checker(inputs)) if plain else None
         return recorded, buffers, addresses
 
     def _missed(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recorded | None:
@@ -155,9 +161,7 @@ class Segment:
             return None
         places, count = list(map(tensors.locate, constants.values())), self._tensor_count
         replay = Replay(captured.plan, places, count + len(captured.sizes), self._rounded)
-        plain = all(map(tensors.is_ours, inputs)) and not _has_offset(inputs)
-        same_layouts = internals.layout_checker(inputs) if plain else None
-        return _Recorded(replay, captured, any(i < count for i in replay.written), precision.current(), same_layouts)
+        return _Recorded(replay, captured, any(index < count for index in replay.written))
 
 
 class DynamicSegment(Segment):

@@ -35,10 +35,11 @@ def fuse(graph: Graph) -> None:
     mutated = graph.mutated()
     for node in graph.calls(projections.overload):
         given: Any = arguments(node)
-        norm = before_reshapes(given["input"], alone=True)
+        norm = before_reshapes(given["input"])
         if norm.target is not rms_norm.overload or value(norm).shape != value(given["input"]).shape:
             continue
-        if not only_user(norm) or is_disturbed([norm], node, mutated):
+        alone = only_user(norm) and before_reshapes(given["input"], alone=True) is norm
+        if not alone or is_disturbed([norm], node, mutated):
             graph.note(norm, "not fused into the layers of its row: it is needed elsewhere, or its tensors are written")
         elif not (gain := _gain(norm)):
             graph.note(norm, "not fused into the layers of its row: it ends with more than a weight and casts")
