@@ -24,7 +24,8 @@ const int GAIN_TYPE = 0;
 void main() {
   uint self = gl_LocalInvocationID.x, lane = self % LANES, rest = group_index();
   int part = PARTIAL ? split(rest, splits) : 0;
-  uint first_row = uint(split(rest, row_blocks)) * ROWS, first_column = (rest * (THREADS / LANES) + self / LANES) * COLUMNS;
+  uint first_row = uint(split(rest, row_blocks)) * ROWS;
+  uint first_column = (rest * (THREADS / LANES) + self / LANES) * COLUMNS;
   UNROLLED(i, ROWS) input_rows[i] = advance(Address(a), int(min(first_row + i, uint(m - 1))) * a_pitch, SIZE);
   UNROLLED(j, COLUMNS) {
     uint column = min(first_column + j, uint(n - 1));

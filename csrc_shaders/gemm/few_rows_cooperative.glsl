@@ -1,9 +1,9 @@
 // few_rows.comp on cooperative matrices of a known layout, for the 16-bit type ELEMENT with fp32 sums. Both factors go
-// from memory straight into fragments, since through shared memory they would take twice as long. The weights are the
+// from memory straight into fragments, since through shared memory they take a third longer. The weights are the
 // left operand, so the sums are transposed. A workgroup computes ROWS x COLUMNS, and its subgroups take turns along k.
 //
-// The ROW_LANES lanes that share a row of weights each load LOADED adjacent ones, and give LANE_COLUMNS of
-// them to each fragment. That permutes k, which does no harm since the rows of A are loaded in the same order.
+// The ROW_LANES lanes that share a row of weights each load LOADED adjacent ones, and give LANE_COLUMNS of them to each
+// fragment. That permutes k, which does no harm since the rows of A are loaded in the same order.
 #include "include/fragment_types.glsl"
 #include "include/common.glsl"
 
@@ -67,7 +67,8 @@ void accumulate(uint first) {
     int turn = chunk / (LOADED / 8), within = chunk % (LOADED / 8);
     uvec4 weights[B_ROWS], inputs[A_ROWS];
     uint depth = first + turn * ROW_LANES * LOADED;
-    UNROLLED(i, A_ROWS) inputs[i] = load_within(depth, advance(Address(a), a_starts[i] + int(depth) + 8 * within, SIZE), 16);
+    UNROLLED(i, A_ROWS)
+      inputs[i] = load_within(depth, advance(Address(a), a_starts[i] + int(depth) + 8 * within, SIZE), 16);
     UNROLLED(j, B_ROWS) {
       int i = turn * B_ROWS + j;
       weights[j] = QUANTIZED ? dequantized_chunk(loaded[i], within, groups[i], 8, TYPE) : loaded[i];

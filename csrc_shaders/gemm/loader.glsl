@@ -117,8 +117,8 @@ void OPERAND(fetch)(uint first) {
     }
     int start = OPERAND(starts)[j] + (OPERAND(wide) ? 0 : int(depth) * OPERAND(depth_stride));
     Address at = advance(OPERAND(base), start + offset, SIZE);
-    // A matrix's offset is the same for every load, which saves the registers that large tiles are short of. Smaller ones
-    // lose by it, and an image's offset may be out of range until its start is added.
+    // A matrix's offset is the same for every load, which saves the registers that large tiles are short of. Smaller
+    // ones lose by it, and an image's offset may be out of range until its start is added.
     if (OPERAND(wide)) if (KIND < NHWC) if (TILE_M * TILE_N >= 128 * 128) at = advance(advance(OPERAND(base), offset, SIZE), start, SIZE);
     uvec4 bits = load(valid ? at : Address(zeros), VECTOR * SIZE);
     int word = j * PLANES / PIECES, item = piece - piece * PLANES / PIECES * (PIECES / PLANES);

@@ -9,7 +9,8 @@ const int PIECE = LOADED * SIZE > 16 ? 16 / SIZE : LOADED;  // elements per load
 const int GAIN_SIZE = GAIN_TYPE == 0 ? 4 : SIZE_OF(GAIN_TYPE), GAINS = PIECE * GAIN_SIZE > 16 ? 4 : PIECE;  // per load
 const int SUMS = ROWS * COLUMNS + (GAIN_TYPE == 0 ? 0 : 1), PITCH = SUMS | 1;  // odd, to avoid bank conflicts
 const int BLOCK = SUMS <= 8 ? 8 : SUMS <= 16 ? 16 : 32;  // lanes that first add their sums; it divides LANES
-const bool ROW_SCALES = BITS == 8 ? GROUP_SIZE == 0 : false;  // a row has one scale and no minimum, so it multiplies the sums
+// With ROW_SCALES a row of weights has one scale and no minimum, so that scale can multiply the sums.
+const bool ROW_SCALES = BITS == 8 ? GROUP_SIZE == 0 : false;
 
 shared float parts[THREADS * PITCH];
 float sums[SUMS];
@@ -26,13 +27,15 @@ void accumulate(uint depth) {
   }
   UNROLLED(piece, LOADED / PIECE) {
     uvec4 inputs[ROWS], gains;
-    UNROLLED(i, ROWS) inputs[i] = load(advance(advance(input_rows[i], int(depth), SIZE), piece * PIECE, SIZE), PIECE * SIZE);
+    UNROLLED(i, ROWS)
+      inputs[i] = load(advance(advance(input_rows[i], int(depth), SIZE), piece * PIECE, SIZE), PIECE * SIZE);
     UNROLLED(v, PIECE) {
       int at = piece * PIECE + v;
       float values[ROWS];
       UNROLLED(i, ROWS) values[i] = unpack(inputs[i], v, TYPE);
       if (GAIN_TYPE != 0) {
-        if (v % GAINS == 0) gains = load(advance(advance(gain_row, int(depth), GAIN_SIZE), at, GAIN_SIZE), GAINS * GAIN_SIZE);
+        if (v % GAINS == 0)
+          gains = load(advance(advance(gain_row, int(depth), GAIN_SIZE), at, GAIN_SIZE), GAINS * GAIN_SIZE);
         sums[SUMS - 1] += values[0] * values[0];
         values[0] *= unpack(gains, v % GAINS, GAIN_TYPE);
       }
@@ -51,7 +54,8 @@ void accumulate(uint depth) {
 void multiply(uint first, uint step) {
   UNROLLED(s, SUMS) sums[s] = 0.0;
   float factors[COLUMNS];
-  if (QUANTIZED) if (ROW_SCALES) UNROLLED(j, COLUMNS) factors[j] = unpack(load(scale_rows[j], SCALE_BYTES), 0, SCALE_TYPE);
+  if (QUANTIZED) if (ROW_SCALES)
+    UNROLLED(j, COLUMNS) factors[j] = unpack(load(scale_rows[j], SCALE_BYTES), 0, SCALE_TYPE);
   [[dont_unroll]] for (uint depth = first; depth < uint(k); depth += step) accumulate(depth);
   if (QUANTIZED) if (ROW_SCALES) UNROLLED(s, ROWS * COLUMNS) sums[s] *= factors[s % COLUMNS];
   uint self = gl_LocalInvocationID.x, own = self / BLOCK * (BLOCK * PITCH) + self % BLOCK;
