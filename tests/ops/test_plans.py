@@ -42,6 +42,7 @@ DEVICES = {
     "wide_subgroups": dataclasses.replace(_MATRICES, subgroup_size=64, shared_bytes=65536),
     "rdna3": dataclasses.replace(_MATRICES, shared_bytes=65536, registers=256, operand_copies=2),
     "small_fragments": dataclasses.replace(_FULL, subgroup_size=8, float16_fragment=(8, 8, 8)),
+    "few_subgroups": dataclasses.replace(_MATRICES, max_subgroups=4, fragment_layout=FragmentLayout(4, 2)),
     "oblong_fragments": dataclasses.replace(_FULL, subgroup_size=16, float16_fragment=(8, 16, 16), registers=128),
     "least_with_cooperative_matrices": dataclasses.replace(_MATRICES, max_invocations=128, shared_bytes=16384),
 }
@@ -105,6 +106,7 @@ def assert_launch_fits(launch, limits):
     if interface.cooperative:
         assert limits.float16_fragment
         assert constants["SUBGROUP"] == limits.subgroup_size and needs.invocations % limits.subgroup_size == 0
+        assert needs.invocations <= limits.max_subgroups * limits.subgroup_size, launch
     for name, field in interface.fields.items():
         value = arguments[name]
         assert isinstance(value, Pointer) == (field.format == "Q"), name

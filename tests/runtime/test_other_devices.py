@@ -33,7 +33,7 @@ STRUCTS = {
 }
 FLOAT16 = {"shaderFloat16": 1, "storageBuffer16BitAccess": 1, "shaderInt16": 1}
 MATRICES = FLOAT16 | {"requiredSubgroupSizeStages": vk.VK_SHADER_STAGE_COMPUTE_BIT}
-MATRICES |= {"subgroupSupportedOperations": 0xFF}
+MATRICES |= {"subgroupSupportedOperations": 0xFF, "maxComputeWorkgroupSubgroups": 32}
 MATRICES |= dict.fromkeys(["shaderInt64", "subgroupSizeControl", "computeFullSubgroups", "cooperativeMatrix"], 1)
 MATRICES |= dict.fromkeys(["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"], 1)
 USUAL = {"bufferDeviceAddress": 1, "timelineSemaphore": 1, "maxMemoryAllocationSize": 4 * GIB, "maxBufferSize": 4 * GIB}

@@ -45,6 +45,7 @@ class Limits:
     compute_units: int = 16
     software: bool = False
     subgroup_size: int = 0  # 0 where a shader cannot rely on one size
+    max_subgroups: int = 32  # of that size, in a workgroup. Vulkan guarantees no number, and lavapipe has this one
     subgroup_operations: int = 0  # VkSubgroupFeatureFlags, for users' shaders
     float16: bool = False
     int64: bool = False
@@ -64,6 +65,11 @@ class Limits:
     def portable(self) -> bool:
         """Whether the device needs the portable build of each shader, which uses only 32-bit types."""
         return not (self.float16 and self.int64)
+
+    @property
+    def max_cooperative_invocations(self) -> int:
+        """The largest workgroup of a shader with cooperative matrices, which requires a subgroup size."""
+        return min(self.max_invocations, self.max_subgroups * self.subgroup_size)
 
 
 @dataclass(frozen=True)

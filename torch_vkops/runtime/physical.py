@@ -262,6 +262,7 @@ class PhysicalDevice:
             compute_units=self._compute_units(family),
             software=self._kind == "software",
             subgroup_size=subgroup_size,
+            max_subgroups=v13.maxComputeWorkgroupSubgroups,
             subgroup_operations=operations,
             float16=float16,
             int64=int64,

@@ -111,7 +111,7 @@ def _cooperative(problem: AttentionSizes, limits: Limits, fragment: Fragment, gr
     lanes, slices = limits.subgroup_size, group.slices
     parts = ceil_div(problem.width, slices * group.columns)
     columns, depth = round_up(ceil_div(problem.width, parts), slices * n), round_up(problem.depth, slices * n)
-    if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256):
+    if n != k or n % 8 or not m <= lanes <= m * n <= min(8 * lanes, 256) or group.subgroups > limits.max_subgroups:
         return None
     # A step's row of the mask must fill a 16-byte chunk.
     if not depth or depth > slices * _MAX_DEPTH or group.across * n * (problem.mask_size or 2) < 16:

@@ -62,8 +62,8 @@ class SeparableTile(NamedTuple):
 
 
 def _most_threads(limits: Limits) -> int:
-    """Larger workgroups have too few registers, and a device may allow no more subgroups of a required size."""
-    return min(limits.max_invocations, 512, 16 * limits.subgroup_size)
+    """Larger workgroups have too few registers."""
+    return min(limits.max_cooperative_invocations, 512, 16 * limits.subgroup_size)
 
 
 def _divisors(number: int) -> list[int]:

@@ -58,7 +58,8 @@ def _fragments(problem: Problem, limits: Limits, fragment: Fragment | None, load
         filling = limits.compute_units * _BUSY // (lanes * ceil_div(problem.n, down * fragment[0]))
         steps = ceil_div(problem.k, count * layout.row_lanes * loaded)
         wanted = min(max(filling, 4), steps, max(16, steps // 4))  # subgroups, each with some steps if they are many
-        most = min(limits.shared_bytes // (4 * fragment[1] * (down * fragment[0] + 4)), limits.max_invocations // lanes)
+        fitting = limits.shared_bytes // (4 * fragment[1] * (down * fragment[0] + 4))
+        most = min(fitting, limits.max_cooperative_invocations // lanes)
         configs.append(_Fragments(power_of_two(min(wanted, most) + 1) // 2 * lanes, rows, down, count, loaded))
     return configs
 

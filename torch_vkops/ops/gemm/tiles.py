@@ -136,7 +136,8 @@ def fitted(tile: Tile, limits: Limits, fragment: Fragment | None) -> Tile | None
     # gemm/bands.glsl stores a whole row of an owner's sums at once, four columns to an invocation.
     if fragment and tile.own_n > 4 * tile.slices * limits.subgroup_size:
         return None
-    fits = threads(tile, limits, fragment) <= limits.max_invocations
+    most = limits.max_cooperative_invocations if fragment else limits.max_invocations
+    fits = threads(tile, limits, fragment) <= most
     return tile if fits and shared_bytes(tile, fragment) <= limits.shared_bytes else None
 
 
