@@ -84,36 +84,14 @@ def _location(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage().data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def round_trip(
-    function: Callable[..., Sequence[Any]], sharing: Sharing, *inputs: Any, meanwhile: Callable[[], None] | None = None
-) -> list[Any]:
-    """Calls `function` on device copies of the CPU `inputs`, and returns its results on the CPU.
+def _upload(item: Any) -> Any:
+    return transfer.to_device(item) if isinstance(item, torch.Tensor) else item
 
-    Writes to inputs are copied back, and results share memory with inputs and each other as they do on the device.
-    `meanwhile` is called while the device works.
-    """
-    hosts = {index: inputs[index] for index in sharing.shared}
-    if sharing.mutated:
-        hosts = dict(zip(hosts, aliasing.in_shared_storages(list(hosts.values())), strict=True))
-    mirrored = _upload_shared(hosts, sharing.raw)
-    mirror_of = {index: mirrored[id(item.untyped_storage())] for index, item in hosts.items()}
-    views = {id(inputs[index]): mirror_of[index].view_like(item) for index, item in hosts.items()}
-    moved = [
-        views[id(item)] if index in hosts else transfer.to_device(item) if isinstance(item, torch.Tensor) else item
-        for index, item in enumerate(inputs)
-    ]
-    before = {index: (tensors.locate(moved[index])[0].watch(), _location(moved[index])) for index in sharing.mutated}
-    results = function(*moved)
-    if meanwhile:
-        meanwhile()
-    for index, (unwritten, _) in before.items():
-        if not unwritten():
-            _write_back(hosts[index], mirror_of[index], index in sharing.raw)
-            torch.autograd.graph.increment_version(inputs[index])
-    reshaped = [index for index, (_, location) in before.items() if _location(moved[index]) != location]
-    to_download = [item for item in (*results, *(moved[index] for index in reshaped)) if tensors.is_ours(item)]
-    sharers = Counter(id(item.untyped_storage()) for item in to_download)
-    originals = {id(moved[index]): inputs[index] for index in hosts}
+
+def _download(items: Sequence[Any], mirrored: dict[int, Mirror]) -> dict[int, torch.Tensor]:
+    """Returns a CPU tensor for each device tensor in `items`, by its id. They share memory as those on the device do."""
+    ours = {id(item): item for item in items if tensors.is_ours(item)}
+    sharers = Counter(id(item.untyped_storage()) for item in ours.values())
 
     def view_on_host(item: torch.Tensor) -> torch.Tensor:
         key = id(item.untyped_storage())
@@ -123,10 +101,40 @@ def round_trip(
             return mirrored[key].view_like(item)
         return mirror([item], "cpu").view_like(item) if 0 in item.stride() and item.numel() else transfer.to_host(item)
 
+    return {key: view_on_host(item) for key, item in ours.items()}
+
+
+def round_trip(
+    function: Callable[..., Sequence[Any]], sharing: Sharing, *inputs: Any, meanwhile: Callable[[], None] = lambda: None
+) -> list[Any]:
+    """Calls `function` on device copies of the CPU `inputs`, and returns its results on the CPU.
+
+    Writes to inputs are copied back, and results share memory with inputs and each other as they do on the device.
+    `meanwhile` is called while the device works.
+    """
+    if not sharing.shared:  # as in most models. What the host does before and after the device's work adds to latency
+        results = function(*map(_upload, inputs))
+        meanwhile()
+        on_host = _download(results, {})
+        return [on_host.get(id(item), item) for item in results]
+    hosts = {index: inputs[index] for index in sharing.shared}
+    if sharing.mutated:
+        hosts = dict(zip(hosts, aliasing.in_shared_storages(list(hosts.values())), strict=True))
+    mirrored = _upload_shared(hosts, sharing.raw)
+    mirror_of = {index: mirrored[id(item.untyped_storage())] for index, item in hosts.items()}
+    views = {id(inputs[index]): mirror_of[index].view_like(item) for index, item in hosts.items()}
+    moved = [views[id(item)] if index in hosts else _upload(item) for index, item in enumerate(inputs)]
+    before = {index: (tensors.locate(moved[index])[0].watch(), _location(moved[index])) for index in sharing.mutated}
+    results = function(*moved)
+    meanwhile()
+    for index, (unwritten, _) in before.items():
+        if not unwritten():
+            _write_back(hosts[index], mirror_of[index], index in sharing.raw)
+            torch.autograd.graph.increment_version(inputs[index])
+    reshaped = [index for index, (_, location) in before.items() if _location(moved[index]) != location]
+    on_host = _download([*results, *(moved[index] for index in reshaped)], mirrored)
     for index in reshaped:
         with torch.inference_mode(inputs[index].is_inference()), torch.no_grad():
-            inputs[index].set_(view_on_host(moved[index]))
-    for item in to_download:
-        if id(item) not in originals:
-            originals[id(item)] = view_on_host(item)
-    return [originals.get(id(item), item) for item in results]
+            inputs[index].set_(on_host[id(moved[index])])
+    on_host |= {id(moved[index]): inputs[index] for index in hosts}
+    return [on_host.get(id(item), item) for item in results]

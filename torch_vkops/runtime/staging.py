@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # importing it needs a Vulkan loader
 # Large transfers go in chunks, so that the host fills or drains one while the device copies another.
 CHUNK = 8 << 20
 _RING = 4
+_EARLY_BYTES = 512 << 10  # copying this much takes the device longer than a submit of its own takes the host
 
 # Fills or reads one chunk. It is called with the chunk's host memory and its byte offset in the whole transfer.
 Visitor = Callable[[memoryview, int], None]
@@ -89,7 +90,7 @@ class Staging:
             fill(mapped(chunk, at, size), start)
             with stream.lock:
                 stream.copy(chunk, at, target, offset + start, size)
-                if early and size >= CHUNK // 8 and not stream.awaited:
+                if early and size >= _EARLY_BYTES and not stream.awaited:
                     stream.start()
                 else:
                     stream.recorded(size)

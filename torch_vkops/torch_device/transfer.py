@@ -92,9 +92,10 @@ def to_device(host: torch.Tensor) -> torch.Tensor:
     """Returns `host.detach().to(DEVICE)`. Plain tensors skip the dispatcher, which dominates a small copy's time."""
     if not (host.is_cpu and _is_plain(host)):
         return host.detach().to(DEVICE)
-    target = tensors.wrap(tensors.allocate(host.nbytes), host.nbytes, host.shape, host.stride(), host.dtype)
-    upload(target, host)
-    return target
+    placeholders.needs_host("it takes values from the host")
+    context, nbytes = runtime.context(), host.nbytes
+    context.staging.upload(buffer := context.allocate(nbytes), 0, nbytes, functools.partial(_fill, host))
+    return tensors.wrap(buffer, nbytes, host.shape, host.stride(), host.dtype)  # while the device copies
 
 
 def to_host(source: torch.Tensor) -> torch.Tensor:
