@@ -231,3 +231,28 @@ def a_round_trip_records_nothing():
 
 def test_a_cpu_model_repeats_its_batches_through_staging_memory():
     call(a_round_trip_records_nothing, VKOPS_DISABLE="unified_memory")
+
+
+def small_results_are_written_to_the_host():
+    def twice(x):
+        return (first := x.cumsum(0)), first.softmax(1)
+
+    cases = [  # a function, its input's rows, and a call's submits: for a large upload, the launches and a download
+        (torch.sin, 8, 1),
+        (lambda x: x > 0, 8, 1),
+        (torch.sin, 512, 2),
+        (twice, 8, 2),
+        (lambda x: x[:8].sin(), 8192, 2),
+    ]
+    for function, rows, submits in cases:
+        inputs, stream = torch.randn(3, rows, 16), runtime.context().stream
+        compiled = torch_vkops.compile(function, (inputs[0],))
+        before = stream.submits
+        with torch.no_grad():
+            results = [compiled(x) for x in inputs]
+        assert stream.submits - before == 3 * submits
+        assert_close(results, [function(x) for x in inputs])
+
+
+def test_a_cpu_models_small_result_needs_no_download():
+    call(small_results_are_written_to_the_host, VKOPS_DISABLE="unified_memory")

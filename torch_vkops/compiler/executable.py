@@ -212,7 +212,8 @@ class Executable:
         kind = DynamicSegment if self._dynamic else Segment
         # A dynamic graph keeps its copies: a size would otherwise need new pipelines at the call that records it.
         notes = self._graph.notes if self._places and not self._dynamic else None
-        segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned, notes)
+        for_host = self._on_cpu and all(user.op == "output" or user <= last for n in stage.outputs for user in n.users)
+        segment = kind(stage.nodes, stage.inputs, stage.outputs, fixed, self._tuned, notes, for_host)
         if self._samples and isinstance(segment, DynamicSegment):
             calls = samples.calls(stage.inputs, self._program, self._samples)
             segment.prepare(calls, len(stage.nodes) / sum(len(each.nodes) for each in self._stages or ()))

@@ -25,6 +25,7 @@ from torch_vkops.torch_device import internals, placeholders, tensors
 
 _LAYOUTS_KEPT = 4
 _SCHEDULES_KEPT = 64
+_MAPPED_BYTES = 16 << 10  # a result that the host wants goes straight to its memory up to this size, and saves a submit
 _buffer_of, _address_of = operator.attrgetter("buffer"), operator.attrgetter("address")
 listeners: list[Callable[[Sequence[str]], None]] = []  # each is called with `Graph.notes` whenever a graph runs
 
@@ -55,6 +56,7 @@ class _Recorded(NamedTuple):
     replay: Replay
     captured: capture.Captured
     writes_inputs: bool
+    allocators: list[Callable[[], Buffer]]  # for the new buffers
 
 
 class _LastCall(NamedTuple):
@@ -69,7 +71,8 @@ class Segment:
     """A function from the values of `inputs` to those of `outputs`. It records a replay for each input layout.
 
     It runs the nodes eagerly instead if they cannot be recorded, or if inputs share a buffer and one is written. With
-    `notes`, a replay has its copies removed by `placement`, which adds its reasons to them.
+    `notes`, a replay has its copies removed by `placement`, which adds its reasons to them. `for_host` says that only
+    the host reads the outputs.
     """
 
     _rounded = False  # whether to round the arena's size up
@@ -81,9 +84,10 @@ class Segment:
         outputs: Sequence[Node],
         constants: dict[Node, Any],
         tuned: bool,
-        notes: list[str] | None = None,
+        notes: list[str] | None,
+        for_host: bool,
     ) -> None:
-        self._notes = notes
+        self._notes, self._for_host = notes, for_host
         self._nodes, self._inputs, self._outputs, self._tuned = nodes, inputs, outputs, tuned
         self._constants = {
             source: constants[source] for n in nodes for source in n.all_input_nodes if source in constants
@@ -98,8 +102,8 @@ class Segment:
         if recorded is None or (recorded.writes_inputs and len(set(buffers)) < len(buffers)):
             return self._unrecorded(inputs, buffers, addresses)
         inputs = inputs[: self._tensor_count]
-        for nbytes in recorded.captured.sizes:
-            buffers.append(buffer := tensors.allocate(nbytes))
+        for allocate in recorded.allocators:
+            buffers.append(buffer := allocate())
             addresses.append(buffer.address)
         recorded.replay.run(buffers, addresses)  # submit first, so that the rest overlaps the device's work
         if recorded.writes_inputs:
@@ -161,7 +165,13 @@ class Segment:
             return None
         places, count = list(map(tensors.locate, constants.values())), self._tensor_count
         replay = Replay(captured.plan, places, count + len(captured.sizes), self._rounded)
-        return _Recorded(replay, captured, any(index < count for index in replay.written))
+
+        def allocator(index: int, nbytes: int) -> Callable[[], Buffer]:
+            mapped = self._for_host and nbytes <= _MAPPED_BYTES and index in replay.written_by_one
+            return functools.partial(runtime.context().allocate_mapped if mapped else tensors.allocate, nbytes)
+
+        allocators = [allocator(index, nbytes) for index, nbytes in enumerate(captured.sizes, count)]
+        return _Recorded(replay, captured, any(index < count for index in replay.written), allocators)
 
 
 class DynamicSegment(Segment):

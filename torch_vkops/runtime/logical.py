@@ -52,6 +52,7 @@ class Context:
         self.allocator = self._allocator(DEVICE_LOCAL | HOST_CACHED if adapter.unified_memory else DEVICE_LOCAL)
         self._host = self._allocator(HOST_CACHED, HOST_COHERENT)
         self._readback = self._allocator(readback.CACHED, HOST_COHERENT)  # stays empty unless `readback.is_needed`
+        self._mapped = self._allocator(HOST_CACHED, HOST_COHERENT)
         self.staging = self._staging()
         # Shaders redirect out-of-bounds loads here. A separate allocator keeps it out of the memory statistics.
         self.zeros = self._allocator(DEVICE_LOCAL).allocate(ALIGNMENT, exact=True)
@@ -77,6 +78,11 @@ class Context:
                     self.allocator.release(self.stream.wait)
                 return buffer
             return api.retrying(self._allocate_exact, self.allocator, nbytes)
+
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """Allocates host memory for a shader to write, which the host can then read without a copy on the device."""
+        with self.lock:
+            return api.retrying(self._mapped.allocate, nbytes)
 
     def launchers(self, recipe: Recipe, shader: str, divisible: bool) -> Callable[..., Launcher]:
         """Returns a function that makes a `Launcher` for `recipe`, from its `pack`, `groups`, work and `values`."""
@@ -204,5 +210,5 @@ class Context:
         self.stream.destroy_dead()
 
     def _release_blocks(self) -> None:
-        for allocator in (self.allocator, self._host, self._readback):
+        for allocator in (self.allocator, self._host, self._readback, self._mapped):
             allocator.release(self.stream.wait)
