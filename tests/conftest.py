@@ -31,10 +31,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
     """Takes the millions of objects made so far out of the garbage collector's walks, which many tests ask for."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)
 
 
 def _is_property(node):

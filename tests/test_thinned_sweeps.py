@@ -33,3 +33,12 @@ def test_the_drawn_examples_that_are_kept_are_consecutive():
 @pytest.mark.parametrize("case", [Item(), Item(example=3)], ids=["plain", "drawn"])
 def test_a_test_with_one_case_is_kept(rule, case):
     assert rule([case]) == [case]
+
+
+def test_a_tenth_does_not_depend_on_the_other_cases():
+    cases = [Item() for _ in range(1000)]
+    for index, case in enumerate(cases):
+        case.nodeid = f"test_file.py::test_name[{index}]"
+    kept = thinned_sweeps.a_tenth(cases)
+    assert 70 < len(kept) < 130
+    assert kept == [case for case in cases if thinned_sweeps.a_tenth([case])]

@@ -1,7 +1,7 @@
 """A pytest plugin (`-p thinned_sweeps --keep RULE`) that runs only some of each test's cases.
 
-Every test keeps at least one, and all that are marked `never_thinned`. Cases are considered in the order of their ids'
-checksums, so every run keeps the same ones. With `TEST_WHOLE_SWEEPS=1` the plugin does nothing.
+Cases that are marked `never_thinned` always run. The others are considered in the order of their ids' checksums, so
+every run keeps the same ones. With `TEST_WHOLE_SWEEPS=1` the plugin does nothing.
 """
 
 import collections
@@ -9,6 +9,10 @@ import os
 import zlib
 
 import pytest
+
+
+def _checksum(item):
+    return zlib.crc32(item.nodeid.encode())
 
 
 def _parameters(item):
@@ -45,7 +49,12 @@ def a_third(cases):
     return cases[::3]
 
 
-_RULES = {"each-value": each_value, "a-third": a_third}
+def a_tenth(cases):
+    """Keeps a tenth of the cases, and so none of many tests. This is for a repeat in which few tests can differ."""
+    return [case for case in cases if _checksum(case) % 10 == 0]
+
+
+_RULES = {"each-value": each_value, "a-third": a_third, "a-tenth": a_tenth}
 
 
 def pytest_addoption(parser):
@@ -58,7 +67,7 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get("TEST_WHOLE_SWEEPS") == "1":
         return
     sweeps = collections.defaultdict(list)
-    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+    for item in sorted(items, key=_checksum):
         if not item.get_closest_marker("never_thinned"):
             sweeps[item.nodeid.partition("[")[0]].append(item)
     rule = _RULES[config.getoption("keep")]

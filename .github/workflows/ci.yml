@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         torch: ["2.11.0", "2.13.0", "2.14.1"]
-        pass: [lint, packages, default, exhaustive, portable, coopmat]
+        pass: [lint, packages, default, system, exhaustive, portable, coopmat]
         include:
           - { torch: "2.13.0", pass: windows }
           - { torch: "2.14.1", pass: libraries }

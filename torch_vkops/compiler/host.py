@@ -89,7 +89,7 @@ def _upload(item: Any) -> Any:
 
 
 def _download(items: Sequence[Any], mirrored: dict[int, Mirror]) -> dict[int, torch.Tensor]:
-    """Returns a CPU tensor for each device tensor in `items`, by its id. They share memory as those on the device do."""
+    """Returns a CPU tensor for each device tensor in `items`, by its id. They share memory as on the device."""
     ours = {id(item): item for item in items if tensors.is_ours(item)}
     sharers = Counter(id(item.untyped_storage()) for item in ours.values())
 
