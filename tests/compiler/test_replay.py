@@ -18,6 +18,7 @@ from torch import nn
 import torch_vkops
 from torch_vkops import runtime
 from torch_vkops.compiler import schedule
+from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.execution import autotune
 from torch_vkops.runtime import commands
 
@@ -256,3 +257,13 @@ def small_results_are_written_to_the_host():
 
 def test_a_cpu_models_small_result_needs_no_download():
     call(small_results_are_written_to_the_host, VKOPS_DISABLE="unified_memory")
+
+
+def test_equal_layers_are_folded_once_in_the_dry_run_and_each_with_its_own_weights():
+    blocks = (nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)) for _ in range(4))
+    model, x = randomised(nn.Sequential(*blocks)), torch.randn(1, 8, 4, 4)
+    with mock.patch.object(batch_norm, "_weight", autospec=True, side_effect=batch_norm._weight) as fold:
+        compiled = torch_vkops.compile(model, x)
+    with torch.no_grad():
+        assert_close(compiled(x), model(x))
+    assert fold.call_count == 1 + 4

@@ -11,12 +11,34 @@ from torch.fx import Node, map_arg
 from torch_vkops.compiler.graph import Graph
 from torch_vkops.compiler.segment import evaluate
 from torch_vkops.dispatch import library
+from torch_vkops.torch_device import tensors
 
 # Constants by a hash of how they are computed, so that the graphs for different input shapes share them.
 Store = weakref.WeakValueDictionary[bytes, torch.Tensor]
+Evaluate = Callable[[Node, dict[Node, Any]], Any]
 
 
-def compute(graph: Graph, weight: Callable[[int], torch.Tensor], store: Store) -> dict[Node, Any]:
+def once_per_layout() -> Evaluate:
+    """Returns an `evaluate` for placeholder tensors, on which equal layers give equal results and equal launches."""
+    results: dict[str, Any] = {}
+
+    def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+        return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
+
+    def once(node: Node, values: dict[Node, Any]) -> Any:
+        if not all(tensors.is_ours(values[source]) for source in node.all_input_nodes):
+            return evaluate(node, values)
+        key = repr((node.target, map_arg((node.args, node.kwargs), lambda source: layout(values[source]))))
+        if key not in results:
+            results[key] = evaluate(node, values)
+        return results[key]
+
+    return once
+
+
+def compute(
+    graph: Graph, weight: Callable[[int], torch.Tensor], store: Store, evaluate: Evaluate = evaluate
+) -> dict[Node, Any]:
     """Returns the values of the constant nodes that the rest of the graph or an fp16 check uses.
 
     `weight(index)` returns the graph input with that index, on the device. Values found in `store` are reused, and new

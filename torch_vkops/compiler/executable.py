@@ -190,7 +190,7 @@ class Executable:
         collected = capture.Capture((), (), tuned=False)
         try:
             given = self._graph, lambda index: self._graph.example_of(inputs[index]), constants.Store()
-            fixed = placeholders.capturing(collected, constants.compute, *given)
+            fixed = placeholders.capturing(collected, constants.compute, *given, constants.once_per_layout())
         except NeedsHost:
             return None
         found, context = stages.split(self._graph, fixed, collected), runtime.context()
