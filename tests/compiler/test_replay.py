@@ -240,7 +240,7 @@ def small_results_are_written_to_the_host():
 
     cases = [  # a function, its input's rows, and a call's submits: for a large upload, the launches and a download
         (torch.sin, 8, 1),
-        (lambda x: x > 0, 8, 1),
+        (lambda x: x > 0, 8, 2),
         (torch.sin, 512, 2),
         (twice, 8, 2),
         (lambda x: x[:8].sin(), 8192, 2),

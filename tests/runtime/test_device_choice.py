@@ -109,6 +109,7 @@ def test_only_a_software_device_that_was_not_asked_for_warns():
     assert stderr.count("software driver") == (choose(runtime.instance().adapters, "").kind == "software")
 
 
+@pytest.mark.never_thinned
 def test_cooperative_matrices_are_found_where_they_are_expected():
     """Without this, a driver update could quietly turn the matrix shaders' tests into tests of the plain ones."""
     if os.environ.get("TEST_EXPECT_COOPMAT") != "1":

@@ -60,7 +60,7 @@ class Replay:
         self.written = sorted(slot - len(constants) for slot in written if 0 <= slot < operands)
         self._can_fail = FAULT.slot in written
         used = collections.Counter(slot for launch in launches for slot in _slots([launch]))
-        self.written_by_one = {index for index in self.written if used[index + len(constants)] == 1}  # and not read
+        self.written_by_sole_user = {index for index in self.written if used[index + len(constants)] == 1}
         with context.lock:
             buffers = [buffer for buffer, _ in constants]
             self._addresses = [buffer.address + offset for buffer, offset in constants]

@@ -165,12 +165,13 @@ class Segment:
             return None
         places, count = list(map(tensors.locate, constants.values())), self._tensor_count
         replay = Replay(captured.plan, places, count + len(captured.sizes), self._rounded)
-
-        def allocator(index: int, nbytes: int) -> Callable[[], Buffer]:
-            mapped = self._for_host and nbytes <= _MAPPED_BYTES and index in replay.written_by_one
-            return functools.partial(runtime.context().allocate_mapped if mapped else tensors.allocate, nbytes)
-
-        allocators = [allocator(index, nbytes) for index, nbytes in enumerate(captured.sizes, count)]
+        context, mapped = runtime.context(), replay.written_by_sole_user if self._for_host else set()
+        narrowest = 4 if context.limits.portable else 2  # narrower items are stored with atomics, slow over a bus
+        mapped = mapped - {o.owner for o in captured.outputs if o and o.layout and o.layout[2].itemsize < narrowest}
+        allocators: list[Callable[[], Buffer]] = [
+            functools.partial(context.allocate_mapped if i in mapped and n <= _MAPPED_BYTES else tensors.allocate, n)
+            for i, n in enumerate(captured.sizes, count)
+        ]
         return _Recorded(replay, captured, any(index < count for index in replay.written), allocators)
 
 
