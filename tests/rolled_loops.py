@@ -4,6 +4,7 @@ Hints do not change what a shader computes. LLVM's time grows with the square of
 the largest tiles about six times faster this way.
 """
 
+import functools
 from array import array
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 _LOOP_MERGE, _UNROLL, _DONT_UNROLL = 246, 1, 2
 
 
+@functools.lru_cache(256)
 def rolled(code):
     from torch_vkops.shaders import spirv
 
@@ -23,7 +25,9 @@ def rolled(code):
 
 @pytest.hookimpl(trylast=True)  # conftest.py has to set the environment before the package is imported
 def pytest_configure():
-    from torch_vkops.shaders import spirv
+    from torch_vkops.runtime import pipelines
 
-    adapt = spirv.with_float_controls
-    spirv.with_float_controls = lambda code, controls: rolled(adapt(code, controls))
+    create = pipelines.create
+    pipelines.create = lambda device, layout, cache, recipe: create(
+        device, layout, cache, recipe._replace(code=rolled(recipe.code))
+    )
