@@ -17,7 +17,7 @@ from torch import nn
 
 import torch_vkops
 from torch_vkops import runtime
-from torch_vkops.compiler import schedule
+from torch_vkops.compiler import garbage, passes, schedule
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.execution import autotune
 from torch_vkops.runtime import commands
@@ -257,6 +257,23 @@ def small_results_are_written_to_the_host():
 
 def test_a_cpu_models_small_result_needs_no_download():
     call(small_results_are_written_to_the_host, VKOPS_DISABLE="unified_memory")
+
+
+@pytest.mark.parametrize("threshold", [700, 0, 10**6])
+def test_the_collector_runs_rarely_during_a_compile_and_is_left_as_it_was(threshold):
+    def fail(*_):
+        seen.append(gc.get_threshold()[0])
+        raise KeyboardInterrupt
+
+    seen, usual = [], gc.get_threshold()
+    gc.set_threshold(threshold)
+    try:
+        with mock.patch.object(passes, "run", fail), pytest.raises(KeyboardInterrupt):
+            torch_vkops.compile(torch.relu, torch.ones(2))
+        assert gc.get_threshold() == (threshold, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
+    assert seen == [threshold and max(threshold, garbage._THRESHOLD)]
 
 
 def test_equal_layers_are_folded_once_in_the_dry_run_and_each_with_its_own_weights():

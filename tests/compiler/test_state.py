@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_vkops
+from torch_vkops.compiler.passes import batch_norm
 
 REFUSED = r"cannot repeat that.*torch\.compile\("
 calls = 0
@@ -536,6 +537,23 @@ def test_a_layer_that_fp16_cannot_hold_folded_stays_unfolded(weight, variance, m
     with torch_vkops.profile() as profile:
         torch.testing.assert_close(compiled(x.to(device)).cpu(), expected, rtol=2e-3, atol=0)
     assert sum("pointwise" in kernel.name for kernel in profile.kernels) == 1
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)])
+@pytest.mark.parametrize("channels", [3, 64])
+def test_each_channel_is_checked_for_fp16_by_its_own_largest_weight(channels, order):
+    def fits(weight):
+        weight = weight.half().permute(order).contiguous().permute(*map(order.index, range(4)))
+        given = weight, torch.full((2,), 2.0), torch.zeros(2), torch.full((2,), 1e4)
+        return batch_norm.fits(batch_norm._fp16_statistics(*(each.to("vulkan") for each in given)))
+
+    weight = torch.full((2, channels, 3, 3), 1e-3)
+    weight[0] = 1
+    assert not fits(weight)
+    weight[1, -1, 1, 2] = -1
+    assert fits(weight)
+    weight[1, 0, 2, 1] = -4e4
+    assert not fits(weight)
 
 
 @both

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_vkops import runtime
-from torch_vkops.compiler import constants, host, passes, samples, stages
+from torch_vkops.compiler import constants, garbage, host, passes, samples, stages
 from torch_vkops.compiler.graph import is_foreign, reads_raw_memory, touches, value
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.compiler.segment import DynamicSegment, Segment, interpret, listeners
@@ -81,6 +81,7 @@ class Executable:
     `returned` may share memory with a result, and `stable` are the weights that must not change during a call.
     """
 
+    @garbage.collecting_rarely()
     def __init__(
         self,
         source: GraphModule,
@@ -140,6 +141,7 @@ class Executable:
         """Whether a call is known to have no side effects. False until `bind` has run once."""
         return self._stages is not None and not self.written and all(stage.replayed for stage in self._stages)
 
+    @garbage.collecting_rarely()
     def bind(self, weight: Callable[[int], torch.Tensor], store: constants.Store) -> Callable[..., Sequence[Any]]:
         """Computes the constants, and returns a function from the varying inputs, and then the numbers, to the results.
 
@@ -178,10 +180,10 @@ class Executable:
         return fixed
 
     def _dry_run(self) -> list[stages.Stage] | None:
-        """Splits the graph using placeholder tensors as constants, and creates the pipelines that it will need.
+        """Splits the graph using placeholder tensors as constants, and requests the pipelines that it will need.
 
-        Creating them all at once, including those that compute the constants, lets the driver work in parallel. Returns
-        None if the constants cannot be computed without real data.
+        The driver then creates them in parallel, while the constants are being computed. Returns None if the constants
+        cannot be computed without real data.
         """
         inputs = self._graph.inputs
         needs_data = any(is_foreign(node.target) or reads_raw_memory(node) for node in self._graph.constants)
@@ -194,7 +196,7 @@ class Executable:
         except NeedsHost:
             return None
         found, context = stages.split(self._graph, fixed, collected), runtime.context()
-        context.pipelines.prepare(bound.recipes(collected.finish(()), context.limits))
+        context.pipelines.request(bound.recipes(collected.finish(()), context.limits))
         return found
 
     def _stage_function(self, stage: stages.Stage, fixed: dict[Node, Any]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_vkops import runtime
-from torch_vkops.compiler import objects, subclasses
+from torch_vkops.compiler import garbage, objects, subclasses
 from torch_vkops.compiler.graph import arguments
 from torch_vkops.compiler.objects import Change, Slot, Snapshot
 from torch_vkops.compiler.sizes import Numbers, SizeProgram
@@ -321,6 +321,7 @@ def _export_once(model: Callable[..., Any], given: Inputs, seen: _Observations) 
     return _unwrapped(made) if any(map(tracing.is_wrapper, state)) else made
 
 
+@garbage.collecting_rarely()
 def export(model: Callable[..., Any], given: Inputs) -> Exported:
     """Exports `model` for the inputs `given`. Raises if a call changes Python state.
 

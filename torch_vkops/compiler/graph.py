@@ -82,7 +82,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def written(node: Node) -> list[Node]:
     """Returns the argument nodes that `node` writes to."""
-    if not isinstance(node.target, OpOverload):
+    if not isinstance(node.target, OpOverload) or not internals.may_write(node.target):
         return []
     names = internals.written_arguments(node.target, given := arguments(node))
     return [item for name in names for item in internals.leaves(given[name]) if is_tensor(item)]

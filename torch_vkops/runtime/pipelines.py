@@ -85,7 +85,7 @@ class Pipelines:
         self._cache_races = adapter.driver_id == families.MOLTENVK
         self._cache_users: dict[bytes, object] = {}  # the shaders that are being compiled with the cache
         self.holders: set[Callable[[set[Pipeline]], None]] = set()  # each tells another cache what has been evicted
-        self.seconds = 0.0  # total time spent in `prepare`
+        self.seconds = 0.0  # total time that calls have spent creating pipelines or waiting for them
         # Whether `request` returns at once. A software driver does most of its compiling at the first launch anyway.
         self.runs_ahead = config.run_ahead(default=not adapter.limits.software)
 
@@ -99,7 +99,7 @@ class Pipelines:
 
     def prepare(self, recipes: Iterable[Recipe], advance: Callable[[], None] = lambda: None) -> None:
         """Creates any missing pipelines in parallel, calling `advance` once per distinct recipe."""
-        start, wanted = time.perf_counter(), self._get_all(recipes)
+        wanted = self._get_all(recipes)
         self._enqueue(dict.fromkeys([each for each in wanted if each.handle is None][1:], _NEEDED), _THREADS)
         for pipeline in wanted:
             if pipeline.handle is None:
@@ -108,7 +108,6 @@ class Pipelines:
                 finally:
                     self._validate()
             advance()
-        self.seconds += time.perf_counter() - start
 
     def request(self, recipes: Iterable[Recipe]) -> None:
         """Starts to create the pipelines of launches that are about to be queued, and has the stream hold those back.
@@ -193,10 +192,11 @@ class Pipelines:
         It polls, since Ctrl-C could leave the lock of an event held.
         """
         self._queued.pop(pipeline, None)
-        deadline = time.perf_counter() + _PATIENCE_SECONDS
-        while runtime.opened() and pipeline in self._started and time.perf_counter() < deadline:
+        start = time.perf_counter()
+        while runtime.opened() and pipeline in self._started and time.perf_counter() < start + _PATIENCE_SECONDS:
             time.sleep(_POLL_SECONDS)
         self._create_once(pipeline)
+        self.seconds += time.perf_counter() - start
 
     def _create_once(self, pipeline: Pipeline) -> None:
         try:

@@ -42,6 +42,11 @@ def schema(operator: Overload) -> Any:
     return operator._schema
 
 
+def may_write(operator: Overload) -> bool:
+    """Returns False if no call of `operator` has `written_arguments`."""
+    return operator._schema.is_mutable or "batch_norm" in operator._schema.name
+
+
 def written_arguments(operator: Overload, named: dict[str, Any]) -> set[str]:
     """Returns the names of the arguments that a call writes to, given its arguments by name."""
     written = {p.name for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write}

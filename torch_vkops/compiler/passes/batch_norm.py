@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
 from torch_vkops.compiler.graph import Graph, ancestors, arguments, only_user, title, touches, value
 from torch_vkops.ops.conv import FUSED
-from torch_vkops.plan.operand import FLOATS
+from torch_vkops.plan.operand import FLOATS, memory_order
 from torch_vkops.torch_device import transfer
 
 aten = torch.ops.aten
 _Maybe = torch.Tensor | None
+_RUN = 64
 
 
 def _factors(gain: _Maybe, variance: torch.Tensor, eps: float) -> torch.Tensor:
@@ -35,15 +37,25 @@ def _bias(bias: _Maybe, mean: torch.Tensor, factors: torch.Tensor, shift: _Maybe
 
 
 def _fp16_statistics(weight: torch.Tensor, *vectors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Returns what `fits` needs: the largest absolute weight of each output channel, followed by `vectors`."""
-    return torch.linalg.vector_norm(weight, torch.inf, dim=tuple(range(1, weight.dim()))), *vectors
+    """Returns what `fits` needs: for each output channel some values that include its largest, and then `vectors`.
+
+    Reducing runs of one length takes one pipeline for a whole model, where whole channels would take one for each size.
+    """
+    if weight[0].numel() % _RUN == 0:
+        runs = weight.permute(0, *filter(None, memory_order(weight.stride()))).reshape(len(weight), -1, _RUN)
+        weight = torch.linalg.vector_norm(runs, torch.inf, dim=2)
+    return weight, *vectors
 
 
 def fits(statistics: Sequence[torch.Tensor]) -> bool:
     """Returns whether a folded layer fits in fp16: nothing overflows, and no large variance underflows a channel."""
-    largest, factors, bias, variance = (transfer.to_host(vector).float() for vector in statistics)
-    lost = (variance > 1) & (largest > 0) & (largest * variance.rsqrt() < torch.finfo(torch.float16).smallest_normal)
-    return bool(((largest * factors).half().isfinite() & bias.isfinite() & ~lost).all())
+    weights, *vectors = map(transfer.to_host, statistics)
+    factors, bias, variance = (vector.float().numpy(force=True) for vector in vectors)
+    # Not in torch, whose threads would compete with those that are creating pipelines.
+    largest = abs(weights.numpy(force=True).astype(np.float32)).reshape(len(weights), -1).max(1)
+    with np.errstate(all="ignore"):
+        lost = (variance > 1) & (largest > 0) & (largest / np.sqrt(variance) < np.finfo(np.float16).smallest_normal)
+        return bool((np.isfinite((largest * factors).astype(np.float16)) & np.isfinite(bias) & ~lost).all())
 
 
 def obstacle(graph: Graph, conv: Node, nodes: Sequence[Node], fixed: bool, mutated: set[object]) -> str:

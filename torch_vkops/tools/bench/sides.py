@@ -195,7 +195,7 @@ def inductor(workload: Workload, turn: Turn) -> Outcome:
 
 
 def first_result(workload: Workload, front_end: str, turn: Turn) -> Outcome:
-    """Measures the seconds from the compile call to the first result, and the seconds spent creating pipelines.
+    """Measures the seconds from the compile call to the first result, and those spent waiting for pipelines.
 
     The device is opened only once the turn begins, so it sees the disk caches that earlier turns have written.
     """
