@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_vkops.compiler import garbage
 from torch_vkops.dispatch import fallback
 from torch_vkops.torch_device import tensors, tracing
 from torch_vkops.torch_device.patches import encoder
@@ -54,7 +55,7 @@ def watch(backend: Callable[..., Any]) -> None:
             return tracing.run_eagerly_this_time()
         breaks = tracing.graph_breaks()
         try:
-            with encoder.for_our_compiler(), tracing.dynamo_settings():
+            with encoder.for_our_compiler(), tracing.dynamo_settings(), garbage.collecting_rarely():
                 compiled = original()
         except tracing.unsupported() as error:
             if not given["one_graph"]:  # with fullgraph=True the caller gets the error instead

@@ -28,8 +28,10 @@ from torch_vkops.runtime.stream import CommandStream
 
 _KEPT, _KEPT_IN_SOFTWARE = 512, 128  # a model needs a few dozen, and lavapipe takes 1 to 3 MiB for each
 _SIZE_CHECK_EVERY = 64  # pipelines between checks of the cache's size, for which a driver may serialize all of it
-_THREADS = os.cpu_count() or 1  # the driver compiles without holding the GIL
-_EARLY_THREADS = min(8, max(1, _THREADS // 2))  # those that may work on pipelines that no call has needed yet
+_CORES = os.cpu_count() or 1
+# The driver compiles without holding the GIL. With one thread a core, the last few pipelines would leave most idle.
+_THREADS = 2 * _CORES
+_EARLY_THREADS = min(8, max(1, _CORES // 2))  # those that may work on pipelines that no call has needed yet
 _NEEDED = -1  # the place in the queue of a pipeline that a call needs
 # How long to wait for a background thread. A finalizer may have interrupted it, and be waiting for the waiter's lock.
 _PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.0005
