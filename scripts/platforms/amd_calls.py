@@ -73,21 +73,23 @@ def _patched_call(dtype: torch.dtype) -> tuple[Any, ...]:
     return "_conv2d_fused", x, weight, bias, 1, 1, 1, 1, *epilogues.fused(dtype, x, "gelu").values()
 
 
-def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
-    for tile in tiles.available(limits, gemm.fragment(limits, dtype), patches=True):
-        for call in [_patched_call(dtype)] if tile.patch else _gemm_calls(dtype, thorough):
+def _gemm(limits: Limits, dtype: torch.dtype, thorough: bool, quick: bool) -> Iterator[Launch]:
+    for index, tile in enumerate(tiles.available(limits, gemm.fragment(limits, dtype), patches=True)):
+        calls = [_patched_call(dtype)] if tile.patch else list(_gemm_calls(dtype, thorough))
+        for call in [calls[index % len(calls)]] if quick else calls:
             with mock.patch.object(Planner, "choose", return_value=(tile, 1)):
                 launches = list(_launches(limits, *call, candidates=False))
             yield from launches
 
 
-def _attention(limits: Limits, dtype: torch.dtype, thorough: bool) -> Iterator[Launch]:
+def _attention(limits: Limits, dtype: torch.dtype, thorough: bool, quick: bool) -> Iterator[Launch]:
     """Yields every tiling, for each head size with and without a mask, and for rows that are not aligned."""
     masks = {None: None, torch.bool: torch.empty(512, 512, dtype=torch.bool, device="meta")}
     masks[torch.float32] = torch.empty(512, 513, device="meta")[:, :512]
     usual = [(0, None, False), (0, torch.float32, False), (1, torch.float32, False)]
     rare = [(0, None, True), (0, torch.bool, False), (1, None, True), (4, None, False), (4, torch.float32, False)]
-    for head, (padding, mask, causal) in itertools.product(_ALL_HEADS if thorough else _HEADS, usual + rare * thorough):
+    calls = usual[-1:] if quick else usual + rare * thorough
+    for head, (padding, mask, causal) in itertools.product(_ALL_HEADS if thorough else _HEADS, calls):
         x = torch.empty(64, 512, head + padding, dtype=dtype, device="meta")[..., :head]
         yield from _launches(limits, "_attention", x, x, x, masks[mask], causal)
 
@@ -114,12 +116,15 @@ def _samples(limits: Limits, thorough: bool) -> Iterator[Launch]:
         yield from _launches(limits, case.operator, *args, candidates=False, **kwargs)
 
 
-def every(limits: Limits, thorough: bool) -> Iterator[Launch]:
-    """Yields the launches to compile. `thorough` adds many more layouts and sizes, and takes ten times as long."""
+def every(limits: Limits, thorough: bool, quick: bool) -> Iterator[Launch]:
+    """Yields the launches to compile.
+
+    `thorough` adds many more layouts and sizes, and takes ten times as long. `quick` gives each tile only one call.
+    """
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        yield from _gemm(limits, dtype, thorough)
-        yield from _attention(limits, dtype, thorough)
+        yield from _gemm(limits, dtype, thorough, quick)
+        yield from _attention(limits, dtype, thorough, quick)
         yield from _few_rows(limits, dtype, thorough)
     if limits.bfloat16_fragment:
-        yield from _gemm(dataclasses.replace(limits, splits_float32=True), torch.float32, thorough)
+        yield from _gemm(dataclasses.replace(limits, splits_float32=True), torch.float32, thorough, quick)
     yield from _samples(limits, thorough)
