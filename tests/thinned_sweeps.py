@@ -44,9 +44,10 @@ def each_value(cases):
     return kept or cases
 
 
-def a_third(cases):
-    """Keeps every third case. This is for a pass that repeats the tests on another build or device."""
-    return cases[::3]
+def most_values(cases):
+    """Like `each_value`, but keeps every third case of a test in which each case has a value of its own."""
+    kept = each_value(cases)
+    return kept if len(kept) < len(cases) else cases[::3]
 
 
 def a_tenth(cases):
@@ -54,7 +55,7 @@ def a_tenth(cases):
     return [case for case in cases if _checksum(case) % 10 == 0]
 
 
-_RULES = {"each-value": each_value, "a-third": a_third, "a-tenth": a_tenth}
+_RULES = {"each-value": each_value, "most-values": most_values, "a-tenth": a_tenth}
 
 
 def pytest_addoption(parser):

@@ -43,6 +43,7 @@ def judge(name, trials):
         pytest.fail(f"{len(problems)} differences\n" + "\n".join(problems[:4]), pytrace=False)
 
 
+@pytest.mark.never_thinned
 @pytest.mark.parametrize("name", supporting(torch.float32))
 def test_float32(name):
     entry = ENTRIES[name]
