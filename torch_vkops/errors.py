@@ -31,8 +31,8 @@ class FallbackWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Issues a warning that points at the nearest caller outside this package and torch."""
+    """Issues a warning that points at the nearest caller outside this package, torch and `contextlib`'s decorators."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_vkops"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_vkops", "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -16,7 +16,7 @@ from support import DEVICE
 from torch import nn
 
 import torch_vkops
-from torch_vkops import runtime
+from torch_vkops import errors, runtime
 from torch_vkops.compiler import garbage, passes, schedule
 from torch_vkops.compiler.passes import batch_norm
 from torch_vkops.execution import autotune
@@ -274,6 +274,12 @@ def test_the_collector_runs_rarely_during_a_compile_and_is_left_as_it_was(thresh
     finally:
         gc.set_threshold(*usual)
     assert seen == [threshold and max(threshold, garbage._THRESHOLD)]
+
+
+def test_a_warning_from_a_step_that_collects_rarely_points_at_the_caller():
+    with pytest.warns(UserWarning, match="slow") as caught:
+        garbage.collecting_rarely()(errors.warn)("slow")
+    assert caught[0].filename == __file__
 
 
 def test_equal_layers_are_folded_once_in_the_dry_run_and_each_with_its_own_weights():

@@ -80,7 +80,10 @@ class Context:
             return api.retrying(self._allocate_exact, self.allocator, nbytes)
 
     def allocate_mapped(self, nbytes: int) -> Buffer:
-        """Allocates host memory for a shader to write, which the host can then read without a copy on the device."""
+        """Allocates host memory for a shader to write, which the host can then read without a copy on the device.
+
+        It has its own allocator, so that a result which is freed before it is written cannot land in a fault report.
+        """
         with self.lock:
             return api.retrying(self._mapped.allocate, nbytes)
 
