@@ -202,12 +202,12 @@ def test_what_the_compiler_joins_fits(batch, dtype, monkeypatch):
                 assert_launch_fits(each, limits)
         return untuned(function, arguments, limits)
 
-    def prepare(recipes):
+    def request(recipes):
         for needs in map(resources_of, recipes):
             assert needs.invocations <= context.limits.max_invocations
             assert needs.shared_bytes <= context.limits.shared_bytes
 
-    context.pipelines = SimpleNamespace(prepare=prepare)
+    context.pipelines = SimpleNamespace(request=request)
     monkeypatch.setattr(runtime, "context", lambda: context)
     monkeypatch.setattr(planning, "plans", plans)
     monkeypatch.setattr(fragments, "confirmed", lambda limits: limits)

@@ -167,7 +167,7 @@ def test_a_call_waits_for_a_pipeline_in_progress_and_creates_one_that_failed(des
 def test_a_background_thread_does_not_keep_the_device_from_being_hidden_from_autograd(monkeypatch):
     threads = [threading.main_thread(), threading.Thread(name=runtime.BACKGROUND_THREAD)]
     monkeypatch.setattr(threading, "enumerate", lambda: threads)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(autograd.internals, "other_accelerator", lambda: None)
     monkeypatch.setattr(autograd, "_has_device_threads", None)
     monkeypatch.setattr(autograd.registration, "guard_hidden", hidden := mock.MagicMock())
     monkeypatch.setattr(autograd, "_autograd", mock.Mock())
