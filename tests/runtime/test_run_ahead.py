@@ -220,6 +220,22 @@ def test_a_failure_is_raised_at_every_wait_and_loses_no_work(x, gate, result, er
         assert sums.tolist() == list(itertools.accumulate(range(1, 65)))
 
 
+def test_a_compile_that_the_driver_refuses_leaves_the_device_usable(x, gate, monkeypatch):
+    """Only the folding of constants is queued ahead of its pipelines, and not the model."""
+
+    def create(recipe):
+        if b"TILE_M" in recipe.code:
+            raise torch_vkops.VulkanError("this tile is refused")
+        return gate.create(recipe)
+
+    gate.open.set()
+    monkeypatch.setattr(runtime.context().pipelines, "_create", create)
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)).eval()
+    with torch.no_grad(), pytest.raises(torch_vkops.VulkanError, match=r"^this tile is refused"):
+        torch_vkops.compile(model, torch.randn(1, 8, 9, 9))
+    assert (x + 1).tolist() == [i + 1 for i in range(64)]
+
+
 def test_memory_is_freed_for_a_pipeline_that_failed_in_the_background(x, gate):
     with injection.own_memory(staged=False), injection.library() as library:
         refusing(library, injection.NO_DEVICE_MEMORY, 2)
